@@ -1,0 +1,1 @@
+"""lingo: a params-driven layer and model zoo on TensorFlow."""

@@ -1,0 +1,50 @@
+"""The errors that lingo raises on purpose, and helpers that word them."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake that the user can mend. The message names the file or param, and the cure.
+
+    The command line prints the message alone and exits with status 2.
+    """
+
+
+class DataError(UserError):
+    """A data file is missing, damaged or not what the model reads."""
+
+
+class RunError(RuntimeError):
+    """A run failed for a reason that the message explains in full: a full disk, a divergence.
+
+    The command line prints the message alone and exits with status 1.
+    """
+
+
+def Suggest(word: str, choices: Iterable[str]) -> str:
+    """Returns " Did you mean ...?" with the choices nearest to `word`, or "" if none is near.
+
+    A dotted choice that ends in the same name is nearer than one that is only spelt alike.
+
+    >>> Suggest("learning_rat", ["train.learning_rate", "train.max_steps"])
+    ' Did you mean train.learning_rate?'
+    """
+
+    def Tail(name: str) -> str:
+        return name.rpartition(".")[2].lower()
+
+    def Likeness(a: str, b: str) -> float:
+        return difflib.SequenceMatcher(None, a, b).ratio()
+
+    scores = {
+        choice: (Likeness(Tail(word), Tail(choice)), Likeness(word.lower(), choice.lower()))
+        for choice in choices
+    }
+    near = {choice: sum(score) for choice, score in scores.items() if max(score) >= 0.7}
+    if not near:
+        return ""
+    best = sorted(near, key=lambda choice: (-near[choice], choice))[:3]
+    return f" Did you mean {' or '.join(c for c in best if near[c] > near[best[0]] - 0.1)}?"
