@@ -1,0 +1,93 @@
+"""Brings `.venv` in line with `requirements.lock`. `./run` calls this when the two differ.
+
+It may be interrupted at any point, or run twice at once: the stamp that `./run` trusts is removed
+first and written last, under a file lock, and each step finishes what an earlier call left undone.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+_ROOT = Path(__file__).resolve().parents[1]
+_REQUIREMENTS = _ROOT / "requirements.lock"
+_VENV = _ROOT / ".venv"
+_PYTHON = _VENV / "bin" / "python"
+_STAMP = _VENV / "requirements.installed"
+_LOG = _VENV / "install.log"
+_OLDEST, _NEWEST = (3, 11), (3, 13)
+
+
+def MakeEnv() -> None:
+    _VENV.mkdir(exist_ok=True)
+    # The log doubles as the lock. Children inherit it, so a pip that outlives us still holds it.
+    with _LOG.open("a") as log:
+        try:
+            fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            _Say(f"Waiting for another ./run to finish setting up {_VENV}")
+            fcntl.flock(log, fcntl.LOCK_EX)
+        pins = _REQUIREMENTS.read_bytes()
+        if _PYTHON.exists() and _STAMP.exists() and _STAMP.read_bytes() == pins:
+            return
+
+        def Run(*command: str | Path) -> bool:
+            return subprocess.run(command, stdout=log, stderr=log).returncode == 0
+
+        _Say(f"Installing the pinned packages into {_VENV} (once; it can take a few minutes)")
+        _STAMP.unlink(missing_ok=True)
+        log.truncate(0)
+        pip = (_PYTHON, "-I", "-m", "pip", "--disable-pip-version-check")
+        if not (_PYTHON.exists() and Run(_PYTHON, __file__, "--check") and Run(*pip, "--version")):
+            for folder in ("bin", "lib"):  # Not `venv --clear`, which would take the lock too.
+                shutil.rmtree(_VENV / folder, ignore_errors=True)
+            if not Run(sys.executable, "-m", "venv", _VENV):
+                raise _Failure("Could not make a virtual environment")
+        packages = _SitePackages()
+        _ForgetHalfInstalled(packages)
+        if not Run(*pip, "install", "--no-input", "--no-deps", "--requirement", _REQUIREMENTS):
+            raise _Failure("Could not install the packages")
+        # Relative, so that a checkout that is moved or copied imports its own code.
+        (packages / "lingo.pth").write_text(os.path.relpath(_ROOT, packages) + "\n")
+        _STAMP.write_bytes(pins)
+
+
+def _SitePackages() -> Path:
+    script = "import sysconfig; print(sysconfig.get_path('purelib'))"
+    return Path(subprocess.check_output([_PYTHON, "-I", "-c", script], text=True).strip())
+
+
+def _ForgetHalfInstalled(packages: Path) -> None:
+    """Makes pip redo a package that it was stopped in, which it would take for installed."""
+    for info in packages.glob("*.dist-info"):
+        if not ((info / "INSTALLER").exists() and (info / "RECORD").exists()):
+            shutil.rmtree(info)
+
+
+def _Failure(what: str) -> SystemExit:
+    tail = "\n".join(_LOG.read_text(errors="replace").splitlines()[-8:])
+    return SystemExit(f"{tail}\n{what}. Mend the above and run again; {_LOG} has the whole log.")
+
+
+def _Say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def main() -> None:
+    if sys.argv[1:] == ["--check"]:  # Does the lock cover this interpreter?
+        sys.exit(0 if _OLDEST <= sys.version_info[:2] <= _NEWEST else 1)
+    try:
+        MakeEnv()
+    except KeyboardInterrupt:
+        _Say("Interrupted. The next ./run carries on from here.")
+        sys.exit(130)
+    except OSError as error:
+        sys.exit(f"Could not set up {_VENV}: {error}")
+
+
+if __name__ == "__main__":
+    main()
