@@ -1,0 +1,89 @@
+"""How a layer comes to be: where it stands in its tree, and the steps of its construction."""
+
+from __future__ import annotations
+
+import abc
+import contextvars
+import dataclasses
+import inspect
+from typing import Any
+
+import tensorflow as tf
+
+from lingo.core.base import calls
+from lingo.core.params import InstantiableParams
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """A variable, with what the learner and the checkpoint need to know of it."""
+
+    name: str
+    """Its key in a checkpoint, such as `lenet5/fc/w/var`."""
+    variable: tf.Variable
+    regularized: bool
+    """Whether L1, L2 and weight decay apply."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where a layer stands in its tree."""
+
+    path: str
+    """The names of the layers down to it, for messages and random streams."""
+    scope: str
+    """The prefix of its variables' names."""
+    outer_scope: str = ""
+    """That prefix without the layer's own part."""
+    stack: tuple[int, ...] = ()
+    """Leading axes that enclosing layers add to its variables."""
+    taken: set[str] = dataclasses.field(default_factory=set)
+    """The variable names in use in the whole tree."""
+
+
+def JoinNames(*names: str) -> str:
+    return "/".join(filter(None, names))
+
+
+# A constructor's signature is the user's, so a parent tells its child where it stands this way.
+_next_place: contextvars.ContextVar[Place | None] = contextvars.ContextVar("place", default=None)
+
+
+def InstantiateAt(place: Place, params: InstantiableParams) -> Any:
+    token = _next_place.set(place)
+    try:
+        return params.Instantiate()
+    finally:
+        _next_place.reset(token)
+
+
+def _TakesTheta(member: object) -> bool:
+    return inspect.isfunction(member) and [*inspect.signature(member).parameters][1:2] == ["theta"]
+
+
+class LayerMeta(abc.ABCMeta):
+    """Finishes a layer once its constructor returns, and wraps the methods that take `theta`."""
+
+    def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
+        super().__init__(name, bases, namespace)
+        for key, member in namespace.items():
+            if _TakesTheta(member):
+                setattr(cls, key, calls.Wrap(member))
+
+    def __call__(cls, params: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(params, InstantiableParams):
+            raise TypeError(
+                f"{cls.__name__} is built from {cls.__name__}.Params(), not {params!r}."
+            )
+        name = params.Get("name")
+        place = _next_place.get() or Place(path=name, scope=name)
+        _next_place.set(None)
+        layer: Any = object.__new__(cls)  # type: ignore[arg-type]
+        layer._place = place
+        try:
+            layer.__init__(params, *args, **kwargs)
+            layer._FinishBuilding()
+        except Exception as error:
+            calls.Blame(error, place.path, cls)
+            raise
+        return layer

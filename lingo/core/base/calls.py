@@ -1,0 +1,76 @@
+"""What surrounds each call of a layer: its name in errors and in graphs, and observers."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from lingo.core.base import random_streams
+
+if TYPE_CHECKING:
+    from lingo.core.base.layer import BaseLayer
+
+Observer = Callable[["BaseLayer", tuple[Any, ...], Callable[[], Any]], Any]
+"""Called as `observer(layer, inputs, run)` in place of a layer's call. Returns `run()`."""
+
+_running: contextvars.ContextVar[BaseLayer | None] = contextvars.ContextVar("layer", default=None)
+_observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("watch", default=None)
+
+
+def Wrap(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a layer's method that takes `theta`."""
+
+    @functools.wraps(method)
+    def Call(layer: BaseLayer, /, *args: Any, **kwargs: Any) -> Any:
+        if _running.get() is layer:  # One of its methods calls another, or its superclass's.
+            return method(layer, *args, **kwargs)
+        run = functools.partial(method, layer, *args, **kwargs)
+        token = _running.set(layer)
+        try:
+            with random_streams.Pass(), tf.name_scope(layer.params.name or type(layer).__name__):
+                observer = _observer.get()
+                return observer(layer, (*args[1:], *kwargs.values()), run) if observer else run()
+        except Exception as error:
+            Blame(error, layer.path, type(layer))
+            raise
+        finally:
+            _running.reset(token)
+
+    # AutoGraph, in a user's tf.function, would rewrite every layer and reword its errors.
+    return tf.autograph.experimental.do_not_convert(Call)  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def Observe(observer: Observer) -> Iterator[None]:
+    """Shows `observer` every call of a layer within."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
+
+
+def Blame(error: Exception, path: str, cls: type) -> None:
+    """Puts the innermost layer's path in front of the message. The error keeps its type."""
+    if BlamedLayer(error) is not None:
+        return
+    vars(error)["layer_path"] = path
+    where = f"{path} ({cls.__name__})" if path else cls.__name__
+    if isinstance(error, tf.errors.OpError):
+        error._message = f"{where}: {error.message}"
+    elif not error.args:
+        error.args = (where,)
+    elif isinstance(error.args[0], str) and not isinstance(error, KeyError):
+        error.args = (f"{where}: {error.args[0]}", *error.args[1:])
+    else:
+        error.add_note(f"In {where}.")
+
+
+def BlamedLayer(error: BaseException) -> str | None:
+    """The path of the layer in which `error` arose, if it did in one."""
+    return getattr(error, "layer_path", None)

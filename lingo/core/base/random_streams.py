@@ -1,0 +1,112 @@
+"""The global step, and random numbers that are a function of it.
+
+A layer's draw is keyed on the seeds, the step, the layer's path, how often that layer has drawn in
+this pass, and the indices of the loops around it. Nothing has state, so a resumed run, a replayed
+step and a recomputed activation all see the numbers that they saw before.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+import dataclasses
+import hashlib
+import struct
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+_UNSEEDED = 87654321  # What TensorFlow reports as the seed of a graph that has none.
+_INDEX_MULTIPLIER = 1_000_003
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stream:
+    step: tf.Tensor | int | None = None
+    branch: tuple[int, ...] = ()
+    indices: tuple[tf.Tensor | int, ...] = ()
+    draws: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+    def Count(self, path: str) -> int:
+        self.draws[path] += 1
+        return self.draws[path]
+
+
+_current: contextvars.ContextVar[_Stream | None] = contextvars.ContextVar("stream", default=None)
+
+
+@contextlib.contextmanager
+def _Entered(stream: _Stream) -> Iterator[None]:
+    token = _current.set(stream)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def GetOrCreateGlobalStepVar() -> tf.Variable:
+    """The default graph's int64 `global_step`."""
+    return tf.compat.v1.train.get_or_create_global_step()
+
+
+def GetGlobalStep() -> tf.Tensor | None:
+    """The step of the enclosing `GlobalStepContext`, else the graph's `global_step`, else None."""
+    stream = _current.get()
+    step = stream.step if stream else None
+    if step is None:
+        step = tf.compat.v1.train.get_global_step()
+    return None if step is None else tf.cast(step, tf.int64)
+
+
+def GlobalStepContext(step: tf.Tensor | int) -> contextlib.AbstractContextManager[None]:
+    """Runs layers as at this step. Entering it again with the same step repeats their draws."""
+    return _Entered(_Stream(step))
+
+
+def Pass() -> contextlib.AbstractContextManager[None]:
+    """Starts counting draws, unless an enclosing call already does."""
+    return _Entered(_current.get() or _Stream())
+
+
+def GraphSeed() -> int | None:
+    """What `tf.random.set_seed` last set for the default graph, or for eager execution."""
+    seed: int = tf.compat.v1.get_seed(1)[0]
+    return None if seed == _UNSEEDED else seed
+
+
+def NextSeed(path: str, layer_seed: int | None = None) -> tf.Tensor:
+    """An int64 `[2]` seed for a `tf.random.stateless_*` op, new on each call within a pass."""
+    stream = _current.get() or _Stream()
+    fixed = repr((GraphSeed(), layer_seed, path, stream.branch, stream.Count(path)))
+    words = struct.unpack("<2q", hashlib.blake2b(fixed.encode(), digest_size=16).digest())
+    index = tf.constant(0, tf.int64)
+    for loop_index in stream.indices:
+        index = index * _INDEX_MULTIPLIER + tf.cast(loop_index, tf.int64)
+    return tf.bitwise.bitwise_xor(tf.constant(words, tf.int64), tf.stack([_Step(), index]))
+
+
+class Fork:
+    """A stream of its own for code that runs many times from one trace, or runs again later.
+
+    Make it outside a `tf.while_loop`, and wrap the body in `fork.At(i)`: each iteration then
+    draws other numbers, and the same ones eagerly as in a graph. `At` with the same index repeats
+    the draws, which is what rematerialisation needs.
+    """
+
+    def __init__(self) -> None:
+        outer = _current.get() or _Stream()
+        self._step = _Step()
+        self._branch = (*outer.branch, outer.Count("/fork"))
+        self._indices = outer.indices
+
+    def At(self, index: tf.Tensor | int) -> contextlib.AbstractContextManager[None]:
+        return _Entered(_Stream(self._step, self._branch, (*self._indices, index)))
+
+
+def _Step() -> tf.Tensor:
+    step = GetGlobalStep()
+    if step is None:
+        # A hand-written loop has no step to go by, and must not get the same mask for ever.
+        return tf.random.uniform([], maxval=2**62, dtype=tf.int64)
+    return step

@@ -1,0 +1,58 @@
+"""Shapes of tensors: reading them, and checking them with errors that say what was expected."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any
+
+import tensorflow as tf
+
+from lingo.errors import UserError
+
+Axis = int | str | tuple[str, int | None] | EllipsisType
+"""A size, a name for any size, a name with its size (None if unknown), or `...` for any axes."""
+
+
+class InputError(UserError):
+    """A tensor has the wrong rank, size or dtype."""
+
+
+def GetShape(tensor: tf.Tensor, ndims: int | None = None) -> list[Any]:
+    """The first `ndims` sizes, or all: an int where it is known, else a scalar tensor."""
+    tensor = tf.convert_to_tensor(tensor)
+    static = [None] * ndims if tensor.shape.rank is None and ndims else tensor.shape.as_list()
+    dynamic = tf.shape(tensor) if None in static else static
+    return [dynamic[axis] if size is None else size for axis, size in enumerate(static[:ndims])]
+
+
+def CheckShape(tensor: tf.Tensor, name: str, axes: Sequence[Axis]) -> None:
+    """Raises InputError if what is known of the tensor's shape contradicts `axes`."""
+    if tensor.shape.rank is None:
+        return
+    sizes = [axis[1] if isinstance(axis, tuple) else axis for axis in axes]
+    if ... in sizes:
+        at = sizes.index(...)
+        sizes[at : at + 1] = [None] * (tensor.shape.rank - len(sizes) + 1)
+    if not tensor.shape.is_compatible_with([s if isinstance(s, int) else None for s in sizes]):
+        expected = ", ".join(map(_Describe, axes))
+        raise InputError(f"{name} must have shape [{expected}], but has {tensor.shape.as_list()}.")
+
+
+def _Describe(axis: Axis) -> str:
+    if isinstance(axis, tuple):
+        return axis[0] if axis[1] is None else f"{axis[0]}={axis[1]}"
+    return "..." if axis is ... else str(axis)
+
+
+def HasRank(tensor: tf.Tensor, expected_rank: int) -> tf.Tensor:
+    """Returns `tensor` if it has this rank, and raises InputError if not."""
+    return HasShape(tensor, [-1] * expected_rank)
+
+
+def HasShape(tensor: tf.Tensor, expected_shape: Sequence[Any]) -> tf.Tensor:
+    """Returns `tensor` if it has this shape, in which -1 or a tensor stands for any size."""
+    tensor = tf.convert_to_tensor(tensor)
+    axes: list[Axis] = [s if isinstance(s, int) and s >= 0 else "any" for s in expected_shape]
+    CheckShape(tensor, "The tensor", axes)
+    return tensor

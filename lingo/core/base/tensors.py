@@ -1,0 +1,34 @@
+"""Small operations on tensors that many layers share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import tensorflow as tf
+
+
+def ApplyPadding(padding: tf.Tensor, x: tf.Tensor, padded: tf.Tensor | float = 0) -> tf.Tensor:
+    """`x`, with `padded` wherever `padding` is 1. `padding` covers the leading axes of `x`.
+
+    It selects and does not multiply, so that not even NaN in a padded frame gets through.
+    """
+    padding, x = tf.convert_to_tensor(padding), tf.convert_to_tensor(x)
+    is_padded = padding if padding.dtype == tf.bool else padding > 0
+    for _ in range(x.shape.rank - padding.shape.rank):
+        is_padded = is_padded[..., None]
+    return tf.where(is_padded, tf.cast(padded, x.dtype), x)
+
+
+def Widen(x: tf.Tensor) -> tf.Tensor:
+    """`x` in at least float32, for statistics and losses."""
+    x = tf.convert_to_tensor(x)
+    return x if x.dtype in (tf.float32, tf.float64) else tf.cast(x, tf.float32)
+
+
+def SumSquared(tensors: Iterable[tf.Tensor | tf.IndexedSlices | None]) -> tf.Tensor:
+    """The sum of the squares of all entries. None counts as zero."""
+    sums = [2 * tf.nn.l2_loss(Widen(tensor)) for tensor in tensors if tensor is not None]
+    if not sums:
+        return tf.constant(0.0)
+    widest = max((total.dtype for total in sums), key=lambda dtype: dtype.size)
+    return tf.add_n([tf.cast(total, widest) for total in sums])

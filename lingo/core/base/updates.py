@@ -1,0 +1,55 @@
+"""Moving averages that a forward pass asks for and the training step carries out.
+
+`FProp` changes no variable. A layer such as batch norm states the change that it wants, and the
+task applies it with the gradients, so an evaluation or a refused step leaves no trace.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import tensorflow as tf
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """variable ← decay·variable + (1 - decay)·value."""
+
+    variable: tf.Variable
+    value: tf.Tensor
+    decay: float
+
+
+_collected: contextvars.ContextVar[list[Update] | None] = contextvars.ContextVar(
+    "updates", default=None
+)
+
+
+def UpdateMovingAverage(variable: tf.Variable, value: tf.Tensor, decay: float) -> None:
+    """Asks the training step to move `variable` toward `value`. Elsewhere it does nothing."""
+    if (updates := _collected.get()) is not None:
+        updates.append(Update(variable, tf.stop_gradient(tf.cast(value, variable.dtype)), decay))
+
+
+@contextlib.contextmanager
+def CollectUpdates() -> Iterator[list[Update]]:
+    """Gathers the updates asked for within, and hides them from an enclosing collection."""
+    updates: list[Update] = []
+    token = _collected.set(updates)
+    try:
+        yield updates
+    finally:
+        _collected.reset(token)
+
+
+def ApplyUpdates(updates: Sequence[Update]) -> tf.Operation:
+    """Carries out `updates` in order, since a layer that ran twice has two."""
+    done: list[tf.Operation] = []
+    for update in updates:
+        with tf.control_dependencies(done):
+            change = (update.value - update.variable) * (1 - update.decay)
+            done = [update.variable.assign_add(change, read_value=False)]
+    return tf.group(done)

@@ -1,0 +1,1 @@
+"""Input generators, and the readers of users' files."""

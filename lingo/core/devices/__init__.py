@@ -1,0 +1,1 @@
+"""Where a model runs: the cluster, its jobs and their devices."""

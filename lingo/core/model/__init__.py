@@ -1,0 +1,1 @@
+"""Tasks, models, learners, optimisers, schedules and metrics."""

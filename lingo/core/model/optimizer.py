@@ -1,0 +1,255 @@
+"""Optimisers. Each does what its namesake in `tf.compat.v1.train` does, under the same names."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, NamedTuple
+
+import tensorflow as tf
+
+from lingo.core.base.layer import BaseLayer, Weight
+from lingo.core.params import NonNegative, Positive, Range, nested_map
+
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Base", "Momentum", "RMSProp", "VarGrad"]
+
+Decay = Annotated[float, Range(at_least=0, below=1)]
+
+
+class VarGrad(NamedTuple):
+    """A variable and its gradient."""
+
+    var: tf.Variable
+    grad: tf.Tensor | tf.IndexedSlices
+
+
+class Base(BaseLayer):
+    """Turns gradients into changes of the weights.
+
+    A subclass names the state that it keeps for each variable in `_SlotSpecs`, and changes one
+    variable in `_Update`.
+    """
+
+    class Params(BaseLayer.Params):
+        name: str = "Base"
+
+        _UNSUPPORTED = {
+            "add_summary_in_apply": True,
+            "clear_variable_scope": None,
+            "use_bf16_gradients_ar": False,
+        }
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        self._known: dict[Any, Weight] = {}
+        self._state: dict[str, tf.Variable] = {}
+
+    @property
+    def state(self) -> dict[str, tf.Variable]:
+        """The optimiser's own variables, under their checkpoint names."""
+        return dict(self._state)
+
+    def Prepare(self, weights: Iterable[Weight]) -> None:
+        """Makes the state for these weights now, so that a checkpoint can be restored into it."""
+        for weight in weights:
+            if weight.variable.ref() not in self._known:
+                self._known[weight.variable.ref()] = weight
+                for slot, (shape, value) in self._SlotSpecs(weight.variable.shape).items():
+                    self._MakeState(f"{weight.name}/{slot}", shape, value, weight.variable.dtype)
+
+    def Apply(self, lr: tf.Tensor | float, var_grad: Any) -> tf.Operation:
+        """Takes one step at the rate `lr`, for a NestedMap or list of `VarGrad`."""
+        pairs = [VarGrad(*pair) for pair in nested_map.Flatten(var_grad)]
+        self.Prepare(Weight(_UniqueName(var, self._known), var, True) for var, _ in pairs)
+        updates = []
+        for var, grad in pairs:
+            weight = self._known[var.ref()]
+            slots = [self._state[f"{weight.name}/{slot}"] for slot in self._SlotSpecs(var.shape)]
+            rate = tf.cast(tf.convert_to_tensor(lr, dtype_hint=var.dtype), var.dtype)
+            updates.append(self._Update(weight, grad, rate, slots))
+        with tf.control_dependencies([update for update in updates if update is not None]):
+            return self._Finish()
+
+    def _SlotSpecs(self, shape: tf.TensorShape) -> dict[str, tuple[Sequence[int], float]]:
+        """The name, shape and first value of each slot of a variable of this shape."""
+        return {}
+
+    @abc.abstractmethod
+    def _Update(
+        self, weight: Weight, grad: tf.Tensor, lr: tf.Tensor, slots: list[tf.Variable]
+    ) -> tf.Operation:
+        """Changes one variable and its slots. `grad` may be a `tf.IndexedSlices`."""
+
+    def _Finish(self) -> tf.Operation:
+        """Runs after every variable's update."""
+        return tf.no_op()
+
+    def _MakeState(self, name: str, shape: Sequence[int], value: float, dtype: tf.DType) -> None:
+        with tf.init_scope(), tf.name_scope(""):
+            self._state[name] = tf.Variable(
+                lambda: tf.fill(list(shape), tf.constant(value, dtype)), name=name, trainable=False
+            )
+
+
+def _UniqueName(var: tf.Variable, known: dict[Any, Weight]) -> str:
+    """A name for a variable that no layer made. Eager ones may all be called `Variable`."""
+    if var.ref() in known:
+        return known[var.ref()].name
+    name: str = var.name.removesuffix(":0")
+    return f"{name}_{len(known)}" if any(w.name == name for w in known.values()) else name
+
+
+def _Rows(grad: tf.IndexedSlices) -> dict[str, tf.Tensor]:
+    """A sparse gradient as the sparse kernels take it, with each row once."""
+    indices, positions = tf.unique(grad.indices)
+    rows = tf.math.unsorted_segment_sum(grad.values, positions, tf.size(indices))
+    return {"grad": rows, "indices": indices}
+
+
+def _Run(name: str, grad: tf.Tensor | tf.IndexedSlices, **inputs: Any) -> tf.Operation:
+    """Runs the kernel `ResourceApply<name>`, or the sparse one, which leaves other rows alone."""
+    inputs = {key: getattr(value, "handle", value) for key, value in inputs.items()}
+    if isinstance(grad, tf.IndexedSlices):
+        return getattr(tf.raw_ops, f"ResourceSparseApply{name}")(**_Rows(grad), **inputs)
+    return getattr(tf.raw_ops, f"ResourceApply{name}")(grad=grad, **inputs)
+
+
+class SGD(Base):
+    """Plain gradient descent."""
+
+    class Params(Base.Params):
+        name: str = "SGD"
+
+    def _Update(
+        self, weight: Weight, grad: tf.Tensor, lr: tf.Tensor, slots: list[tf.Variable]
+    ) -> tf.Operation:
+        handle = weight.variable.handle
+        if isinstance(grad, tf.IndexedSlices):
+            return tf.raw_ops.ResourceScatterSub(
+                resource=handle, indices=grad.indices, updates=lr * grad.values
+            )
+        return tf.raw_ops.ResourceApplyGradientDescent(var=handle, alpha=lr, delta=grad)
+
+
+class Momentum(Base):
+    """velocity ← alpha·velocity + gradient; weight ← weight - rate·velocity."""
+
+    class Params(Base.Params):
+        name: str = "Momentum"
+        alpha: Decay = 0.9
+        """How much of the velocity carries over."""
+        use_nesterov: bool = False
+        """Steps by gradient + alpha·velocity."""
+
+    def _SlotSpecs(self, shape: tf.TensorShape) -> dict[str, tuple[Sequence[int], float]]:
+        return {"Momentum": (shape, 0.0)}
+
+    def _Update(
+        self, weight: Weight, grad: tf.Tensor, lr: tf.Tensor, slots: list[tf.Variable]
+    ) -> tf.Operation:
+        p = self.params
+        options = {"momentum": p.alpha, "use_nesterov": p.use_nesterov}
+        return _Run("Momentum", grad, var=weight.variable, accum=slots[0], lr=lr, **options)
+
+
+class RMSProp(Base):
+    """Divides each gradient by the root of a moving mean of its square, with momentum."""
+
+    class Params(Base.Params):
+        name: str = "RMSProp"
+        decay: Decay = 0.9
+        """The decay of the mean square."""
+        momentum: Decay = 0.9
+        """How much of the last step carries over."""
+        epsilon: Positive = 1.0
+        """Added under the root."""
+
+    def _SlotSpecs(self, shape: tf.TensorShape) -> dict[str, tuple[Sequence[int], float]]:
+        return {"RMSProp": (shape, 1.0), "RMSProp_1": (shape, 0.0)}
+
+    def _Update(
+        self, weight: Weight, grad: tf.Tensor, lr: tf.Tensor, slots: list[tf.Variable]
+    ) -> tf.Operation:
+        p = self.params
+        options = {"rho": p.decay, "momentum": p.momentum, "epsilon": p.epsilon}
+        return _Run(
+            "RMSProp", grad, var=weight.variable, ms=slots[0], mom=slots[1], lr=lr, **options
+        )
+
+
+class Adagrad(Base):
+    """Divides each gradient by the root of the sum of its squares so far."""
+
+    class Params(Base.Params):
+        name: str = "Adagrad"
+        initial_accumulator_value: Positive = 1.0
+        """Where that sum starts."""
+
+    def _SlotSpecs(self, shape: tf.TensorShape) -> dict[str, tuple[Sequence[int], float]]:
+        return {"Adagrad": (shape, self.params.initial_accumulator_value)}
+
+    def _Update(
+        self, weight: Weight, grad: tf.Tensor, lr: tf.Tensor, slots: list[tf.Variable]
+    ) -> tf.Operation:
+        return _Run("Adagrad", grad, var=weight.variable, accum=slots[0], lr=lr)
+
+
+class Adam(Base):
+    """Adam, with epsilon added before the bias correction, as in TensorFlow 1."""
+
+    class Params(Base.Params):
+        name: str = "Adam"
+        beta1: Decay = 0.9
+        """The decay of the mean gradient."""
+        beta2: Decay = 0.999
+        """The decay of the mean squared gradient."""
+        epsilon: Positive = 1e-6
+        """Added to the root of the mean squared gradient."""
+
+    def Prepare(self, weights: Iterable[Weight]) -> None:
+        if not self._state:
+            self._MakeState("beta1_power", [], self.params.beta1, tf.float32)
+            self._MakeState("beta2_power", [], self.params.beta2, tf.float32)
+        super().Prepare(weights)
+
+    def _SlotSpecs(self, shape: tf.TensorShape) -> dict[str, tuple[Sequence[int], float]]:
+        return {"Adam": (shape, 0.0), "Adam_1": (shape, 0.0)}
+
+    def _Update(
+        self, weight: Weight, grad: tf.Tensor, lr: tf.Tensor, slots: list[tf.Variable]
+    ) -> tf.Operation:
+        p = self.params
+        powers = {
+            name: tf.cast(self._state[name], lr.dtype) for name in ("beta1_power", "beta2_power")
+        }
+        options = {"beta1": p.beta1, "beta2": p.beta2, "epsilon": p.epsilon, **powers}
+        dense = tf.convert_to_tensor(grad)  # Adam moves every row at every step.
+        return _Run("Adam", dense, var=weight.variable, m=slots[0], v=slots[1], lr=lr, **options)
+
+    def _Finish(self) -> tf.Operation:
+        decays = {"beta1_power": self.params.beta1, "beta2_power": self.params.beta2}
+        return tf.group(
+            [
+                self._state[name].assign(self._state[name] * decay, read_value=False)
+                for name, decay in decays.items()
+            ]
+        )
+
+
+class AdamW(Adam):
+    """Adam with weight decay that bypasses the gradient's moments (Loshchilov and Hutter, 2019)."""
+
+    class Params(Adam.Params):
+        name: str = "AdamW"
+        weight_decay: NonNegative = 0.01
+        """Each step first shrinks a weight by rate·weight_decay, unless it skips regularisation."""
+
+    def _Update(
+        self, weight: Weight, grad: tf.Tensor, lr: tf.Tensor, slots: list[tf.Variable]
+    ) -> tf.Operation:
+        var, shrunk = weight.variable, []
+        if weight.regularized:
+            with tf.control_dependencies([getattr(grad, "values", grad)]):
+                shrunk = [var.assign_sub(lr * self.params.weight_decay * var, read_value=False)]
+        with tf.control_dependencies(shrunk):
+            return super()._Update(weight, grad, lr, slots)

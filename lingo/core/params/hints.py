@@ -1,0 +1,211 @@
+"""What a field's annotation allows: checking a value against it, and saying it in words."""
+
+from __future__ import annotations
+
+import collections.abc
+import dataclasses
+import math
+import numbers
+import os
+import types
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import numpy as np
+
+REQUIRED: Any = None
+"""The default of a field that must be set. Any default outside the field's type does the same."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """Bounds on a number, for `Annotated[float, Range(at_least=0, below=1)]`."""
+
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+
+    def __contains__(self, value: float) -> bool:
+        return (
+            (self.at_least is None or value >= self.at_least)
+            and (self.above is None or value > self.above)
+            and (self.at_most is None or value <= self.at_most)
+            and (self.below is None or value < self.below)
+        )
+
+    def __str__(self) -> str:
+        bounds = zip((">=", ">", "<=", "<"), dataclasses.astuple(self), strict=True)
+        return " and ".join(f"{sign} {bound}" for sign, bound in bounds if bound is not None)
+
+
+Size = Annotated[int, Range(at_least=1)]
+Count = Annotated[int, Range(at_least=0)]
+Positive = Annotated[float, Range(above=0)]
+NonNegative = Annotated[float, Range(at_least=0)]
+Probability = Annotated[float, Range(at_least=0, at_most=1)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Codec:
+    """Teaches params a leaf type that this package cannot import, such as `tf.DType`."""
+
+    description: str
+    decode: Callable[[Any], Any]
+    """Makes the value from its text or another spelling; raises TypeError or ValueError."""
+    encode: Callable[[Any], str]
+
+
+CODECS: dict[type, Codec] = {}
+
+
+class Misfit(Exception):
+    """A value or text is not of the annotated type. Callers add which param it was for."""
+
+
+def Alternatives(hint: Any) -> tuple[Any, ...]:
+    """The members of a union, or the hint alone."""
+    return get_args(hint) if get_origin(hint) in (Union, types.UnionType) else (hint,)
+
+
+def Container(hint: Any) -> type | None:
+    """`list`, `tuple` or `dict` if the hint is one of them or their abstract form."""
+    origin = get_origin(hint) or hint
+    if origin in (list, collections.abc.Sequence):
+        return list
+    if origin in (dict, collections.abc.Mapping):
+        return dict
+    return tuple if origin is tuple else None
+
+
+def ItemHints(hint: Any, length: int) -> tuple[Any, ...]:
+    """The hint of each item in a list or tuple of this length."""
+    args = get_args(hint) or (Any, ...)
+    if Container(hint) is list or args[-1] is Ellipsis:
+        return args[:1] * length
+    if len(args) != length:
+        raise Misfit
+    return args
+
+
+def IsCallable(hint: Any) -> bool:
+    """Whether the hint stands for a function or a class."""
+    return (get_origin(hint) or hint) in (collections.abc.Callable, type)
+
+
+def Check(value: Any, hint: Any) -> Any:
+    """Returns `value` in the form that `hint` declares, or raises Misfit.
+
+    Only lossless changes are made: 2.0 to 2, a list to a tuple, a NumPy scalar to a Python one.
+    """
+    if hint is Any:
+        return value
+    if isinstance(value, np.generic):
+        value = value.item()
+    origin, args = get_origin(hint), get_args(hint)
+    if len(Alternatives(hint)) > 1:
+        # The value's own type goes first, so that `int | float` keeps 2.0 a float.
+        for option in sorted(args, key=lambda option: option is not type(value)):
+            try:
+                return Check(value, option)
+            except Misfit:
+                continue
+        raise Misfit
+    if origin is Annotated:
+        value = Check(value, args[0])
+        fits = all(value in note for note in args[1:] if isinstance(note, Range))
+    elif origin is Literal:
+        fits = any(type(value) is type(choice) and value == choice for choice in args)
+    elif Container(hint):
+        return _CheckContainer(value, hint)
+    elif hint in (bool, int, float):
+        return _CheckNumber(value, hint)
+    elif hint is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    elif hint in CODECS:
+        try:
+            return CODECS[hint].decode(value)
+        except (TypeError, ValueError):
+            raise Misfit from None
+    else:
+        kind = origin or hint
+        fits = not isinstance(kind, type) or isinstance(value, kind)
+    if not fits:
+        raise Misfit
+    return value
+
+
+def _CheckNumber(value: Any, kind: type) -> Any:
+    if not isinstance(value, numbers.Real) or value != value:
+        raise Misfit
+    if kind is bool:
+        fits = isinstance(value, int) and value in (0, 1)
+    elif isinstance(value, bool):
+        fits = False
+    else:
+        fits = kind is float or (abs(value) != math.inf and value == math.floor(value))
+    if not fits:
+        raise Misfit
+    try:
+        return kind(value)
+    except OverflowError:
+        raise Misfit from None
+
+
+def _CheckContainer(value: Any, hint: Any) -> Any:
+    """Returns the same object if nothing changes, so that its owner may go on appending to it."""
+    kind = Container(hint)
+    checked: Any
+    if kind is dict:
+        if not isinstance(value, collections.abc.Mapping):
+            raise Misfit
+        key_hint, value_hint = get_args(hint) or (Any, Any)
+        checked = {Check(k, key_hint): Check(v, value_hint) for k, v in value.items()}
+        same = all(a is b for a, b in zip(checked.values(), value.values(), strict=True))
+    else:
+        if isinstance(value, np.ndarray):
+            value = value.tolist()
+        if not isinstance(value, (list, tuple, range)):
+            raise Misfit
+        items = list(map(Check, value, ItemHints(hint, len(value))))
+        checked = tuple(items) if kind is tuple else items
+        same = all(a is b for a, b in zip(checked, value, strict=True))
+    return value if same and isinstance(value, type(checked)) else checked
+
+
+_WORDS = {
+    Any: "anything",
+    bool: "True or False",
+    int: "a whole number",
+    float: "a number",
+    str: "a string",
+    type(None): "None",
+}
+
+
+def Describe(hint: Any) -> str:
+    """The hint in words, for an error message.
+
+    >>> Describe(tuple[Size, Size] | None)
+    'a list of 2 (each a whole number >= 1) or None'
+    """
+    origin, args = get_origin(hint), get_args(hint)
+    if len(Alternatives(hint)) > 1:
+        return " or ".join(map(Describe, args))
+    if origin is Annotated:
+        return " ".join([Describe(args[0]), *(str(n) for n in args[1:] if isinstance(n, Range))])
+    if origin is Literal:
+        return "one of " + ", ".join(map(repr, args))
+    if Container(hint) is dict:
+        return f"a dict of {Describe(args[0])} to {Describe(args[1])}" if args else "a dict"
+    if Container(hint):
+        items = [Describe(arg) for arg in args if arg is not Ellipsis]
+        if len(set(items)) > 1:
+            return f"({', '.join(items)})"
+        length = f" of {len(items)}" if origin is tuple and Ellipsis not in args else ""
+        return f"a list{length} (each {items[0]})" if items else "a list"
+    if IsCallable(hint):
+        return "a class" if (origin or hint) is type else "a function"
+    if hint in CODECS:
+        return CODECS[hint].description
+    return _WORDS.get(hint) or f"a {getattr(hint, '__qualname__', hint)}"

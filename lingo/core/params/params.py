@@ -1,0 +1,389 @@
+"""Params: a tree of typed, documented settings."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar
+
+from lingo.core.params import hints, keys, values
+from lingo.core.params.errors import ParamNameError, ParamsError, ParamTypeError
+from lingo.core.params.fields import Field, ParamsMeta
+from lingo.errors import Suggest
+
+_P = TypeVar("_P", bound="Params")
+
+
+@dataclasses.dataclass
+class Receipt:
+    """Travels with an overridden value through every copy, to tell whether anything used it."""
+
+    used: bool = False
+
+
+class Params(metaclass=ParamsMeta):
+    """A group of settings. Subclasses declare theirs as annotated fields.
+
+    >>> class Beam(Params):
+    ...     width: hints.Size = 4
+    ...     '''How many hypotheses to keep.'''
+    >>> Beam().Set(width=8).ToText()
+    'width : 8\\n'
+
+    A value is checked when it is assigned. A field whose default is outside its own type, such as
+    a `Size` of 0 or `REQUIRED`, must be set before use.
+
+    `_UNSUPPORTED` maps the Lingvo options that a class lacks to their defaults (`"vn.scale"` for
+    one in a group). Each may be read, and set to that default; any other value is refused.
+    `_ALIASES` maps a second spelling of a key prefix to its home.
+    """
+
+    _UNSUPPORTED: ClassVar[dict[str, Any]] = {}
+    _ALIASES: ClassVar[dict[str, str]] = {}
+
+    def __init__(self, /, **settings: Any) -> None:
+        fields = type(self)._class_fields
+        self._fields = fields
+        self._values = {name: _Copy(field.default) for name, field in fields.items()}
+        self._unsupported = type(self)._class_unsupported
+        self._label = type(self).__qualname__.removesuffix(".Params")
+        self._receipts: dict[str, Receipt] = {}
+        self._frozen = False
+        self.Set(**settings)
+
+    def Define(self, name: str, default_value: Any, description: str) -> None:
+        """Adds a field of no declared type to this instance, as Lingvo's layers do."""
+        self._CheckMutable(name)
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+            raise ParamNameError(f"{name!r} cannot name a param: use lower_case_words.")
+        if name in self._values:
+            raise ParamNameError(f"Parameter {name} is already defined in {self._label}.")
+        self._fields = {**self._fields, name: Field(name, default_value, description=description)}
+        self._values[name] = default_value
+
+    def Set(self, /, **settings: Any) -> Self:
+        """Sets fields, under plain or dotted keys, and returns these params."""
+        for key, value in settings.items():
+            holder, name = self._Locate(key)
+            setattr(holder, name, value)
+        return self
+
+    def Get(self, key: str) -> Any:
+        """The value under a key such as `"sub[0].name"`."""
+        found = self
+        for part in keys.Split(self._Home(key)):
+            found = _Step(found, part, key)
+        return found
+
+    def Delete(self, *names: str) -> Self:
+        """Removes fields from this instance."""
+        for key in names:
+            holder, name = self._Locate(key)
+            holder._CheckMutable(name)
+            if name not in holder._values:
+                holder._RaiseUnknown(name)
+            del holder._values[name]
+            holder._fields = {k: v for k, v in holder._fields.items() if k != name}
+        return self
+
+    def Copy(self) -> Self:
+        """A deep copy that is not frozen. Leaves such as functions and arrays are shared."""
+        copy = object.__new__(type(self))
+        copied = {name: _Copy(value) for name, value in self._values.items()}
+        vars(copy).update(vars(self), _values=copied, _receipts=dict(self._receipts), _frozen=False)
+        return copy
+
+    def Freeze(self) -> Self:
+        """Makes these params read-only, with all the params, lists and dicts within them."""
+        if not self._frozen:
+            self._values = {name: _Freeze(value) for name, value in self._values.items()}
+            self._frozen = True
+        return self
+
+    def IsImmutable(self) -> bool:
+        return self._frozen
+
+    def IterParams(self) -> Iterator[tuple[str, Any]]:
+        """Yields `(name, value)` for each field."""
+        return iter(list(self._values.items()))
+
+    def GetKeys(self) -> list[str]:
+        return sorted(self._values)
+
+    def ToText(self) -> str:
+        """One `dotted.key : value` line for each leaf, sorted: the form of `params.txt`."""
+        return "".join(f"{key} : {text}\n" for key, text in _Lines(self, ""))
+
+    def FromText(self, text: str) -> Self:
+        """Sets what `text` states, in the form of `ToText`, and returns these params."""
+        from lingo.core.params import text as text_form  # It builds Params, so it imports this.
+
+        text_form.Load(self, text)
+        return self
+
+    def TextDiff(self, other: Params) -> str:
+        """The leaves that differ: `>` marks this side's value and `<` the other's."""
+        ours, theirs = dict(_Lines(self, "")), dict(_Lines(other, ""))
+        return "".join(
+            f"{mark} {key}: {side[key]}\n"
+            for key in sorted(ours | theirs)
+            if ours.get(key) != theirs.get(key)
+            for mark, side in ((">", ours), ("<", theirs))
+            if key in side
+        )
+
+    def Validate(self) -> None:
+        """Raises ParamsError if a required field is unset. Templates are checked when built."""
+        for name, value in self.IterParams():
+            field = self._fields[name]
+            try:
+                hints.Check(value, field.hint)
+            except hints.Misfit:
+                if not _Same(value, field.default):
+                    self._RaiseMisfit(name, value)
+                raise ParamsError(
+                    f"{self._label}.{name} is not set. Set it to {hints.Describe(field.hint)}."
+                    f" {field.doc}".rstrip()
+                ) from None
+            if isinstance(value, Params) and not isinstance(value, InstantiableParams):
+                value.Validate()
+            self._Use(name)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Params)
+            and self._values.keys() == other._values.keys()
+            and all(_Same(value, other._values[name]) for name, value in self._values.items())
+        )
+
+    def __copy__(self) -> Self:
+        return self.Copy()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.Copy()
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._values]
+
+    def __repr__(self) -> str:
+        changed = (
+            f"{name}={value!r}"
+            for name, value in self._values.items()
+            if name != "cls" and not _Same(value, self._fields[name].default)
+        )
+        return f"{type(self).__qualname__}({', '.join(changed)})"
+
+    def __str__(self) -> str:
+        return self.ToText()
+
+    if not TYPE_CHECKING:  # Hidden, or type checkers would take any misspelt field for a real one.
+
+        def __getattr__(self, name):
+            if name.startswith("_"):
+                raise AttributeError(name)
+            if name in self._values:
+                self._Use(name)
+                return self._values[name]
+            if name in self._ALIASES:
+                return self.Get(name)
+            return self._Unsupported(name)
+
+        def __setattr__(self, name, value):
+            if name.startswith("_"):
+                object.__setattr__(self, name, value)
+            elif name in self._ALIASES:
+                self.Set(**{name: value})
+            else:
+                self._Assign(name, value)
+
+    def _Assign(self, name: str, value: Any) -> None:
+        self._CheckMutable(name)
+        if name not in self._values:
+            default = self._Unsupported(name)
+            if not _Same(value, default):
+                raise ParamsError(
+                    f"{self._label}.{name} is a Lingvo option that lingo does not support. Leave "
+                    f"it at {_Show(default)}, not {_Show(value)}."
+                )
+            return
+        field = self._fields[name]
+        try:
+            value = hints.Check(value, field.hint)
+        except hints.Misfit:
+            if not _Same(value, field.default):
+                self._RaiseMisfit(name, value)
+        if name in self._receipts and not _Same(value, self._values[name]):
+            del self._receipts[name]
+        self._values[name] = value
+
+    def _Use(self, name: str) -> None:
+        if name in self._receipts:
+            self._receipts[name].used = True
+
+    def _Unsupported(self, name: str) -> Any:
+        """The default of a Lingvo option that these params lack, or a group of such options."""
+        if name in self._unsupported:
+            return _Copy(self._unsupported[name])
+        group = Params()
+        group._label = f"{self._label}.{name}"
+        group._unsupported = {
+            key.partition(".")[2]: default
+            for key, default in self._unsupported.items()
+            if key.startswith(f"{name}.")
+        }
+        return group if group._unsupported else self._RaiseUnknown(name)
+
+    def _Home(self, key: str) -> str:
+        """The key under which the setting that `key` spells is kept."""
+        for alias, home in self._ALIASES.items():
+            if key.startswith(f"{alias}.") or (key == alias and "." not in alias):
+                return home + key.removeprefix(alias)
+        return key
+
+    def _Locate(self, key: str) -> tuple[Params, str]:
+        *path, name = keys.Split(self._Home(key))
+        holder = self
+        for part in path:
+            holder = _Step(holder, part, key)
+        if not isinstance(holder, Params):
+            raise ParamNameError(f"{key} is not a field of a Params.")
+        return holder, name
+
+    def _CheckMutable(self, name: str) -> None:
+        if self._frozen:
+            raise ParamTypeError(
+                f"Cannot change {name}: these {self._label} params are frozen (immutable). "
+                "Change a Copy()."
+            )
+
+    def _RaiseUnknown(self, name: str) -> NoReturn:
+        raise ParamNameError(f"{self._label} has no param {name}.{Suggest(name, self._values)}")
+
+    def _RaiseMisfit(self, name: str, value: Any) -> NoReturn:
+        expected = hints.Describe(self._fields[name].hint)
+        raise ParamTypeError(
+            f"{self._label}.{name} must be {expected}, not {_Show(value)}."
+        ) from None
+
+
+class InstantiableParams(Params):
+    """Params that configure a class. Nest a subclass named `Params` in that class."""
+
+    cls: type[Any] = hints.REQUIRED
+    """The class that `Instantiate` builds."""
+
+    def __init__(self, cls: type | None = None, /, **settings: Any) -> None:
+        super().__init__()
+        self._values["cls"] = cls or type(self)._owner
+        self._label = getattr(self._values["cls"], "__name__", self._label)
+        self.Set(**settings)
+
+    def Instantiate(self, **kwargs: Any) -> Any:
+        """Builds `cls` from these params. `kwargs` go to its constructor."""
+        return self.cls(self, **kwargs)
+
+
+def CopyFieldsTo(from_p: Params, to_p: _P, skip: Iterable[str] = ()) -> _P:
+    """Copies each field but `cls` and those in `skip`, and returns `to_p`."""
+    left_out = {"cls", *skip}
+    return to_p.Set(**{k: _Copy(v) for k, v in from_p.IterParams() if k not in left_out})
+
+
+def HoldsParams(value: Any) -> bool:
+    """Whether `value` is a Params, or a container with one somewhere inside."""
+    if isinstance(value, (list, tuple, Mapping)):
+        return any(HoldsParams(item) for _, item in keys.Items(value))
+    return isinstance(value, Params)
+
+
+def _Lines(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    if not HoldsParams(value):
+        yield key, values.Format(value)
+        return
+    # Items keep their order: for a list of named pairs, the text holds it nowhere else.
+    parts = sorted(value.IterParams()) if isinstance(value, Params) else keys.Items(value)
+    for part, item in parts:
+        yield from _Lines(item, keys.Join(key, part))
+
+
+def _Step(holder: Any, part: str, key: str) -> Any:
+    if isinstance(holder, Params) and not part.startswith("["):
+        return getattr(holder, part)
+    items = dict(keys.Items(holder)) if isinstance(holder, (list, tuple, Mapping)) else {}
+    if part not in items:
+        raise ParamNameError(f"{key}: there is no {part} in {_Show(holder)}.")
+    return items[part]
+
+
+def _Show(value: Any) -> str:
+    if isinstance(value, Params):
+        return f"{value._label} params"
+    if isinstance(value, type) and hasattr(value, "Params"):
+        return f"the class {value.__name__} (call its Params())"
+    text = repr(value)
+    return text if len(text) < 120 else f"{text[:120]}..."
+
+
+def _Same(a: Any, b: Any) -> bool:
+    """Equality that takes a list for a tuple, and never asks an array or tensor for its truth."""
+    if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
+        return len(a) == len(b) and all(map(_Same, a, b))
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        return a.keys() == b.keys() and all(_Same(a[key], b[key]) for key in a)
+    if isinstance(a, (Params, bool, int, float, str)):
+        return isinstance(b, (Params, bool, int, float, str)) and a == b
+    if a is b or callable(a):
+        return bool(a is b or a == b)
+    return type(a) is type(b) and values.Format(a) == values.Format(b)
+
+
+def _Copy(value: Any) -> Any:
+    if isinstance(value, Params):
+        return value.Copy()
+    if isinstance(value, list):
+        return [_Copy(item) for item in value]
+    if isinstance(value, dict):
+        copy = value.copy()  # Keeps a NestedMap one, and makes a frozen dict an ordinary one.
+        copy.update({key: _Copy(item) for key, item in value.items()})
+        return copy
+    return tuple(map(_Copy, value)) if type(value) is tuple else value
+
+
+def _Freeze(value: Any) -> Any:
+    if isinstance(value, Params):
+        return value.Freeze()
+    if isinstance(value, list):
+        return _FrozenList(map(_Freeze, value))
+    if type(value) is dict:
+        return _FrozenDict({key: _Freeze(item) for key, item in value.items()})
+    return tuple(map(_Freeze, value)) if type(value) is tuple else value
+
+
+def _RefuseChange(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ParamTypeError("This value belongs to frozen (immutable) params. Change a Copy().")
+
+
+class _FrozenList(list[Any]):
+    append = extend = insert = pop = remove = clear = sort = reverse = _RefuseChange
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _RefuseChange
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)  # Copies are ordinary lists.
+
+
+class _FrozenDict(dict[Any, Any]):
+    update = setdefault = pop = popitem = clear = _RefuseChange
+    __setitem__ = __delitem__ = __ior__ = _RefuseChange
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)

@@ -1,0 +1,93 @@
+"""Splits `key:value` text, from a flag or a file, into settings."""
+
+from __future__ import annotations
+
+import codecs
+import dataclasses
+import re
+from pathlib import Path
+
+from lingo.core.params import keys, values
+from lingo.core.params.errors import ParamsError
+
+MAX_FILE_BYTES = 64 << 20
+
+_GAP = re.compile(r"(?:[\s;\ufeff]|#[^\n]*)*")
+_KEY = re.compile(rf"({keys.KEY})[^\S\n]*[:=][^\S\n]*")
+# An apostrophe or a # inside a word, as in a path, is an ordinary character.
+_PIECE = re.compile(rf"(?<![\w/\\])(?:{values.QUOTED})|(?P<comment>(?<!\S)#[^\n]*)|.", re.DOTALL)
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """One `key:value`, with the value still as text."""
+
+    key: str
+    text: str
+    origin: str = ""
+    """Where it was written, for messages: a flag, or a file and line."""
+
+    def __str__(self) -> str:
+        return f"{self.key} : {self.text}"
+
+
+def Split(text: str, origin: str = "") -> list[Setting]:
+    """Reads `key:value` or `key=value`, split by `;` or lines, with `#` comments.
+
+    A list may span lines.
+
+    >>> [str(setting) for setting in Split("a.b=1; c : 'x;y'  # why")]
+    ['a.b : 1', "c : 'x;y'"]
+    """
+    text = re.sub(r"\r\n?", "\n", text)
+    several_lines = "\n" in text.strip()
+    settings: list[Setting] = []
+    position, line = 0, 1
+    while True:
+        start = _GAP.match(text, position).end()  # type: ignore[union-attr]  # Always matches.
+        if start == len(text):
+            return settings
+        line += text.count("\n", position, start)
+        where = ", ".join(filter(None, [origin, f"line {line}" if several_lines else ""]))
+        key = _KEY.match(text, start)
+        if not key:
+            found = re.split(r"[;\n]", text[start : start + 80])[0]
+            raise ParamsError(f"{where or 'params text'}: expected key:value, found {found!r}.")
+        value, position = _ReadValue(text, key.end())
+        if value is None:
+            raise ParamsError(f"{where or 'params text'}: a bracket in {key[1]} is never closed.")
+        settings.append(Setting(key[1], value, where))
+        line += text.count("\n", start, position)
+
+
+def _ReadValue(text: str, start: int) -> tuple[str | None, int]:
+    """The value that begins at `start` (None if a bracket stays open), and where it ends."""
+    is_list = text.startswith(("[", "(", "{"), start)
+    pieces, depth, end = [], 0, len(text)
+    for piece in _PIECE.finditer(text, start):
+        if piece[0] in (";", "\n") and depth <= 0:
+            end = piece.start()
+            break
+        if is_list:
+            depth += (piece[0] in ("[", "(", "{")) - (piece[0] in ("]", ")", "}"))
+        if not piece["comment"]:
+            pieces.append(piece[0])
+    return (None if depth > 0 else "".join(pieces).strip()), end
+
+
+def ReadFile(path: Path) -> list[Setting]:
+    """The settings in a file: UTF-8, or UTF-16 with its byte-order mark."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ParamsError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise ParamsError(f"{path} is over {MAX_FILE_BYTES >> 20} MB, too large for a params file.")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ParamsError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+    return Split(text.removesuffix("\x1a"), str(path))

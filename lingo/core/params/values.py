@@ -1,0 +1,206 @@
+"""One value to text and back. Text is read by the field's type, as people type it, never run."""
+
+from __future__ import annotations
+
+import decimal
+import enum
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import numpy as np
+
+from lingo.core.params import hints, symbols
+from lingo.core.params.hints import Misfit
+
+QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\u2018[^\u2019]*\u2019|\u201c[^\u201d]*\u201d"""
+"""A quoted string. Word processors curl the quotes."""
+
+_TOKEN = re.compile(rf"\s*({QUOTED}|[][(){{}},:]|[^][(){{}},:]+)", re.DOTALL)
+_ESCAPE = re.compile(r"""\\([\\'"nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})""")
+_NUMBER = re.compile(r"[-+]?((\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d{1,3})?|inf|infinity)", re.I | re.A)
+_CLOSERS = {"[": "]", "(": ")", "{": "}"}
+_MAX_DEPTH = 32
+_NONE = ("none", "nonetype", "null")
+_BOOLEANS = dict.fromkeys(["true", "t", "yes", "y", "on", "1"], True) | dict.fromkeys(
+    ["false", "f", "no", "n", "off", "0"], False
+)
+
+# What the brackets say, before types come in: a word (with its quotes), or a container of nodes.
+_Node = str | list[Any] | tuple[Any, ...] | dict[Any, Any]
+
+
+def Format(value: Any) -> str:
+    """The value as it stands in `params.txt`, on one line."""
+    return "NoneType" if value is None else _FormatItem(value)
+
+
+def _FormatItem(value: Any) -> str:
+    if isinstance(value, (np.ndarray, np.generic)):
+        value = value.tolist()
+    for kind, codec in hints.CODECS.items():
+        if isinstance(value, kind):
+            return codec.encode(value)
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_FormatItem, value))}]"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_FormatItem, value))}{',' * (len(value) == 1)})"
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(f'{_FormatItem(k)}: {_FormatItem(v)}' for k, v in value.items())}}}"
+    if callable(value) and hasattr(value, "__qualname__"):
+        return symbols.Name(value)
+    if isinstance(value, str):
+        return repr(value)
+    # An address would differ in every process, and show as a change on resume.
+    return " ".join(re.sub(r" at 0x[0-9a-f]+", "", repr(value)).split())
+
+
+def Parse(text: str, hint: Any) -> Any:
+    """Reads `text` as a value of the type `hint`, or raises Misfit.
+
+    >>> Parse("no", bool), Parse("1e3", int), Parse("5, 5", tuple[int, int])
+    (False, 1000, (5, 5))
+    """
+    text = text.strip()
+    readings: list[_Node] = [text]
+    try:
+        items = _ReadItems(_TOKEN.findall(text)[::-1], closer=None, depth=0)
+    except Misfit:
+        items = None
+    if isinstance(items, list) and len(items) == 1 and not isinstance(items[0], str):
+        # A bare string may look like a list, but only a field that takes no list reads it so.
+        takes_list = hint is Any or any(map(hints.Container, hints.Alternatives(hint)))
+        readings = items if takes_list else readings
+    elif items is not None and text and hint is not Any:
+        readings.append(items)  # Brackets may be left off.
+    for node in readings:
+        try:
+            return hints.Check(_Convert(node, hint), hint)
+        except Misfit:
+            continue
+    raise Misfit
+
+
+def _ReadItems(tokens: list[str], closer: str | None, depth: int) -> list[Any] | dict[Any, Any]:
+    """Pops comma-separated items, or `key: value` pairs, up to and including `closer`."""
+
+    def Peek() -> str | None:
+        return tokens[-1] if tokens else None
+
+    items, pairs = [], {}
+    while Peek() != closer:
+        node = _ReadNode(tokens, depth)
+        if Peek() == ":" and isinstance(node, str):
+            tokens.pop()
+            pairs[node] = _ReadNode(tokens, depth)
+        else:
+            items.append(node)
+        if Peek() == ",":
+            tokens.pop()
+        elif Peek() != closer:
+            raise Misfit
+    if closer:
+        tokens.pop()
+    if (items and closer == "}") or (pairs and closer != "}"):
+        raise Misfit
+    return pairs if closer == "}" else items
+
+
+def _ReadNode(tokens: list[str], depth: int) -> _Node:
+    if not tokens or tokens[-1] in tuple("])},:") or depth > _MAX_DEPTH:
+        raise Misfit
+    token = tokens.pop()
+    if token not in _CLOSERS:
+        return token.strip()
+    items = _ReadItems(tokens, _CLOSERS[token], depth + 1)
+    return tuple(items) if token == "(" else items
+
+
+def _Convert(node: _Node, hint: Any) -> Any:
+    if len(hints.Alternatives(hint)) > 1:
+        # Any word is a string, so strings come last.
+        for option in sorted(get_args(hint), key=lambda o: (o is not type(None), o is str)):
+            try:
+                return hints.Check(_Convert(node, option), option)
+            except Misfit:
+                continue
+        raise Misfit
+    if get_origin(hint) is Annotated:
+        return _Convert(node, get_args(hint)[0])
+    if isinstance(node, str):
+        return _Guess(node) if hint is Any else _ConvertWord(node, hint)
+    if hint is np.ndarray:
+        return np.array(_Convert(node, Any))
+    hint = type(node) if hint is Any else hint
+    if not hints.Container(hint) or isinstance(node, dict) != (hints.Container(hint) is dict):
+        raise Misfit
+    if isinstance(node, dict):
+        key_hint, value_hint = get_args(hint) or (Any, Any)
+        return {_Convert(k, key_hint): _Convert(v, value_hint) for k, v in node.items()}
+    return type(node)(map(_Convert, node, hints.ItemHints(hint, len(node))))
+
+
+def _ConvertWord(word: str, hint: Any) -> Any:
+    quoted = re.fullmatch(QUOTED, word, re.DOTALL)
+    text = _ESCAPE.sub(_Unescape, word[1:-1]) if quoted else word
+    if hint is str:
+        if not quoted and word.startswith(("'", '"')):
+            raise Misfit
+        return text
+    if hint is type(None) and word.lower() in _NONE:
+        return None
+    if hint is bool and text.lower() in _BOOLEANS:
+        return _BOOLEANS[text.lower()]
+    if hint in (int, float) and _NUMBER.fullmatch(text):
+        number = decimal.Decimal(text.replace("_", ""))  # Exact, unlike float, for large seeds.
+        is_whole = number.is_finite() and number == number.to_integral_value()
+        return int(number) if hint is int and is_whole else float(number)
+    if get_origin(hint) is Literal:
+        for choice in get_args(hint):
+            if str(choice).lower() == text.lower():
+                return choice
+    if hint in hints.CODECS:
+        return text
+    if isinstance(hint, enum.EnumType) and text.rpartition(".")[2] in hint.__members__:
+        return hint.__members__[text.rpartition(".")[2]]
+    if hints.IsCallable(hint) and text.startswith(symbols.PREFIX):
+        return symbols.Resolve(text)
+    raise Misfit
+
+
+def _Unescape(match: re.Match[str]) -> str:
+    code = match[1]
+    return chr(int(code[1:], 16)) if code[1:] else {"n": "\n", "r": "\r", "t": "\t"}.get(code, code)
+
+
+def _Guess(word: str) -> Any:
+    """Reads a word for a field of no declared type, by its looks."""
+    if word.lower() in _NONE:
+        return None
+    if word.lower() in ("true", "false"):
+        return word.lower() == "true"
+    if _NUMBER.fullmatch(word):
+        return _ConvertWord(word, int if re.fullmatch(r"[-+\d_]+", word) else float)
+    if word.startswith(symbols.PREFIX):
+        return symbols.Resolve(word)
+    for kind, codec in hints.CODECS.items():
+        try:
+            if codec.encode(value := hints.Check(word, kind)) == word:
+                return value
+        except Misfit:
+            continue
+    return _ConvertWord(word, str)
+
+
+def HintFor(value: Any) -> Any:
+    """The type to read text by, for a field that `Define` made with this value."""
+    if isinstance(value, bool):
+        return bool | None
+    if isinstance(value, (int, float)):
+        return (int | float | None) if isinstance(value, int) else (float | None)
+    for kind in (str, list, tuple, dict, np.ndarray, *hints.CODECS):
+        if isinstance(value, kind):
+            return kind | None
+    return type(value) if isinstance(value, enum.Enum) else Any

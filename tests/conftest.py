@@ -1,0 +1,21 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+hypothesis.settings.register_profile(
+    "lingo", derandomize=True, deadline=None, database=None, max_examples=100
+)
+hypothesis.settings.load_profile("lingo")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real data and recorded reference values that may lie beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the reference data in ../shared, which is not part of the repository")
+    return folder
