@@ -1,0 +1,23 @@
+"""Convolutions. `ops` has the one implementation, and the other modules are its faces."""
+
+from lingo.core.layers.convolution.conv2d import (
+    BaseConv2DLayer,
+    Conv2DLayer,
+    ConvLayer,
+    DepthwiseConv2DLayer,
+)
+from lingo.core.layers.convolution.general import (
+    Conv2DLayerNoPadding,
+    ConvolutionLayer,
+    TransposedConvolutionLayer,
+)
+
+__all__ = [
+    "BaseConv2DLayer",
+    "Conv2DLayer",
+    "Conv2DLayerNoPadding",
+    "ConvLayer",
+    "ConvolutionLayer",
+    "DepthwiseConv2DLayer",
+    "TransposedConvolutionLayer",
+]

@@ -1,0 +1,112 @@
+"""Convolution over one to three axes: the one implementation under every convolutional layer.
+
+Inputs are channels-last. What some device's kernels lack, forward or backward, is rewritten here
+into what all of them have: plain 2D or 3D convolution, and 2D depthwise with equal strides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import tensorflow as tf
+
+from lingo.core.base import shapes
+from lingo.core.layers import spatial
+
+
+def Convolve(
+    inputs: tf.Tensor,
+    filters: tf.Tensor,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    padding: spatial.Padding,
+    *,
+    depthwise: bool = False,
+) -> tf.Tensor:
+    """Slides `[*window, in, out]` filters over `[batch, *sizes, in]`.
+
+    With `depthwise` (1D and 2D), each input channel has `out` filters of its own, and the result
+    has `in * out` channels.
+    """
+    *window, in_channels, out_channels = filters.shape
+    spans = spatial.Spans(window, dilations)
+    out_sizes = spatial.OutSizes(inputs.shape[1:-1], spans, strides, padding)
+    x = spatial.ToKernelDtype(inputs)
+    filters = tf.cast(filters, x.dtype)
+
+    def Kernel(x: tf.Tensor, strides: Sequence[int], padding: str) -> tf.Tensor:
+        if not depthwise:
+            return tf.nn.convolution(x, filters, strides, padding)
+        steps = [1, strides[0], strides[0], 1]
+        if len(window) == 2:
+            return tf.nn.depthwise_conv2d(x, filters, steps, padding)
+        return tf.squeeze(tf.nn.depthwise_conv2d(x[:, None], filters[None], steps, padding), 1)
+
+    is_dilated = spans != window
+    has_strided_kernel = not is_dilated and not (depthwise and len(set(strides)) > 1)
+    if padding == "CAUSAL" or (padding == "SAME" and not has_strided_kernel):
+        x, padding = _Pad(x, spans, strides, is_causal=padding == "CAUSAL"), "VALID"
+    if has_strided_kernel:
+        outputs = Kernel(x, strides, padding)
+    else:
+        # Most CPU kernels lack the gradient of a dilation, and none may be counted on to stride it.
+        ones = [1] * len(window)
+        outputs = tf.nn.with_space_to_batch(
+            x, dilations, "VALID", lambda x, *_, **__: Kernel(x, ones, "VALID")
+        )
+        if max(strides) > 1:
+            outputs = outputs[(slice(None), *(slice(None, None, step) for step in strides))]
+    channels = in_channels * out_channels if depthwise else out_channels
+    outputs.set_shape([inputs.shape[0], *out_sizes, channels])
+    return tf.cast(outputs, inputs.dtype)
+
+
+def ConvolveTransposed(
+    inputs: tf.Tensor,
+    filters: tf.Tensor,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    padding: Literal["SAME", "VALID"],
+) -> tf.Tensor:
+    """The adjoint of `Convolve`: spreads `[batch, *sizes, in]` by `[*window, in, out]` filters."""
+    x = spatial.ToKernelDtype(inputs)
+    filters = tf.linalg.matrix_transpose(_Dilate(tf.cast(filters, x.dtype), dilations))
+    *spans, out_channels, _ = filters.shape
+    batch, *sizes, _ = shapes.GetShape(x)
+    shape = [batch, *TransposedSizes(sizes, spans, strides, padding), out_channels]
+    outputs = tf.nn.conv_transpose(x, filters, shape, list(strides), padding)
+    outputs.set_shape([size if isinstance(size, int) else None for size in shape])
+    return tf.cast(outputs, inputs.dtype)
+
+
+def TransposedSizes(
+    sizes: Sequence[Any], spans: Sequence[int], strides: Sequence[int], padding: str
+) -> list[Any]:
+    """The spatial sizes that `ConvolveTransposed` makes of these. None stays None."""
+    return [
+        None if size is None else size * stride + (padding == "VALID") * max(span - stride, 0)
+        for size, span, stride in zip(sizes, spans, strides, strict=True)
+    ]
+
+
+def _Pad(x: tf.Tensor, spans: Sequence[int], strides: Sequence[int], is_causal: bool) -> tf.Tensor:
+    """Adds the zeros after which a VALID convolution is a SAME or a CAUSAL one."""
+    margins = []
+    for size, span, stride in zip(shapes.GetShape(x)[1:-1], spans, strides, strict=True):
+        overhang = span - 1 - (size - 1) % stride if stride > 1 else span - 1
+        total = max(overhang, 0) if isinstance(overhang, int) else tf.maximum(overhang, 0)
+        margins.append([total // 2, total - total // 2])
+    if is_causal:
+        margins[0] = [spans[0] - 1, 0]
+    return tf.pad(x, [[0, 0], *margins, [0, 0]])
+
+
+def _Dilate(filters: tf.Tensor, dilations: Sequence[int]) -> tf.Tensor:
+    """`filters` with `rate - 1` zeros between neighbouring taps."""
+    for axis, rate in enumerate(dilations):
+        if rate > 1:
+            taps = tf.unstack(filters, axis=axis)
+            gap = [tf.zeros_like(taps[0])] * (rate - 1)
+            filters = tf.stack([part for tap in taps for part in (*gap, tap)][rate - 1 :], axis)
+    return filters

@@ -1,0 +1,104 @@
+"""What layers over images, volumes and frames share: layouts, sliding windows and kernel dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import tensorflow as tf
+
+from lingo.core.base import shapes, tensors
+from lingo.core.base.shapes import Axis, InputError
+
+DataFormat = Literal["NWC", "NHWC", "NDHWC", "NCW", "NCHW", "NCDHW"]
+"""Whether channels come last or straight after the batch. Any spelling serves for any rank."""
+
+Padding = Literal["SAME", "VALID", "CAUSAL"]
+"""CAUSAL pads the first spatial axis at its start alone, and the others as SAME does."""
+
+_AXIS_NAMES = ("depth", "height", "width")
+
+
+def IsChannelsFirst(data_format: DataFormat) -> bool:
+    return data_format.startswith("NC")
+
+
+def Arrange(data_format: DataFormat, batch: Any, sizes: Iterable[Any], channels: Any) -> list[Any]:
+    """One item for each axis, in the order of `data_format`."""
+    return [batch, channels, *sizes] if IsChannelsFirst(data_format) else [batch, *sizes, channels]
+
+
+def SplitShape(data_format: DataFormat, shape: Iterable[Any]) -> tuple[Any, list[Any], Any]:
+    """The batch size, the spatial sizes and the number of channels: the inverse of `Arrange`."""
+    batch, *rest = shape
+    return (
+        (batch, rest[1:], rest[0]) if IsChannelsFirst(data_format) else (batch, rest[:-1], rest[-1])
+    )
+
+
+def InputAxes(data_format: DataFormat, num_axes: int, channels: int | None) -> list[Axis]:
+    """The shape of an input with this many spatial axes, for `BaseLayer.CheckInput`."""
+    return Arrange(data_format, "batch", _AXIS_NAMES[-num_axes:], ("channels", channels))
+
+
+def ToChannelsLast(x: tf.Tensor, data_format: DataFormat) -> tf.Tensor:
+    """`x` in the one layout that every device has kernels for."""
+    return tf.transpose(x, [0, *range(2, x.shape.rank), 1]) if IsChannelsFirst(data_format) else x
+
+
+def FromChannelsLast(x: tf.Tensor, data_format: DataFormat) -> tf.Tensor:
+    last = x.shape.rank - 1
+    return tf.transpose(x, [0, last, *range(1, last)]) if IsChannelsFirst(data_format) else x
+
+
+def ToKernelDtype(x: tf.Tensor) -> tf.Tensor:
+    """`x`, widened to float32 if it is of half precision and bound for a CPU.
+
+    The CPU's half-precision window kernels are missing, or sum in half precision.
+    """
+    if x.dtype.size >= 4:
+        return x
+    if device_type := tf.DeviceSpec.from_string(x.device).device_type:
+        return tensors.Widen(x) if device_type == "CPU" else x
+    has_accelerator = any(d.device_type != "CPU" for d in tf.config.get_visible_devices())
+    return x if has_accelerator else tensors.Widen(x)
+
+
+def Spans(window: Sequence[int], dilations: Sequence[int]) -> list[int]:
+    """How many input positions a dilated window reaches across, along each axis."""
+    return [(size - 1) * rate + 1 for size, rate in zip(window, dilations, strict=True)]
+
+
+def OutSizes(
+    sizes: Sequence[Any], spans: Sequence[int], strides: Sequence[int], padding: Padding
+) -> list[Any]:
+    """How many windows fit along each axis. A size may be an int, a symbol, a tensor or None."""
+    if len(sizes) != len(spans):
+        raise InputError(f"inputs must have rank {len(spans) + 2}, but has rank {len(sizes) + 2}.")
+    reaches = spans if padding == "VALID" else [1] * len(spans)
+    if any(isinstance(n, int) and 0 < n < reach for n, reach in zip(sizes, reaches, strict=True)):
+        raise InputError(
+            f"with VALID padding, inputs must be at least as large as the window, {list(spans)}, "
+            f"but its spatial sizes are {list(sizes)}."
+        )
+    return [
+        None if size is None else (size - reach) // stride + 1
+        for size, reach, stride in zip(sizes, reaches, strides, strict=True)
+    ]
+
+
+def OutPaddings(
+    paddings: tf.Tensor, window: int, stride: int, padding: Literal["SAME", "VALID"] = "SAME"
+) -> tf.Tensor:
+    """The `[batch, time]` paddings after a window has slid along time.
+
+    An output frame is padded if any frame in its window is. With SAME, the frames that would fill
+    the last stride count as padded, and a stride of 1 leaves the paddings as they are.
+    """
+    if padding == "SAME":
+        if stride == 1:
+            return paddings
+        missing = -shapes.GetShape(paddings)[1] % stride
+        paddings = tf.pad(paddings, [[0, 0], [0, missing]], constant_values=1)
+    frames = tf.stop_gradient(tf.cast(paddings, tf.float32))[:, :, None]
+    return tf.cast(tf.nn.max_pool1d(frames, window, stride, padding)[:, :, 0], paddings.dtype)
