@@ -1,0 +1,113 @@
+"""Tables that turn ids into vectors."""
+
+from __future__ import annotations
+
+import abc
+import math
+from typing import Literal
+
+import tensorflow as tf
+
+from lingo.core.base.initializers import WeightParams
+from lingo.core.base.layer import BaseLayer
+from lingo.core.base.tshape import Shape
+from lingo.core.layers.dense import Project
+from lingo.core.params import Count, Size
+from lingo.core.params.nested_map import NestedMap
+
+__all__ = ["EmbeddingLayer", "SimpleEmbeddingLayer"]
+
+_WEIGHTS_PER_SHARD = 2**18
+
+
+class _Table(BaseLayer):
+    """What embedding layers share. A subclass keeps the table."""
+
+    class Params(BaseLayer.Params):
+        vocab_size: Size = 0
+        """The number of ids."""
+        embedding_dim: Size = 0
+        """The width of the vectors."""
+        scale_sqrt_depth: bool = False
+        """Multiplies the vectors by √`embedding_dim`."""
+
+    @abc.abstractmethod
+    def _Rows(self, theta: NestedMap, ids: tf.Tensor) -> tf.Tensor:
+        """The rows of the table for `ids`."""
+
+    def _InRange(self, ids: tf.Tensor) -> tf.Tensor:
+        """`ids`, after the check that a gather makes, for lookups that would let one through."""
+        return tf.gather(tf.range(self.params.vocab_size, dtype=ids.dtype), ids)
+
+    def EmbLookup(self, theta: NestedMap, ids: tf.Tensor) -> tf.Tensor:
+        """Ids `[...]` to vectors `[..., embedding_dim]`."""
+        p = self.params
+        rows = self._Rows(theta, self.CheckIds(ids, "ids", [...]))
+        return rows * p.embedding_dim**0.5 if p.scale_sqrt_depth else rows
+
+    def EmbLookupDefaultTheta(self, ids: tf.Tensor) -> tf.Tensor:
+        """`EmbLookup` with this layer's own weights."""
+        return self.EmbLookup(self.theta, ids)
+
+    def FProp(self, theta: NestedMap, ids: tf.Tensor) -> tf.Tensor:
+        """The same as `EmbLookup`."""
+        return self.EmbLookup(theta, ids)
+
+    @classmethod
+    def FPropMeta(cls, p: Params, ids: Shape) -> NestedMap:
+        outputs = Shape([*ids, p.embedding_dim])
+        return NestedMap(flops=outputs.size * p.scale_sqrt_depth, out_shapes=(outputs,))
+
+
+class EmbeddingLayer(_Table):
+    """An embedding table whose gradient is sparse, kept in n shards.
+
+    Id i is row i // n of `wm[i % n]`.
+    """
+
+    class Params(_Table.Params):
+        max_num_shards: Count = 0
+        """Limits n, which is otherwise one for each 2¹⁸ weights. 0 keeps the table whole."""
+
+        _UNSUPPORTED = {"on_ps": True}
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        p = self.params
+        wanted = math.ceil(p.vocab_size * p.embedding_dim / _WEIGHTS_PER_SHARD)
+        count = min(wanted, p.max_num_shards or 1)
+        shape = [math.ceil(p.vocab_size / count), p.embedding_dim]
+        for i in range(count):
+            self.CreateVariable(f"var_{i}", WeightParams(shape), key=f"wm[{i}]")
+
+    def _Rows(self, theta: NestedMap, ids: tf.Tensor) -> tf.Tensor:
+        if len(theta.wm) == 1:
+            return tf.gather(theta.wm[0], ids)
+        return tf.compat.v1.nn.embedding_lookup(theta.wm, self._InRange(ids), "mod")
+
+
+class SimpleEmbeddingLayer(_Table):
+    """An embedding table, `wm`, that is read by rows or multiplied with one-hot vectors."""
+
+    class Params(_Table.Params):
+        use_matmul: bool = False
+        """Multiplies with one-hot vectors, which suits small tables on a TPU."""
+        fprop_mode: Literal["gather", "loop", "matmul"] | None = None
+        """Overrides `use_matmul`. Both `gather` and `loop` read rows."""
+
+        _UNSUPPORTED = {
+            "apply_pruning": False,
+            "pruning_hparams_dict": None,
+            "use_3d_weight_tensor": False,
+        }
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        self.CreateVariable("wm", WeightParams([params.vocab_size, params.embedding_dim]))
+
+    def _Rows(self, theta: NestedMap, ids: tf.Tensor) -> tf.Tensor:
+        p = self.params
+        if p.fprop_mode == "matmul" if p.fprop_mode else p.use_matmul:
+            one_hot = tf.one_hot(self._InRange(ids), p.vocab_size, dtype=self.fprop_dtype)
+            return Project(one_hot, theta.wm)
+        return tf.gather(theta.wm, ids)

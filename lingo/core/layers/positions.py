@@ -1,0 +1,124 @@
+"""Sinusoids that tell a model where in a sequence it is."""
+
+from __future__ import annotations
+
+import numpy as np
+import tensorflow as tf
+
+from lingo.core.base import shapes, tensors
+from lingo.core.base.initializers import WeightInit, WeightParams
+from lingo.core.base.layer import BaseLayer
+from lingo.core.base.tshape import Shape
+from lingo.core.params import ParamsError, Positive, Size
+from lingo.core.params.nested_map import NestedMap
+
+__all__ = ["PositionalEmbeddingLayer", "RotaryPositionalEmbeddingLayer"]
+
+_FLOPS_PER_ELEMENT = 10
+
+
+class _Sinusoids(BaseLayer):
+    """Turns each position into `embedding_dim` / 2 angles."""
+
+    class Params(BaseLayer.Params):
+        embedding_dim: Size = 0
+        """The width, which must be even."""
+        min_timescale: Positive = 1
+        """Sets the highest frequency."""
+        max_timescale: Positive = 10_000
+        """Sets the lowest frequency."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        if params.embedding_dim % 2:
+            raise ParamsError(f"embedding_dim must be even, but is {params.embedding_dim}.")
+
+    def _SinCos(self, positions: tf.Tensor, frequencies: np.ndarray) -> list[tf.Tensor]:
+        """`[...]` to two of `[..., embedding_dim / 2]`."""
+        # Half precision cannot even count to 300, so only the results are narrowed.
+        dtype = tf.float64 if self.fprop_dtype == tf.float64 else tf.float32
+        angles = tf.cast(positions, dtype)[..., None] * tf.constant(frequencies, dtype)
+        return [tf.cast(wave(angles), self.fprop_dtype) for wave in (tf.sin, tf.cos)]
+
+
+class PositionalEmbeddingLayer(_Sinusoids):
+    """The sines, then the cosines, of the position at many frequencies (Vaswani et al., 2017).
+
+    Frequency i of n is min·(max / min)^(-i / (n - 1)), for the two timescales min and max.
+    """
+
+    class Params(_Sinusoids.Params):
+        trainable_scaling: bool = False
+        """Multiplies the result by 1 + the variable `scale`."""
+        trainable_scaling_init: float = 1.0
+        """Where that factor starts."""
+        frequency_scaling: bool = False
+        """Multiplies the frequencies by 1 + the variable `freq_scale`."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        if params.trainable_scaling:
+            self.CreateVariable("scale", WeightParams([1], WeightInit.Constant(0)))
+        if params.frequency_scaling:
+            self.CreateVariable("freq_scale", WeightParams([1], WeightInit.Constant(0)))
+
+    def FProp(self, theta: NestedMap, seq_length: tf.Tensor | int) -> tf.Tensor:
+        """The embeddings of the first `seq_length` positions: `[seq_length, embedding_dim]`."""
+        return self.FPropWithPosition(theta, tf.range(self.CheckIds(seq_length, "seq_length", [])))
+
+    def FPropWithPosition(self, theta: NestedMap, position_tensor: tf.Tensor) -> tf.Tensor:
+        """Positions `[...]`, whole or not, to `[..., embedding_dim]`."""
+        p = self.params
+        count = p.embedding_dim // 2
+        exponents = -np.arange(count) / max(count - 1, 1)
+        frequencies = p.min_timescale * (p.max_timescale / p.min_timescale) ** exponents
+        positions = tf.convert_to_tensor(position_tensor)
+        if p.frequency_scaling:
+            factor = 1 + tensors.Widen(theta.freq_scale)[0]
+            positions = tf.cast(positions, factor.dtype) * factor
+        signal = tf.concat(self._SinCos(positions, frequencies), axis=-1)
+        return signal * (p.trainable_scaling_init + theta.scale) if p.trainable_scaling else signal
+
+    @classmethod
+    def FPropMeta(cls, p: Params, seq_length: int) -> NestedMap:
+        outputs = Shape([seq_length, p.embedding_dim])
+        return NestedMap(flops=outputs.size * _FLOPS_PER_ELEMENT, out_shapes=(outputs,))
+
+
+class RotaryPositionalEmbeddingLayer(_Sinusoids):
+    """Rotates pairs of features by angles that grow with the position (Su et al., 2021).
+
+    The product of a rotated query and key then depends only on the distance between them. Feature
+    i of the first half pairs with feature i of the second, and turns by one radian in
+    min·(max / min)^(2i / `embedding_dim`) positions.
+    """
+
+    class Params(_Sinusoids.Params):
+        _UNSUPPORTED = {
+            "frequency_scaling": False,
+            "trainable_scaling": False,
+            "trainable_scaling_init": 1.0,
+        }
+
+    def FProp(
+        self, theta: NestedMap, inputs: tf.Tensor, position: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        """`[batch, time, heads, embedding_dim]` to the same shape.
+
+        `position` is `[batch, time]` or `[1, time]`. None counts from 0.
+        """
+        p = self.params
+        x = self.CheckInput(inputs, "inputs", ["batch", "time", "heads", "embedding_dim"])
+        if position is None:
+            position = tf.range(shapes.GetShape(x, 2)[1])[None]
+        position = tf.convert_to_tensor(position)
+        shapes.CheckShape(position, "position", ["batch", ("time", x.shape[1])])
+        exponents = np.arange(0, p.embedding_dim, 2) / p.embedding_dim
+        timescales = p.min_timescale * (p.max_timescale / p.min_timescale) ** exponents
+        sin, cos = self._SinCos(position[..., None], 1 / timescales)
+        first, second = tf.split(x, 2, axis=-1)
+        return tf.concat([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+    @classmethod
+    def FPropMeta(cls, p: Params, inputs: Shape, position: Shape | None = None) -> NestedMap:
+        return NestedMap(flops=inputs.size * _FLOPS_PER_ELEMENT, out_shapes=(inputs,))

@@ -1,0 +1,190 @@
+"""What all output layers share: the cross-entropy of their logits with labels."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from lingo.core.base import shapes, tensors
+from lingo.core.base.layer import BaseLayer
+from lingo.core.base.shapes import InputError
+from lingo.core.base.tshape import Shape
+from lingo.core.params import Count, NonNegative, Positive, Size
+from lingo.core.params.nested_map import NestedMap
+
+Inputs = tf.Tensor | Sequence[tf.Tensor]
+"""A tensor, or a list of tensors whose widths add up to `input_dim`."""
+
+_FLOPS_PER_LOGIT = 100
+
+
+class SoftmaxLayer(BaseLayer):
+    """The base of output layers. A subclass implements `Logits`."""
+
+    class Params(BaseLayer.Params):
+        input_dim: Size = 0
+        """The width of the inputs."""
+        num_classes: Size = 0
+        """The number of classes."""
+        logits_abs_max: Positive | None = None
+        """Clips the logits to ± this."""
+        logits_soft_max: NonNegative = 0.0
+        """If c > 0, caps the logits smoothly, at c·tanh(logit / c)."""
+        chunk_size: Count = 0
+        """If positive, the loss and its gradient take this many examples at a time.
+
+        A graph that uses neither `logits` nor `log_probs` then never holds all the logits.
+        """
+
+    @abc.abstractmethod
+    def Logits(self, theta: NestedMap, inputs: Inputs) -> tf.Tensor:
+        """`[..., input_dim]` to `[..., num_classes]`."""
+
+    def FProp(
+        self,
+        theta: NestedMap,
+        inputs: Inputs,
+        class_weights: tf.Tensor,
+        class_ids: tf.Tensor | None = None,
+        class_probabilities: tf.Tensor | None = None,
+    ) -> NestedMap:
+        """The logits and their cross-entropy with labels, which is at least float32.
+
+        Args:
+            theta: The weights.
+            inputs: `[..., input_dim]`.
+            class_weights: How much each example counts: `[...]` or `[..., 1]`.
+            class_ids: Each example's class: `[...]` or `[..., 1]`.
+            class_probabilities: Or its distribution over the classes: `[..., num_classes]`.
+
+        Returns:
+            `logits` and `log_probs`, `[..., num_classes]`; `per_example_argmax`,
+            `per_example_xent` and `per_example_weight`, `[...]`; and the scalars `total_xent`,
+            `total_weight` and `avg_xent`, which is 0 if no example counts.
+        """
+        x = self._Join(inputs)
+        logits = self.Logits(theta, x)
+        if self.params.chunk_size:
+            labels = self._Labels(x, class_ids, class_probabilities)
+            xent, argmax = self._XentInChunks(theta, x, labels)
+        else:
+            xent, argmax = self.XentLossFromLogits(
+                theta, logits, class_weights, class_ids, class_probabilities
+            )
+        weights = tf.convert_to_tensor(class_weights, dtype_hint=xent.dtype)
+        weights = tf.cast(_PerExample(weights, "class_weights", x), xent.dtype)
+        total_xent = tf.reduce_sum(tensors.ApplyPadding(tf.equal(weights, 0), xent) * weights)
+        total_weight = tf.reduce_sum(weights)
+        return NestedMap(
+            logits=logits,
+            log_probs=tf.nn.log_softmax(tensors.Widen(logits)),
+            per_example_argmax=argmax,
+            per_example_xent=xent,
+            per_example_weight=weights,
+            total_xent=total_xent,
+            total_weight=total_weight,
+            avg_xent=tf.math.divide_no_nan(total_xent, total_weight),
+        )
+
+    def XentLoss(self, *args: Any, **kwargs: Any) -> NestedMap:
+        """`FProp` with this layer's own weights."""
+        return self.FProp(self.theta, *args, **kwargs)
+
+    def XentLossFromLogits(
+        self,
+        theta: NestedMap,
+        logits: tf.Tensor,
+        class_weights: tf.Tensor | None = None,
+        class_ids: tf.Tensor | None = None,
+        class_probabilities: tf.Tensor | None = None,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each example's unweighted cross-entropy and likeliest class. Shapes are as in `FProp`."""
+        logits = tensors.Widen(logits)
+        shapes.CheckShape(logits, "logits", [..., ("num_classes", self.params.num_classes)])
+        labels = self._Labels(logits, class_ids, class_probabilities)
+        return self._Xent(logits, labels), tf.argmax(logits, axis=-1)
+
+    def _Labels(
+        self, examples: tf.Tensor, ids: tf.Tensor | None, probabilities: tf.Tensor | None
+    ) -> tf.Tensor:
+        """Checked ids `[...]` or probabilities `[..., num_classes]` for `[..., width]`."""
+        if probabilities is not None:
+            dtype = tf.float64 if examples.dtype == tf.float64 else tf.float32
+            labels = tf.convert_to_tensor(probabilities, dtype_hint=dtype)
+            axes = [*_Leading(examples), ("num_classes", self.params.num_classes)]
+            shapes.CheckShape(labels, "class_probabilities", axes)
+            return tf.cast(labels, dtype)
+        if ids is None:
+            raise InputError("it needs labels: pass class_ids or class_probabilities.")
+        return _PerExample(self.CheckIds(ids, "class_ids", [...]), "class_ids", examples)
+
+    def _XentInChunks(
+        self, theta: NestedMap, x: tf.Tensor, labels: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """As `XentLossFromLogits`, from the inputs. The gradient recomputes each chunk's logits."""
+        leading, size = shapes.GetShape(x)[:-1], self.params.chunk_size
+        count = math.prod(leading)
+        weights = [tf.convert_to_tensor(weight) for weight in theta.Flatten()]
+
+        def Chunks(value: tf.Tensor) -> tf.Tensor:
+            rest = shapes.GetShape(value)[len(leading) :]
+            filler = [[0, -count % size]] + [[0, 0]] * len(rest)
+            return tf.reshape(tf.pad(tf.reshape(value, [-1, *rest]), filler), [-1, size, *rest])
+
+        @tf.recompute_grad  # type: ignore[untyped-decorator]
+        def Score(x: tf.Tensor, labels: tf.Tensor, *weights: tf.Tensor) -> tf.Tensor:
+            logits = tensors.Widen(self.Logits(theta.Pack(weights), x))
+            argmax = tf.cast(tf.argmax(logits, axis=-1), logits.dtype)
+            return tf.stack([self._Xent(logits, labels), argmax], axis=-1)
+
+        scores = tf.map_fn(
+            lambda chunk: Score(*chunk, *weights),
+            (Chunks(x), Chunks(labels)),
+            fn_output_signature=tf.float64 if x.dtype == tf.float64 else tf.float32,
+            parallel_iterations=1,
+        )
+        scores = tf.reshape(tf.reshape(scores, [-1, 2])[:count], [*leading, 2])
+        return scores[..., 0], tf.cast(scores[..., 1], tf.int64)
+
+    def _Xent(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """Each example's loss, for labels that are ids or probabilities."""
+        if labels.dtype.is_integer:
+            return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+        return tf.nn.softmax_cross_entropy_with_logits(labels, logits)
+
+    def _Join(self, inputs: Inputs) -> tf.Tensor:
+        """The inputs as one checked tensor."""
+        if isinstance(inputs, (list, tuple)) and any(hasattr(part, "shape") for part in inputs):
+            inputs = tf.concat(list(inputs), axis=-1) if len(inputs) > 1 else inputs[0]
+        return self.CheckInput(inputs, "inputs", [..., "input_dim"])
+
+    def _Cap(self, logits: tf.Tensor) -> tf.Tensor:
+        p = self.params
+        if p.logits_abs_max is not None:
+            logits = tf.clip_by_value(logits, -p.logits_abs_max, p.logits_abs_max)
+        if p.logits_soft_max:
+            logits = p.logits_soft_max * tf.tanh(logits / p.logits_soft_max)
+        return logits
+
+    @classmethod
+    def FPropMeta(cls, p: Params, inputs: Shape, *labels: Shape, **named: Shape) -> NestedMap:
+        """The one shape in `out_shapes` is that of the logits."""
+        logits = Shape([*inputs[:-1], p.num_classes])
+        flops = logits.size * (2 * p.input_dim + _FLOPS_PER_LOGIT)
+        return NestedMap(flops=flops, out_shapes=(logits,))
+
+
+def _Leading(examples: tf.Tensor) -> list[shapes.Axis]:
+    return [("size", size) for size in examples.shape[:-1]]
+
+
+def _PerExample(value: tf.Tensor, name: str, examples: tf.Tensor) -> tf.Tensor:
+    """`value`, which is `[...]` or `[..., 1]`, as `[...]` for examples `[..., width]`."""
+    if value.shape.rank == examples.shape.rank and value.shape[-1] in (1, None):
+        value = tf.squeeze(value, -1)
+    shapes.CheckShape(value, name, _Leading(examples))
+    return value

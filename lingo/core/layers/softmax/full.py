@@ -1,0 +1,101 @@
+"""Softmaxes over all the classes."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from lingo.core.base.initializers import WeightInit, WeightParams
+from lingo.core.layers.dense import Project
+from lingo.core.layers.softmax.base import Inputs, SoftmaxLayer
+from lingo.core.params import NonNegative, ParamsError, Size
+from lingo.core.params.nested_map import NestedMap
+
+
+class SimpleFullSoftmax(SoftmaxLayer):
+    """A linear layer, and a softmax over all the classes."""
+
+    class Params(SoftmaxLayer.Params):
+        num_shards: Size = 1
+        """Keeps the weights in this many blocks of consecutive classes: `weight_0`, `bias_0`..."""
+        use_bias: bool = True
+        """Adds a bias to the logits."""
+        bias_init: float = 0
+        """Where the bias starts."""
+        use_num_classes_major_weight: bool = False
+        """Keeps weights as `[classes, input_dim]`, which suits sharing them with an embedding."""
+
+        _UNSUPPORTED = {"apply_pruning": False, "num_sampled": 0, "pruning_hparams_dict": None}
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        p = self.params
+        classes, left_over = divmod(p.num_classes, p.num_shards)
+        if left_over:
+            raise ParamsError(
+                f"num_shards ({p.num_shards}) must divide num_classes ({p.num_classes})."
+            )
+        shape = [classes, p.input_dim] if p.use_num_classes_major_weight else [p.input_dim, classes]
+        for i in range(p.num_shards):
+            self.CreateVariable(f"weight_{i}", WeightParams(shape))
+        for i in range(p.num_shards if p.use_bias else 0):
+            init = WeightInit.Constant(p.bias_init)
+            self.CreateVariable(f"bias_{i}", WeightParams([classes], init))
+
+    def Logits(self, theta: NestedMap, inputs: Inputs) -> tf.Tensor:
+        """`[..., input_dim]` to `[..., num_classes]`."""
+        p = self.params
+        weight = self._Whole(theta, "weight", self._class_axis)
+        bias = self._Whole(theta, "bias", 0) if p.use_bias else None
+        transpose = p.use_num_classes_major_weight
+        return self._Cap(Project(self._Join(inputs), weight, bias, transpose=transpose))
+
+    def EmbLookup(self, theta: NestedMap, ids: tf.Tensor) -> tf.Tensor:
+        """The weights of the classes `ids`: `[...]` to `[..., input_dim]`."""
+        ids = self.CheckIds(ids, "ids", [...])
+        weight = self._Whole(theta, "weight", self._class_axis)
+        return tf.gather(tf.transpose(weight) if self._class_axis else weight, ids)
+
+    @property
+    def _class_axis(self) -> int:
+        return 0 if self.params.use_num_classes_major_weight else 1
+
+    def _Whole(self, theta: NestedMap, name: str, axis: int) -> tf.Tensor:
+        shards = [theta[f"{name}_{i}"] for i in range(self.params.num_shards)]
+        return tf.concat(shards, axis) if len(shards) > 1 else shards[0]
+
+
+class FocalFullSoftmax(SimpleFullSoftmax):
+    """A softmax whose loss counts easy examples less (Lin et al., 2017).
+
+    Class c contributes -alpha[c]·(1 - p[c])^gamma·label[c]·log p[c].
+    """
+
+    class Params(SimpleFullSoftmax.Params):
+        focal_loss_alpha: list[NonNegative] | None = None
+        """A weight for each class."""
+        focal_loss_gamma: NonNegative | None = None
+        """How strongly the loss of a likely class is damped."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        alpha = params.focal_loss_alpha
+        if alpha is not None and len(alpha) != params.num_classes:
+            raise ParamsError(
+                f"focal_loss_alpha has {len(alpha)} entries, but num_classes is "
+                f"{params.num_classes}."
+            )
+
+    def _Xent(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        p = self.params
+        if p.focal_loss_alpha is None and not p.focal_loss_gamma:
+            return super()._Xent(logits, labels)
+        if labels.dtype.is_integer:
+            labels = tf.one_hot(labels, p.num_classes, dtype=logits.dtype)
+        log_probs = tf.nn.log_softmax(logits)
+        losses = -labels * log_probs
+        if p.focal_loss_gamma:
+            # The floor keeps the gradient finite where a class is certain and gamma < 1.
+            losses *= tf.maximum(-tf.math.expm1(log_probs), 1e-30) ** p.focal_loss_gamma
+        if p.focal_loss_alpha is not None:
+            losses *= tf.constant(list(p.focal_loss_alpha), logits.dtype)
+        return tf.reduce_sum(losses, axis=-1)
