@@ -1,0 +1,1 @@
+"""What users test their own layers and models with."""
