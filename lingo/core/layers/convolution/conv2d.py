@@ -14,7 +14,7 @@ from lingo.core.params.nested_map import NestedMap
 
 
 class BaseConv2DLayer(FramedConvolution):
-    """A SAME convolution, then bias, batch norm and activation. Padded frames go in and out as 0."""
+    """A SAME convolution, then bias, batch norm and activation. Padded frames become 0."""
 
     class Params(FramedConvolution.Params):
         activation: activations.Activation = "RELU"
@@ -52,7 +52,7 @@ class BaseConv2DLayer(FramedConvolution):
         padding: spatial.Padding = "CAUSAL" if p.causal_convolution else "SAME"
         x = self._AddBias(theta, self._Convolve(theta, x, padding))
         if not p.conv_last:
-            return self._NormalizeAndActivate(theta, x, out_paddings), out_paddings
+            x = self._NormalizeAndActivate(theta, x, out_paddings)
         return x if out_paddings is None else tensors.ApplyPadding(out_paddings, x), out_paddings
 
     def _NormalizeAndActivate(
@@ -60,8 +60,7 @@ class BaseConv2DLayer(FramedConvolution):
     ) -> tf.Tensor:
         if self.params.batch_norm:
             x = self.bn.FProp(theta.bn, x, paddings)
-        x = activations.GetFn(self.params.activation)(x)
-        return x if paddings is None else tensors.ApplyPadding(paddings, x)
+        return activations.GetFn(self.params.activation)(x)
 
     @classmethod
     def FPropMeta(cls, p: Params, inputs: Shape, paddings: Shape | None = None) -> NestedMap:  # type: ignore[override]

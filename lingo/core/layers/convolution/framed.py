@@ -19,7 +19,7 @@ from lingo.core.params.nested_map import NestedMap
 
 
 class FramedConvolution(BaseLayer):
-    """The weights, shapes and linear part of a convolution over `[batch, time, width, channels]`."""
+    """The weights, shapes and linear part of a convolution of `[batch, time, width, channels]`."""
 
     class Params(BaseLayer.Params):
         filter_shape: tuple[Size, Size, Size, Size] = (0, 0, 0, 0)
