@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import importlib
 import inspect
-from collections.abc import Iterable
 
 from lingo import core
 from lingo.core.base.layer import BaseLayer
 
 
-def LayerModules() -> list[str]:
-    """The public modules of the core that hold layers, such as `lingo.core.rnn_cell`."""
+def PublicLayers(*other_modules: str) -> dict[str, type[BaseLayer]]:
+    """The layers in the `__all__` of the core's layer modules and these others, by full name.
+
+    A class may have several names. Those of `lingo.core.layers` come first.
+    """
     names = [name for name, home in core._HOMES.items() if home.split(".")[0] == "layers"]
-    return [f"lingo.core.{name}" for name in sorted(names, key=lambda n: (n != "layers", n))]
-
-
-def PublicLayers(modules: Iterable[str]) -> dict[str, type[BaseLayer]]:
-    """The layers in the `__all__` of these modules, by full name. A class may have several."""
+    names.sort(key=lambda name: (name != "layers", name))
     found = {}
-    for path in modules:
+    for path in (*(f"lingo.core.{name}" for name in names), *other_modules):
         module = importlib.import_module(path)
         for name in module.__all__:
             if inspect.isclass(member := getattr(module, name)) and issubclass(member, BaseLayer):

@@ -48,6 +48,6 @@ def test_keeps_the_contract(label):
 
 def test_every_public_layer_has_an_example():
     covered = {x.params.cls for x in TABLE.values() if isinstance(x, layer_contract.Example)}
-    public = catalog.PublicLayers([*catalog.LayerModules(), "lingo.tasks.lm.layers"])
+    public = catalog.PublicLayers("lingo.tasks.lm.layers")
     missing = [n for n, cls in public.items() if cls not in covered and not inspect.isabstract(cls)]
     assert not missing, "Add an example of each to examples/, or give a base an abstract method."
