@@ -1,0 +1,30 @@
+"""Layers that put other layers together: Lingvo's `builder_layers`.
+
+All follow one convention. A layer's arguments are tensors or NestedMaps; it returns one of those,
+or a tuple of several, which become the next layer's arguments.
+"""
+
+from lingo.core.layers.combinators.branch import BranchLayer
+from lingo.core.layers.combinators.chains import ParallelLayer, SequentialLayer
+from lingo.core.layers.combinators.functions import ArgIndexLayer, FirstNLayer, FnLayer, MapLayer
+from lingo.core.layers.combinators.graph import GraphLayer
+from lingo.core.layers.combinators.linear import BiasLayer, LinearLayer
+from lingo.core.layers.combinators.rematerialization import RematerializationLayer, Rematerialize
+from lingo.core.layers.combinators.stacked import RepeatLayer, SoftCondLayer
+
+__all__ = [
+    "ArgIndexLayer",
+    "BiasLayer",
+    "BranchLayer",
+    "FirstNLayer",
+    "FnLayer",
+    "GraphLayer",
+    "LinearLayer",
+    "MapLayer",
+    "ParallelLayer",
+    "RematerializationLayer",
+    "Rematerialize",
+    "RepeatLayer",
+    "SequentialLayer",
+    "SoftCondLayer",
+]

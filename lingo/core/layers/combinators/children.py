@@ -1,0 +1,33 @@
+"""What the combinators share in handling the layers that they are given."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from lingo.core.base.layer import BaseLayer
+from lingo.core.params.nested_map import NestedMap
+
+
+def CreateNamedChild(parent: BaseLayer, params: BaseLayer.Params, default_name: str) -> str:
+    """Builds a child that goes by its own name, and returns its key in `theta`."""
+    name = params.name or default_name
+    key = re.sub(r"\W|^(?=\d)", "_", name)  # A name may hold more than a key can: `a.b`, `000`.
+    parent.CreateChild(key, params.Copy().Set(name=name))
+    return key
+
+
+def Meta(params: BaseLayer.Params, *shapes: Any) -> NestedMap:
+    """The `FPropMeta` of the layer that `params` describe."""
+    meta: NestedMap = params.cls.FPropMeta(params, *shapes)
+    return meta
+
+
+def ChainMeta(chain: Iterable[BaseLayer.Params], shapes: tuple[Any, ...]) -> NestedMap:
+    """The `FPropMeta` of layers that run one after another."""
+    flops = 0
+    for params in chain:
+        meta = Meta(params, *shapes)
+        flops, shapes = flops + meta.flops, tuple(meta.out_shapes)
+    return NestedMap(flops=flops, out_shapes=shapes)

@@ -1,0 +1,104 @@
+"""Layers without weights, which pick among their arguments or apply a function to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lingo.core.base.layer import BaseLayer
+from lingo.core.base.shapes import InputError
+from lingo.core.layers import nests
+from lingo.core.params import REQUIRED, Count, ParamsError, Size
+from lingo.core.params.nested_map import NestedMap
+
+
+class FirstNLayer(BaseLayer):
+    """Returns its first arguments."""
+
+    class Params(BaseLayer.Params):
+        n: Size = 0
+        """How many to return."""
+
+    def FProp(self, theta: NestedMap, *args: Any) -> Any:
+        """At least `n` arguments to the first `n`."""
+        return nests.FromTuple(_Pick(args, range(self.params.n), "n"))
+
+    @classmethod
+    def FPropMeta(cls, p: Params, *args: Any) -> NestedMap:
+        return NestedMap(flops=0, out_shapes=_Pick(args, range(p.n), "n"))
+
+
+class ArgIndexLayer(BaseLayer):
+    """Returns some of its arguments, in any order."""
+
+    class Params(BaseLayer.Params):
+        idx: list[Count] = []
+        """The positions of those to return."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        if not params.idx:
+            raise ParamsError("idx is empty. Set it to the positions of the arguments to return.")
+
+    def FProp(self, theta: NestedMap, *args: Any) -> Any:
+        """Any arguments to those at `idx`."""
+        return nests.FromTuple(_Pick(args, self.params.idx, "idx"))
+
+    @classmethod
+    def FPropMeta(cls, p: Params, *args: Any) -> NestedMap:
+        return NestedMap(flops=0, out_shapes=_Pick(args, p.idx, "idx"))
+
+
+class MapLayer(BaseLayer):
+    """Applies a function to each of its arguments. A NestedMap is one argument; None stays None."""
+
+    class Params(BaseLayer.Params):
+        fn: Callable[..., Any] = REQUIRED
+        """Takes one argument, and `kwargs`."""
+        fn_meta: Callable[..., Any] | None = None
+        """For `FPropMeta`: takes one argument's shape, and returns `(flops, shape)`."""
+        kwargs: dict[str, Any] = {}
+        """Further arguments of `fn`."""
+
+    def FProp(self, theta: NestedMap, *args: Any) -> Any:
+        """Any number of arguments to as many results."""
+        p = self.params
+        return nests.FromTuple(None if arg is None else p.fn(arg, **p.kwargs) for arg in args)
+
+    @classmethod
+    def FPropMeta(cls, p: Params, *args: Any) -> NestedMap:
+        metas = [(0, None) if arg is None else _FnMeta(p)(arg) for arg in args]
+        return NestedMap(
+            flops=sum(flops for flops, _ in metas), out_shapes=tuple(shape for _, shape in metas)
+        )
+
+
+class FnLayer(BaseLayer):
+    """Applies a function to all of its arguments at once."""
+
+    class Params(BaseLayer.Params):
+        fn: Callable[..., Any] = REQUIRED
+        """Takes the arguments, and returns the layer's outputs."""
+        fn_meta: Callable[..., Any] | None = None
+        """For `FPropMeta`: takes their shapes, and returns `flops` and `out_shapes`."""
+
+    def FProp(self, theta: NestedMap, *args: Any) -> Any:
+        """`fn(*args)`."""
+        return self.params.fn(*args)
+
+    @classmethod
+    def FPropMeta(cls, p: Params, *args: Any) -> NestedMap:
+        meta = _FnMeta(p)(*args)
+        return NestedMap(flops=meta.flops, out_shapes=tuple(meta.out_shapes))
+
+
+def _Pick(args: tuple[Any, ...], positions: Sequence[int], param: str) -> tuple[Any, ...]:
+    if len(args) < (needed := max(positions, default=-1) + 1):
+        raise InputError(f"{param} calls for at least {needed} arguments, but got {len(args)}.")
+    return tuple(args[position] for position in positions)
+
+
+def _FnMeta(p: MapLayer.Params | FnLayer.Params) -> Callable[..., Any]:
+    if p.fn_meta is None:
+        raise NotImplementedError(f"{p.name}: set fn_meta to use FPropMeta.")
+    return p.fn_meta

@@ -1,0 +1,157 @@
+"""GraphLayer: layers wired together by the names of their inputs and outputs."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lingo.core.base.layer import BaseLayer
+from lingo.core.base.shapes import InputError
+from lingo.core.layers import nests
+from lingo.core.layers.combinators.children import CreateNamedChild, Meta
+from lingo.core.params import ParamsError, nested_map
+from lingo.core.params.nested_map import NestedMap
+
+_PATH = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
+_ABSENT = object()
+
+
+class GraphLayer(BaseLayer):
+    """Runs layers in order, each on values that the inputs or earlier layers have named.
+
+    A signature such as `"a,b->c,d"` names a layer's arguments and its outputs. `x.y` is the entry
+    `y` of the NestedMap `x`, on either side. Among arguments, `[a,b]` makes a list and `(k=a,v=b)`
+    a NestedMap. A name is given a value once.
+    """
+
+    class Params(BaseLayer.Params):
+        input_endpoints: list[str] = []
+        """The names of this layer's arguments."""
+        output_endpoints: list[str] = []
+        """The names of the values that it returns."""
+        sub: list[tuple[str, BaseLayer.Params]] = []
+        """`(signature, layer)` pairs. An unnamed layer is called `<first output>_<index>`."""
+
+        _UNSUPPORTED = {"sub_layers": None}
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        if not params.output_endpoints:
+            raise ParamsError("output_endpoints is empty. Set it to the names to return.")
+        self._signatures = [_Parse(text) for text, _ in params.sub]
+        _CheckWiring(params, self._signatures)
+        self._keys = [
+            CreateNamedChild(self, sub, f"{self._signatures[i].outputs[0]}_{i:02d}")
+            for i, (_, sub) in enumerate(params.sub)
+        ]
+
+    def FProp(self, theta: NestedMap, *args: Any) -> Any:
+        """The values of `input_endpoints` to those of `output_endpoints`."""
+
+        def Run(index: int, inputs: list[Any]) -> Any:
+            key = self._keys[index]
+            return self._children[key].FProp(theta[key], *inputs)
+
+        return nests.FromTuple(_Walk(self.params, self._signatures, args, Run))
+
+    @classmethod
+    def FPropMeta(cls, p: Params, *args: Any) -> NestedMap:
+        flops = []
+
+        def Run(index: int, inputs: list[Any]) -> Any:
+            meta = Meta(p.sub[index][1], *inputs)
+            flops.append(meta.flops)
+            return nests.FromTuple(meta.out_shapes)
+
+        out_shapes = _Walk(p, [_Parse(text) for text, _ in p.sub], args, Run)
+        return NestedMap(flops=sum(flops), out_shapes=out_shapes)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Signature:
+    text: str
+    inputs: list[Any]
+    """A nest of names."""
+    outputs: list[str]
+
+
+def _Parse(text: str) -> _Signature:
+    def Read(node: ast.expr) -> Any:
+        if isinstance(node, ast.List):
+            return [Read(item) for item in node.elts]
+        if isinstance(node, ast.Call) and not node.args and ast.unparse(node.func) == "map":
+            return NestedMap({str(item.arg)[1:]: Read(item.value) for item in node.keywords})
+        if isinstance(node, ast.Name | ast.Attribute):
+            return ".".join(part[1:] for part in ast.unparse(node).split("."))
+        raise SyntaxError
+
+    inputs, _, outputs = text.partition("->")
+    names = [name.strip() for name in outputs.split(",")]
+    # With these changes the arguments are Python, whatever keywords they use as names.
+    source = re.sub(r"\b(?=[A-Za-z_])", "_", inputs).replace("(", "map(")
+    try:
+        if all(map(_PATH.fullmatch, names)):
+            return _Signature(text, Read(ast.parse(f"[{source}]", mode="eval").body), names)
+    except SyntaxError:
+        pass
+    raise ParamsError(f"sub has the signature {text!r}. Write it like 'a,[b,c],(k=d)->e,f.g'.")
+
+
+def _CheckWiring(p: GraphLayer.Params, signatures: Sequence[_Signature]) -> None:
+    """Finds, before anything runs, the names that are used too early or given twice."""
+    known: list[str] = []
+
+    def Use(names: Sequence[str], user: str) -> None:
+        for name in names:
+            if not any(_Holds(name, other) or _Holds(other, name) for other in known):
+                raise ParamsError(f"{user} uses {name}, but by then there are only {known}.")
+
+    def Give(names: Sequence[str], giver: str) -> None:
+        for name in names:
+            if any(_Holds(name, other) for other in known):
+                raise ParamsError(f"{giver} gives {name} a second value. Choose a new name.")
+            known.append(name)
+
+    Give(p.input_endpoints, "input_endpoints")
+    for signature in signatures:
+        Use(nested_map.Flatten(signature.inputs), repr(signature.text))
+        Give(signature.outputs, repr(signature.text))
+    Use(p.output_endpoints, "output_endpoints")
+
+
+def _Holds(outer: str, inner: str) -> bool:
+    return f"{inner}.".startswith(f"{outer}.")
+
+
+def _Walk(
+    p: GraphLayer.Params,
+    signatures: Sequence[_Signature],
+    args: Sequence[Any],
+    run: Callable[[int, list[Any]], Any],
+) -> tuple[Any, ...]:
+    """Passes values, be they tensors or shapes, along the wires."""
+    values = NestedMap()
+
+    def Store(names: Sequence[str], given: Sequence[Any], giver: str) -> None:
+        if len(given) != len(names):
+            raise InputError(f"{giver} names {len(names)} values, but got {len(given)}.")
+        for name, value in zip(names, given, strict=True):
+            if values.Get(name, _ABSENT) is not _ABSENT:
+                raise InputError(f"{giver} gives {name} a second value.")
+            # A copy, so that adding an entry to a NestedMap leaves its owner's alone.
+            values.Set(name, value.DeepCopy() if isinstance(value, NestedMap) else value)
+
+    def Load(name: str) -> Any:
+        if (value := values.Get(name, _ABSENT)) is _ABSENT:
+            raise InputError(f"there is no {name} among {[k for k, _ in values.FlattenItems()]}.")
+        return value.DeepCopy() if isinstance(value, NestedMap) else value
+
+    Store(p.input_endpoints, args, "input_endpoints")
+    for index, signature in enumerate(signatures):
+        outputs = run(index, nested_map.Transform(Load, signature.inputs))
+        is_several = len(signature.outputs) > 1 and isinstance(outputs, list | tuple)
+        Store(signature.outputs, outputs if is_several else [outputs], repr(signature.text))
+    return tuple(map(Load, p.output_endpoints))

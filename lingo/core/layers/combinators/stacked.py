@@ -1,0 +1,178 @@
+"""Layers that keep many copies of one layer's variables, stacked on a leading axis."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import tensorflow as tf
+
+from lingo.core.base import random_streams, tensors, updates
+from lingo.core.base.initializers import WeightParams
+from lingo.core.base.layer import BaseLayer
+from lingo.core.base.shapes import InputError
+from lingo.core.layers import nests
+from lingo.core.layers.combinators.children import ChainMeta, Meta
+from lingo.core.layers.recurrent import loop
+from lingo.core.params import REQUIRED, Size
+from lingo.core.params.nested_map import NestedMap
+
+_NO_DIVISION_BY_ZERO = 1e-10
+
+
+class RepeatLayer(BaseLayer):
+    """Runs copies of a layer one after another, each with its own weights and dropout masks.
+
+    The variables are stacked and the body is traced once, so depth adds nothing to the graph. The
+    body's outputs must then have the structure, shapes and dtypes of its inputs.
+    """
+
+    class Params(BaseLayer.Params):
+        body: BaseLayer.Params = REQUIRED
+        """The layer to repeat."""
+        repeat: Size = 1
+        """The number of copies."""
+        per_layer_vars: bool = False
+        """Makes each copy a child of its own, `body_iter_00000` and so on, and does not loop."""
+        unroll: Literal["never", "always", "eval_only"] = "never"
+        """When to trace each of the stacked copies in place of a loop. The numbers are the same."""
+
+        _UNSUPPORTED = {"start_layer_id": 0}
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        p = self.params
+        if not p.per_layer_vars:
+            self.CreateChild("body", p.body, stack=p.repeat)
+            return
+        self._keys = [f"body_iter_{i:05d}" for i in range(p.repeat)]
+        for key in self._keys:
+            scope = f"{key.removeprefix('body_')}/{p.body.name or key}"
+            self.CreateChild(key, p.body.Copy().Set(name=scope))
+
+    def FProp(self, theta: NestedMap, *args: Any) -> Any:
+        """The first copy's inputs to the last copy's outputs."""
+        p = self.params
+        if p.per_layer_vars:
+            for key in self._keys:
+                args = nests.AsTuple(self._children[key].FProp(theta[key], *args))
+            return nests.FromTuple(args)
+        is_unrolled = p.unroll == "always" or (p.unroll == "eval_only" and self.do_eval)
+        run = self._Unroll if is_unrolled else self._Loop
+        args, asked = run(nests.Tensors(theta.body), theta.body, args)
+        for update in asked:  # Its values are stacked as the variable is: one for each copy.
+            updates.UpdateMovingAverage(update.variable, update.value, update.decay)
+        return nests.FromTuple(args)
+
+    def _Loop(
+        self, stacks: list[tf.Tensor], theta: NestedMap, args: tuple[Any, ...]
+    ) -> tuple[tuple[Any, ...], list[updates.Update]]:
+        def Step(state: list[tf.Tensor], weights: list[tf.Tensor]) -> tuple[Any, Any]:
+            inputs = nests.WithTensors(args, state)
+            outputs = nests.AsTuple(self.body.FProp(nests.WithTensors(theta, weights), *inputs))
+            return nests.FlattenLike(inputs, outputs, "the body's result"), ()
+
+        # The body would cast its inputs, and a loop's state cannot change its dtype on the way.
+        dtype = self.body.params.fprop_dtype
+        state0 = [
+            tf.cast(x, dtype) if dtype and x.dtype.is_floating else x for x in nests.Tensors(args)
+        ]
+        accumulators = self.accumulators.Flatten()
+        done = loop.Scan(Step, state0, stacks, length=self.params.repeat, accumulators=accumulators)
+        return nests.WithTensors(args, done.state), done.updates
+
+    def _Unroll(
+        self, stacks: list[tf.Tensor], theta: NestedMap, args: tuple[Any, ...]
+    ) -> tuple[tuple[Any, ...], list[updates.Update]]:
+        fork, slices, asked = random_streams.Fork(), [tf.unstack(stack) for stack in stacks], []
+        for i in range(self.params.repeat):
+            weights = nests.WithTensors(theta, (copies[i] for copies in slices))
+            with fork.At(i), updates.CollectUpdates() as wanted:
+                args = nests.AsTuple(self.body.FProp(weights, *args))
+            asked.append(wanted)
+        return args, [
+            updates.Update(same[0].variable, tf.stack([u.value for u in same]), same[0].decay)
+            for same in zip(*asked, strict=True)
+        ]
+
+    @classmethod
+    def FPropMeta(cls, p: Params, *args: Any) -> NestedMap:
+        return ChainMeta([p.body] * p.repeat, args)
+
+
+class SoftCondLayer(BaseLayer):
+    """Runs a layer with a blend of several experts' weights, chosen by the inputs (CondConv).
+
+    Expert i counts sigmoid(mean(inputs)·w[:, i]). The mean is over all axes but the last, the
+    batch too, so an example's output depends on the others in its batch. Variables that are not
+    trained, such as moving averages, are not blended but averaged.
+    """
+
+    class Params(BaseLayer.Params):
+        body: BaseLayer.Params = REQUIRED
+        """The layer to run."""
+        num_experts: Size = REQUIRED
+        """How many copies of its variables there are."""
+        cond_dim: Size = REQUIRED
+        """The width of the inputs."""
+        nonzeros_mean: bool = False
+        """Takes each feature's mean over its entries that are not zero."""
+
+        _UNSUPPORTED = {"num_tasks": None}
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        self.CreateChild("body", params.body, stack=params.num_experts)
+        self.CreateVariable("w", WeightParams([params.cond_dim, params.num_experts]))
+
+    def FProp(self, theta: NestedMap, inputs: Any, *args: Any) -> Any:
+        """The body's inputs to its outputs.
+
+        Args:
+            theta: The weights.
+            inputs: `[..., cond_dim]`, or a NestedMap with just one tensor of floats of that width.
+            *args: Further arguments of the body.
+        """
+        shares = self._Shares(theta, self._Condition(inputs))
+
+        def Blend(variable: tf.Variable, stack: tf.Tensor) -> tf.Tensor:
+            if not variable.trainable:
+                return tf.reduce_mean(stack, 0)
+            rows = tf.reshape(stack, [self.params.num_experts, -1])
+            return tf.reshape(tf.cast(shares, rows.dtype) @ rows, stack.shape[1:])
+
+        blended = theta.body.Pack(map(Blend, self.body.vars.Flatten(), theta.body.Flatten()))
+        with updates.CollectUpdates() as asked:
+            outputs = self.body.FProp(blended, inputs, *args)
+        for update in asked:
+            values = tf.stack([update.value] * self.params.num_experts)
+            updates.UpdateMovingAverage(update.variable, values, update.decay)
+        return outputs
+
+    def _Condition(self, inputs: Any) -> tf.Tensor:
+        if isinstance(inputs, NestedMap):
+            width = self.params.cond_dim
+            fits = [
+                x for x in nests.Tensors(inputs) if x.dtype.is_floating and x.shape[-1:] == [width]
+            ]
+            if len(fits) != 1:
+                raise InputError(
+                    f"inputs must hold one tensor of shape [..., cond_dim={width}], but holds "
+                    f"{len(fits)}. Pass the one to condition on as the first argument."
+                )
+            inputs = fits[0]
+        return self.CheckInput(inputs, "inputs", [..., "cond_dim"])
+
+    def _Shares(self, theta: NestedMap, inputs: tf.Tensor) -> tf.Tensor:
+        """`[..., cond_dim]` to `[1, num_experts]`."""
+        rows = tensors.Widen(tf.reshape(inputs, [-1, self.params.cond_dim]))
+        if self.params.nonzeros_mean:
+            counts = tf.math.count_nonzero(rows, 0, keepdims=True, dtype=rows.dtype)
+            mean = tf.reduce_sum(rows, 0, keepdims=True) / (counts + _NO_DIVISION_BY_ZERO)
+        else:
+            mean = tf.reduce_mean(rows, 0, keepdims=True)
+        return tf.sigmoid(mean @ tf.cast(theta.w, mean.dtype))
+
+    @classmethod
+    def FPropMeta(cls, p: Params, inputs: Any, *args: Any) -> NestedMap:
+        """The body's figures. Blending costs the same for any batch, and is left out."""
+        return Meta(p.body, inputs, *args)

@@ -1,0 +1,60 @@
+"""Nests of tensors, as layers that wrap other layers pass them on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from lingo.core.base.shapes import InputError
+
+
+def AsTuple(outputs: Any) -> tuple[Any, ...]:
+    """A layer's outputs as the next layer's arguments."""
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def FromTuple(values: Iterable[Any]) -> Any:
+    """The values as a layer returns them: one by itself, any other number as a tuple."""
+    values = tuple(values)
+    return values[0] if len(values) == 1 else values
+
+
+def Tensors(nest: Any) -> list[tf.Tensor]:
+    """The tensors in `nest`, with its variables read and its arrays converted."""
+    return [tf.convert_to_tensor(leaf) for leaf in tf.nest.flatten(nest) if _IsTensor(leaf)]
+
+
+def WithTensors(nest: Any, tensors: Iterable[Any]) -> Any:
+    """`nest` with these in place of `Tensors(nest)`. Other leaves, such as None, stay."""
+    remaining = iter(tensors)
+    leaves = [next(remaining) if _IsTensor(leaf) else leaf for leaf in tf.nest.flatten(nest)]
+    return tf.nest.pack_sequence_as(nest, leaves)
+
+
+def FlattenLike(expected: Any, actual: Any, name: str) -> list[tf.Tensor]:
+    """The tensors of `actual`, or an InputError unless it could stand in for `expected`."""
+    try:
+        tf.nest.assert_same_structure(expected, actual, check_types=False)
+        pairs = list(zip(Tensors(expected), Tensors(actual), strict=True))
+        if all(old.dtype == new.dtype for old, new in pairs):
+            return [_WithShape(new, old.shape) for old, new in pairs]
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"{name} must be like {_Describe(expected)}, but is {_Describe(actual)}.")
+
+
+def _WithShape(tensor: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
+    tensor.shape.assert_is_compatible_with(shape)
+    return tensor if tensor.shape.is_subtype_of(shape) else tf.ensure_shape(tensor, shape)
+
+
+def _IsTensor(leaf: Any) -> bool:
+    return tf.is_tensor(leaf) or isinstance(leaf, np.ndarray)
+
+
+def _Describe(nest: Any) -> str:
+    described = (f"{tensor.dtype.name}{tensor.shape}" for tensor in Tensors(nest))
+    return str(WithTensors(nest, described)).replace("'", "")

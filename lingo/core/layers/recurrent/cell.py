@@ -1,0 +1,236 @@
+"""What a recurrent cell is, and what the LSTM and the GRU have in common."""
+
+from __future__ import annotations
+
+import abc
+from typing import Any, Literal
+
+import tensorflow as tf
+
+from lingo.core.base import shapes, tensors
+from lingo.core.base.initializers import WeightInit
+from lingo.core.base.layer import BaseLayer
+from lingo.core.base.shapes import Axis, InputError
+from lingo.core.base.tshape import Shape
+from lingo.core.layers.recurrent.scan import Recurrent
+from lingo.core.params import Count, Params, Positive, Probability, Size
+from lingo.core.params.nested_map import NestedMap
+
+
+class RNNCellStateInit(Params):
+    """How a cell's state starts while training. In evaluation it always starts at zero."""
+
+    method: Literal["zeros", "random_normal"] = "zeros"
+    """Zeros, or standard normal numbers that are new at each training step."""
+    seed: int | None = None
+    """Changes those numbers."""
+
+    @staticmethod
+    def Zeros() -> RNNCellStateInit:
+        return RNNCellStateInit()
+
+    @staticmethod
+    def RandomNormal(seed: int | None = None) -> RNNCellStateInit:
+        return RNNCellStateInit(method="random_normal", seed=seed)
+
+
+class RNNCell(BaseLayer):
+    """One step of a recurrent network.
+
+    A subclass implements `zero_state`, `GetOutput` and `FProp`, and can then be the cell of any
+    layer in `rnn_layers`. Those run it through `FPropSequence`.
+    """
+
+    class Params(BaseLayer.Params):
+        inputs_arity: Size = 1
+        """How many tensors `inputs.act` holds."""
+        num_input_nodes: Count = 0
+        """The sum of their widths."""
+        num_output_nodes: Count = 0
+        """The width of the output."""
+        reset_cell_state: bool = False
+        """Clears the state before a step wherever `inputs.reset_mask` is 0, for packed input."""
+        zero_state_init_params: RNNCellStateInit = RNNCellStateInit()
+        """How the state starts."""
+
+    def zero_state(self, theta: NestedMap, batch_size: tf.Tensor | int) -> NestedMap:
+        """The state before the first step."""
+        raise NotImplementedError("it does not implement zero_state.")
+
+    def GetOutput(self, state: NestedMap) -> tf.Tensor:
+        """The part of a state that is the cell's output. The state may have a time axis."""
+        raise NotImplementedError(f"{type(self).__name__} does not implement GetOutput.")
+
+    def batch_size(self, inputs: NestedMap) -> tf.Tensor | int:
+        """The size of the batch in one step's inputs."""
+        return shapes.GetShape(inputs.act[0], 1)[0]
+
+    def FProp(
+        self, theta: NestedMap, state0: NestedMap, inputs: NestedMap
+    ) -> tuple[NestedMap, NestedMap]:
+        """Takes one step.
+
+        Args:
+            theta: The weights.
+            state0: The state before it.
+            inputs: `act`, a list of `[batch, width]`; `padding`, `[batch, 1]`, where the state
+                stays as it is; and with `reset_cell_state`, `reset_mask`, `[batch, 1]`.
+
+        Returns:
+            The state after it, and extras for a hand-written gradient.
+        """
+        raise NotImplementedError("it does not implement FProp.")
+
+    def FPropSequence(
+        self, theta: NestedMap, state0: NestedMap, inputs: NestedMap
+    ) -> tuple[NestedMap, NestedMap]:
+        """Takes a step for each slice of `[time, batch, ...]` inputs, and returns as `Recurrent`.
+
+        A cell that knows a faster way than one `FProp` after another overrides this: it sees the
+        whole sequence, so it can use a fused kernel or a backward loop of its own.
+        """
+        if "padding" not in inputs:
+            inputs = NestedMap(inputs, padding=tf.zeros_like(inputs.act[0][:, :, :1]))
+        # Cells tend to mask by multiplying, which NaN in a padded frame would survive.
+        act = [tensors.ApplyPadding(inputs.padding, part) for part in inputs.act]
+        inputs = NestedMap(inputs, act=act)
+        return Recurrent(theta, state0, inputs, self.FProp, accumulator_layer=self)
+
+
+class GatedCell(RNNCell):
+    """A cell with a memory `c` and an output `m`, whose gates are linear in the input.
+
+    The input's share of the gates does not depend on the state, so a subclass states it apart
+    (`_Split`) from the rest of the step (`_Advance`). Over a sequence it is then one large product
+    before the loop, and its weights' gradient one large product after it.
+    """
+
+    class Params(RNNCell.Params):
+        num_input_nodes: Size = 0
+        """The sum of the widths of `inputs.act`."""
+        num_output_nodes: Size = 0
+        """The width of the output, `m`."""
+        num_hidden_nodes: Count = 0
+        """The width of `c`, from which `m` is then projected. With 0 it is that of `m`."""
+        cell_value_cap: Positive | None = 10.0
+        """`c` is clipped to plus or minus this."""
+        zo_prob: Probability = 0.0
+        """Zoneout: the chance that an entry of the state stays as it was. Evaluation blends."""
+        bias_init: WeightInit = WeightInit.Constant(0.0)
+        """How the biases start."""
+
+    @property
+    def output_size(self) -> int:
+        """The width of `m`."""
+        return self.params.num_output_nodes
+
+    @property
+    def hidden_size(self) -> int:
+        """The width of `c`."""
+        return self.params.num_hidden_nodes or self.params.num_output_nodes
+
+    @abc.abstractmethod
+    def _Split(self, weights: NestedMap, x: tf.Tensor) -> tuple[NestedMap, NestedMap]:
+        """The weights that `_Advance` needs, and the share of `[..., num_input_nodes]`."""
+
+    @abc.abstractmethod
+    def _Advance(self, weights: NestedMap, state0: NestedMap, share: NestedMap) -> NestedMap:
+        """The next state, from what `_Split` made and before padding and zoneout."""
+
+    def zero_state(self, theta: NestedMap, batch_size: tf.Tensor | int) -> NestedMap:
+        """`m`, `[batch, num_output_nodes]`, and `c`, `[batch, hidden_size]`."""
+        init = self.params.zero_state_init_params
+
+        def Start(width: int) -> tf.Tensor:
+            if init.method == "zeros" or self.do_eval:
+                return tf.zeros([batch_size, width], self.fprop_dtype)
+            seed = self.NextSeed() + (init.seed or 0)
+            noise = tf.random.stateless_normal([batch_size, width], seed, alg="philox")
+            return tf.cast(noise, self.fprop_dtype)
+
+        return NestedMap(c=Start(self.hidden_size), m=Start(self.output_size))
+
+    def GetOutput(self, state: NestedMap) -> tf.Tensor:
+        return state.m
+
+    def FProp(
+        self, theta: NestedMap, state0: NestedMap, inputs: NestedMap
+    ) -> tuple[NestedMap, NestedMap]:
+        return self._Step(*self._Prepare(theta, state0, inputs, []))
+
+    def FPropSequence(
+        self, theta: NestedMap, state0: NestedMap, inputs: NestedMap
+    ) -> tuple[NestedMap, NestedMap]:
+        if type(self).FProp is not GatedCell.FProp:  # A user's subclass has changed the step.
+            return super().FPropSequence(theta, state0, inputs)
+        prepared = self._Prepare(theta, state0, inputs, ["time"])
+        return Recurrent(*prepared, self._Step, accumulator_layer=self)
+
+    def _Prepare(
+        self, weights: NestedMap, state0: NestedMap, inputs: NestedMap, leading: list[Axis]
+    ) -> tuple[NestedMap, NestedMap, NestedMap]:
+        """Checks the arguments, and makes those of `_Step` from them."""
+        x = self._Concatenate(inputs, [*leading, "batch"])
+        batch = ("batch", x.shape[-2] if x.shape.rank else None)
+        state0 = NestedMap(
+            c=self.CheckInput(state0.get("c"), "state0.c", [batch, ("hidden", self.hidden_size)]),
+            m=self.CheckInput(state0.get("m"), "state0.m", [batch, "num_output_nodes"]),
+        )
+        masks, axes = NestedMap(), [*leading, batch, 1]
+        if inputs.get("padding") is not None:
+            masks.padding = self.CheckPaddings(inputs.padding, "inputs.padding", axes) > 0
+            x = tensors.ApplyPadding(masks.padding, x)  # Junk would reach the weights' gradient.
+        if self.params.reset_cell_state:
+            masks.reset = (
+                self.CheckPaddings(inputs.get("reset_mask"), "inputs.reset_mask", axes) < 1
+            )
+        weights, share = self._Split(weights, x)
+        return weights, state0, NestedMap(masks, share=share)
+
+    def _Concatenate(self, inputs: NestedMap, leading: list[Axis]) -> tf.Tensor:
+        act, arity = inputs.get("act"), self.params.inputs_arity
+        if not isinstance(act, list | tuple) or len(act) != arity:
+            found = f"has {len(act)}" if isinstance(act, list | tuple) else "is no list"
+            raise InputError(f"inputs.act must be a list of inputs_arity={arity}, but {found}.")
+        parts = [self.CheckInput(part, "inputs.act", [*leading, "width"]) for part in act]
+        x = tf.concat(parts, -1) if arity > 1 else parts[0]
+        return self.CheckInput(x, "inputs.act", [*leading, "num_input_nodes"])
+
+    def _Step(
+        self, weights: NestedMap, state0: NestedMap, inputs: NestedMap
+    ) -> tuple[NestedMap, NestedMap]:
+        if "reset" in inputs:
+            state0 = state0.Transform(lambda old: tensors.ApplyPadding(inputs.reset, old))
+        state1 = self._Advance(weights, state0, inputs.share)
+        for key in ("c", "m"):
+            state1[key] = self._ZoneOut(state0[key], state1[key])
+            if "padding" in inputs:
+                state1[key] = tensors.ApplyPadding(inputs.padding, state1[key], state0[key])
+        return state1, NestedMap()
+
+    def _ZoneOut(self, old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+        chance = self.params.zo_prob
+        if chance == 0:
+            return new
+        if self.do_eval:
+            return chance * old + (1 - chance) * new
+        noise = tf.random.stateless_uniform(tf.shape(new), self.NextSeed(), alg="philox")
+        return tf.where(noise < chance, old, new)
+
+    def _Clip(self, c: tf.Tensor) -> tf.Tensor:
+        cap = self.params.cell_value_cap
+        return c if cap is None else tf.clip_by_value(c, -cap, cap)
+
+    @classmethod
+    @abc.abstractmethod
+    def _GatesWidth(cls, p: Any) -> int:
+        """The widths of all the gates, added up."""
+
+    @classmethod
+    def FPropMeta(cls, p: Params, state0: NestedMap, inputs: NestedMap) -> NestedMap:
+        """The FLOPs are those of the matrix products."""
+        batch, hidden = inputs.act[0][0], p.num_hidden_nodes or p.num_output_nodes
+        weights = (p.num_input_nodes + p.num_output_nodes) * cls._GatesWidth(p)
+        weights += p.num_hidden_nodes * p.num_output_nodes
+        state1 = NestedMap(c=Shape([batch, hidden]), m=Shape([batch, p.num_output_nodes]))
+        return NestedMap(flops=2 * batch * weights, out_shapes=(state1, NestedMap()))
