@@ -56,7 +56,7 @@ class _Table(BaseLayer):
     @classmethod
     def FPropMeta(cls, p: Params, ids: Shape) -> NestedMap:
         outputs = Shape([*ids, p.embedding_dim])
-        return NestedMap(flops=outputs.size * p.scale_sqrt_depth, out_shapes=(outputs,))
+        return NestedMap(flops=outputs.size if p.scale_sqrt_depth else 0, out_shapes=(outputs,))
 
 
 class EmbeddingLayer(_Table):

@@ -23,9 +23,9 @@ class _Sinusoids(BaseLayer):
     class Params(BaseLayer.Params):
         embedding_dim: Size = 0
         """The width, which must be even."""
-        min_timescale: Positive = 1
+        min_timescale: Positive = 1.0
         """Sets the highest frequency."""
-        max_timescale: Positive = 10_000
+        max_timescale: Positive = 10_000.0
         """Sets the lowest frequency."""
 
     def __init__(self, params: Params) -> None:

@@ -19,7 +19,7 @@ from lingo.core.params.nested_map import NestedMap
 Inputs = tf.Tensor | Sequence[tf.Tensor]
 """A tensor, or a list of tensors whose widths add up to `input_dim`."""
 
-_FLOPS_PER_LOGIT = 100
+_FLOPS_PER_LOGIT = 10
 
 
 class SoftmaxLayer(BaseLayer):
@@ -135,14 +135,16 @@ class SoftmaxLayer(BaseLayer):
             filler = [[0, -count % size]] + [[0, 0]] * len(rest)
             return tf.reshape(tf.pad(tf.reshape(value, [-1, *rest]), filler), [-1, size, *rest])
 
-        @tf.recompute_grad  # type: ignore[untyped-decorator]
-        def Score(x: tf.Tensor, labels: tf.Tensor, *weights: tf.Tensor) -> tf.Tensor:
-            logits = tensors.Widen(self.Logits(theta.Pack(weights), x))
-            argmax = tf.cast(tf.argmax(logits, axis=-1), logits.dtype)
-            return tf.stack([self._Xent(logits, labels), argmax], axis=-1)
+        def ScoreChunk(chunk: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+            def Score(x: tf.Tensor, *weights: tf.Tensor) -> tf.Tensor:
+                logits = tensors.Widen(self.Logits(theta.Pack(weights), x))
+                argmax = tf.cast(tf.argmax(logits, axis=-1), logits.dtype)
+                return tf.stack([self._Xent(logits, chunk[1]), argmax], axis=-1)
+
+            return tf.recompute_grad(Score)(chunk[0], *weights)
 
         scores = tf.map_fn(
-            lambda chunk: Score(*chunk, *weights),
+            ScoreChunk,
             (Chunks(x), Chunks(labels)),
             fn_output_signature=tf.float64 if x.dtype == tf.float64 else tf.float32,
             parallel_iterations=1,
@@ -172,10 +174,15 @@ class SoftmaxLayer(BaseLayer):
 
     @classmethod
     def FPropMeta(cls, p: Params, inputs: Shape, *labels: Shape, **named: Shape) -> NestedMap:
-        """The one shape in `out_shapes` is that of the logits."""
-        logits = Shape([*inputs[:-1], p.num_classes])
+        each, scalar = inputs[:-1], Shape([])
+        logits = Shape([*each, p.num_classes])
+        outputs = NestedMap(
+            dict.fromkeys(["logits", "log_probs"], logits)
+            | dict.fromkeys(["per_example_argmax", "per_example_xent", "per_example_weight"], each)
+            | dict.fromkeys(["total_xent", "total_weight", "avg_xent"], scalar)
+        )
         flops = logits.size * (2 * p.input_dim + _FLOPS_PER_LOGIT)
-        return NestedMap(flops=flops, out_shapes=(logits,))
+        return NestedMap(flops=flops, out_shapes=(outputs,))
 
 
 def _Leading(examples: tf.Tensor) -> list[shapes.Axis]:

@@ -19,7 +19,7 @@ class SimpleFullSoftmax(SoftmaxLayer):
         """Keeps the weights in this many blocks of consecutive classes: `weight_0`, `bias_0`..."""
         use_bias: bool = True
         """Adds a bias to the logits."""
-        bias_init: float = 0
+        bias_init: float = 0.0
         """Where the bias starts."""
         use_num_classes_major_weight: bool = False
         """Keeps weights as `[classes, input_dim]`, which suits sharing them with an embedding."""
