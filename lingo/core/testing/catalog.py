@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import importlib
 import inspect
+from typing import Any
 
 from lingo import core
 from lingo.core.base.layer import BaseLayer
 
 
-def PublicLayers(*other_modules: str) -> dict[str, type[BaseLayer]]:
-    """The layers in the `__all__` of the core's layer modules and these others, by full name.
+def PublicMembers(*other_modules: str) -> dict[str, Any]:
+    """What the core's layer modules and these others list in `__all__`, by full name.
 
-    A class may have several names. Those of `lingo.core.layers` come first.
+    A member may have several names. Those of `lingo.core.layers` come first.
     """
     names = [name for name, home in core._HOMES.items() if home.split(".")[0] == "layers"]
     names.sort(key=lambda name: (name != "layers", name))
-    found = {}
-    for path in (*(f"lingo.core.{name}" for name in names), *other_modules):
-        module = importlib.import_module(path)
-        for name in module.__all__:
-            if inspect.isclass(member := getattr(module, name)) and issubclass(member, BaseLayer):
-                found[f"{path}.{name}"] = member
-    return found
+    paths = [*(f"lingo.core.{name}" for name in names), *other_modules]
+    modules = {path: importlib.import_module(path) for path in paths}
+    return {f"{path}.{name}": getattr(m, name) for path, m in modules.items() for name in m.__all__}
+
+
+def PublicLayers(*other_modules: str) -> dict[str, type[BaseLayer]]:
+    """The layers among the `PublicMembers`."""
+    members = PublicMembers(*other_modules).items()
+    return {name: x for name, x in members if inspect.isclass(x) and issubclass(x, BaseLayer)}

@@ -285,6 +285,22 @@ def test_text_leaves_lambdas_aside():
     assert Statuses(lambda x: x, [Floats(2)], ["text"]) == ["passed"]
 
 
+def test_an_accumulator_starts_afresh_in_each_clause():
+    class Total(base_layer.Accumulator):
+        def DefaultValue(self):
+            return tf.constant(0.0)
+
+    class Accumulates(base_layer.BaseLayer):
+        def _CreateLayerVariables(self):
+            self.RegisterAccumulator("total", Total())
+
+        def FProp(self, theta, x):
+            self.accumulators.total.SetValue(self.accumulators.total.GetValue() + x)
+            return self.accumulators.total.GetValue()
+
+    layer_contract.Check(Example(Accumulates.Params(), [Floats(2)]), ["function", "session"])
+
+
 class WithinAGraphTest(test_utils.TestCase):
     def testTheContractHoldsInATestCase(self):
         layer_contract.Check(ExampleOf(RunningSum))

@@ -37,7 +37,7 @@ class Example:
     """
 
     params: BaseLayer.Params
-    """Keep the sizes small, and unlike each other. The name may be left out."""
+    """Keep the sizes small and unlike. `name` may be left out, and `fprop_dtype` is ignored."""
     inputs: Sequence[Any]
     """The arguments after `theta`: `Floats`, `Ids`, `Paddings` and `Given`, nested at will in
     NestedMaps, lists and tuples. Anything else is passed as it is."""

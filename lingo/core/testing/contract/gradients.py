@@ -42,7 +42,7 @@ def Differentiate(
 
 def Gradients(subject: Subject) -> None:
     """In float64, symbolic gradients for the weights and inputs equal numeric ones."""
-    layer = subject.Rebuild(subject.params.Copy().Set(dtype=tf.float64, fprop_dtype=None))
+    layer = subject.Rebuild(subject.params.Copy().Set(dtype=tf.float64))
     inputs = {
         k: x.astype(np.float64) if x.dtype.kind == "f" else x for k, x in subject.inputs.items()
     }

@@ -55,7 +55,7 @@ class Ids(Input):
         return rng.integers(self.below, size=shape, dtype=np.int32)
 
     def Junk(self, value: Array, filler: float) -> Array:
-        return (value + 1) % self.below
+        return np.asarray((value + 1) % self.below)
 
 
 class Paddings(Input):

@@ -51,7 +51,9 @@ class Subject:
 
     def __init__(self, example: Example) -> None:
         self.example = example
-        self.params = example.params.Copy().Set(name=example.params.name or "layer")
+        self.params = example.params.Copy().Set(
+            name=example.params.name or "layer", fprop_dtype=None
+        )
         self._arguments = (list(example.inputs), dict(example.kwargs))
         leaves = [*Leaves(example.inputs, "inputs"), *Leaves(example.kwargs, "kwargs")]
         self.specs = {key: leaf for key, leaf in leaves if isinstance(leaf, Input)}
@@ -116,6 +118,8 @@ class Subject:
     ) -> Tensors:
         """The outputs, and the moving averages that the call asks for."""
         layer, call = layer or self.layer, self.example.call
+        for accumulator in layer.accumulators.Flatten():
+            accumulator.Reset()  # It may hold a tensor of the last clause's graph.
         with (
             cluster_factory.SetEval(do_eval),
             random_streams.GlobalStepContext(STEP),
