@@ -1,0 +1,338 @@
+"""Multi-headed attention on `[batch, time, dim]`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Literal
+
+import tensorflow as tf
+
+from lingo.core.base import shapes
+from lingo.core.base.layer import BaseLayer
+from lingo.core.base.tshape import Shape
+from lingo.core.layers.attention import cache, kernel, masks
+from lingo.core.layers.attention.batch_major.projection import (
+    MultiHeadedProjectionLayer,
+    PerDimScaleLayer,
+)
+from lingo.core.layers.attention.residual import Meta
+from lingo.core.layers.dropout import DropoutLayer, DropoutRate
+from lingo.core.params import Count, NonNegative, ParamsError, Size
+from lingo.core.params.nested_map import NestedMap
+
+Role = Literal["query", "key", "value"]
+
+_HEADS_FIRST = [0, 2, 1, 3]  # And back again.
+_CACHE_TO_HEADS_FIRST = [1, 2, 0, 3]
+
+
+class MultiHeadedAttention(BaseLayer):
+    """Dot-product attention with projections for queries, keys, values and the result.
+
+    >>> p = MultiHeadedAttention.Params(name="atten", input_dim=8, hidden_dim=8, num_heads=4)
+    >>> x = tf.ones([2, 5, 8])
+    >>> outputs, probs = p.Instantiate().FPropDefaultTheta(x, x, x, None, causal=True)
+    >>> outputs.shape.as_list(), probs.shape.as_list()
+    ([2, 5, 8], [2, 4, 5, 5])
+    """
+
+    class Params(BaseLayer.Params):
+        input_dim: Size | dict[Role, Size] = 0
+        """The width of the inputs, or one for each of `query`, `key` and `value`."""
+        hidden_dim: Count = 0
+        """The width of all heads together. Set this or `dim_per_head`."""
+        output_dim: Size | None = None
+        """The width of the outputs. None is that of the queries."""
+        num_heads: Size = 1
+        """The number of query heads."""
+        dim_per_head: Size | None = None
+        """The width of a head. None is `hidden_dim` / `num_heads`."""
+        num_kv_heads: Size | None = None
+        """Fewer key and value heads, each of which serves a group of consecutive query heads."""
+        use_mqa: bool = False
+        """Makes keys and values, in `num_kv_heads` heads, by one projection `kv` of `key_vec`."""
+        enable_qk_proj_in_onestep: bool = False
+        """Makes queries and keys by one projection `qk` of `query_vec`, for self-attention."""
+        enable_qkv_proj_in_onestep: bool = False
+        """Makes all three by one projection `qkv` of `query_vec`, for self-attention."""
+        proj_tpl: BaseLayer.Params = MultiHeadedProjectionLayer.Params()
+        """The projections."""
+        use_bias: bool = True
+        """Gives each projection a bias."""
+        enable_query_scale: bool = True
+        """Divides the logits by √`dim_per_head`."""
+        enable_per_dim_scale: bool = True
+        """With `enable_query_scale`, also learns a scale for each dimension of the query."""
+        rope_tpl: BaseLayer.Params | None = None
+        """Rotates queries and keys by position: a `RotaryPositionalEmbeddingLayer`."""
+        relative_bias_tpl: BaseLayer.Params | None = None
+        """Adds to the logits by position: a `BucketedRelativeBias`, or a layer called as it is."""
+        atten_logit_cap: NonNegative = 0.0
+        """A cap c above 0 turns each logit into c·tanh(logit / c)."""
+        atten_extra_logit: float | None = None
+        """The logit of one more key, whose value is zero, so that a head may attend to nothing."""
+        atten_dropout_prob: DropoutRate = 0.0
+        """Dropout on the probabilities."""
+        dropout_tpl: BaseLayer.Params = DropoutLayer.Params()
+        """The layer that applies it."""
+        packed_input: bool = False
+        """Rows hold several sequences. `segment_mask` then takes the place of `paddings`."""
+
+        _UNSUPPORTED = {
+            **dict.fromkeys(["enable_ctx_post_proj", "enable_value_proj"], True),
+            **dict.fromkeys(["attn_add_memory", "enable_scaling_code_motion"], False),
+            **dict.fromkeys(["enable_shaped_attention", "use_scale_invariant_atten"], False),
+            **dict.fromkeys(["memory_tpl", "query_first_n"]),
+            "query_stride": 1,
+            "activation_split_dims_mapping.bld": None,
+            "activation_split_dims_mapping.blnh": None,
+        }
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        p = self.params
+        _CheckParams(p)
+        for name, roles in _Groups(p).items():
+            self.CreateChild(name, _InputProjection(p, roles))
+        self.CreateChild("post", _OutputProjection(p))
+        if p.enable_query_scale and p.enable_per_dim_scale:
+            self.CreateChild("per_dim_scale", PerDimScaleLayer.Params(dim=self.dim_per_head))
+        if p.rope_tpl:
+            self.CreateChild("rope", p.rope_tpl.Copy().Set(embedding_dim=self.dim_per_head))
+        if p.relative_bias_tpl:
+            self.CreateChild("relative_bias", p.relative_bias_tpl.Copy().Set(num_heads=p.num_heads))
+        dropout = p.dropout_tpl.Copy().Set(keep_prob=1 - p.atten_dropout_prob)
+        self.CreateChild("atten_dropout", dropout)
+
+    @property
+    def dim_per_head(self) -> int:
+        return _DimPerHead(self.params)
+
+    def FProp(
+        self,
+        theta: NestedMap,
+        query_vec: tf.Tensor,
+        key_vec: tf.Tensor,
+        value_vec: tf.Tensor,
+        paddings: tf.Tensor | None,
+        segment_mask: tf.Tensor | None = None,
+        per_step_padding: tf.Tensor | None = None,
+        *,
+        causal: bool = False,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Attends from every step at once.
+
+        Args:
+            theta: The weights.
+            query_vec: `[batch, target, input_dim]`.
+            key_vec: `[batch, source, input_dim]`.
+            value_vec: `[batch, source, input_dim]`.
+            paddings: `[batch, source]`, or None.
+            segment_mask: `[batch, 1, target, source]`, from `SegmentMask`, with `packed_input`.
+            per_step_padding: `[batch, target, source]`, 1 where this query does not see this key.
+            causal: Hides the keys after each query's position.
+
+        Returns:
+            The outputs `[batch, target, output_dim]` and probabilities
+            `[batch, num_heads, target, source]`.
+        """
+        query = self._CheckVec(query_vec, "query", "batch", "target")
+        batch = ("batch", query.shape[0])
+        key = self._CheckVec(key_vec, "key", batch, "source")
+        value = self._CheckVec(value_vec, "value", batch, ("source", key.shape[1]))
+        mask = self._Mask(query, key.shape[1], paddings, segment_mask, per_step_padding)
+        heads = self._Project(theta, {"query": query, "key": key, "value": value}, None)
+        key, value = (tf.transpose(x, _HEADS_FIRST) for x in (heads.key, heads.value))
+        mask = dataclasses.replace(mask, causal=causal)
+        return self._Attend(theta, heads.query, key, value, mask)
+
+    def InitStates(
+        self,
+        theta: NestedMap,
+        target_batch_size: int | tf.Tensor,
+        target_max_length: int | tf.Tensor,
+    ) -> NestedMap:
+        """An empty cache: `key` and `value`, each `[max_length, batch, kv_heads, dim_per_head]`."""
+        p = self.params
+        heads = [p.num_kv_heads or p.num_heads, self.dim_per_head]
+        return cache.Empty([target_max_length, target_batch_size, *heads], self.fprop_dtype)
+
+    def ExtendStep(
+        self,
+        theta: NestedMap,
+        query_vec: tf.Tensor,
+        cached_states: NestedMap,
+        paddings: tf.Tensor | None,
+        segment_mask: tf.Tensor | None,
+        per_step_padding: tf.Tensor | None,
+        time_step: int | tf.Tensor,
+        use_short_seq_opt: bool = False,
+    ) -> tuple[tf.Tensor, NestedMap]:
+        """Causal self-attention for the next step, or for several, such as a whole prompt.
+
+        Args:
+            theta: The weights.
+            query_vec: `[batch, steps, input_dim]`.
+            cached_states: From `InitStates` or the last call. Its size does not change.
+            paddings: `[batch, max_length]`, or None.
+            segment_mask: `[batch, 1, steps, max_length]`, with `packed_input`, or None.
+            per_step_padding: `[batch, steps, max_length]`, or None. Later keys are always hidden.
+            time_step: The position of the first step: a scalar, or `[batch]`.
+            use_short_seq_opt: In Lingvo, picks between two ways to the same result. Ignored.
+
+        Returns:
+            The outputs `[batch, steps, output_dim]` and the new cache.
+        """
+        query = self._CheckVec(query_vec, "query", "batch", "steps")
+        position = cache.StepPositions(time_step, query)
+        heads = self._Project(theta, {"query": query, "key": query, "value": query}, position)
+        states = cache.Extend(cached_states, NestedMap(key=heads.key, value=heads.value), time_step)
+        key, value = (tf.transpose(x, _CACHE_TO_HEADS_FIRST) for x in (states.key, states.value))
+        mask = self._Mask(query, key.shape[2], paddings, segment_mask, per_step_padding)
+        mask = dataclasses.replace(mask, causal=True, query_position=position)
+        return self._Attend(theta, heads.query, key, value, mask)[0], states
+
+    def _CheckVec(self, value: tf.Tensor, role: Role, *axes: shapes.Axis) -> tf.Tensor:
+        width = ("input_dim", _InputDim(self.params, role))
+        return self.CheckInput(value, f"{role}_vec", [*axes, width])
+
+    def _Mask(
+        self,
+        query: tf.Tensor,
+        source_length: int | None,
+        paddings: tf.Tensor | None,
+        segment_mask: tf.Tensor | None,
+        per_step_padding: tf.Tensor | None,
+    ) -> masks.Mask:
+        batch, target = ("batch", query.shape[0]), ("target", query.shape[1])
+        source = ("source", source_length)
+        if paddings is not None:
+            paddings = self.CheckPaddings(paddings, "paddings", [batch, source])
+        if per_step_padding is not None:
+            axes = [batch, target, source]
+            per_step_padding = self.CheckPaddings(per_step_padding, "per_step_padding", axes)
+        if segment_mask is None or not self.params.packed_input:
+            return masks.Mask(paddings, per_step_padding)
+        segment_mask = self._CheckShape(
+            segment_mask, "segment_mask", [batch, "heads", target, source], None
+        )
+        return masks.Mask(paddings, per_step_padding, segment_mask)
+
+    def _Project(
+        self, theta: NestedMap, inputs: dict[Role, tf.Tensor], position: tf.Tensor | None
+    ) -> NestedMap:
+        """`query`, `key` and `value`, `[batch, time, heads, dim]`, ready to be multiplied."""
+        p, heads = self.params, NestedMap()
+        for name, roles in _Groups(p).items():
+            projected = getattr(self, name).FProp(theta[name], inputs[roles[0]])
+            parts = tf.split(projected, len(roles), -1) if len(roles) > 1 else [projected]
+            heads.update(zip(roles, parts, strict=True))
+        if p.rope_tpl:
+            heads.query = self.rope.FProp(theta.rope, heads.query, position)
+            heads.key = self.rope.FProp(theta.rope, heads.key, position)
+        if p.enable_query_scale and p.enable_per_dim_scale:
+            heads.query = self.per_dim_scale.FProp(theta.per_dim_scale, heads.query)
+        elif p.enable_query_scale:
+            heads.query = kernel.ScaleQuery(heads.query)
+        return heads
+
+    def _Attend(
+        self, theta: NestedMap, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, mask: masks.Mask
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """`query` is `[batch, target, heads, dim]`; `key` and `value` have their heads first."""
+        p = self.params
+        query, bias = self._Locate(theta, query, mask.query_position, shapes.GetShape(key)[2])
+        context, probs = kernel.Attend(
+            tf.transpose(query, _HEADS_FIRST),
+            key,
+            value,
+            mask,
+            bias=bias,
+            logit_cap=p.atten_logit_cap,
+            extra_logit=p.atten_extra_logit,
+            dropout=functools.partial(self.atten_dropout.FProp, theta.atten_dropout),
+        )
+        return self.post.FProp(theta.post, tf.transpose(context, _HEADS_FIRST)), probs
+
+    def _Locate(
+        self,
+        theta: NestedMap,
+        query: tf.Tensor,
+        position: tf.Tensor | None,
+        source_length: int | tf.Tensor,
+    ) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """The query to multiply by the keys, and what their positions add to the logits.
+
+        `position` is that of the queries in `ExtendStep`, and None in `FProp`.
+        """
+        if not self.params.relative_bias_tpl:
+            return query, None
+        if position is None:
+            position = masks.Positions(shapes.GetShape(query)[1])
+        key_position = masks.Positions(source_length)
+        return query, self.relative_bias.FProp(theta.relative_bias, position, key_position)
+
+    @classmethod
+    def FPropMeta(
+        cls, p: Params, query: Shape, key: Shape, value: Shape, *unused: Shape | None
+    ) -> NestedMap:
+        probs = Shape([query[0], p.num_heads, query[1], key[1]])
+        post = Meta(_OutputProjection(p), Shape([*query[:2], p.num_heads, _DimPerHead(p)]))
+        flops = post.flops + kernel.Flops(probs.size, _DimPerHead(p))
+        for roles in _Groups(p).values():
+            flops += Meta(_InputProjection(p, roles), query if "query" in roles else key).flops
+        return NestedMap(flops=flops, out_shapes=(*post.out_shapes, probs))
+
+
+def _CheckParams(p: MultiHeadedAttention.Params) -> None:
+    if isinstance(p.input_dim, dict) and len(p.input_dim) < 3:
+        raise ParamsError("input_dim must be one size, or one for each of query, key and value.")
+    if not p.dim_per_head and (not p.hidden_dim or p.hidden_dim % p.num_heads):
+        raise ParamsError(
+            f"hidden_dim ({p.hidden_dim}) must be a positive multiple of num_heads "
+            f"({p.num_heads}), unless dim_per_head is set."
+        )
+    if p.num_heads % (p.num_kv_heads or 1):
+        raise ParamsError(f"num_kv_heads ({p.num_kv_heads}) must divide num_heads ({p.num_heads}).")
+    if p.use_mqa and not p.num_kv_heads:
+        raise ParamsError("use_mqa needs num_kv_heads.")
+    shares_heads = p.use_mqa or p.num_kv_heads not in (None, p.num_heads)
+    if shares_heads and (p.enable_qk_proj_in_onestep or p.enable_qkv_proj_in_onestep):
+        raise ParamsError("enable_qk(v)_proj_in_onestep excludes use_mqa and num_kv_heads.")
+    for name, roles in _Groups(p).items():
+        if len({_InputDim(p, role) for role in roles}) > 1:
+            raise ParamsError(f"the projection {name} needs one input_dim for {', '.join(roles)}.")
+
+
+def _InputDim(p: MultiHeadedAttention.Params, role: Role) -> int:
+    return p.input_dim[role] if isinstance(p.input_dim, dict) else p.input_dim
+
+
+def _DimPerHead(p: MultiHeadedAttention.Params) -> int:
+    return p.dim_per_head or p.hidden_dim // p.num_heads
+
+
+def _Groups(p: MultiHeadedAttention.Params) -> dict[str, tuple[Role, ...]]:
+    """What each input projection makes, side by side in each head, from the input of the first."""
+    if p.enable_qkv_proj_in_onestep:
+        return {"qkv": ("query", "key", "value")}
+    if p.enable_qk_proj_in_onestep:
+        return {"qk": ("query", "key"), "value": ("value",)}
+    if p.use_mqa:
+        return {"query": ("query",), "kv": ("key", "value")}
+    return {"query": ("query",), "key": ("key",), "value": ("value",)}
+
+
+def _InputProjection(p: MultiHeadedAttention.Params, roles: tuple[Role, ...]) -> BaseLayer.Params:
+    return p.proj_tpl.Copy().Set(
+        input_dim=_InputDim(p, roles[0]),
+        num_heads=p.num_heads if "query" in roles else p.num_kv_heads or p.num_heads,
+        dim_per_head=_DimPerHead(p) * len(roles),
+        use_bias=p.use_bias,
+    )
+
+
+def _OutputProjection(p: MultiHeadedAttention.Params) -> BaseLayer.Params:
+    width = p.output_dim or _InputDim(p, "query")
+    return _InputProjection(p, ("query",)).Set(input_dim=width, is_output_projection=True)

@@ -1,0 +1,190 @@
+"""A stack of Transformer layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from lingo.core.base.layer import BaseLayer
+from lingo.core.base.shapes import InputError
+from lingo.core.base.tshape import Shape
+from lingo.core.layers.attention.batch_major.transformer import TransformerLayer
+from lingo.core.layers.attention.residual import Meta
+from lingo.core.layers.dropout import DropoutRate
+from lingo.core.layers.layer_norm import LayerNorm
+from lingo.core.params import REQUIRED, ParamsError, Size
+from lingo.core.params.nested_map import NestedMap
+
+
+class StackedTransformerLayers(BaseLayer):
+    """`num_layers` Transformer layers in a row, and optionally a norm."""
+
+    class Params(BaseLayer.Params):
+        num_layers: Size = 0
+        """The number of layers."""
+        mdl_dim: Size = REQUIRED
+        """The width of inputs and outputs."""
+        hidden_dim: Size = REQUIRED
+        """The width of each feed-forward layer's hidden layer."""
+        num_atten_heads: Size = REQUIRED
+        """The number of heads."""
+        dropout_prob: DropoutRate | None = None
+        """Every dropout rate in the layers. None leaves those of the template."""
+        mask_self_atten: bool = False
+        """Makes the self-attention causal."""
+        has_aux_atten: bool = False
+        """Gives each layer cross-attention."""
+        packed_input: bool = False
+        """Rows hold several sequences, which segment masks keep apart."""
+        add_unnormalized_input: bool = True
+        """The skip connections around attention carry the raw input, not the normalised one."""
+        transformer_layer_params_tpl: TransformerLayer.Params | list[TransformerLayer.Params] = (
+            TransformerLayer.Params()
+        )
+        """The layers. Each entry of a list serves an equal run of consecutive layers."""
+        final_layer_norm: bool = False
+        """Normalises the outputs."""
+        layernorm_tpl: BaseLayer.Params = LayerNorm.Params()
+        """That norm."""
+
+        _UNSUPPORTED = {
+            **dict.fromkeys(["funnel_pool_begin_intacts", "funnel_pool_strides", "splits"]),
+            **dict.fromkeys(["min_group_size", "moe_layer_tpl", "stochastic_depth_droppath_prob"]),
+            "moe_layers": [],
+            "num_experts": 0,
+            "num_groups": 1,
+            "use_fused_layernorm": False,
+        }
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        p = self.params
+        self.CreateChildren("x_layers", _Layers(p))
+        if p.final_layer_norm:
+            self.CreateChild("final_ln", _FinalNorm(p))
+
+    def FProp(
+        self,
+        theta: NestedMap,
+        query_vec: tf.Tensor,
+        paddings: tf.Tensor | None = None,
+        aux_vec: tf.Tensor | None = None,
+        aux_paddings: tf.Tensor | None = None,
+        per_step_padding_override: tf.Tensor | None = None,
+        segment_mask: tf.Tensor | None = None,
+        aux_segment_mask: tf.Tensor | None = None,
+        collect_per_layer_output: bool = False,
+    ) -> tuple[Any, ...]:
+        """Transforms `[batch, time, mdl_dim]`, with the arguments of `TransformerLayer.FProp`.
+
+        Returns:
+            The outputs and the paddings; then, if `collect_per_layer_output`, a list of the
+            outputs of each layer.
+        """
+        x, each = self.CheckInput(query_vec, "query_vec", ["batch", "time", "mdl_dim"]), []
+        for layer, weights in zip(self.x_layers, theta.x_layers, strict=True):
+            x, _ = layer.FProp(
+                weights,
+                x,
+                paddings,
+                aux_vec,
+                aux_paddings,
+                per_step_padding_override=per_step_padding_override,
+                segment_mask=segment_mask,
+                aux_segment_mask=aux_segment_mask,
+            )
+            each.append(x)
+        outputs = self._Finish(theta, x), paddings
+        return (*outputs, each) if collect_per_layer_output else outputs
+
+    def InitStates(
+        self,
+        theta: NestedMap,
+        target_batch_size: int | tf.Tensor,
+        target_max_length: int | tf.Tensor,
+    ) -> NestedMap:
+        """An empty cache for each layer, as the list `x_layers`."""
+        layers = zip(self.x_layers, theta.x_layers, strict=True)
+        sizes = target_batch_size, target_max_length
+        return NestedMap(x_layers=[layer.InitStates(weights, *sizes) for layer, weights in layers])
+
+    def ExtendStep(
+        self,
+        theta: NestedMap,
+        query_vec: tf.Tensor,
+        aux_vec: tf.Tensor | None,
+        aux_paddings: tf.Tensor | None,
+        cached_states: NestedMap,
+        time_step: int | tf.Tensor,
+        use_short_seq_opt: bool = False,
+        **kwargs: Any,
+    ) -> tuple[tf.Tensor, NestedMap]:
+        """The next steps, `[batch, steps, mdl_dim]`, and the new caches.
+
+        The arguments are those of `TransformerLayer.ExtendStep`.
+        """
+        caches = cached_states.get("x_layers", ()) if isinstance(cached_states, dict) else ()
+        if len(caches) != len(self.x_layers):
+            raise InputError("cached_states must hold a cache for each layer: see InitStates.")
+        x, states = query_vec, []
+        for layer, weights, old in zip(self.x_layers, theta.x_layers, caches, strict=True):
+            x, _, new = layer.ExtendStep(
+                weights, x, aux_vec, aux_paddings, old, time_step, **kwargs
+            )
+            states.append(new)
+        return self._Finish(theta, x), NestedMap(x_layers=states)
+
+    def _Finish(self, theta: NestedMap, x: tf.Tensor) -> tf.Tensor:
+        return self.final_ln.FProp(theta.final_ln, x) if self.params.final_layer_norm else x
+
+    @classmethod
+    def FPropMeta(
+        cls,
+        p: Params,
+        inputs: Shape,
+        paddings: Shape | None = None,
+        aux: Shape | None = None,
+        *unused: Shape | None,
+    ) -> NestedMap:
+        flops = sum(Meta(layer, inputs, paddings, aux).flops for layer in _Layers(p))
+        if p.final_layer_norm:
+            flops += Meta(_FinalNorm(p), inputs).flops
+        return NestedMap(flops=flops, out_shapes=(inputs, paddings))
+
+
+def _Layers(p: StackedTransformerLayers.Params) -> list[TransformerLayer.Params]:
+    given = p.transformer_layer_params_tpl
+    templates = given if isinstance(given, list) else [given]
+    if not templates or p.num_layers % len(templates):
+        raise ParamsError(
+            f"transformer_layer_params_tpl has {len(templates)} entries, which must divide "
+            f"num_layers ({p.num_layers})."
+        )
+    run = p.num_layers // len(templates)
+    return [_Layer(p, templates[i // run]).Set(name=f"layer_{i}") for i in range(p.num_layers)]
+
+
+def _Layer(
+    p: StackedTransformerLayers.Params, template: TransformerLayer.Params
+) -> TransformerLayer.Params:
+    layer = template.Copy().Set(
+        input_dim=p.mdl_dim,
+        output_dim=p.mdl_dim,
+        has_aux_atten=p.has_aux_atten,
+        mask_self_atten=p.mask_self_atten,
+        packed_input=p.packed_input,
+    )
+    rate = p.dropout_prob
+    layer.tr_fflayer_tpl.Set(hidden_dim=p.hidden_dim)
+    if rate is not None:
+        layer.tr_fflayer_tpl.Set(relu_dropout_prob=rate, residual_dropout_prob=rate)
+    for atten in filter(None, [layer.tr_atten_tpl, layer.tr_self_atten_tpl]):
+        atten.Set(num_heads=p.num_atten_heads, add_unnormalized_input=p.add_unnormalized_input)
+        if rate is not None:
+            atten.Set(atten_dropout_prob=rate, residual_dropout_prob=rate)
+    return layer
+
+
+def _FinalNorm(p: StackedTransformerLayers.Params) -> BaseLayer.Params:
+    return p.layernorm_tpl.Copy().Set(input_dim=p.mdl_dim)

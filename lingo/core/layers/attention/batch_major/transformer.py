@@ -1,0 +1,300 @@
+"""Transformer layers on `[batch, time, dim]`."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from lingo.core.base.layer import BaseLayer
+from lingo.core.base.shapes import InputError
+from lingo.core.base.tshape import Shape
+from lingo.core.layers.attention.batch_major.multi_headed import MultiHeadedAttention
+from lingo.core.layers.attention.block import TransformerBlock
+from lingo.core.layers.attention.residual import Meta, ResidualLayer
+from lingo.core.layers.dropout import DropoutLayer, DropoutRate
+from lingo.core.params import Count, Size
+from lingo.core.params.nested_map import NestedMap
+
+
+class TransformerAttentionLayer(ResidualLayer):
+    """Multi-headed attention with its norm and skip connection."""
+
+    class Params(ResidualLayer.Params):
+        input_dim: Size = 0
+        """The width of queries and outputs, and by default of the source vectors."""
+        source_dim: Size | None = None
+        """The width of the source vectors, if it differs."""
+        hidden_dim: Count = 0
+        """The width of all heads together. 0 is `input_dim`."""
+        num_heads: Size = 8
+        """The number of heads."""
+        is_masked: bool = False
+        """Makes the attention causal."""
+        atten_tpl: MultiHeadedAttention.Params = MultiHeadedAttention.Params()
+        """The attention. Its sizes and its dropout rate are set from here."""
+        atten_dropout_prob: DropoutRate = 0.0
+        """Dropout on the probabilities."""
+        dropout_tpl: BaseLayer.Params = DropoutLayer.Params()
+        """The layer that applies `residual_dropout_prob`."""
+        add_unnormalized_input: bool = True
+        """The skip connection carries the raw input, and not the normalised one."""
+
+        _UNSUPPORTED = {"residual_droppath_prob": 0.0}
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        p = self.params
+        self.CreateChild("atten", _AttentionParams(p))
+        self._CreateResidual("atten_ln", p.dropout_tpl, p.input_dim, p.input_dim)
+
+    def FProp(
+        self,
+        theta: NestedMap,
+        query_vec: tf.Tensor,
+        source_vecs: tf.Tensor | None,
+        paddings: tf.Tensor | None,
+        per_step_padding_override: tf.Tensor | None = None,
+        segment_mask: tf.Tensor | None = None,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Attends from every step at once.
+
+        Args:
+            theta: The weights.
+            query_vec: `[batch, target, input_dim]`.
+            source_vecs: `[batch, source, input_dim]`. None is self-attention.
+            paddings: `[batch, source]`, or None.
+            per_step_padding_override: `[batch, target, source]`, in place of the causal mask.
+            segment_mask: `[batch, 1, target, source]`, with `atten_tpl.packed_input`.
+
+        Returns:
+            The outputs `[batch, target, input_dim]` and probabilities
+            `[batch, num_heads, target, source]`.
+        """
+        query_vec = self.CheckInput(query_vec, "query_vec", ["batch", "time", "input_dim"])
+        x = self._Enter(theta, query_vec)
+        source = x if source_vecs is None else source_vecs
+        hidden = per_step_padding_override
+        causal = self.params.is_masked and hidden is None
+        result, probs = self.atten.FProp(
+            theta.atten, x, source, source, paddings, segment_mask, hidden, causal=causal
+        )
+        return self._Leave(theta, self._Skip(query_vec, x), result), probs
+
+    def InitStates(
+        self,
+        theta: NestedMap,
+        target_batch_size: int | tf.Tensor,
+        target_max_length: int | tf.Tensor,
+    ) -> NestedMap:
+        """An empty cache for `ExtendStep`."""
+        states: NestedMap = self.atten.InitStates(theta.atten, target_batch_size, target_max_length)
+        return states
+
+    def ExtendStep(
+        self,
+        theta: NestedMap,
+        query_vec: tf.Tensor,
+        cached_states: NestedMap,
+        time_step: int | tf.Tensor,
+        use_short_seq_opt: bool = False,
+        per_step_padding: tf.Tensor | None = None,
+        segment_mask: tf.Tensor | None = None,
+    ) -> tuple[tf.Tensor, NestedMap]:
+        """The next steps and the new cache. See `MultiHeadedAttention.ExtendStep`."""
+        if not self.params.is_masked:
+            raise InputError("ExtendStep needs causal attention: set is_masked or mask_self_atten.")
+        query_vec = self.CheckInput(query_vec, "query_vec", ["batch", "steps", "input_dim"])
+        x = self._Enter(theta, query_vec)
+        result, states = self.atten.ExtendStep(
+            theta.atten, x, cached_states, None, segment_mask, per_step_padding, time_step
+        )
+        return self._Leave(theta, self._Skip(query_vec, x), result), states
+
+    def _Skip(self, raw: tf.Tensor, normalized: tf.Tensor) -> tf.Tensor:
+        return raw if self.params.add_unnormalized_input else normalized
+
+    @classmethod
+    def FPropMeta(
+        cls, p: Params, query: Shape, source: Shape | None = None, *unused: Shape | None
+    ) -> NestedMap:
+        meta = Meta(_AttentionParams(p), query, source or query, source or query)
+        meta.flops += cls._ResidualFlops(p, query, query)
+        return meta
+
+
+def _AttentionParams(p: TransformerAttentionLayer.Params) -> MultiHeadedAttention.Params:
+    widths = {"query": p.input_dim, "key": p.source_dim, "value": p.source_dim}
+    return p.atten_tpl.Copy().Set(
+        name="multihead_atten",
+        input_dim=widths if p.source_dim else p.input_dim,
+        hidden_dim=p.hidden_dim or p.input_dim,
+        num_heads=p.num_heads,
+        atten_dropout_prob=p.atten_dropout_prob,
+    )
+
+
+class TransformerLayer(TransformerBlock):
+    """Self-attention, optional cross-attention, then feed-forward."""
+
+    class Params(TransformerBlock.Params):
+        input_dim: Size = 0
+        """The width of the inputs."""
+        aux_atten_input_dim: Size | None = None
+        """The width of `aux_vec`, if it differs."""
+        num_heads: Size | None = None
+        """Replaces the number of heads in the templates."""
+        tr_atten_tpl: TransformerAttentionLayer.Params = TransformerAttentionLayer.Params()
+        """The cross-attention, and by default the self-attention."""
+        tr_self_atten_tpl: TransformerAttentionLayer.Params | None = None
+        """The self-attention, if it differs, as it should if it knows of positions."""
+
+        _UNSUPPORTED = {"compute_flops": False}
+
+    @classmethod
+    def _Parts(cls, p: Params) -> dict[str, BaseLayer.Params]:
+        def Attention(template: TransformerAttentionLayer.Params) -> BaseLayer.Params:
+            atten = template.Copy().Set(input_dim=p.input_dim)
+            atten.num_heads = p.num_heads or template.num_heads
+            atten.atten_tpl.packed_input = p.packed_input
+            return atten
+
+        parts = {
+            "self_atten": Attention(p.tr_self_atten_tpl or p.tr_atten_tpl).Set(
+                name="multihead_self_atten", is_masked=p.mask_self_atten
+            )
+        }
+        if p.has_aux_atten:
+            parts["cross_atten"] = Attention(p.tr_atten_tpl).Set(
+                name="multihead_cross_atten", source_dim=p.aux_atten_input_dim
+            )
+        return parts | {"fflayer": cls._FeedForwardParams(p, p.input_dim)}
+
+    def FProp(
+        self,
+        theta: NestedMap,
+        query_vec: tf.Tensor,
+        paddings: tf.Tensor | None,
+        aux_vec: tf.Tensor | None = None,
+        aux_paddings: tf.Tensor | None = None,
+        per_step_padding_override: tf.Tensor | None = None,
+        aux_per_step_padding_override: tf.Tensor | None = None,
+        segment_mask: tf.Tensor | None = None,
+        aux_segment_mask: tf.Tensor | None = None,
+    ) -> tuple[tf.Tensor, NestedMap]:
+        """Transforms every step at once.
+
+        Args:
+            theta: The weights.
+            query_vec: `[batch, time, input_dim]`.
+            paddings: `[batch, time]`, or None.
+            aux_vec: `[aux_batch, aux_time, dim]`, with `has_aux_atten`. `batch` may be a multiple
+                of `aux_batch`: row i then reads source i mod `aux_batch`.
+            aux_paddings: `[aux_batch, aux_time]`, or None.
+            per_step_padding_override: `[batch, time, time]`, in place of the causal mask.
+            aux_per_step_padding_override: `[batch, time, aux_time]`.
+            segment_mask: `[batch, 1, time, time]`, with `packed_input`.
+            aux_segment_mask: `[batch, 1, time, aux_time]`, with `packed_input`.
+
+        Returns:
+            The outputs `[batch, time, output_dim]`, and the probabilities
+            `[batch, heads, time, source]` as `self_atten` and, if there is one, `aux_atten`.
+        """
+        probs = NestedMap()
+        x, probs.self_atten = self.self_atten.FProp(
+            theta.self_atten, query_vec, None, paddings, per_step_padding_override, segment_mask
+        )
+        if self.params.has_aux_atten:
+            x, probs.aux_atten = self._CrossAttend(
+                theta, x, aux_vec, aux_paddings, aux_per_step_padding_override, aux_segment_mask
+            )
+        return self.fflayer.FProp(theta.fflayer, x, paddings), probs
+
+    def InitStates(
+        self,
+        theta: NestedMap,
+        target_batch_size: int | tf.Tensor,
+        target_max_length: int | tf.Tensor,
+    ) -> NestedMap:
+        """An empty cache for `ExtendStep`."""
+        sizes = target_batch_size, target_max_length
+        states: NestedMap = self.self_atten.InitStates(theta.self_atten, *sizes)
+        return states
+
+    def ExtendStep(
+        self,
+        theta: NestedMap,
+        query_vec: tf.Tensor,
+        aux_vec: tf.Tensor | None,
+        aux_paddings: tf.Tensor | None,
+        cached_states: NestedMap,
+        time_step: int | tf.Tensor,
+        use_short_seq_opt: bool = False,
+        per_step_padding: tf.Tensor | None = None,
+        *,
+        compute_atten_probs: bool = False,
+        segment_mask: tf.Tensor | None = None,
+        aux_segment_mask: tf.Tensor | None = None,
+    ) -> tuple[tf.Tensor, tf.Tensor | None, NestedMap]:
+        """The next steps, `[batch, steps, input_dim]`. See `MultiHeadedAttention.ExtendStep`.
+
+        Returns:
+            The outputs `[batch, steps, output_dim]`; the cross-attention's probabilities if
+            `compute_atten_probs`, else None; and the new cache.
+        """
+        x, states = self.self_atten.ExtendStep(
+            theta.self_atten,
+            query_vec,
+            cached_states,
+            time_step,
+            per_step_padding=per_step_padding,
+            segment_mask=segment_mask,
+        )
+        probs = None
+        if self.params.has_aux_atten:
+            x, probs = self._CrossAttend(theta, x, aux_vec, aux_paddings, None, aux_segment_mask)
+        x = self.fflayer.FProp(theta.fflayer, x, None)
+        return x, probs if compute_atten_probs else None, states
+
+    def _CrossAttend(
+        self,
+        theta: NestedMap,
+        x: tf.Tensor,
+        aux_vec: tf.Tensor | None,
+        aux_paddings: tf.Tensor | None,
+        per_step_padding: tf.Tensor | None,
+        segment_mask: tf.Tensor | None,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        p = self.params
+        self._RequireAux("aux_vec", aux_vec)
+        width = ("dim", p.aux_atten_input_dim or p.input_dim)
+        aux_vec = self.CheckInput(aux_vec, "aux_vec", ["batch", "time", width])
+        outputs: tuple[tf.Tensor, tf.Tensor]
+        outputs = self.cross_atten.FProp(
+            theta.cross_atten, x, aux_vec, aux_paddings, per_step_padding, segment_mask
+        )
+        return outputs
+
+    @classmethod
+    def FPropMeta(
+        cls,
+        p: Params,
+        inputs: Shape,
+        paddings: Shape | None = None,
+        aux: Shape | None = None,
+        *unused: Shape | None,
+    ) -> NestedMap:
+        parts = cls._Parts(p)
+        metas = NestedMap(self_atten=Meta(parts["self_atten"], inputs))
+        if p.has_aux_atten:
+            metas.aux_atten = Meta(parts["cross_atten"], inputs, aux)
+        probs = NestedMap({key: meta.out_shapes[1] for key, meta in metas.items()})
+        last = Meta(parts["fflayer"], inputs)
+        flops = last.flops + sum(meta.flops for meta in metas.values())
+        return NestedMap(flops=flops, out_shapes=(*last.out_shapes, probs))
+
+
+class TransformerDecoderLayer(TransformerLayer):
+    """A `TransformerLayer` with causal self-attention, and with cross-attention."""
+
+    class Params(TransformerLayer.Params):
+        has_aux_atten: bool = True
+        mask_self_atten: bool = True

@@ -1,0 +1,62 @@
+"""The keys and values of earlier steps: a NestedMap of `key` and `value`, `[time, batch, ...]`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from lingo.core.base import shapes
+from lingo.core.base.shapes import InputError
+from lingo.core.layers.attention import masks
+from lingo.core.params.nested_map import NestedMap
+
+
+def Empty(shape: Sequence[int | tf.Tensor], dtype: tf.DType) -> NestedMap:
+    """A cache whose keys and values have this shape."""
+    return NestedMap(key=tf.zeros(shape, dtype), value=tf.zeros(shape, dtype))
+
+
+def Extend(cache: NestedMap, new: NestedMap, time_step: int | tf.Tensor | None) -> NestedMap:
+    """The cache with more steps in it.
+
+    Args:
+        cache: `key` and `value`, each `[time, batch, ...]`.
+        new: `key` and `value`, each `[batch, steps, ...]`.
+        time_step: Where the first new step goes: a scalar, or `[batch]` for rows that are at
+            different steps. None appends, so that the cache grows.
+    """
+    if not isinstance(cache, Mapping) or not {"key", "value"} <= set(cache):
+        raise InputError("the cached states must be a NestedMap of key and value: see InitStates.")
+    return NestedMap({name: _Extend(name, cache[name], new[name], time_step) for name in new})
+
+
+def StepPositions(time_step: int | tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
+    """The `[batch or 1, steps]` positions of `[batch, steps, ...]` that start at `time_step`."""
+    time_step = tf.convert_to_tensor(time_step)
+    if not time_step.dtype.is_integer:
+        raise InputError(f"the time step must be an integer, but is {time_step.dtype.name}.")
+    if time_step.shape.rank:
+        shapes.CheckShape(time_step, "the time step", [("batch", steps.shape[0])])
+    return masks.Positions(shapes.GetShape(steps, 2)[1], time_step)
+
+
+def _Extend(name: str, old: Any, new: tf.Tensor, time_step: int | tf.Tensor | None) -> tf.Tensor:
+    old = tf.cast(old, new.dtype)
+    shapes.CheckShape(old, f"the cached {name}", ["time", ("batch", new.shape[0]), *new.shape[2:]])
+    if time_step is None:
+        return tf.concat([old, tf.transpose(new, [1, 0, *range(2, new.shape.rank)])], 0)
+    batch, steps = shapes.GetShape(new, 2)
+    time = tf.broadcast_to(StepPositions(time_step, new), [batch, steps])
+    _CheckRoom(time_step, new.shape[1], old.shape[0])
+    row = tf.broadcast_to(tf.range(batch)[:, None], [batch, steps])
+    return tf.tensor_scatter_nd_update(old, tf.stack([time, row], -1), new)
+
+
+def _CheckRoom(time_step: int | tf.Tensor, steps: int | None, room: int | None) -> None:
+    start = tf.get_static_value(tf.convert_to_tensor(time_step))
+    if start is None or room is None or steps is None:
+        return
+    if start.min() < 0 or start.max() + steps > room:
+        raise InputError(f"the cache holds {room} steps, so {steps} from step {start} do not fit.")

@@ -1,0 +1,100 @@
+"""The arithmetic of attention, on `[batch, heads, time, dim]`. Every attention layer ends here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from lingo.core.base import shapes, tensors
+from lingo.core.base.tshape import Dim
+from lingo.core.layers.attention.masks import Mask
+
+Dropout = Callable[[tf.Tensor], tf.Tensor]
+
+_FLOPS_PER_PAIR_AND_DIM = 15  # Lingvo's estimate. The two products alone take 4.
+
+
+def Attend(
+    query: tf.Tensor,
+    key: tf.Tensor,
+    value: tf.Tensor,
+    mask: Mask,
+    *,
+    bias: tf.Tensor | None = None,
+    logit_cap: float | None = None,
+    extra_logit: float | None = None,
+    dropout: Dropout | None = None,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Dot-product attention. The query comes scaled already: see `ScaleQuery`.
+
+    Args:
+        query: `[batch, heads, target, dim]`.
+        key: `[batch, kv_heads, source, dim]`. Each serves `heads / kv_heads` consecutive heads.
+        value: `[batch, kv_heads, source, value_dim]`.
+        mask: The keys to hide.
+        bias: `[batch or 1, heads, target, source]`, added to the logits.
+        logit_cap: A cap c turns each biased logit into c·tanh(logit / c).
+        extra_logit: The logit of one more key, whose value is zero.
+        dropout: Applied to the probabilities.
+
+    Returns:
+        The context, `[batch, heads, target, value_dim]`, and the probabilities,
+        `[batch, heads, target, source]`.
+    """
+    logits = tensors.Widen(_GroupedProduct(query, key, transpose=True))
+    if bias is not None:
+        logits += tf.cast(bias, logits.dtype)
+    if logit_cap:
+        logits = logit_cap * tf.tanh(logits / logit_cap)
+    return Pool(logits, value, mask, extra_logit=extra_logit, dropout=dropout)
+
+
+def Pool(
+    logits: tf.Tensor,
+    value: tf.Tensor,
+    mask: Mask,
+    *,
+    extra_logit: float | None = None,
+    dropout: Dropout | None = None,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The second half of `Attend`, for `[batch, heads, target, source]` logits of any origin."""
+    logits = mask.Apply(tensors.Widen(logits))
+    if extra_logit is None:
+        probs = tf.nn.softmax(logits)
+    else:
+        extended = tf.pad(logits, [[0, 0], [0, 0], [0, 0], [0, 1]], constant_values=extra_logit)
+        probs = tf.nn.softmax(extended)[..., :-1]
+    probs = tf.cast(probs, value.dtype)
+    if dropout:
+        probs = dropout(probs)
+    if mask.padding is not None:
+        # A probability of zero would not stop a NaN.
+        value = tensors.ApplyPadding(mask.padding[:, None], value)
+    return _GroupedProduct(probs, value), probs
+
+
+def ScaleQuery(query: tf.Tensor, per_dim_scale: tf.Tensor | None = None) -> tf.Tensor:
+    """`[..., dim]` over √dim, and times softplus(per_dim_scale) / ln 2, which starts at 1."""
+    scale = query.shape[-1] ** -0.5
+    if per_dim_scale is None:
+        return query * scale
+    return query * (tf.nn.softplus(per_dim_scale) * (scale / math.log(2)))
+
+
+def Flops(pairs: Dim, dim: Dim) -> Dim:
+    """The cost of `Attend` on this many query-key pairs, counted over batch and heads."""
+    return _FLOPS_PER_PAIR_AND_DIM * pairs * dim
+
+
+def _GroupedProduct(x: tf.Tensor, shared: tf.Tensor, transpose: bool = False) -> tf.Tensor:
+    """`x @ shared` for each head, where `shared` may have fewer heads."""
+    batch, heads, rows, inner = shapes.GetShape(x)
+    groups = shared.shape[1]
+    if groups == heads:
+        return tf.matmul(x, shared, transpose_b=transpose)
+    # The heads of a group become more rows, so that `shared` is never copied.
+    x = tf.reshape(x, [batch, groups, heads // groups * rows, inner])
+    product = tf.matmul(x, shared, transpose_b=transpose)
+    return tf.reshape(product, [batch, heads, rows, shapes.GetShape(product)[-1]])

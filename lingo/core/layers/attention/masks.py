@@ -1,0 +1,103 @@
+"""Which keys a query may see."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+import tensorflow as tf
+
+from lingo.core.base import shapes
+
+
+def HiddenLogit(dtype: tf.DType) -> tf.Tensor:
+    """The logit of a hidden key. It is finite, so that a query that sees nothing gives no NaN."""
+    return tf.constant(-0.7 * float(dtype.max), dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    """Every reason to hide a key, each in its smallest form. None of them costs work if absent."""
+
+    padding: tf.Tensor | None = None
+    """`[batch, source]`, 1 for a key that no query sees."""
+    per_step_padding: tf.Tensor | None = None
+    """`[batch or 1, target, source]`, 1 where this query does not see this key."""
+    segment_mask: tf.Tensor | None = None
+    """`[batch, 1 or heads, target, source]`, added to the logits, as `SegmentMask` makes it."""
+    causal: bool = False
+    """Hides the keys after each query's position."""
+    query_position: tf.Tensor | None = None
+    """`[batch or 1, target]`, where the queries lie among the keys. None is 0, 1, 2..."""
+
+    def Apply(self, logits: tf.Tensor) -> tf.Tensor:
+        """Masks `[batch, heads, target, source]` logits."""
+        if self.segment_mask is not None:
+            logits += tf.cast(self.segment_mask, logits.dtype)
+        hidden = []
+        if self.padding is not None:
+            hidden.append(self.padding[:, None, :] > 0)
+        if self.per_step_padding is not None:
+            hidden.append(self.per_step_padding > 0)
+        if self.causal:
+            _, _, target, source = shapes.GetShape(logits)
+            position = Positions(target) if self.query_position is None else self.query_position
+            hidden.append(position[:, :, None] < tf.range(source))
+        if not hidden:
+            return logits
+        # Selecting, unlike adding, also stops a NaN in a hidden key.
+        is_hidden = functools.reduce(tf.logical_or, hidden)[:, None]
+        return tf.where(is_hidden, HiddenLogit(logits.dtype), logits)
+
+
+def Positions(length: int | tf.Tensor, start: int | tf.Tensor = 0) -> tf.Tensor:
+    """`[batch or 1, length]` positions that count up from `start`, a scalar or `[batch]`."""
+    return tf.reshape(tf.cast(start, tf.int32), [-1, 1]) + tf.range(length)
+
+
+def SegmentPadding(query_segment_id: tf.Tensor, source_segment_id: tf.Tensor) -> tf.Tensor:
+    """`[batch, target]` and `[batch, source]` ids to `[batch, target, source]`: do they differ?"""
+    query_id = shapes.HasRank(query_segment_id, 2)
+    source_id = tf.cast(shapes.HasRank(source_segment_id, 2), query_id.dtype)
+    return tf.not_equal(query_id[:, :, None], source_id[:, None, :])
+
+
+def CausalPadding(slen: int | tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:
+    """A `[slen, slen]` padding that is 1 where the key (column) comes after the query (row).
+
+    >>> CausalPadding(2).numpy().tolist()
+    [[0.0, 1.0], [0.0, 0.0]]
+    """
+    position = tf.range(slen)
+    return tf.cast(position[:, None] < position, dtype)
+
+
+def SegmentMask(
+    segment_id: tf.Tensor | None,
+    source_segment_id: tf.Tensor | None,
+    dtype: tf.DType = tf.float32,
+    apply_dtype_min: bool = True,
+) -> tf.Tensor | None:
+    """The `segment_mask` that keeps apart the sequences packed into one row.
+
+    Args:
+        segment_id: `[batch, target]`, the segment of each query.
+        source_segment_id: `[batch, source]`, the segment of each key.
+        dtype: The mask's dtype.
+        apply_dtype_min: False gives a padding, with 1 in place of the large negative number.
+
+    Returns:
+        `[batch, 1, target, source]`: 0 within a segment, and a large negative number between
+        segments. None if either argument is None.
+    """
+    if segment_id is None or source_segment_id is None:
+        return None
+    padding = tf.cast(SegmentPadding(segment_id, source_segment_id), dtype)[:, None]
+    return padding * HiddenLogit(dtype) if apply_dtype_min else padding
+
+
+def CausalSegmentMask(segment_ids: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:
+    """As `SegmentMask` of `[batch, time]` ids with themselves, and hiding later keys too."""
+    hidden = SegmentPadding(segment_ids, segment_ids)
+    hidden |= CausalPadding(shapes.GetShape(hidden)[1], tf.bool)
+    return tf.cast(hidden, dtype)[:, None] * HiddenLogit(dtype)

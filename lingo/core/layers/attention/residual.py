@@ -1,0 +1,91 @@
+"""The norm, dropout and skip connection around each part of a Transformer."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from lingo.core.base.layer import BaseLayer
+from lingo.core.base.tshape import Dim, Shape
+from lingo.core.layers.dropout import DropoutRate
+from lingo.core.layers.layer_norm import LayerNorm
+from lingo.core.params import ParamsError
+from lingo.core.params.nested_map import NestedMap
+
+
+class ResidualLayer(BaseLayer):
+    """The base of layers that compute x + dropout(f(norm(x))), or norm(x + dropout(f(x))).
+
+    A subclass calls `_CreateResidual` when it is built, and computes f between `_Enter` and
+    `_Leave`.
+    """
+
+    class Params(BaseLayer.Params):
+        ln_tpl: BaseLayer.Params | None = LayerNorm.Params()
+        """The norm: any layer with an `input_dim`. None leaves it out."""
+        pre_layer_norm: bool = True
+        """Normalises the input. False normalises the output, after the skip connection."""
+        primer_hybrid_norm: bool = False
+        """Normalises the input, and also the result before the skip connection."""
+        add_skip_connection: bool = True
+        """Adds the input to the result."""
+        residual_dropout_prob: DropoutRate = 0.0
+        """Dropout on the result, before the skip connection."""
+
+    def _CreateResidual(
+        self, norm_name: str, dropout_tpl: BaseLayer.Params, input_dim: int, output_dim: int
+    ) -> None:
+        p = self.params
+        if p.primer_hybrid_norm and not (p.pre_layer_norm and p.ln_tpl):
+            raise ParamsError("primer_hybrid_norm needs pre_layer_norm and an ln_tpl.")
+        for prefix, norm in _Norms(p, input_dim, output_dim).items():
+            self.CreateChild(f"{prefix}layer_norm", norm.Set(name=prefix + norm_name))
+        keep_prob = 1 - p.residual_dropout_prob
+        self.CreateChild("residual_dropout", dropout_tpl.Copy().Set(keep_prob=keep_prob))
+
+    def _Enter(self, theta: NestedMap, inputs: tf.Tensor) -> tf.Tensor:
+        """The input of f."""
+        p = self.params
+        if p.primer_hybrid_norm:
+            return self.pre_layer_norm.FProp(theta.pre_layer_norm, inputs)
+        if p.ln_tpl and p.pre_layer_norm:
+            return self.layer_norm.FProp(theta.layer_norm, inputs)
+        return inputs
+
+    def _Leave(
+        self, theta: NestedMap, skip: tf.Tensor, result: tf.Tensor, weight: float = 1.0
+    ) -> tf.Tensor:
+        """The layer's output, from the result of f and what the skip connection carries."""
+        p = self.params
+        if p.primer_hybrid_norm:
+            result = self.post_layer_norm.FProp(theta.post_layer_norm, result)
+        result = self.residual_dropout.FProp(theta.residual_dropout, result)
+        if p.add_skip_connection:
+            result = skip + (result if weight == 1 else result * weight)
+        if p.ln_tpl and not p.pre_layer_norm:
+            return self.layer_norm.FProp(theta.layer_norm, result)
+        return result
+
+    @staticmethod
+    def _ResidualFlops(p: Params, inputs: Shape, outputs: Shape) -> Dim:
+        norms = _Norms(p, inputs[-1], outputs[-1]).values()
+        flops = sum(
+            Meta(norm, Shape([*inputs[:-1], norm.Get("input_dim")])).flops for norm in norms
+        )
+        return flops + (outputs.size if p.add_skip_connection else 0)
+
+
+def Meta(p: BaseLayer.Params, *inputs: Shape | None) -> NestedMap:
+    """The `FPropMeta` of whichever layer these are the params of."""
+    meta: NestedMap = p.cls.FPropMeta(p, *inputs)
+    return meta
+
+
+def _Norms(p: ResidualLayer.Params, input_dim: int, output_dim: int) -> dict[str, BaseLayer.Params]:
+    """The params of each norm, by the prefix of its name."""
+    if p.ln_tpl is None:
+        return {}
+    if p.primer_hybrid_norm:
+        dims = {"pre_": input_dim, "post_": output_dim}
+    else:
+        dims = {"": input_dim if p.pre_layer_norm else output_dim}
+    return {prefix: p.ln_tpl.Copy().Set(input_dim=dim) for prefix, dim in dims.items()}

@@ -1,0 +1,188 @@
+"""Additive and dot-product attention."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from lingo.core.base import shapes
+from lingo.core.base.initializers import WeightInit, WeightParams
+from lingo.core.base.tshape import Shape
+from lingo.core.layers.attention import kernel, masks
+from lingo.core.layers.attention.time_major.base import Attended, BaseAttentionLayer
+from lingo.core.layers.dense import Project
+from lingo.core.layers.dropout import DropoutLayer
+from lingo.core.params import NonNegative, ParamsError
+from lingo.core.params.nested_map import NestedMap
+
+
+class _SingleHeadedAttention(BaseAttentionLayer):
+    """Turns time-major arguments into the kernel's. Subclasses say how to compare them."""
+
+    def __init__(self, params: BaseAttentionLayer.Params) -> None:
+        super().__init__(params)
+        self.CreateChild("dropout", DropoutLayer.Params(keep_prob=1 - params.atten_dropout_prob))
+
+    def PackSource(
+        self,
+        theta: NestedMap,
+        source_vecs: tf.Tensor,
+        source_contexts: tf.Tensor,
+        source_padding: tf.Tensor | None,
+        source_segment_id: tf.Tensor | None = None,
+    ) -> NestedMap:
+        vecs, contexts = self._CheckSource(source_vecs, source_contexts)
+        return NestedMap(
+            self._CheckSourceMasks(vecs, source_padding, source_segment_id),
+            source_vecs=self._Keys(theta, vecs),
+            source_contexts=tf.transpose(contexts, [1, 0, 2]),
+        )
+
+    def ComputeContextVectorWithSource(
+        self,
+        theta: NestedMap,
+        packed_src: NestedMap,
+        query_vec: tf.Tensor,
+        attention_state: Any = None,
+        per_step_source_padding: tf.Tensor | None = None,
+        query_segment_id: tf.Tensor | None = None,
+        *,
+        causal: bool = False,
+    ) -> Attended:
+        keys = packed_src.source_vecs
+        query, hidden, segment_id = self._CheckQuery(
+            keys.shape[:2], query_vec, per_step_source_padding, query_segment_id
+        )
+        batch = shapes.GetShape(keys)[1]
+        if hidden is not None:
+            hidden = _GroupBySource(hidden, batch)
+        if segment_id is not None:
+            apart = masks.SegmentPadding(
+                _GroupBySource(segment_id[:, None], batch)[..., 0],
+                tf.transpose(packed_src.source_segment_id),
+            )
+            apart = tf.cast(apart, query.dtype)
+            hidden = apart if hidden is None else hidden + apart
+        padding = packed_src.get("source_padding")
+        context, probs = self._Attend(
+            theta,
+            _GroupBySource(query, batch)[:, None],
+            tf.transpose(keys, [1, 0, 2])[:, None],
+            packed_src.source_contexts[:, None],
+            masks.Mask(None if padding is None else tf.transpose(padding), hidden, causal=causal),
+            functools.partial(self.dropout.FProp, theta.dropout),
+        )
+        return _Ungroup(context), _Ungroup(probs), attention_state
+
+    def _Keys(self, theta: NestedMap, source_vecs: tf.Tensor) -> tf.Tensor:
+        return source_vecs
+
+    def _Attend(
+        self,
+        theta: NestedMap,
+        query: tf.Tensor,
+        key: tf.Tensor,
+        value: tf.Tensor,
+        mask: masks.Mask,
+        dropout: kernel.Dropout,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """As `kernel.Attend`, with one head."""
+        raise NotImplementedError
+
+
+class AdditiveAttention(_SingleHeadedAttention):
+    """Bahdanau attention: logits are `hidden_var`·tanh(source·`source_var` + query·`query_var`)."""
+
+    class Params(BaseAttentionLayer.Params):
+        params_init: WeightInit = WeightInit.GaussianSqrtDim()
+        """How weights start."""
+
+        _UNSUPPORTED = {"same_batch_size": False}
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        p = self.params
+        self.CreateVariable("source_var", WeightParams([p.source_dim, p.hidden_dim]))
+        self.CreateVariable("query_var", WeightParams([p.query_dim, p.hidden_dim]))
+        self.CreateVariable("hidden_var", WeightParams([p.hidden_dim]))
+
+    def _Keys(self, theta: NestedMap, source_vecs: tf.Tensor) -> tf.Tensor:
+        return Project(source_vecs, theta.source_var)
+
+    def _Attend(
+        self,
+        theta: NestedMap,
+        query: tf.Tensor,
+        key: tf.Tensor,
+        value: tf.Tensor,
+        mask: masks.Mask,
+        dropout: kernel.Dropout,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        hidden = tf.tanh(Project(query, theta.query_var)[:, :, :, None] + key[:, :, None])
+        logits = Project(hidden, theta.hidden_var[:, None])[..., 0]
+        return kernel.Pool(logits, value, mask, dropout=dropout)
+
+    @classmethod
+    def FPropMeta(
+        cls, p: Params, query: Shape, source: Shape, contexts: Shape, padding: Shape | None = None
+    ) -> NestedMap:
+        flops = 2 * (query.size + source.size) * p.hidden_dim
+        flops += kernel.Flops(query[0] * source[0], p.hidden_dim)
+        return cls._Meta(flops, query, source, contexts[-1])
+
+
+class DotProductAttention(_SingleHeadedAttention):
+    """Attention whose logits are query·source / √dim. The three widths must be equal."""
+
+    class Params(BaseAttentionLayer.Params):
+        use_dim_scale: bool = True
+        """Learns a scale for each dimension of the query."""
+        atten_logit_cap: NonNegative | None = None
+        """A cap c turns each logit into c·tanh(logit / c)."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        p = self.params
+        if not p.source_dim == p.query_dim == p.hidden_dim:
+            raise ParamsError(
+                "source_dim, query_dim and hidden_dim must be equal, but are "
+                f"{p.source_dim}, {p.query_dim} and {p.hidden_dim}."
+            )
+        if p.use_dim_scale:
+            self.CreateVariable(
+                "per_dim_scale", WeightParams([p.hidden_dim], WeightInit.Constant(0.0))
+            )
+
+    def _Attend(
+        self,
+        theta: NestedMap,
+        query: tf.Tensor,
+        key: tf.Tensor,
+        value: tf.Tensor,
+        mask: masks.Mask,
+        dropout: kernel.Dropout,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        query = kernel.ScaleQuery(query, theta.get("per_dim_scale"))
+        cap = self.params.atten_logit_cap
+        return kernel.Attend(query, key, value, mask, logit_cap=cap, dropout=dropout)
+
+    @classmethod
+    def FPropMeta(
+        cls, p: Params, query: Shape, source: Shape, contexts: Shape, padding: Shape | None = None
+    ) -> NestedMap:
+        flops = kernel.Flops(query[0] * source[0], p.hidden_dim)
+        return cls._Meta(flops, query, source, contexts[-1])
+
+
+def _GroupBySource(x: tf.Tensor, batch: int | tf.Tensor) -> tf.Tensor:
+    """`[n * batch, dim]` to `[batch, n, dim]`."""
+    queries, dim = shapes.GetShape(x)
+    return tf.transpose(tf.reshape(x, [queries // batch, batch, dim]), [1, 0, 2])
+
+
+def _Ungroup(x: tf.Tensor) -> tf.Tensor:
+    """`[batch, 1, n, dim]` to `[n * batch, dim]`."""
+    batch, _, n, dim = shapes.GetShape(x)
+    return tf.reshape(tf.transpose(x, [2, 0, 1, 3]), [n * batch, dim])

@@ -1,0 +1,340 @@
+"""Time-major Transformer layers: Lingvo's `layers_with_attention` module."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import tensorflow as tf
+
+from lingo.core.base import shapes
+from lingo.core.base.layer import BaseLayer
+from lingo.core.base.shapes import InputError
+from lingo.core.base.tshape import Shape
+from lingo.core.layers.attention import cache
+from lingo.core.layers.attention.block import TransformerBlock
+from lingo.core.layers.attention.feed_forward import TransformerFeedForwardLayer
+from lingo.core.layers.attention.residual import Meta, ResidualLayer
+from lingo.core.layers.attention.time_major import MultiHeadedAttention
+from lingo.core.layers.dropout import DropoutLayer, DropoutRate
+from lingo.core.params import Count, ParamsError, Size
+from lingo.core.params.nested_map import NestedMap
+
+__all__ = ["TransformerAttentionLayer", "TransformerFeedForwardLayer", "TransformerLayer"]
+
+
+class TransformerAttentionLayer(ResidualLayer):
+    """Multi-headed attention with its norm and skip connection, on `[time, batch, dim]`."""
+
+    class Params(ResidualLayer.Params):
+        source_dim: Size = 0
+        """The width of queries, source vectors and outputs."""
+        context_dim: Count = 0
+        """The width of `context_vecs`. 0 is `source_dim`."""
+        atten_hidden_dim: Count = 0
+        """The width of all heads together. 0 is `source_dim`."""
+        num_attention_heads: Size = 8
+        """The number of heads."""
+        atten_tpl: MultiHeadedAttention.Params = MultiHeadedAttention.Params(
+            use_source_vec_as_attention_value=False, enable_ctx_post_proj=True
+        )
+        """The attention. By default it does not project the values: see `enable_ctx_pre_proj`."""
+        is_masked: bool = False
+        """Applies `mask_type`."""
+        mask_type: Literal["future", "eye", "ngram"] = "future"
+        """Hides later frames; or a frame from itself; or all but the last `mask_ngram_order`."""
+        mask_ngram_order: Count = 0
+        """With the `ngram` mask, a frame sees this many frames, itself included."""
+        atten_dropout_prob: DropoutRate = 0.0
+        """Dropout on the probabilities."""
+        residual_dropout_tpl: BaseLayer.Params = DropoutLayer.Params()
+        """The layer that applies `residual_dropout_prob`."""
+        add_unnormalized_input: bool = False
+        """The skip connection carries the raw input, as is usual, and not the normalised one."""
+        packed_input: bool = False
+        """Rows hold several sequences, and a query sees only the frames with its segment id."""
+
+        _UNSUPPORTED = {"memory": None, "memory_augmentation": False, "residual_function": None}
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        p = self.params
+        if p.is_masked and p.mask_type == "ngram" and not p.mask_ngram_order:
+            raise ParamsError("mask_type 'ngram' needs mask_ngram_order.")
+        atten = _AttentionParams(p)
+        is_projected = atten.use_source_vec_as_attention_value or atten.enable_ctx_pre_proj
+        if not is_projected and atten.context_dim != atten.hidden_dim:
+            raise ParamsError(
+                f"the values are {atten.context_dim} wide, but atten_hidden_dim is "
+                f"{atten.hidden_dim}. Set atten_tpl.enable_ctx_pre_proj."
+            )
+        self.CreateChild("atten", atten)
+        self._CreateResidual("atten_ln", p.residual_dropout_tpl, p.source_dim, p.source_dim)
+
+    def FProp(
+        self,
+        theta: NestedMap,
+        query_vec: tf.Tensor,
+        source_paddings: tf.Tensor | None,
+        source_vecs: tf.Tensor | None = None,
+        query_segment_id: tf.Tensor | None = None,
+        source_segment_id: tf.Tensor | None = None,
+        context_vecs: tf.Tensor | None = None,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Attends from every step at once.
+
+        Args:
+            theta: The weights.
+            query_vec: `[target, batch, source_dim]`.
+            source_paddings: `[source, batch]`, or None.
+            source_vecs: `[source, batch, source_dim]`. None is self-attention.
+            query_segment_id: `[target, batch]`, with `packed_input`.
+            source_segment_id: `[source, batch]`, with `packed_input` and `source_vecs`.
+            context_vecs: `[source, batch, context_dim]`, the values. None is the source vectors.
+
+        Returns:
+            The outputs `[target, batch, source_dim]` and probabilities `[target, batch, source]`.
+        """
+        p = self.params
+        query_vec = self.CheckInput(query_vec, "query_vec", ["time", "batch", "source_dim"])
+        normalized = self._Enter(theta, query_vec)
+        if source_vecs is None:
+            source_vecs, source_segment_id = normalized, query_segment_id
+        if p.packed_input:
+            axes = [("time", query_vec.shape[0]), ("batch", query_vec.shape[1])]
+            query_segment_id = self._CheckShape(query_segment_id, "query_segment_id", axes, None)
+            query_segment_id = tf.reshape(query_segment_id, [-1])
+        values = source_vecs if context_vecs is None else context_vecs
+        packed = self.atten.PackSource(
+            theta.atten, source_vecs, values, source_paddings, source_segment_id
+        )
+        causal = p.is_masked and p.mask_type == "future"
+        hidden = None
+        if p.is_masked and not causal:
+            target, batch = shapes.GetShape(query_vec, 2)
+            source = shapes.GetShape(source_vecs)[0]
+            hidden = self._Hidden(tf.repeat(tf.range(target), batch), source)
+        return self._Attend(theta, query_vec, normalized, packed, hidden, query_segment_id, causal)
+
+    def InitStates(
+        self, theta: NestedMap, batch_size: int | tf.Tensor, max_length: int | tf.Tensor = 0
+    ) -> NestedMap:
+        """An empty cache for `ExtendStep`. Leave out `max_length` for one that grows."""
+        return cache.Empty([max_length, batch_size, self.atten.params.hidden_dim], self.fprop_dtype)
+
+    def ExtendStep(
+        self,
+        theta: NestedMap,
+        query_vec: tf.Tensor,
+        prefix_state: NestedMap,
+        t: int | tf.Tensor | None = None,
+    ) -> tuple[tf.Tensor, tf.Tensor, NestedMap]:
+        """One step of masked self-attention.
+
+        Args:
+            theta: The weights.
+            query_vec: `[batch, source_dim]`.
+            prefix_state: The cache: `key` and `value`, each `[time, batch, atten_hidden_dim]`.
+            t: The step, a scalar or `[batch]`, if the cache has a fixed size. None grows it.
+
+        Returns:
+            The outputs `[batch, source_dim]`, probabilities `[batch, time]` and the new cache.
+        """
+        p = self.params
+        if not p.is_masked or p.mask_type == "eye" or p.packed_input:
+            raise InputError("ExtendStep needs is_masked, a causal mask_type and no packed_input.")
+        query_vec = self.CheckInput(query_vec, "query_vec", ["batch", "source_dim"])[None]
+        normalized = self._Enter(theta, query_vec)
+        new = self.atten.ProjectSource(theta.atten, normalized, normalized)
+        state = cache.Extend(prefix_state, new.Transform(lambda x: x[0][:, None]), t)
+        time, batch = shapes.GetShape(state.key, 2)
+        hidden = None
+        if t is not None or p.mask_type == "ngram":
+            step = tf.cast(time - 1 if t is None else t, tf.int32)
+            hidden = self._Hidden(tf.broadcast_to(step, [batch]), time)
+        packed = self.atten.PackProjectedSource(theta.atten, state)
+        outputs, probs = self._Attend(theta, query_vec, normalized, packed, hidden)
+        return outputs[0], probs[0], state
+
+    def _Hidden(self, query_position: tf.Tensor, source: int | tf.Tensor) -> tf.Tensor:
+        """`mask_type` as a `[queries, source]` padding."""
+        p = self.params
+        age = query_position[:, None] - tf.range(source)
+        if p.mask_type == "eye":
+            return tf.equal(age, 0)
+        return (age < 0) | (age >= p.mask_ngram_order) if p.mask_type == "ngram" else age < 0
+
+    def _Attend(
+        self,
+        theta: NestedMap,
+        query_vec: tf.Tensor,
+        normalized: tf.Tensor,
+        packed: NestedMap,
+        hidden: tf.Tensor | None,
+        segment_id: tf.Tensor | None = None,
+        causal: bool = False,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        target, batch, dim = shapes.GetShape(query_vec)
+        queries = tf.reshape(normalized, [target * batch, dim])
+        context, probs, _ = self.atten.ComputeContextVectorWithSource(
+            theta.atten, packed, queries, None, hidden, segment_id, causal=causal
+        )
+        skip = query_vec if self.params.add_unnormalized_input else normalized
+        outputs = self._Leave(theta, skip, tf.reshape(context, [target, batch, dim]))
+        return outputs, tf.reshape(probs, [target, batch, shapes.GetShape(probs)[1]])
+
+    @classmethod
+    def FPropMeta(
+        cls,
+        p: Params,
+        query: Shape,
+        source_paddings: Shape | None = None,
+        source: Shape | None = None,
+        *unused: Shape | None,
+    ) -> NestedMap:
+        source, atten = source or query, _AttentionParams(p)
+        queries = Shape([query[:2].size, p.source_dim])
+        flops = Meta(atten, queries, source, Shape([*source[:2], atten.context_dim])).flops
+        flops += cls._ResidualFlops(p, query, query)
+        return NestedMap(flops=flops, out_shapes=(query, Shape([*query[:2], source[0]])))
+
+
+def _AttentionParams(p: TransformerAttentionLayer.Params) -> MultiHeadedAttention.Params:
+    return p.atten_tpl.Copy().Set(
+        name="multihead_atten",
+        source_dim=p.source_dim,
+        query_dim=p.source_dim,
+        hidden_dim=p.atten_hidden_dim or p.source_dim,
+        context_dim=p.context_dim or p.source_dim,
+        ctx_post_proj_dim=p.source_dim,
+        num_attention_heads=p.num_attention_heads,
+        atten_dropout_prob=p.atten_dropout_prob,
+        packed_input=p.packed_input,
+    )
+
+
+class TransformerLayer(TransformerBlock):
+    """Self-attention, optional cross-attention, then feed-forward, on `[time, batch, dim]`."""
+
+    class Params(TransformerBlock.Params):
+        source_dim: Size = 0
+        """The width of the inputs, and of `aux_vecs`."""
+        tr_atten_tpl: TransformerAttentionLayer.Params = TransformerAttentionLayer.Params()
+        """The self-attention, and by default the cross-attention."""
+        tr_aux_atten_tpl: TransformerAttentionLayer.Params | None = None
+        """The cross-attention, if it differs."""
+        tr_post_ln_tpl: BaseLayer.Params | None = None
+        """A norm for the outputs."""
+        is_decoder: bool = False
+        """Short for `has_aux_atten` and `mask_self_atten`."""
+
+        _UNSUPPORTED = {"num_aux_atten_post_proj": 1}
+
+    @classmethod
+    def _Parts(cls, p: Params) -> dict[str, BaseLayer.Params]:
+        shared = {"source_dim": p.source_dim, "packed_input": p.packed_input}
+        parts: dict[str, BaseLayer.Params] = {}
+        parts["self_atten"] = p.tr_atten_tpl.Copy().Set(
+            name="multihead_self_atten", is_masked=p.mask_self_atten or p.is_decoder, **shared
+        )
+        if p.has_aux_atten or p.is_decoder:
+            template = p.tr_aux_atten_tpl or p.tr_atten_tpl
+            parts["atten"] = template.Copy().Set(name="multihead_atten", **shared)
+        parts["fflayer"] = cls._FeedForwardParams(p, p.source_dim)
+        if p.tr_post_ln_tpl:
+            parts["layer_norm"] = p.tr_post_ln_tpl.Copy().Set(
+                name="tr_post_layer_norm", input_dim=p.output_dim or p.source_dim
+            )
+        return parts
+
+    @property
+    def output_dim(self) -> int:
+        return self.params.output_dim or self.params.source_dim
+
+    def FProp(
+        self,
+        theta: NestedMap,
+        source_vecs: tf.Tensor,
+        source_paddings: tf.Tensor | None,
+        aux_vecs: tf.Tensor | None = None,
+        aux_paddings: tf.Tensor | None = None,
+        source_segment_id: tf.Tensor | None = None,
+        aux_segment_id: tf.Tensor | None = None,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Transforms every step at once.
+
+        Args:
+            theta: The weights.
+            source_vecs: `[time, batch, source_dim]`.
+            source_paddings: `[time, batch]`, or None.
+            aux_vecs: `[aux_time, batch, source_dim]`, with `has_aux_atten`.
+            aux_paddings: `[aux_time, batch]`, or None.
+            source_segment_id: `[time, batch]`, with `packed_input`.
+            aux_segment_id: `[aux_time, batch]`, with `packed_input` and `has_aux_atten`.
+
+        Returns:
+            The outputs `[time, batch, output_dim]`, and the probabilities of the last attention,
+            `[time, batch, aux_time or time]`.
+        """
+        x = self.CheckInput(source_vecs, "source_vecs", ["time", "batch", "source_dim"])
+        x, probs = self.self_atten.FProp(
+            theta.self_atten, x, source_paddings, query_segment_id=source_segment_id
+        )
+        if "atten" in theta:
+            self._RequireAux("aux_vecs", aux_vecs)
+            x, probs = self.atten.FProp(
+                theta.atten, x, aux_paddings, aux_vecs, source_segment_id, aux_segment_id
+            )
+        return self._FeedForward(theta, x, source_paddings), probs
+
+    def InitStates(
+        self, theta: NestedMap, batch_size: int | tf.Tensor, max_length: int | tf.Tensor = 0
+    ) -> NestedMap:
+        """An empty cache for `ExtendStep`. Leave out `max_length` for one that grows."""
+        states: NestedMap = self.self_atten.InitStates(theta.self_atten, batch_size, max_length)
+        return states
+
+    def ExtendStep(
+        self,
+        theta: NestedMap,
+        source_vecs: tf.Tensor,
+        prefix_states: NestedMap,
+        aux_vecs: tf.Tensor | None = None,
+        aux_paddings: tf.Tensor | None = None,
+        t: int | tf.Tensor | None = None,
+    ) -> tuple[tf.Tensor, tf.Tensor, NestedMap]:
+        """One step, on `[batch, source_dim]`. See `TransformerAttentionLayer.ExtendStep`.
+
+        `batch` may be a multiple of that of `aux_vecs`: row i reads source i mod that.
+
+        Returns:
+            The outputs `[batch, output_dim]`, the probabilities and the new cache. As in Lingvo,
+            the probabilities are `[1, batch, aux_time]` with cross-attention, else `[batch, time]`.
+        """
+        x, probs, states = self.self_atten.ExtendStep(
+            theta.self_atten, source_vecs, prefix_states, t
+        )
+        x = x[None]
+        if "atten" in theta:
+            self._RequireAux("aux_vecs", aux_vecs)
+            x, probs = self.atten.FProp(theta.atten, x, aux_paddings, aux_vecs)
+        return self._FeedForward(theta, x, None)[0], probs, states
+
+    def _FeedForward(self, theta: NestedMap, x: tf.Tensor, paddings: tf.Tensor | None) -> tf.Tensor:
+        x = self.fflayer.FProp(theta.fflayer, x, paddings)
+        return self.layer_norm.FProp(theta.layer_norm, x) if self.params.tr_post_ln_tpl else x
+
+    @classmethod
+    def FPropMeta(
+        cls,
+        p: Params,
+        inputs: Shape,
+        paddings: Shape | None = None,
+        aux: Shape | None = None,
+        *unused: Shape | None,
+    ) -> NestedMap:
+        flops, probs = 0, None
+        for key, part in cls._Parts(p).items():
+            meta = Meta(part, inputs, None, aux) if key == "atten" else Meta(part, inputs)
+            flops, (inputs, *others) = flops + meta.flops, meta.out_shapes
+            probs = others[0] if others else probs
+        return NestedMap(flops=flops, out_shapes=(inputs, probs))
