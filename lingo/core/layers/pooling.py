@@ -76,7 +76,8 @@ class PoolingLayer(BaseLayer):
             return _PoolVolumeByPlanes(
                 kernel, x, p.window_shape, p.window_stride, p.padding_algorithm
             )
-        return kernel(x, p.window_shape, p.window_stride, p.padding_algorithm)
+        data_format = spatial.CHANNELS_LAST[len(p.window_shape)]
+        return kernel(x, p.window_shape, p.window_stride, p.padding_algorithm, data_format)
 
     def _PoolPadded(self, x: tf.Tensor, paddings: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         p = self.params

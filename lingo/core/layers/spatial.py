@@ -16,6 +16,9 @@ DataFormat = Literal["NWC", "NHWC", "NDHWC", "NCW", "NCHW", "NCDHW"]
 Padding = Literal["SAME", "VALID", "CAUSAL"]
 """CAUSAL pads the first spatial axis at its start alone, and the others as SAME does."""
 
+CHANNELS_LAST = {1: "NWC", 2: "NHWC", 3: "NDHWC"}
+"""By the number of spatial axes. Eager 3D gradients fail unless the format was spelt out."""
+
 _AXIS_NAMES = ("depth", "height", "width")
 
 

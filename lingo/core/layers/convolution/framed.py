@@ -11,6 +11,7 @@ import tensorflow as tf
 from lingo.core.base import tensors
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.layer import BaseLayer
+from lingo.core.base.shapes import Axis
 from lingo.core.base.tshape import Shape
 from lingo.core.layers import spatial
 from lingo.core.layers.convolution import ops
@@ -76,7 +77,7 @@ class FramedConvolution(BaseLayer):
         self, inputs: tf.Tensor, paddings: tf.Tensor | None
     ) -> tuple[tf.Tensor, tf.Tensor | None]:
         """The checked arguments, with padded frames zeroed."""
-        axes = ["batch", "time", "width", ("channels", self.input_channels)]
+        axes: list[Axis] = ["batch", "time", "width", ("channels", self.input_channels)]
         inputs = self.CheckInput(inputs, "inputs", axes)
         if paddings is None:
             return inputs, None

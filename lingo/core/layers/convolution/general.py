@@ -132,7 +132,7 @@ class TransposedConvolutionLayer(_PlainConvolution):
         outputs = Shape(cls._OutShape(p, inputs))
         taps = math.prod(p.filter_shape[:-2]) * p.filter_shape[-1]
         return NestedMap(
-            flops=2 * inputs.size * taps + p.bias * outputs.size, out_shapes=(outputs,)
+            flops=2 * inputs.size * taps + int(p.bias) * outputs.size, out_shapes=(outputs,)
         )
 
 

@@ -34,10 +34,15 @@ def Convolve(
     out_sizes = spatial.OutSizes(inputs.shape[1:-1], spans, strides, padding)
     x = spatial.ToKernelDtype(inputs)
     filters = tf.cast(filters, x.dtype)
+    ones = [1] * len(window)
+    if _IsStridedPointwise(window, strides):
+        x, strides = _Subsample(x, strides), ones
 
     def Kernel(x: tf.Tensor, strides: Sequence[int], padding: str) -> tf.Tensor:
         if not depthwise:
-            return tf.nn.convolution(x, filters, strides, padding)
+            return tf.nn.convolution(
+                x, filters, strides, padding, spatial.CHANNELS_LAST[len(window)]
+            )
         steps = [1, strides[0], strides[0], 1]
         if len(window) == 2:
             return tf.nn.depthwise_conv2d(x, filters, steps, padding)
@@ -51,12 +56,10 @@ def Convolve(
         outputs = Kernel(x, strides, padding)
     else:
         # Most CPU kernels lack the gradient of a dilation, and none may be counted on to stride it.
-        ones = [1] * len(window)
         outputs = tf.nn.with_space_to_batch(
             x, dilations, "VALID", lambda x, *_, **__: Kernel(x, ones, "VALID")
         )
-        if max(strides) > 1:
-            outputs = outputs[(slice(None), *(slice(None, None, step) for step in strides))]
+        outputs = _Subsample(outputs, strides)
     channels = in_channels * out_channels if depthwise else out_channels
     outputs.set_shape([inputs.shape[0], *out_sizes, channels])
     return tf.cast(outputs, inputs.dtype)
@@ -72,10 +75,14 @@ def ConvolveTransposed(
     """The adjoint of `Convolve`: spreads `[batch, *sizes, in]` by `[*window, in, out]` filters."""
     x = spatial.ToKernelDtype(inputs)
     filters = tf.linalg.matrix_transpose(_Dilate(tf.cast(filters, x.dtype), dilations))
+    if _IsStridedPointwise(filters.shape[:-2], strides):  # Taps of zero change no number.
+        filters = tf.pad(filters, [[0, int(step > 1)] for step in (*strides, 1, 1)])
     *spans, out_channels, _ = filters.shape
     batch, *sizes, _ = shapes.GetShape(x)
     shape = [batch, *TransposedSizes(sizes, spans, strides, padding), out_channels]
-    outputs = tf.nn.conv_transpose(x, filters, shape, list(strides), padding)
+    outputs = tf.nn.conv_transpose(
+        x, filters, shape, list(strides), padding, spatial.CHANNELS_LAST[len(spans)]
+    )
     outputs.set_shape([size if isinstance(size, int) else None for size in shape])
     return tf.cast(outputs, inputs.dtype)
 
@@ -88,6 +95,15 @@ def TransposedSizes(
         None if size is None else size * stride + (padding == "VALID") * max(span - stride, 0)
         for size, span, stride in zip(sizes, spans, strides, strict=True)
     ]
+
+
+def _IsStridedPointwise(window: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether oneDNN would use its strided 1x1 kernel, whose filter gradient is at times wrong."""
+    return max(window) == 1 and max(strides) > 1
+
+
+def _Subsample(x: tf.Tensor, strides: Sequence[int]) -> tf.Tensor:
+    return x[:, *(slice(None, None, step) for step in strides)] if max(strides) > 1 else x
 
 
 def _Pad(x: tf.Tensor, spans: Sequence[int], strides: Sequence[int], is_causal: bool) -> tf.Tensor:

@@ -73,7 +73,12 @@ class _CausalConvolution(BaseConv2DLayerWithPadding):
             raise shapes.InputError(
                 f"inputs has {time} frames, not a multiple of the stride, {p.filter_stride[0]}."
             )
-        axes = [("batch", batch), self._NumContextFrames(), ("width", width), channels]
+        axes: list[shapes.Axis] = [
+            ("batch", batch),
+            self._NumContextFrames(),
+            ("width", width),
+            channels,
+        ]
         context = self.CheckInput(state0.context, "state0.context", axes)
         frames = tf.concat([context, inputs], axis=1)
         outputs = self._AddBias(theta, self._Convolve(theta, frames, "VALID"))
