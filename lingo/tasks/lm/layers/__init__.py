@@ -1,0 +1,13 @@
+"""Language models, on time-major sequences."""
+
+from lingo.tasks.lm.layers.base import BaseLanguageModel
+from lingo.tasks.lm.layers.rnn import RnnLm, RnnLmNoEmbedding
+from lingo.tasks.lm.layers.transformer import TransformerLm, TransformerLmNoEmbedding
+
+__all__ = [
+    "BaseLanguageModel",
+    "RnnLm",
+    "RnnLmNoEmbedding",
+    "TransformerLm",
+    "TransformerLmNoEmbedding",
+]

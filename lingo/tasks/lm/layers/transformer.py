@@ -1,0 +1,173 @@
+"""Transformer language models."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from lingo.core.base import shapes
+from lingo.core.base.layer import BaseLayer
+from lingo.core.base.shapes import InputError
+from lingo.core.base.tshape import Shape
+from lingo.core.layers.attention.transformer import TransformerLayer
+from lingo.core.layers.dropout import DropoutLayer, DropoutRate
+from lingo.core.layers.embedding import EmbeddingLayer
+from lingo.core.layers.positions import PositionalEmbeddingLayer
+from lingo.core.params import Size
+from lingo.core.params.nested_map import NestedMap
+from lingo.tasks.lm.layers.base import BaseLanguageModel, Fit, Frames
+
+
+class TransformerLmNoEmbedding(BaseLanguageModel):
+    """Sinusoids, a stack of causal Transformer layers and a softmax, on vectors."""
+
+    class Params(BaseLanguageModel.Params):
+        model_dim: Size = 512
+        """The width of the inputs and of every layer."""
+        num_trans_layers: Size = 6
+        """The number of layers."""
+        trans_tpl: TransformerLayer.Params = TransformerLayer.Params(mask_self_atten=True).Set(
+            **{"tr_atten_tpl.atten_tpl.enable_ctx_pre_proj": True}
+        )
+        """The template of the layers. The model sets their width and dropout."""
+        position_emb: PositionalEmbeddingLayer.Params = PositionalEmbeddingLayer.Params()
+        """Added to the inputs."""
+        input_dropout_prob: DropoutRate = 0.0
+        """Dropout on that sum."""
+        residual_dropout_prob: DropoutRate = 0.0
+        """Dropout on what each attention and feed-forward layer adds."""
+        atten_dropout_prob: DropoutRate = 0.0
+        """Dropout on the attention probabilities."""
+        relu_dropout_prob: DropoutRate = 0.0
+        """Dropout within the feed-forward layers."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        p, layer = self.params, _LayerParams(self.params)
+        positions = Fit(p.position_emb, "position_emb", embedding_dim=p.model_dim)
+        self.CreateChild("position_emb", positions)
+        self.CreateChild("input_dropout", DropoutLayer.Params(keep_prob=1 - p.input_dropout_prob))
+        self.CreateChildren(
+            "trans", [layer.Copy().Set(name=f"layer_{i}") for i in range(p.num_trans_layers)]
+        )
+        self.CreateChild("softmax", self._SoftmaxParams(p))
+
+    @classmethod
+    def _HiddenDim(cls, p: Params) -> int:
+        return p.model_dim
+
+    def _Vectors(self, theta: NestedMap, inputs: Any, paddings: tf.Tensor | None) -> tf.Tensor:
+        return self.CheckInput(inputs, "inputs", ["time", "batch", "model_dim"])
+
+    def _AddPositions(self, theta: NestedMap, x: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+        x += self.position_emb.FPropWithPosition(theta.position_emb, positions)
+        return self.input_dropout.FProp(theta.input_dropout, x)
+
+    def zero_state(self, theta: NestedMap, batch_size: tf.Tensor | int) -> NestedMap:
+        """`layer_<i>`: each layer's `key` and `value` so far, `[0, batch, dim]`."""
+        layers = zip(self.trans, theta.trans, strict=True)
+        return NestedMap({x.params.name: x.InitStates(own, batch_size) for x, own in layers})
+
+    def FProp(
+        self,
+        theta: NestedMap,
+        inputs: tf.Tensor,
+        paddings: tf.Tensor | None,
+        state0: NestedMap | None = None,
+        labels: NestedMap | None = None,
+        segment_id: tf.Tensor | None = None,
+    ) -> tuple[NestedMap, None]:
+        """Predicts the token after each step.
+
+        Args:
+            theta: The weights.
+            inputs: Vectors `[time, batch, model_dim]`, or for `TransformerLm` ids `[time, batch]`.
+            paddings: `[time, batch]`, or None if nothing is padded.
+            state0: None or `zero_state`: only `Step` can go on from earlier tokens.
+            labels: As for `RnnLm`.
+            segment_id: With `packed_input`, `[time, batch]`. Positions restart in each segment.
+
+        Returns:
+            The outputs that `BaseLanguageModel` lists, and no state.
+        """
+        if state0 and any(cached.shape[0] for cached in state0.Flatten()):
+            raise InputError("state0 holds earlier tokens, from which only Step can go on.")
+        x = self._Vectors(theta, inputs, paddings)
+        if paddings is not None:
+            paddings = self.CheckPaddings(paddings, "paddings", Frames(x))
+        segment_id = self._CheckSegments(segment_id, x)
+        time = tf.range(shapes.GetShape(x, 1)[0])[:, None]
+        x = self._AddPositions(theta, x, time if segment_id is None else time - _Starts(segment_id))
+        for layer, own in zip(self.trans, theta.trans, strict=True):
+            x, _ = layer.FProp(own, x, paddings, source_segment_id=segment_id)
+        return self._Predict(theta, x, labels), None
+
+    def Step(
+        self, theta: NestedMap, inputs: tf.Tensor, paddings: tf.Tensor | None, state0: NestedMap
+    ) -> tuple[NestedMap, NestedMap]:
+        """`FProp` for one step, on tensors without the time axis. The state grows by that step.
+
+        Later steps attend to padded ones too, so only the end of a row may be padded.
+        """
+        paddings = None if paddings is None else tf.expand_dims(paddings, 0)
+        x = self._Vectors(theta, tf.expand_dims(inputs, 0), paddings)[0]
+        x = self._AddPositions(theta, x, tf.shape(state0.layer_0.key)[0])
+        state1 = NestedMap()
+        for layer, own in zip(self.trans, theta.trans, strict=True):
+            name = layer.params.name
+            x, _, state1[name] = layer.ExtendStep(own, x, state0[name])
+        return self._Predict(theta, x), state1
+
+    @classmethod
+    def FPropMeta(
+        cls,
+        p: Params,
+        inputs: Shape,
+        paddings: Shape | None = None,
+        state0: NestedMap | None = None,
+        labels: NestedMap | None = None,
+        segment_id: Shape | None = None,
+    ) -> NestedMap:
+        layer = _LayerParams(p)
+        each = layer.cls.FPropMeta(layer, Shape([*inputs[:2], p.model_dim])).flops
+        flops, outputs = cls._PredictMeta(p, inputs[:2], labels)
+        return NestedMap(flops=p.num_trans_layers * each + flops, out_shapes=(outputs, None))
+
+
+class TransformerLm(TransformerLmNoEmbedding):
+    """An embedding, sinusoids, a stack of causal Transformer layers and a softmax.
+
+    >>> p = TransformerLm.Params(name="lm", vocab_size=10, model_dim=16, num_trans_layers=1)
+    >>> outputs, _ = p.Instantiate().FPropDefaultTheta(tf.zeros([5, 2], tf.int32), paddings=None)
+    >>> outputs.logits.shape.as_list()
+    [5, 2, 10]
+    """
+
+    class Params(TransformerLmNoEmbedding.Params):
+        emb: BaseLayer.Params = EmbeddingLayer.Params(max_num_shards=1)
+        """The embedding. Sizes that are left at 0 are filled in."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        p = self.params
+        self.CreateChild(
+            "emb", Fit(p.emb, "emb", vocab_size=p.vocab_size, embedding_dim=p.model_dim)
+        )
+
+    def _Vectors(self, theta: NestedMap, inputs: Any, paddings: tf.Tensor | None) -> tf.Tensor:
+        return self._Lookup(theta, inputs, paddings)
+
+
+def _LayerParams(p: TransformerLmNoEmbedding.Params) -> Any:
+    layer = Fit(p.trans_tpl, "trans_tpl", source_dim=p.model_dim).Set(packed_input=p.packed_input)
+    residual = {"residual_dropout_prob": p.residual_dropout_prob}
+    layer.tr_atten_tpl.Set(atten_dropout_prob=p.atten_dropout_prob, **residual)
+    layer.tr_fflayer_tpl.Set(relu_dropout_prob=p.relu_dropout_prob, **residual)
+    return layer
+
+
+def _Starts(segment_id: tf.Tensor) -> tf.Tensor:
+    """For each frame of `[time, batch]`, the time at which its segment began."""
+    same = tf.equal(segment_id[:, None], segment_id[None, :])
+    return tf.argmax(tf.cast(same, tf.int32), axis=1, output_type=tf.int32)
