@@ -36,18 +36,19 @@ def WithTensors(nest: Any, tensors: Iterable[Any]) -> Any:
 
 def FlattenLike(expected: Any, actual: Any, name: str) -> list[tf.Tensor]:
     """The tensors of `actual`, or an InputError unless it could stand in for `expected`."""
-    try:
-        tf.nest.assert_same_structure(expected, actual, check_types=False)
-        pairs = list(zip(Tensors(expected), Tensors(actual), strict=True))
-        if all(old.dtype == new.dtype for old, new in pairs):
+    olds, news = Tensors(expected), Tensors(actual)
+    if _Dtypes(expected, olds) == _Dtypes(actual, news):
+        pairs = list(zip(olds, news, strict=True))
+        if all(old.shape.is_compatible_with(new.shape) for old, new in pairs):
             return [_WithShape(new, old.shape) for old, new in pairs]
-    except (TypeError, ValueError):
-        pass
     raise InputError(f"{name} must be like {_Describe(expected)}, but is {_Describe(actual)}.")
 
 
+def _Dtypes(nest: Any, tensors: list[tf.Tensor]) -> Any:
+    return WithTensors(nest, (tensor.dtype.name for tensor in tensors))
+
+
 def _WithShape(tensor: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
-    tensor.shape.assert_is_compatible_with(shape)
     return tensor if tensor.shape.is_subtype_of(shape) else tf.ensure_shape(tensor, shape)
 
 

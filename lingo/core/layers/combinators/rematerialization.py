@@ -41,7 +41,7 @@ def Rematerialize(fn: Callable[..., Any], *args: Any, layer: BaseLayer | None = 
             return fn(*inputs), loop.GetValues(accumulators)
 
     def RunAgain(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        # Not `GetValues`: an accumulator that was reset meanwhile must not keep a tensor of ours.
+        # Restoring by `SetValue` would pin a tensor of this graph in one that was reset meanwhile.
         states = [dict(vars(accumulator)) for accumulator in accumulators]
         with updates.CollectUpdates():
             outputs = nests.Tensors(Run(tensors))

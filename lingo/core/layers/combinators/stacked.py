@@ -57,18 +57,17 @@ class RepeatLayer(BaseLayer):
                 args = nests.AsTuple(self._children[key].FProp(theta[key], *args))
             return nests.FromTuple(args)
         is_unrolled = p.unroll == "always" or (p.unroll == "eval_only" and self.do_eval)
-        run = self._Unroll if is_unrolled else self._Loop
-        args, asked = run(nests.Tensors(theta.body), theta.body, args)
+        args, asked = (self._Unroll if is_unrolled else self._Loop)(theta.body, args)
         for update in asked:  # Its values are stacked as the variable is: one for each copy.
             updates.UpdateMovingAverage(update.variable, update.value, update.decay)
         return nests.FromTuple(args)
 
     def _Loop(
-        self, stacks: list[tf.Tensor], theta: NestedMap, args: tuple[Any, ...]
+        self, stacked: NestedMap, args: tuple[Any, ...]
     ) -> tuple[tuple[Any, ...], list[updates.Update]]:
         def Step(state: list[tf.Tensor], weights: list[tf.Tensor]) -> tuple[Any, Any]:
             inputs = nests.WithTensors(args, state)
-            outputs = nests.AsTuple(self.body.FProp(nests.WithTensors(theta, weights), *inputs))
+            outputs = nests.AsTuple(self.body.FProp(nests.WithTensors(stacked, weights), *inputs))
             return nests.FlattenLike(inputs, outputs, "the body's result"), ()
 
         # The body would cast its inputs, and a loop's state cannot change its dtype on the way.
@@ -76,16 +75,17 @@ class RepeatLayer(BaseLayer):
         state0 = [
             tf.cast(x, dtype) if dtype and x.dtype.is_floating else x for x in nests.Tensors(args)
         ]
-        accumulators = self.accumulators.Flatten()
+        stacks, accumulators = nests.Tensors(stacked), self.accumulators.Flatten()
         done = loop.Scan(Step, state0, stacks, length=self.params.repeat, accumulators=accumulators)
         return nests.WithTensors(args, done.state), done.updates
 
     def _Unroll(
-        self, stacks: list[tf.Tensor], theta: NestedMap, args: tuple[Any, ...]
+        self, stacked: NestedMap, args: tuple[Any, ...]
     ) -> tuple[tuple[Any, ...], list[updates.Update]]:
-        fork, slices, asked = random_streams.Fork(), [tf.unstack(stack) for stack in stacks], []
+        fork, asked = random_streams.Fork(), []
+        slices = [tf.unstack(stack) for stack in nests.Tensors(stacked)]
         for i in range(self.params.repeat):
-            weights = nests.WithTensors(theta, (copies[i] for copies in slices))
+            weights = nests.WithTensors(stacked, (copies[i] for copies in slices))
             with fork.At(i), updates.CollectUpdates() as wanted:
                 args = nests.AsTuple(self.body.FProp(weights, *args))
             asked.append(wanted)

@@ -12,6 +12,7 @@ from lingo.core.base.initializers import WeightInit
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.shapes import Axis, InputError
 from lingo.core.base.tshape import Shape
+from lingo.core.layers.bernoulli import Bernoulli
 from lingo.core.layers.recurrent.scan import Recurrent
 from lingo.core.params import Count, Params, Positive, Probability, Size
 from lingo.core.params.nested_map import NestedMap
@@ -65,6 +66,7 @@ class RNNCell(BaseLayer):
         """The size of the batch in one step's inputs."""
         return shapes.GetShape(inputs.act[0], 1)[0]
 
+    @abc.abstractmethod
     def FProp(
         self, theta: NestedMap, state0: NestedMap, inputs: NestedMap
     ) -> tuple[NestedMap, NestedMap]:
@@ -79,7 +81,6 @@ class RNNCell(BaseLayer):
         Returns:
             The state after it, and extras for a hand-written gradient.
         """
-        raise NotImplementedError("it does not implement FProp.")
 
     def FPropSequence(
         self, theta: NestedMap, state0: NestedMap, inputs: NestedMap
@@ -214,8 +215,7 @@ class GatedCell(RNNCell):
             return new
         if self.do_eval:
             return chance * old + (1 - chance) * new
-        noise = tf.random.stateless_uniform(tf.shape(new), self.NextSeed(), alg="philox")
-        return tf.where(noise < chance, old, new)
+        return tf.where(Bernoulli(tf.shape(new), self.NextSeed(), chance), old, new)
 
     def _Clip(self, c: tf.Tensor) -> tf.Tensor:
         cap = self.params.cell_value_cap

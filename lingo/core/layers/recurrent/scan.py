@@ -101,14 +101,15 @@ def StackedRecurrent(
         devices: Where each layer runs.
         cell_fns: As `Recurrent`'s `cell_fn`.
         cell_grads: As `Recurrent`'s `cell_grad`; None for the automatic gradient.
-        cell_outs: `outputs = cell_out(state1)`: one step's inputs for the layer above.
+        cell_outs: `outputs = cell_out(state1)`: one step's inputs for the layer above. The last
+            is called once, on the states of all steps.
         cell_out_grads: `dstate1 = cell_out_grad(doutputs)`; None for the automatic gradient.
         thetas: The weights.
         init_states: The states before the first step.
         inputs: `[time, ...]` tensors for the first layer. Their `padding` skips steps as in
             `Recurrent`, for all the layers.
         accumulator_layers: The layers whose accumulators the cells update.
-        unused_acc_state: Not needed, since only the last layer's outputs are ever gathered.
+        unused_acc_state: Not needed, since only the last layer's states are ever gathered.
 
     Returns:
         The last layer's outputs, `[time, ...]`, and a list of the final states (for a stack of
@@ -127,19 +128,19 @@ def StackedRecurrent(
     thetas, states0 = _Read(list(thetas)), _Convert(list(init_states))
     cells, outs = list(map(_Cell, cell_fns, cell_grads)), list(map(_Out, cell_outs, cell_out_grads))
 
-    def Step(states: list[NestedMap], flowing: NestedMap) -> tuple[list[NestedMap], NestedMap]:
+    def Step(states: list[NestedMap], sliced: NestedMap) -> tuple[list[NestedMap], NestedMap]:
         states1 = []
-        for device, cell, out, theta, state in zip(
-            devices, cells, outs, thetas, states, strict=True
-        ):
+        for i, device in enumerate(devices):
             with tf.device(device):
-                states1.append(cell(theta, state, flowing))
-                flowing = out(states1[-1])
-        return states1, flowing
+                states1.append(cells[i](thetas[i], states[i], sliced))
+                if i < len(devices) - 1:
+                    sliced = outs[i](states1[i])
+        return states1, states1[-1]
 
     with tf.name_scope("stacked_recurrent"):
-        outputs_like = cell_outs[-1](states0[-1])
-        outputs, finals = _OverTime(Step, states0, inputs, outputs_like, accumulator_layers or [])
+        top, finals = _OverTime(Step, states0, inputs, states0[-1], accumulator_layers or [])
+        with tf.device(devices[-1]):
+            outputs = outs[-1](top)
     return outputs, finals[0] if len(finals) == 1 else finals
 
 

@@ -1,0 +1,23 @@
+"""Random masks that are the same with and without XLA."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+_PHILOX = 1
+
+
+def Bernoulli(shape: tf.Tensor, seed: tf.Tensor, chance: float) -> tf.Tensor:
+    """Booleans of this shape, each true with this chance. `seed` is a layer's `NextSeed()`.
+
+    `tf.random.stateless_uniform` will not do: XLA derives another key from the seed, and makes
+    other floats of the same bits. The bits themselves, from a given key and counter, agree.
+    """
+    if chance >= 1:
+        return tf.ones(shape, tf.bool)
+    key = tf.bitcast(seed[:1], tf.uint64)
+    counter = tf.bitcast(tf.pad(seed[1:], [[1, 0]]), tf.uint64)
+    bits = tf.raw_ops.StatelessRandomUniformFullIntV2(
+        shape=shape, key=key, counter=counter, alg=_PHILOX, dtype=tf.int32
+    )
+    return bits < int(chance * 2**32) - 2**31
