@@ -179,9 +179,15 @@ class BatchNormLayer(BaseLayer):
             is_training=moments is None,
         )
         outputs = tf.cast(outputs if is_image else tf.reshape(outputs, shape), inputs.dtype)
-        # The kernel normalises by the biased variance, but reports the unbiased one.
-        count = tf.cast(batch * math.prod(sizes), tf.float32)
-        return outputs, moments or (mean, tf.math.multiply_no_nan(variance, 1 - 1 / count))
+        if moments is None:
+            # The kernel normalises by the biased variance but reports the unbiased one, and NaN
+            # for a batch too small to have one.
+            count = tf.cast(batch * math.prod(sizes), tf.float32)
+            moments = (
+                tf.where(count > 0, mean, 0),
+                tf.where(count > 1, variance * (1 - 1 / count), 0),
+            )
+        return outputs, moments
 
     def _PerChannel(self, vector: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
         """A `[dim]` vector, shaped to broadcast against `x`."""

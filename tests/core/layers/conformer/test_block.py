@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from lingo.core.conformer_layer import ConformerLayer, LConvLayer
-from lingo.core.nested_map import NestedMap
 
 from lingo.core import bn_layers, layers
 from lingo.core.base import calls, updates
 from lingo.core.base.shapes import InputError
+from lingo.core.conformer_layer import ConformerLayer, LConvLayer
+from lingo.core.nested_map import NestedMap
 from lingo.core.params import ParamsError
 
 X = tf.constant(np.random.default_rng(0).normal(size=(2, 7, 4)))
@@ -65,7 +65,7 @@ def test_remat_runs_twice_and_changes_no_number():
     weights = [v for v in plain.vars.Flatten() if v.trainable]
 
     def Run(layer):
-        with calls.Observe(lambda child, inputs, run: ran.append(child) or run()):
+        with calls.Observe(lambda call, run: ran.append(call.layer) or run()):
             with updates.CollectUpdates() as asked, tf.GradientTape() as tape:
                 y = layer.FProp(plain.theta, FRAMES).features
             return [y, *tape.gradient(y, weights, X), *(update.value for update in asked)]

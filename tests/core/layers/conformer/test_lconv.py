@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from lingo.core.conformer_layer import LConvLayer
 
 from lingo.core import bn_layers, layers
 from lingo.core.base.shapes import InputError
+from lingo.core.conformer_layer import LConvLayer
 from lingo.core.params import ParamsError
 
 X = np.random.default_rng(0).normal(size=(2, 6, 4))

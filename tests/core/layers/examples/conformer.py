@@ -1,7 +1,6 @@
+from lingo.core import bn_layers, conformer_layer
 from lingo.core.layer_contract import Example, Floats, Paddings, Steps
 from lingo.core.nested_map import NestedMap
-
-from lingo.core import bn_layers, conformer_layer
 
 FRAMES = [Floats("batch", "time", 4), Paddings("batch", "time")]
 CUMULATIVE_NORM = bn_layers.GroupNormLayer.Params(num_groups=1, cumulative=True)

@@ -1,7 +1,6 @@
-from lingo.core.layer_contract import Example, Floats, Paddings, Steps
-
 from lingo.core import bn_layers, layers
 from lingo.core import conv_layers_with_time_padding as time_padded
+from lingo.core.layer_contract import Example, Floats, Paddings, Steps
 
 FRAMES = [Floats("batch", "time", 5, 2), Paddings("batch", "time")]
 COLUMN = [Floats("batch", "time", 1, 2), Paddings("batch", "time")]

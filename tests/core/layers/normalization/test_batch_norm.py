@@ -92,6 +92,13 @@ def test_uses_the_fused_kernel(settings, is_fused):
     assert any("FusedBatchNorm" in op.type for op in traced.graph.get_operations()) == is_fused
 
 
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_compiled_kernels_also_move_toward_the_biased_variance(jit_compile):
+    x, layer = Draw(2, 2, 3), Build()
+    tf.function(lambda x: Step(layer, x), jit_compile=jit_compile)(tf.cast(x, tf.float32))
+    AssertMovedToward(layer, *Moments(x))
+
+
 @pytest.mark.parametrize(("data_format", "axis"), [("NHWC", -1), ("NCHW", 1)])
 def test_padded_positions_count_for_nothing(data_format, axis):
     x = Draw(2, 4, 2, 3)
@@ -114,11 +121,12 @@ def test_padded_outputs_may_be_kept():
     np.testing.assert_allclose(y, Normalize(x, *Moments(x[~paddings])), atol=1e-5)
 
 
-def test_a_batch_of_one_or_of_padding_alone_stays_finite():
+def test_a_batch_of_one_or_none_stays_finite():
     layer = Build()
     np.testing.assert_allclose(Step(layer, Draw(1, 3)), [BETA], atol=1e-4)
     np.testing.assert_array_equal(Step(layer, Draw(2, 3), np.ones([2, 1])), 0)
-    assert np.isfinite(layer.vars.moving_variance).all()
+    assert Step(layer, Draw(0, 3)).shape == [0, 3]
+    assert np.isfinite([layer.vars.moving_mean, layer.vars.moving_variance]).all()
 
 
 def test_use_moving_avg_in_training():
