@@ -48,8 +48,13 @@ def Theirs(recorded, name):
 
 
 def Overridden(fields, overrides):
-    kept = {k: v for k, v in fields.items() if not any(k.startswith(f"{o}.") for o in overrides)}
-    return kept | Flattened(overrides)
+    """An override may replace a group by a value, or a value by a group."""
+    flat = Flattened(overrides)
+
+    def IsReplaced(key):
+        return any(key.startswith(f"{o}.") or o.startswith(f"{key}.") for o in (*overrides, *flat))
+
+    return {key: value for key, value in fields.items() if not IsReplaced(key)} | flat
 
 
 def Decoded(value):

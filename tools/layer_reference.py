@@ -135,8 +135,8 @@ def _Type(hint: Any) -> str:
         return _ALIASES.get(hint) or " or ".join(map(repr, args))
     if hints.IsCallable(hint):
         return "function"
-    if hints.Container(hint) and args:
-        return f"{hints.Container(hint).__name__}[{', '.join(map(_Type, args))}]"
+    if (container := hints.Container(hint)) and args:
+        return f"{container.__name__}[{', '.join(map(_Type, args))}]"
     return {...: "...", type(None): "None"}.get(hint) or hint.__qualname__
 
 

@@ -72,6 +72,11 @@ class CallsBackToPython(RunningSum):
         return super().Mask(tf.ensure_shape(same, paddings.shape), x)
 
 
+class DrawsOtherNumbersUnderXla(RunningSum):
+    def Project(self, theta, x):
+        return super().Project(theta, x) + tf.random.stateless_normal([4], self.NextSeed())
+
+
 class ReadsAWeightWhileBuilding(RunningSum):
     def __init__(self, params):
         super().__init__(params)
@@ -151,6 +156,7 @@ BROKEN = [
     ("function", DrawsWithState, r"output\[0\] in training differs"),
     ("unknown_sizes", NeedsTheBatchSize, "it raised .*None"),
     ("xla", CallsBackToPython, "PyFunc"),
+    ("xla", DrawsOtherNumbersUnderXla, r"under XLA, output\[0\] in evaluation differs"),
     ("session", ReadsAWeightWhileBuilding, "it raised NotImplementedError"),
     ("theta", ReadsItsOwnBias, "other values in the variables"),
     ("theta", CountsItsCalls, "changed layer/calls/var"),
@@ -158,7 +164,7 @@ BROKEN = [
     ("padding", MultipliesByTheMask, "nan added to padded frames"),
     ("padding", DividesByTheLength, "every frame padded"),
     ("padding", AveragesPaddedFrames, r"update\[0\] differs"),
-    ("batch", CentresOnTheBatch, "for row 0 alone"),
+    ("batch", CentresOnTheBatch, "with each row run alone"),
     ("steps", StepsWithoutTheBias, r"step by step, output\[0\] differs"),
     ("meta", MisstatesAShape, r"\[3, 8\]\], but outputs are \[\[3, 8, 4\], \[3, 4\]\]"),
     ("gradients", StopsAGradient, "the gradient for layer/b/var gives a slope of 0,"),
@@ -273,6 +279,13 @@ def test_ids_in_padded_frames_are_junk_too():
     assert Statuses(lambda batch: tf.reduce_sum(batch.ids), [], ["padding"], kwargs=kwargs) == [
         "failed"
     ]
+
+
+def test_padded_outputs_may_depend_on_the_batch():
+    def Fill(x, paddings):
+        return py_utils.ApplyPadding(paddings, x, tf.reduce_mean(paddings))
+
+    assert Statuses(Fill, [Floats("batch", "time"), Paddings("batch", "time")]) == ["passed"] * 2
 
 
 def test_a_cell_has_padded_rows():

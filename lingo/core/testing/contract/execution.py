@@ -11,7 +11,7 @@ import tensorflow as tf
 from lingo.core.base import random_streams
 from lingo.core.base.layer import BaseLayer
 from lingo.core.testing.contract import gradients
-from lingo.core.testing.contract.subject import Subject, Tensors
+from lingo.core.testing.contract.subject import STEP, Subject, Tensors
 from lingo.core.testing.contract.verdicts import AssertSame, NotApplicable
 
 
@@ -74,5 +74,7 @@ def _RunTraced(
     for key, tensor in inputs.items():
         partial = [axis if isinstance(axis, int) else None for axis in subject.specs[key].axes]
         signature[key] = tf.TensorSpec(tensor.shape if knows_sizes else partial, tensor.dtype)
+    # An argument, as in training. From a constant, random draws are made before XLA sees them.
+    inputs["step"], signature["step"] = tf.constant(STEP), tf.TensorSpec([], tf.int32)
     function = tf.function(lambda x: fn(x), autograph=False, jit_compile=jit_compile)
     return function.get_concrete_function(signature)(inputs)

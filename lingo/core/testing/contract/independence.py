@@ -8,7 +8,7 @@ import tensorflow as tf
 from lingo.core.base import random_streams
 from lingo.core.devices import cluster_factory
 from lingo.core.testing.contract.inputs import BATCH, Array
-from lingo.core.testing.contract.subject import STEP, IsPadded, Subject, Take
+from lingo.core.testing.contract.subject import STEP, IsPadded, Subject
 from lingo.core.testing.contract.verdicts import AssertSame, NotApplicable, ToArrays, Violation
 
 
@@ -57,12 +57,13 @@ def Batch(subject: Subject) -> None:
     batched = {key: axes for key, axes in subject.output_axes.items() if BATCH in axes}
     if not batched:
         raise NotApplicable('no output has a "batch" axis')
-    for row in range(subject.example.Size(BATCH)):
-        alone = subject.Call(subject.Take(BATCH, [row]), do_eval=True)
-        expected = {
-            k: Take(subject.evaluated[k], axes, BATCH, [row]) for k, axes in batched.items()
-        }
-        AssertSame({key: alone[key] for key in batched}, expected, f"for row {row} alone")
+    rows = range(subject.example.Size(BATCH))
+    alone = [subject.Call(subject.Take(BATCH, [row]), do_eval=True) for row in rows]
+    joined = {
+        key: np.concatenate([outputs[key] for outputs in alone], axes.index(BATCH))
+        for key, axes in batched.items()
+    }
+    _AssertSameUnpadded(subject, joined, "with each row run alone")
 
 
 def Steps(subject: Subject) -> None:
@@ -84,7 +85,11 @@ def Steps(subject: Subject) -> None:
             pieces.append(
                 piece if len(piece.shape) == full.ndim else np.expand_dims(piece, position)
             )
-    stepped = {key: np.concatenate(pieces, position)}
-    if stepped[key].shape == full.shape:
-        stepped = subject.Unpadded(stepped)
-    AssertSame(stepped, subject.Unpadded({key: full}), "step by step")
+    _AssertSameUnpadded(subject, {key: np.concatenate(pieces, position)}, "step by step")
+
+
+def _AssertSameUnpadded(subject: Subject, actual: dict[str, Array], when: str) -> None:
+    expected = {key: subject.evaluated[key] for key in actual}
+    if all(actual[key].shape == expected[key].shape for key in actual):
+        actual, expected = subject.Unpadded(actual), subject.Unpadded(expected)
+    AssertSame(actual, expected, when)

@@ -116,13 +116,13 @@ class Subject:
         layer: BaseLayer | None = None,
         theta: NestedMap | None = None,
     ) -> Tensors:
-        """The outputs, and the moving averages that the call asks for."""
+        """The outputs, and the moving averages asked for. `inputs` may hold the "step" too."""
         layer, call = layer or self.layer, self.example.call
         for accumulator in layer.accumulators.Flatten():
             accumulator.Reset()  # It may hold a tensor of the last clause's graph.
         with (
             cluster_factory.SetEval(do_eval),
-            random_streams.GlobalStepContext(STEP),
+            random_streams.GlobalStepContext(inputs.get("step", STEP)),
             updates.CollectUpdates() as asked,
         ):
             fn = getattr(type(layer), call) if isinstance(call, str) else call
@@ -151,7 +151,9 @@ class Subject:
 
     def Take(self, axis: str, indices: Sequence[int]) -> dict[str, Array]:
         """The inputs, with only these positions of a named axis."""
-        return {key: Take(x, self.specs[key].axes, axis, indices) for key, x in self.inputs.items()}
+        return {
+            key: _Take(x, self.specs[key].axes, axis, indices) for key, x in self.inputs.items()
+        }
 
     @functools.cached_property
     def output_axes(self) -> dict[str, Axes]:
@@ -191,7 +193,7 @@ class Subject:
         return kept
 
 
-def Take(array: Array, axes: Sequence[Any], name: str, indices: Sequence[int]) -> Array:
+def _Take(array: Array, axes: Sequence[Any], name: str, indices: Sequence[int]) -> Array:
     for position, axis in enumerate(axes):
         if axis == name:
             array = np.take(array, indices, position)
