@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 
 class UserError(ValueError):
@@ -12,9 +13,20 @@ class UserError(ValueError):
     The command line prints the message alone and exits with status 2.
     """
 
+    if not TYPE_CHECKING:
+        __init__ = Exception.__init__  # By which AutoGraph knows that it may raise this type again.
+
 
 class DataError(UserError):
     """A data file is missing, damaged or not what the model reads."""
+
+
+class DatasetError(UserError):
+    """A registered model has no such data set."""
+
+
+class GetAllDatasetParamsNotImplementedError(NotImplementedError):
+    """A registered model has a method for each data set, and no `GetAllDatasetParams`."""
 
 
 class RunError(RuntimeError):

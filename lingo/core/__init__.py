@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import os
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -51,12 +50,83 @@ _HOMES = {
 }
 
 
+if TYPE_CHECKING:  # The same table, for type checkers. A test keeps the two in step.
+    from lingo.core import layers as layers
+    from lingo.core import params as hyperparams
+    from lingo.core import py_utils as py_utils
+    from lingo.core.base import layer as base_layer
+    from lingo.core.base import tshape as tshape
+    from lingo.core.data import generators as base_input_generator
+    from lingo.core.devices import cluster as cluster
+    from lingo.core.devices import cluster_factory as cluster_factory
+    from lingo.core.layers import activations as activations
+    from lingo.core.layers import combinators as builder_layers
+    from lingo.core.layers import conformer as conformer_layer
+    from lingo.core.layers import normalization as bn_layers
+    from lingo.core.layers.attention import batch_major as batch_major_attention
+    from lingo.core.layers.attention import time_major as attention
+    from lingo.core.layers.attention import transformer as layers_with_attention
+    from lingo.core.layers.convolution import time_padded as conv_layers_with_time_padding
+    from lingo.core.layers.recurrent import cells as rnn_cell
+    from lingo.core.layers.recurrent import rnn_layers as rnn_layers
+    from lingo.core.layers.recurrent import scan as recurrent
+    from lingo.core.model import base_model as base_model
+    from lingo.core.model import early_stop as early_stop
+    from lingo.core.model import learner as learner
+    from lingo.core.model import metrics as metrics
+    from lingo.core.model import model_params as base_model_params
+    from lingo.core.model import optimizer as optimizer
+    from lingo.core.model import schedule as schedule
+    from lingo.core.model import task_scheduler as task_scheduler
+    from lingo.core.params import nested_map as nested_map
+    from lingo.core.runtime import checkpointer as checkpointer
+    from lingo.core.runtime import hooks as hooks
+    from lingo.core.testing import contract as layer_contract
+    from lingo.core.testing import test_utils as test_utils
+
+    __all__ = [
+        "activations",
+        "attention",
+        "base_input_generator",
+        "base_layer",
+        "base_model",
+        "base_model_params",
+        "batch_major_attention",
+        "bn_layers",
+        "builder_layers",
+        "checkpointer",
+        "cluster",
+        "cluster_factory",
+        "conformer_layer",
+        "conv_layers_with_time_padding",
+        "early_stop",
+        "hooks",
+        "hyperparams",
+        "layer_contract",
+        "layers",
+        "layers_with_attention",
+        "learner",
+        "metrics",
+        "nested_map",
+        "optimizer",
+        "py_utils",
+        "recurrent",
+        "rnn_cell",
+        "rnn_layers",
+        "schedule",
+        "task_scheduler",
+        "test_utils",
+        "tshape",
+    ]
+
+
 def PublicNamesOf(module: str) -> list[str]:
     """The public modules that may export what `module` defines, the nearest first."""
     parts = module.split(".")
 
     def Shared(home: str) -> int:
-        return len(os.path.commonprefix([parts, f"{__name__}.{home}".split(".")]))
+        other = f"{__name__}.{home}".split(".")
+        return sum(parts[:n] == other[:n] for n in range(1, len(other) + 1))
 
     near = [name for name, home in _HOMES.items() if Shared(home) > len(__name__.split("."))]
     near.sort(key=lambda name: (-Shared(_HOMES[name]), _HOMES[name].count(".")))

@@ -14,10 +14,12 @@ from lingo.core.base.random_streams import (
     GlobalStepContext,
 )
 from lingo.core.base.shapes import GetShape, HasRank, HasShape
-from lingo.core.base.tensors import ApplyPadding, SumSquared
+from lingo.core.base.tensors import ApplyPadding, SumSquared, WeightedMean
 from lingo.core.base.updates import ApplyUpdates, CollectUpdates, UpdateMovingAverage
-from lingo.core.model.optimizer import VarGrad
+from lingo.core.layers.recurrent.cell import RNNCellStateInit
+from lingo.core.model.optimizer.base import VarGrad
 from lingo.core.params.nested_map import Flatten, NestedMap, Pack, Transform
+from lingo.core.runtime.loop import transient_tf_errors
 
 __all__ = [
     "SKIP_LP_REGULARIZATION",
@@ -36,10 +38,13 @@ __all__ = [
     "IsDefaultParamInit",
     "NestedMap",
     "Pack",
+    "RNNCellStateInit",
     "SumSquared",
     "Transform",
     "UpdateMovingAverage",
     "VarGrad",
     "WeightInit",
     "WeightParams",
+    "WeightedMean",
+    "transient_tf_errors",
 ]

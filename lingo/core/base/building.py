@@ -6,12 +6,13 @@ import abc
 import contextvars
 import dataclasses
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from lingo.core.base import calls
-from lingo.core.params import InstantiableParams
+from lingo.core.params import InstantiableParams, ParamsError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Place:
     """That prefix without the layer's own part."""
     stack: tuple[int, ...] = ()
     """Leading axes that enclosing layers add to its variables."""
+    shared: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Layers that are built already, for it to use in place of its own children of those keys."""
     taken: set[str] = dataclasses.field(default_factory=set)
     """The variable names in use in the whole tree."""
 
@@ -55,6 +58,14 @@ def InstantiateAt(place: Place, params: InstantiableParams) -> Any:
         return params.Instantiate()
     finally:
         _next_place.reset(token)
+
+
+def Share(layer: Any, params: InstantiableParams) -> Any:
+    """Returns `layer`, to stand in for one built from `params`, if it was built from the same."""
+    if difference := params.TextDiff(layer._given_params):
+        raise ParamsError(f"it shares {layer.path}, so its params must be the same:\n{difference}")
+    params._UseAll()
+    return layer
 
 
 def _TakesTheta(member: object) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tensorflow as tf
 
@@ -15,8 +15,18 @@ from lingo.core.base import random_streams
 if TYPE_CHECKING:
     from lingo.core.base.layer import BaseLayer
 
-Observer = Callable[["BaseLayer", tuple[Any, ...], Callable[[], Any]], Any]
-"""Called as `observer(layer, inputs, run)` in place of a layer's call. Returns `run()`."""
+
+class Call(NamedTuple):
+    """One call of a layer. The arguments leave out `theta`."""
+
+    layer: BaseLayer
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+Observer = Callable[[Call, Callable[[], Any]], Any]
+"""Called as `observer(call, run)` in place of a layer's call. Returns `run()`."""
 
 _running: contextvars.ContextVar[BaseLayer | None] = contextvars.ContextVar("layer", default=None)
 _observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("watch", default=None)
@@ -26,15 +36,16 @@ def Wrap(method: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps a layer's method that takes `theta`."""
 
     @functools.wraps(method)
-    def Call(layer: BaseLayer, /, *args: Any, **kwargs: Any) -> Any:
+    def Wrapped(layer: BaseLayer, /, *args: Any, **kwargs: Any) -> Any:
         if _running.get() is layer:  # One of its methods calls another, or its superclass's.
             return method(layer, *args, **kwargs)
         run = functools.partial(method, layer, *args, **kwargs)
         token = _running.set(layer)
         try:
             with random_streams.Pass(), tf.name_scope(layer.params.name or type(layer).__name__):
-                observer = _observer.get()
-                return observer(layer, (*args[1:], *kwargs.values()), run) if observer else run()
+                if observer := _observer.get():
+                    return observer(Call(layer, method.__name__, args[1:], kwargs), run)
+                return run()
         except Exception as error:
             Blame(error, layer.path, type(layer))
             raise
@@ -42,7 +53,7 @@ def Wrap(method: Callable[..., Any]) -> Callable[..., Any]:
             _running.reset(token)
 
     # AutoGraph, in a user's tf.function, would rewrite every layer and reword its errors.
-    return tf.autograph.experimental.do_not_convert(Call)  # type: ignore[no-any-return]
+    return tf.autograph.experimental.do_not_convert(Wrapped)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager

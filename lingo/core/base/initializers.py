@@ -40,7 +40,7 @@ class WeightInit(Params):
     | `...SqrtDim`, `...SqrtFanIn`, `...SqrtFanOut` | s over the root of shape[0], fan-in, fan-out |
     | `Xavier` | uniform in ±s·√(6 / (in + out)) |
     | `GeoMeanXavier` | uniform in ±s·√(3 / √(in·out)) |
-    | `UniformUnitScaling` | uniform in ±s·√(3 / in) |
+    | `UniformUnitScaling` | uniform in ±s·√(3 / in), where for a vector in is 1 |
     """
 
     method: Literal[
@@ -174,7 +174,7 @@ def _ShapeFactor(method: str, shape: Sequence[int]) -> float:
         "sqrt_dim": 1 / sizes[0],
         "sqrt_fanin": 1 / fan_in,
         "sqrt_fanout": 1 / fan_out,
-        "unit_scaling": 3 / fan_in,
+        "unit_scaling": 3 / math.prod(sizes[:-1]),
         "geo_mean_xavier": 3 / math.sqrt(fan_in * fan_out),
         "xavier": 6 / (fan_in + fan_out),
     }

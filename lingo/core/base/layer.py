@@ -107,6 +107,7 @@ class BaseLayer(metaclass=building.LayerMeta):
         params.Validate()
         if not _NAME.fullmatch(params.name):
             raise ParamsError(f"name {params.name!r} may hold only letters, digits and _ . / -")
+        self._given_params = params
         self._params = params.Copy()
         self._children = NestedMap()
         self._weights = NestedMap()
@@ -237,7 +238,13 @@ class BaseLayer(metaclass=building.LayerMeta):
         self._weights.Set(key or name, Weight(f"{stem}/var", variable, regularized))
 
     def CreateChild(
-        self, name: str, params: Params, *, scope: str | None = None, stack: int | None = None
+        self,
+        name: str,
+        params: Params,
+        *,
+        scope: str | None = None,
+        stack: int | None = None,
+        shared: Mapping[str, BaseLayer] | None = None,
     ) -> None:
         """Builds a child, as `self.<name>`, whose weights are `theta.<name>`.
 
@@ -246,9 +253,10 @@ class BaseLayer(metaclass=building.LayerMeta):
             params: Its params, which are copied and then inherit from this layer's.
             scope: Replaces its `p.name` in its variables' names. With "" it shares this layer's.
             stack: Gives each variable beneath it a leading axis of this size.
+            shared: Layers for it to use in place of its own children of those keys.
         """
         self._Claim(name)
-        self._children[name] = self._BuildChild(name, params, scope, stack)
+        self._children[name] = self._BuildChild(name, params, scope, stack, shared)
 
     def CreateChildren(self, name: str, params: Sequence[Any] | Mapping[str, Any]) -> None:
         """Builds a list or dict of children. Unnamed ones are `<name>_0`, `<name>_1` and so on."""
@@ -276,19 +284,27 @@ class BaseLayer(metaclass=building.LayerMeta):
         return to_params
 
     def _BuildChild(
-        self, key: str, params: Params, scope: str | None = None, stack: int | None = None
+        self,
+        key: str,
+        params: Params,
+        scope: str | None = None,
+        stack: int | None = None,
+        shared: Mapping[str, BaseLayer] | None = None,
     ) -> Any:
         if not isinstance(params, BaseLayer.Params):
             raise ParamsError(f"the child {key} needs a layer's Params(), but has {params!r}.")
         params = self.CopyBaseParams(self._params, params.Copy())
         params.name = params.name or key.lstrip("_")
         here = self._place
+        if key in here.shared:
+            return building.Share(here.shared[key], params)
         outer_scope = here.scope if self._SCOPES_CHILDREN else here.outer_scope
         place = Place(
             path=JoinNames(here.path, params.name),
             scope=JoinNames(outer_scope, params.name if scope is None else scope),
             outer_scope=outer_scope,
             stack=here.stack if stack is None else (*here.stack, stack),
+            shared=shared or {},
             taken=here.taken,
         )
         return building.InstantiateAt(place, params)

@@ -12,6 +12,7 @@ import contextlib
 import contextvars
 import dataclasses
 import hashlib
+import secrets
 import struct
 from collections.abc import Iterator
 
@@ -72,7 +73,15 @@ def Pass() -> contextlib.AbstractContextManager[None]:
 def GraphSeed() -> int | None:
     """What `tf.random.set_seed` last set for the default graph, or for eager execution."""
     seed: int = tf.compat.v1.get_seed(1)[0]
-    return None if seed == _UNSEEDED else seed
+    if tf.executing_eagerly():
+        return None if seed == _UNSEEDED else seed
+    return None if tf.compat.v1.get_default_graph().seed is None else seed
+
+
+def HostSeed(layer_seed: int | None) -> int:
+    """A seed for what is drawn outside the step, such as the order of the data."""
+    seed = GraphSeed() if layer_seed is None else layer_seed
+    return secrets.randbits(31) if seed is None else seed % 2**63
 
 
 def NextSeed(path: str, layer_seed: int | None = None) -> tf.Tensor:

@@ -25,10 +25,20 @@ def Widen(x: tf.Tensor) -> tf.Tensor:
     return x if x.dtype in (tf.float32, tf.float64) else tf.cast(x, tf.float32)
 
 
+def WeightedMean(values: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """A task's metric, `(mean, total weight)`. What has weight 0 does not count, even NaN."""
+    values = Widen(values)
+    weights = tf.cast(weights, values.dtype)
+    total = tf.reduce_sum(weights)
+    weighted = tf.math.multiply_no_nan(values, weights)
+    return tf.math.divide_no_nan(tf.reduce_sum(weighted), total), total
+
+
 def SumSquared(tensors: Iterable[tf.Tensor | tf.IndexedSlices | None]) -> tf.Tensor:
     """The sum of the squares of all entries. None counts as zero."""
     sums = [2 * tf.nn.l2_loss(Widen(tensor)) for tensor in tensors if tensor is not None]
     if not sums:
         return tf.constant(0.0)
     widest = max((total.dtype for total in sums), key=lambda dtype: dtype.size)
-    return tf.add_n([tf.cast(total, widest) for total in sums])
+    # Not add_n, which adds in whatever order lets it reuse a buffer.
+    return tf.reduce_sum([tf.cast(total, widest) for total in sums])

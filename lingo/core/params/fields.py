@@ -13,7 +13,7 @@ import types
 import typing
 from typing import Any, TypeVar, dataclass_transform
 
-from lingo.core.params import symbols
+from lingo.core.params import hints, symbols
 
 _T = TypeVar("_T")
 
@@ -28,16 +28,28 @@ class Field:
     declared_in: type | None = None
     description: str = ""
 
-    @functools.cached_property
+    @property
     def hint(self) -> Any:
+        try:
+            return self._resolved_hint
+        except NameError:  # The type is local to a function, or its module is still being run.
+            return Any
+
+    @functools.cached_property
+    def _resolved_hint(self) -> Any:
         if self.declared_in is None:
             return self.annotation
         holder = types.SimpleNamespace(__annotations__={self.name: self.annotation})
         names = vars(sys.modules.get(self.declared_in.__module__, typing))
+        return typing.get_type_hints(holder, names, include_extras=True)[self.name]
+
+    @functools.cached_property
+    def initial(self) -> Any:
+        """The default as assigning it would leave it, so that 1 and 1.0 never show as a change."""
         try:
-            return typing.get_type_hints(holder, names, include_extras=True)[self.name]
-        except NameError:  # The type is local to a function, or imported for type checkers only.
-            return Any
+            return hints.Check(self.default, self.hint)
+        except hints.Misfit:
+            return self.default
 
     @property
     def doc(self) -> str:
@@ -87,8 +99,11 @@ class ParamsMeta(type):
                 raise TypeError(f"{cls.__qualname__}.{key} needs a type: `{key}: int = ...`.")
         unsupported |= namespace.get("_UNSUPPORTED", {})
         cls._class_fields = fields
+        groups = {key.partition(".")[0] for key in unsupported if "." in key}
         cls._class_unsupported = {
-            k: v for k, v in unsupported.items() if k.split(".")[0] not in fields
+            key: default
+            for key, default in unsupported.items()
+            if key.partition(".")[0] not in fields and key not in groups
         }
         cls._owner = None
         cls._bound = {}

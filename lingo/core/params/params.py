@@ -45,7 +45,7 @@ class Params(metaclass=ParamsMeta):
     def __init__(self, /, **settings: Any) -> None:
         fields = type(self)._class_fields
         self._fields = fields
-        self._values = {name: _Copy(field.default) for name, field in fields.items()}
+        self._values = {name: _Copy(field.initial) for name, field in fields.items()}
         self._unsupported = type(self)._class_unsupported
         self._label = type(self).__qualname__.removesuffix(".Params")
         self._receipts: dict[str, Receipt] = {}
@@ -230,6 +230,12 @@ class Params(metaclass=ParamsMeta):
         if name in self._receipts:
             self._receipts[name].used = True
 
+    def _UseAll(self) -> None:
+        for name, value in self.IterParams():
+            self._Use(name)
+            for params in _ParamsIn(value):
+                params._UseAll()
+
     def _Unsupported(self, name: str) -> Any:
         """The default of a Lingvo option that these params lack, or a group of such options."""
         if name in self._unsupported:
@@ -301,9 +307,15 @@ def CopyFieldsTo(from_p: Params, to_p: _P, skip: Iterable[str] = ()) -> _P:
 
 def HoldsParams(value: Any) -> bool:
     """Whether `value` is a Params, or a container with one somewhere inside."""
-    if isinstance(value, (list, tuple, Mapping)):
-        return any(HoldsParams(item) for _, item in keys.Items(value))
-    return isinstance(value, Params)
+    return any(_ParamsIn(value))
+
+
+def _ParamsIn(value: Any) -> Iterator[Params]:
+    if isinstance(value, Params):
+        yield value
+    elif isinstance(value, (list, tuple, Mapping)):
+        for _, item in keys.Items(value):
+            yield from _ParamsIn(item)
 
 
 def _Lines(value: Any, key: str) -> Iterator[tuple[str, str]]:

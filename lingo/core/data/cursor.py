@@ -1,0 +1,63 @@
+"""An iterator that can be pointed at another dataset after functions that read it are traced."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+
+class Cursor:
+    """Reads `(position, batch)` elements, and keeps the latest position.
+
+    A `tf.function` captures an iterator's resource. Opening the same resource again rewinds or
+    moves it, so evaluating again or replaying a step needs no new trace.
+    """
+
+    def __init__(self) -> None:
+        self._iterator: Any = None
+        self._position: tf.Variable | None = None
+        self._dataset: tf.data.Dataset | None = None
+        self.is_endless = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._iterator is not None
+
+    @property
+    def position(self) -> int:
+        return 0 if self._position is None else int(self._position.numpy())
+
+    def Open(self, dataset: tf.data.Dataset, position: int) -> None:
+        """Reads `dataset` from now on, which starts at `position`."""
+        with tf.init_scope():
+            if not tf.executing_eagerly():
+                # A session's user runs no initialiser for the input, and has no checkpoint of it.
+                self._iterator = tf.compat.v1.data.make_one_shot_iterator(dataset)
+                return
+            if self._position is None:
+                self._position = tf.Variable(0, dtype=tf.int64, trainable=False)
+            self._position.assign(position)
+            self.is_endless = bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
+            self._Attach(dataset)
+
+    def Next(self) -> Any:
+        assert self._iterator is not None, "Open comes first."
+        position, batch = self._iterator.get_next()
+        if self._position is not None:
+            self._position.assign(position, read_value=False)
+        return batch
+
+    def Close(self) -> None:
+        """Drops the pipeline, and with it its threads."""
+        if self._dataset is not None:
+            self._Attach(self._dataset.take(0))
+
+    def _Attach(self, dataset: tf.data.Dataset) -> None:
+        if self._iterator is None:
+            self._iterator = iter(dataset)
+        else:
+            # TensorFlow has a public op for this, but no public way to an iterator's resource.
+            variant = tf.data.experimental.to_variant(dataset)
+            tf.raw_ops.MakeIterator(dataset=variant, iterator=self._iterator._iterator_resource)
+        self._dataset = dataset

@@ -1,0 +1,137 @@
+"""BaseInputGenerator: a source of batches that knows where in its data it stands."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import tensorflow as tf
+
+from lingo.core.base.layer import BaseLayer
+from lingo.core.data.cursor import Cursor
+from lingo.core.params import Count
+from lingo.core.params.nested_map import NestedMap
+
+
+class BaseInputGenerator(BaseLayer):
+    """Makes batches, as NestedMaps of tensors. Its constructor reads no data.
+
+    A subclass implements one of three methods:
+
+    - `Dataset()`, a `tf.data.Dataset` of batches. Resuming skips the batches already used.
+    - `Stream(position, once)`, for data that can be entered anywhere, so that resuming is instant.
+    - `_InputBatch()`, ops that give a batch each time they run. It has no position to resume from.
+    """
+
+    class Params(BaseLayer.Params):
+        name: str = "input"
+        batch_size: Count = 0
+        """The number of examples in a batch."""
+        num_samples: Count = 0
+        """The most examples that a pass over the data has. 0 is all of them."""
+
+        _UNSUPPORTED = {
+            **dict.fromkeys(["decoder_samples_per_summary", "eval_samples_per_summary"]),
+            **dict.fromkeys(["file_datasource", "num_partitions"]),
+            **dict.fromkeys(["filter_sparse_tensors", "outfeed_in_logical_order"], False),
+            **dict.fromkeys(["use_partitioned_infeed_queue", "use_per_core_infeed"], False),
+            **dict.fromkeys(["resettable", "use_per_host_infeed", "use_tpu_embedding_v2"], False),
+            "cpu_passthrough_keys": [],
+            "input_stats_summary_interval_steps": 10,
+            "tpu_embedding_mode": "train",
+            "tpu_infeed_parallelism": 1,
+            "remote.max_inflights_per_target": 32,
+        }
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        self._cursor = Cursor()
+
+    # What a subclass implements.
+
+    def Dataset(self) -> tf.data.Dataset:
+        """The batches, in an order that is the same in every process."""
+        raise NotImplementedError("it implements none of Dataset, Stream and _InputBatch.")
+
+    def Stream(self, position: int, once: bool) -> tf.data.Dataset:
+        """`(position after it, batch)` for each batch from `position` on.
+
+        Args:
+            position: A value that an earlier stream gave, or 0.
+            once: Asks for one pass over the data, as evaluation makes.
+        """
+        return self.Dataset().enumerate(start=1).skip(position)
+
+    def _InputBatch(self) -> NestedMap:
+        if not self._cursor.is_open:
+            self._cursor.Open(self._BuildStream(0, once=False), 0)
+        batch: NestedMap = NestedMap.FromNestedDict(self._cursor.Next())
+        return batch
+
+    def _PreprocessInputBatch(self, batch: NestedMap) -> NestedMap:
+        """Changes a batch within the step: augmentation by `NextSeed()` belongs here."""
+        return batch
+
+    def Fingerprint(self) -> str:
+        """Identifies the data, wherever it lies, so that a run is not resumed on other data."""
+        return ""
+
+    def Summary(self) -> str:
+        """What the data is, in a line for the user."""
+        return ""
+
+    DOWNLOAD_FOLDER: ClassVar[str | None] = None
+    """The data's folder in the user's cache, for a subclass that implements `Download`."""
+
+    def Download(self) -> None:
+        """Fetches the data into the folder that the subclass's param `data_dir` names."""
+        raise NotImplementedError(f"{type(self).__name__} does not implement Download.")
+
+    # Reading.
+
+    def GetPreprocessedInputBatch(self) -> NestedMap:
+        """The next batch. At the end of the data, running it raises `tf.errors.OutOfRangeError`."""
+        return self._PreprocessInputBatch(self._InputBatch())
+
+    @property
+    def is_seekable(self) -> bool:
+        """Whether it has a position, which one that only implements `_InputBatch` has not."""
+        cls = type(self)
+        return (cls.Dataset, cls.Stream) != (BaseInputGenerator.Dataset, BaseInputGenerator.Stream)
+
+    @property
+    def position(self) -> int:
+        """Where the next batch starts, as `Seek` takes it."""
+        return self._cursor.position
+
+    @property
+    def may_be_endless(self) -> bool:
+        """Whether reading on from the latest `Seek` cannot be counted on to end."""
+        return not self.is_seekable or self._cursor.is_endless
+
+    def Seek(self, position: int, once: bool = False) -> None:
+        """Goes to `position`. Functions that are traced already read from there too."""
+        if self.is_seekable:
+            self._cursor.Open(self._BuildStream(position, once), position)
+
+    def Close(self) -> None:
+        """Stops the threads that read ahead. `Seek` starts them again."""
+        self._cursor.Close()
+
+    def InfeedBatchSize(self) -> int:
+        return self.params.batch_size
+
+    def GlobalBatchSize(self) -> int:
+        return self.params.batch_size
+
+    @staticmethod
+    def CountExamples(batch: Any) -> tf.Tensor:
+        """A batch's first axis, less the rows that a `[batch]` field `weight` marks as filler."""
+        weight = batch.get("weight") if isinstance(batch, dict) else None
+        if weight is not None and tf.convert_to_tensor(weight).shape.rank == 1:
+            return tf.math.count_nonzero(weight, dtype=tf.int32)
+        rows = [x for x in tf.nest.flatten(batch) if len(getattr(x, "shape", None) or ())]
+        return tf.shape(rows[0])[0] if rows else tf.constant(1)
+
+    def _BuildStream(self, position: int, once: bool) -> tf.data.Dataset:
+        with tf.init_scope():  # The first batch may be asked for inside a tf.function.
+            return self.Stream(position, once)

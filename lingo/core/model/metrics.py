@@ -1,0 +1,50 @@
+"""Metrics that add up over the batches of a data set."""
+
+from __future__ import annotations
+
+import abc
+
+import tensorflow as tf
+
+__all__ = ["AverageMetric", "BaseMetric", "Metrics"]
+
+Metrics = dict[str, tuple[tf.Tensor, tf.Tensor]]
+"""What a task reports for a batch: for each name, a scalar mean and its weight."""
+
+NUM_SAMPLES = "num_samples_in_batch"
+"""The one metric that is summed and not averaged."""
+
+
+class BaseMetric(abc.ABC):
+    """A figure that `PostProcessDecodeOut` updates with each batch."""
+
+    @property
+    @abc.abstractmethod
+    def value(self) -> float:
+        """The figure so far."""
+
+
+class AverageMetric(BaseMetric):
+    """A weighted mean.
+
+    >>> mean = AverageMetric()
+    >>> mean.Update(1.0, weight=3), mean.Update(5.0)
+    (None, None)
+    >>> mean.value
+    2.0
+    """
+
+    def __init__(self) -> None:
+        self.total_value = 0.0
+        self.total_weight = 0.0
+
+    def Update(self, value: float, weight: float = 1.0) -> None:
+        if weight < 0:
+            raise ValueError(f"A metric's weight must not be negative, but is {weight}.")
+        if weight:  # The mean of nothing may well be NaN.
+            self.total_value += float(value) * float(weight)
+            self.total_weight += float(weight)
+
+    @property
+    def value(self) -> float:
+        return self.total_value / self.total_weight if self.total_weight else 0.0

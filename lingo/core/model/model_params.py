@@ -1,0 +1,62 @@
+"""The classes that describe an experiment: a model's params, and those of its data sets."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lingo.core.model.models import MultiTaskModel, SingleTaskModel
+from lingo.errors import DatasetError, GetAllDatasetParamsNotImplementedError
+
+__all__ = [
+    "DatasetError",
+    "GetAllDatasetParamsNotImplementedError",
+    "MultiTaskModelParams",
+    "SingleTaskModelParams",
+]
+
+
+class BaseModelParams:
+    """Each public method without arguments, other than `Model` and `Task`, is a data set.
+
+    `Train` is trained on. The others, such as `Dev` and `Test`, are evaluated and decoded.
+    """
+
+    def Model(self) -> Any:
+        """The model's params, without its input."""
+        raise NotImplementedError(f"{type(self).__name__} does not implement Model().")
+
+    def GetAllDatasetParams(self) -> dict[str, Any]:
+        """Every data set's params by name, for a class that does not have a method for each."""
+        raise GetAllDatasetParamsNotImplementedError(type(self).__name__)
+
+    def GetDatasetParams(self, dataset: str) -> Any:
+        """The input params of one data set. Raises DatasetError if there is no such set."""
+        try:
+            found = self.GetAllDatasetParams().get(dataset)
+        except GetAllDatasetParamsNotImplementedError:
+            method = getattr(self, dataset, None) if dataset not in ("Model", "Task") else None
+            try:
+                found = method() if callable(method) else None
+            except NotImplementedError:
+                found = None
+        if found is None:
+            raise DatasetError(f"{type(self).__name__} has no data set {dataset}.")
+        return found
+
+
+class SingleTaskModelParams(BaseModelParams):
+    """An experiment with one task. Implement `Task`, `Train` and any held-out sets."""
+
+    def Task(self) -> Any:
+        """The task's params."""
+        raise NotImplementedError(f"{type(self).__name__} does not implement Task().")
+
+    def Model(self) -> SingleTaskModel.Params:
+        return SingleTaskModel.Params(self.Task())
+
+
+class MultiTaskModelParams(BaseModelParams):
+    """An experiment with several tasks. A data set is a Params with a field for each task."""
+
+    def Model(self) -> MultiTaskModel.Params:
+        raise NotImplementedError(f"{type(self).__name__} does not implement Model().")

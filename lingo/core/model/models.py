@@ -1,0 +1,240 @@
+"""Models: the root of an experiment's tree, which holds its tasks, cluster and input."""
+
+from __future__ import annotations
+
+import abc
+from typing import Any
+
+import tensorflow as tf
+
+from lingo.core import params as hyperparams
+from lingo.core.base.building import JoinNames
+from lingo.core.base.layer import BaseLayer
+from lingo.core.data.generators import BaseInputGenerator
+from lingo.core.devices.cluster import Cluster
+from lingo.core.model import train_params
+from lingo.core.model.averages import WeightAverages
+from lingo.core.model.task import BaseTask
+from lingo.core.model.task_scheduler import ConstantScheduler, TaskScheduler
+from lingo.core.model.train_params import RunParams
+from lingo.core.params import REQUIRED, ParamsError
+
+
+class BaseModel(BaseLayer):
+    """What the trainer runs: tasks that share a step, and perhaps some layers."""
+
+    class Params(BaseLayer.Params):
+        cluster: Cluster.Params = Cluster.Params()
+        """Where the model runs."""
+
+        _UNSUPPORTED = {"model": None}
+
+        @property
+        def model(self) -> str:
+            """The registered name that these params came from, or "" if none."""
+            return str(vars(self).get("_registered_as", ""))
+
+    _SCOPES_CHILDREN = False
+
+    @property
+    @abc.abstractmethod
+    def task_names(self) -> list[str]:
+        """The keys of the tasks. A model of one task calls it ""."""
+
+    @property
+    @abc.abstractmethod
+    def run_params(self) -> RunParams:
+        """The settings of the run as a whole."""
+
+    @abc.abstractmethod
+    def GetTask(self, task_name: str | None = None) -> BaseTask:
+        """The task with this key."""
+
+    @abc.abstractmethod
+    def SampleTaskName(self, step: int) -> str:
+        """The key of the task that takes this step."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def InputsOf(input_params: Any) -> dict[str, BaseInputGenerator.Params]:
+        """What a data set's params hold for each task."""
+
+    def SampleTask(self, global_step: int) -> BaseTask:
+        return self.GetTask(self.SampleTaskName(global_step))
+
+    @property
+    def tasks(self) -> list[BaseTask]:
+        return [self.GetTask(name) for name in self.task_names]
+
+    @property
+    def global_step(self) -> tf.Variable:
+        return self.tasks[0].global_step
+
+    @property
+    def ema(self) -> WeightAverages | None:
+        """The moving averages of the weights, if `train.ema_decay` is set."""
+        return self.tasks[0].ema
+
+    def NetworkVariables(self) -> dict[str, tf.Variable]:
+        """The weights and their moving averages, under their checkpoint names."""
+        weights = {weight.name: weight.variable for weight in self.Weights()}
+        return weights | (self.ema.state if self.ema else {})
+
+    def PrepareTraining(self) -> None:
+        """Makes the optimisers' state."""
+        for task in self.tasks:
+            task.PrepareTraining()
+
+    def TrainerVariables(self) -> dict[str, tf.Variable]:
+        """The step and the optimisers' state, under their checkpoint names."""
+        state = {"global_step": self.global_step}
+        for key in self.task_names:
+            variables = self.GetTask(key).TrainerVariables()
+            state |= {JoinNames(key, name): variable for name, variable in variables.items()}
+        return state
+
+    def ConstructFPropBPropGraph(self) -> None:
+        """Builds each task's `loss`, `eval_metrics` and `train_op`. Eagerly, it takes the steps."""
+        for task in self.tasks:
+            task.TrainStep()
+
+    def ConstructFPropGraph(self) -> None:
+        """Builds each task's `loss` and `eval_metrics`."""
+        for task in self.tasks:
+            task.FPropDefaultTheta()
+
+
+class SingleTaskModel(BaseModel):
+    """A model of one task. `p.train` is another spelling of `p.task.train`."""
+
+    class Params(BaseModel.Params):
+        task: BaseTask.Params = REQUIRED
+        """The task."""
+        input: BaseInputGenerator.Params | None = None
+        """Its input. In text, `task.input.*` is another spelling of `input.*`."""
+
+        _ALIASES = {"train": "task.train", "task.input": "input"}
+
+        def __init__(self, task_params: BaseTask.Params | None = None, /, **settings: Any) -> None:
+            super().__init__()
+            self.Set(**{"task": task_params, **settings})
+
+        @property
+        def train(self) -> train_params.TrainParams:
+            return self.task.train
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        p = self.params
+        if p.input is not None and p.task.input is not None and p.input != p.task.input:
+            raise ParamsError("input and task.input are both set, and differ. Set only input.")
+        self.CreateChild("_task", p.task.Copy().Set(input=p.input or p.task.input))
+
+    @property
+    def task_names(self) -> list[str]:
+        return [""]
+
+    @property
+    def run_params(self) -> RunParams:
+        return self.GetTask().params.train
+
+    def GetTask(self, task_name: str | None = None) -> BaseTask:
+        if task_name:
+            raise ParamsError(f"A SingleTaskModel has no task {task_name!r}. Call GetTask().")
+        task: BaseTask = self._task
+        return task
+
+    def SampleTaskName(self, step: int) -> str:
+        return ""
+
+    @staticmethod
+    def InputsOf(input_params: Any) -> dict[str, BaseInputGenerator.Params]:
+        return {"": input_params}
+
+
+class MultiTaskModel(BaseModel):
+    """Several tasks, of which one takes each step.
+
+    The groups `task_params`, `task_probs` and `input` have a field for each task, which
+    `Define` adds.
+    """
+
+    class Params(BaseModel.Params):
+        task_params: hyperparams.Params = hyperparams.Params()
+        """Each task."""
+        task_probs: hyperparams.Params = hyperparams.Params()
+        """How often each task is drawn, in proportion to the others."""
+        task_schedule: TaskScheduler.Params | None = None
+        """Picks the tasks, in place of `task_probs`."""
+        input: hyperparams.Params | None = None
+        """Each task's input. A held-out set may leave tasks out."""
+        shared_layers: list[str] = []
+        """Children, such as `encoder`, that the first task by name builds and all tasks use."""
+        train: RunParams = RunParams()
+        """The run's settings. Each task's `train` holds only how that task learns."""
+
+        _UNSUPPORTED = {
+            "share_model_object": False,
+            "task_global_step": False,
+            "task_name_var_scope": True,
+        }
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        p = self.params
+        self.CreateChild("task_schedule", self._SchedulerParams())
+        inputs = self.InputsOf(p.input)
+        if not self.task_names or set(self.task_names) != set(self.task_schedule.tasks):
+            raise ParamsError(
+                f"task_params has the tasks {self.task_names}, but task_probs or task_schedule has "
+                f"{self.task_schedule.tasks}."
+            )
+        if strangers := inputs.keys() - self.task_names:
+            raise ParamsError(f"input has {sorted(strangers)}, which are not in task_params.")
+        shared: dict[str, BaseLayer] = {}
+        for key in self.task_names:
+            task = p.task_params.Get(key).Copy()
+            if changed := train_params.Changed(task.train, RunParams):
+                raise ParamsError(
+                    f"task_params.{key}.train.{changed[0]} has no effect on a model of several "
+                    f"tasks. Set train.{changed[0]}."
+                )
+            task.Set(name=task.name or key, input=inputs.get(key, task.input))
+            self.CreateChild(key, task, scope=f"{key}/{task.name}", shared=shared)
+            children = self.GetTask(key).children
+            if lacking := set(p.shared_layers) - children.keys():
+                raise ParamsError(
+                    f"shared_layers has {sorted(lacking)}, but the task {key} has not."
+                )
+            shared = {name: children[name] for name in p.shared_layers}
+        ema = WeightAverages(self.Weights(), p.train) if p.train.ema_decay else None
+        for built in self.tasks:
+            built.global_step, built.ema = self.global_step, ema
+
+    def _SchedulerParams(self) -> TaskScheduler.Params:
+        p = self.params
+        if p.task_schedule and len(p.task_probs):
+            raise ParamsError("set task_probs or task_schedule, not both.")
+        probs = [(name, p.task_probs.Get(name)) for name in p.task_probs.GetKeys()]
+        return p.task_schedule or ConstantScheduler.Params(task_probs=probs)
+
+    @property
+    def task_names(self) -> list[str]:
+        return self.params.task_params.GetKeys()
+
+    @property
+    def run_params(self) -> RunParams:
+        return self.params.train
+
+    def GetTask(self, task_name: str | None = None) -> BaseTask:
+        if task_name not in self.task_names:
+            raise ParamsError(f"There is no task {task_name!r}, only {', '.join(self.task_names)}.")
+        task: BaseTask = self._children[task_name]
+        return task
+
+    def SampleTaskName(self, step: int) -> str:
+        return str(self.task_schedule.Sample(step))
+
+    @staticmethod
+    def InputsOf(input_params: Any) -> dict[str, BaseInputGenerator.Params]:
+        return dict(input_params.IterParams()) if input_params else {}

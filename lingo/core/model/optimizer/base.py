@@ -1,0 +1,97 @@
+"""What all optimisers share: their state, and the step over every variable."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, NamedTuple
+
+import tensorflow as tf
+
+from lingo.core.base.layer import BaseLayer, Weight
+from lingo.core.params import Range, nested_map
+
+Decay = Annotated[float, Range(at_least=0, below=1)]
+
+
+class VarGrad(NamedTuple):
+    """A variable and its gradient."""
+
+    var: tf.Variable
+    grad: tf.Tensor | tf.IndexedSlices
+
+
+class Base(BaseLayer):
+    """Turns gradients into changes of the weights.
+
+    A subclass names the state that it keeps for each variable in `_SlotSpecs`, and changes one
+    variable in `_Update`.
+    """
+
+    class Params(BaseLayer.Params):
+        name: str = "Base"
+
+        _UNSUPPORTED = {
+            "add_summary_in_apply": True,
+            "clear_variable_scope": None,
+            "use_bf16_gradients_ar": False,
+        }
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        self._known: dict[Any, Weight] = {}
+        self._state: dict[str, tf.Variable] = {}
+
+    @property
+    def state(self) -> dict[str, tf.Variable]:
+        """The optimiser's own variables, under their checkpoint names."""
+        return dict(self._state)
+
+    def Prepare(self, weights: Iterable[Weight]) -> None:
+        """Makes the state for these weights now, so that a checkpoint can be restored into it."""
+        for weight in weights:
+            if weight.variable.ref() not in self._known:
+                self._known[weight.variable.ref()] = weight
+                for slot, (shape, value) in self._SlotSpecs(weight.variable.shape).items():
+                    self._MakeState(f"{weight.name}/{slot}", shape, value, weight.variable.dtype)
+
+    def Apply(self, lr: tf.Tensor | float, var_grad: Any) -> tf.Operation:
+        """Takes one step at the rate `lr`, for a NestedMap or list of `VarGrad`."""
+        pairs = [VarGrad(*pair) for pair in nested_map.Flatten(var_grad)]
+        self.Prepare(Weight(_UniqueName(var, self._known), var, True) for var, _ in pairs)
+        updates = []
+        for var, grad in pairs:
+            weight = self._known[var.ref()]
+            slots = [self._state[f"{weight.name}/{slot}"] for slot in self._SlotSpecs(var.shape)]
+            rate = tf.cast(tf.convert_to_tensor(lr, dtype_hint=var.dtype), var.dtype)
+            updates.append(self._Update(weight, grad, rate, slots))
+        with tf.control_dependencies([update for update in updates if update is not None]):
+            return self._Finish()
+
+    def _SlotSpecs(self, shape: tf.TensorShape) -> dict[str, tuple[Sequence[int], float]]:
+        """The name, shape and first value of each slot of a variable of this shape."""
+        return {}
+
+    @abc.abstractmethod
+    def _Update(
+        self, weight: Weight, grad: tf.Tensor, lr: tf.Tensor, slots: list[tf.Variable]
+    ) -> tf.Operation:
+        """Changes one variable and its slots. `grad` may be a `tf.IndexedSlices`."""
+
+    def _Finish(self) -> tf.Operation:
+        """Runs after every variable's update."""
+        return tf.no_op()
+
+    def _MakeState(self, name: str, shape: Sequence[int], value: float, dtype: tf.DType) -> None:
+        with tf.init_scope(), tf.name_scope(""):
+            self._state[name] = tf.Variable(
+                lambda: tf.fill(list(shape), tf.constant(value, dtype)), name=name, trainable=False
+            )
+
+
+def _UniqueName(var: tf.Variable, known: dict[Any, Weight]) -> str:
+    """A name for a variable that no layer made. Eager ones may all be called `Variable`."""
+    if var.ref() in known:
+        return known[var.ref()].name
+    name: str = var.name.removesuffix(":0")
+    return f"{name}_{len(known)}" if any(w.name == name for w in known.values()) else name

@@ -1,0 +1,320 @@
+"""BaseTask: a network with its input, loss and metrics, and the step that trains it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from lingo.core.base import random_streams, tensors, updates
+from lingo.core.base.layer import BaseLayer, Weight
+from lingo.core.data.generators import BaseInputGenerator
+from lingo.core.model import gradients, train_params
+from lingo.core.model.averages import WeightAverages
+from lingo.core.model.learner import Learner, LearningParams
+from lingo.core.model.metrics import NUM_SAMPLES, BaseMetric, Metrics
+from lingo.core.model.train_params import EvalParams, TrainParams
+from lingo.core.params import CopyFieldsTo, ParamsError
+from lingo.core.params.nested_map import NestedMap
+
+DIVERGED = "has_nan_or_inf"
+"""A training step's metric: 1 if the step was not taken because something was not finite."""
+
+
+class BaseTask(BaseLayer):
+    """One thing to learn.
+
+    A subclass builds its layers, and implements `ComputePredictions` and `ComputeLoss`. One that
+    also implements `Decode`, `CreateDecoderMetrics` and `PostProcessDecodeOut` can be decoded.
+    """
+
+    class Params(BaseLayer.Params):
+        input: BaseInputGenerator.Params | None = None
+        """The training input. A model's `input` takes its place."""
+        train: TrainParams = TrainParams()
+        """How to train."""
+        eval: EvalParams = EvalParams()
+        """How to evaluate."""
+        encoder: BaseLayer.Params | None = None
+        """For a subclass that has an encoder."""
+        decoder: BaseLayer.Params | None = None
+        """For a subclass that has a decoder."""
+
+        _UNSUPPORTED = {
+            "defer_global_step_update": False,
+            "online_encoder": None,
+            "task_global_step": False,
+        }
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        train = self.params.train
+        if train.vn_std and train.vn_start_step >= train.max_steps:
+            raise ParamsError(
+                f"train.vn_std is set, but the noise would start at step {train.vn_start_step:,}, "
+                "after the run has ended. Set train.vn_start_step."
+            )
+        if self.params.input is not None:
+            self.CreateChild("input", self.params.input)
+        self.CreateChildren("learners", _LearnerParams(train))
+        self.global_step = _MakeGlobalStep()
+        self.ema: WeightAverages | None = None
+        self._latest: dict[str, Any] = {}
+
+    def _FinishBuilding(self) -> None:
+        super()._FinishBuilding()
+        self._trained: list[list[Weight]] = [one.Select(self.Weights()) for one in self.learners]
+        if self.params.train.ema_decay:
+            self.ema = WeightAverages(self.Weights(), self.params.train)
+
+    # What a subclass implements.
+
+    def ComputePredictions(self, theta: NestedMap, input_batch: NestedMap) -> Any:
+        """The network's outputs for a batch."""
+        raise NotImplementedError("it implements neither ComputePredictions nor FPropTower.")
+
+    def ComputeLoss(
+        self, theta: NestedMap, predictions: Any, input_batch: NestedMap
+    ) -> tuple[Metrics, Mapping[str, tf.Tensor]]:
+        """`{name: (mean, weight)}`, with a `loss` among them, and tensors for each example."""
+        raise NotImplementedError("it implements neither ComputeLoss nor FPropTower.")
+
+    def FPropTower(
+        self, theta: NestedMap, input_batch: NestedMap
+    ) -> tuple[Metrics, Mapping[str, tf.Tensor]]:
+        """Both of the above."""
+        return self.ComputeLoss(theta, self.ComputePredictions(theta, input_batch), input_batch)
+
+    def Decode(self, input_batch: NestedMap) -> Any:
+        """The tensors that `PostProcessDecodeOut` needs. By default, `DecodeWithTheta`."""
+        return self.DecodeWithTheta(self.theta, input_batch)
+
+    def DecodeWithTheta(self, theta: NestedMap, input_batch: NestedMap) -> Any:
+        raise NotImplementedError("it implements neither Decode nor DecodeWithTheta.")
+
+    def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
+        """Fresh metrics for one pass of decoding."""
+        return {}
+
+    def PostProcessDecodeOut(
+        self, decode_out: Any, metrics: Mapping[str, Any]
+    ) -> Iterable[tuple[Any, Any]] | None:
+        """Updates `metrics` from what `Decode` gave, as arrays. Returns `(key, prediction)`s."""
+        return None
+
+    def CheckData(self, generator: BaseInputGenerator) -> None:
+        """Raises DataError, before training starts, if a set does not suit this task."""
+
+    @property
+    def can_decode(self) -> bool:
+        cls = type(self)
+        return (cls.Decode, cls.DecodeWithTheta) != (BaseTask.Decode, BaseTask.DecodeWithTheta)
+
+    # The forward pass.
+
+    @property
+    def input_generator(self) -> BaseInputGenerator:
+        if self.params.input is None:
+            raise ParamsError(f"The task {self.path} has no input. Set p.input, or pass a batch.")
+        generator: BaseInputGenerator = self.input
+        return generator
+
+    @property
+    def theta(self) -> NestedMap:
+        """The weights, or in evaluation their moving averages if the task keeps any."""
+        return self.MakeTheta(self.ema.Read) if self.ema and self.do_eval else super().theta
+
+    def FProp(self, theta: NestedMap, input_batch: NestedMap) -> tuple[Metrics, Any]:
+        """`FPropTower`, with the metrics as float scalars and the batch's size among them."""
+        for accumulator in self.accumulators.Flatten():
+            accumulator.Reset()
+        match self.FPropTower(theta, input_batch):
+            case Mapping() as reported, per_example:
+                metrics = {name: _Metric(name, pair) for name, pair in reported.items()}
+            case _:
+                raise ParamsError("ComputeLoss must return two dicts: (metrics, per_example).")
+        if NUM_SAMPLES not in metrics:
+            count = BaseInputGenerator.CountExamples(input_batch)
+            metrics[NUM_SAMPLES] = _Metric(NUM_SAMPLES, (count, 1))
+        if "loss" not in metrics:
+            losses = [learner.Loss(metrics) for learner in self.learners]
+            metrics["loss"] = (sum(value for value, _ in losses), losses[0][1])
+        return metrics, per_example
+
+    def FPropDefaultTheta(self, input_batch: NestedMap | None = None) -> tuple[Metrics, Any]:
+        """`FProp` on this batch or the input's next. It sets `loss` and `eval_metrics`."""
+        with random_streams.GlobalStepContext(self.global_step):
+            metrics, per_example, moves = self.Forward(input_batch)
+        self._latest = {"metrics": metrics, "per_example": per_example, "updates": moves}
+        return metrics, per_example
+
+    def Forward(self, input_batch: NestedMap | None) -> tuple[Metrics, Any, list[updates.Update]]:
+        """`FProp` as training runs it, and the moving averages that it asked to have updated."""
+        if input_batch is None:
+            input_batch = self.input_generator.GetPreprocessedInputBatch()
+        is_noisy = self.params.train.vn_std and not self.do_eval
+        theta = self.MakeTheta(self._AddNoise) if is_noisy else self.theta
+        with updates.CollectUpdates() as moves:
+            metrics, per_example = self.FProp(theta, input_batch)
+        return metrics, per_example, moves
+
+    def _AddNoise(self, weight: Weight) -> tf.Tensor:
+        train, variable = self.params.train, weight.variable
+        if not variable.trainable:
+            return variable
+        seed = random_streams.NextSeed(weight.name, self.params.random_seed)
+        noise = tf.random.stateless_normal(variable.shape, seed, dtype=variable.dtype, alg="philox")
+        has_started = tf.cast(self.global_step >= train.vn_start_step, variable.dtype)
+        return variable + noise * (has_started * train.vn_std)
+
+    # Training.
+
+    def PrepareTraining(self) -> None:
+        """Makes the optimisers' state, which a task that only evaluates never needs."""
+        for learner, weights in zip(self.learners, self._trained, strict=True):
+            learner.optimizer.Prepare(weights)
+
+    def TrainerVariables(self) -> dict[str, tf.Variable]:
+        """The optimisers' state so far, under its checkpoint names."""
+        state: dict[str, tf.Variable] = {}
+        for learner in self.learners:
+            prefix = f"{learner.params.name}/" if len(self.learners) > 1 else ""
+            state |= {prefix + name: var for name, var in learner.optimizer.state.items()}
+        return state
+
+    def TrainStep(self, input_batch: NestedMap | None = None) -> Metrics:
+        """Takes one step, on this batch or the input's next, and returns its metrics.
+
+        It runs eagerly, in a `tf.function` or in a graph. If a loss or gradient is not finite,
+        nothing changes, not even the step, and the metric `has_nan_or_inf` is 1.
+        """
+        self.PrepareTraining()
+        count = self.params.train.accumulation_steps if input_batch is None else 1
+        with random_streams.GlobalStepContext(self.global_step.read_value()):
+            backward = gradients.Accumulate(lambda: self._Backward(input_batch), count)
+            return self._Apply(backward)
+
+    def BProp(self) -> None:
+        """In a graph, makes `train_op` from the pass that `FPropDefaultTheta` built."""
+        if tf.executing_eagerly() or self.params.train.accumulation_steps > 1:
+            raise ParamsError("BProp needs a graph and one batch a step. Call TrainStep instead.")
+        self.PrepareTraining()
+        metrics = self.eval_metrics
+        losses = self._Gradients(metrics, tf.gradients)
+        with random_streams.GlobalStepContext(self.global_step):
+            self._Apply(gradients.Backward(metrics, losses, self._latest["updates"]))
+
+    def _Backward(self, input_batch: NestedMap | None) -> gradients.Backward:
+        with tf.GradientTape(persistent=len(self.learners) > 1) as tape:
+            metrics, per_example, moves = self.Forward(input_batch)
+        self._latest = {"per_example": per_example}
+        return gradients.Backward(metrics, self._Gradients(metrics, tape.gradient), moves)
+
+    def _Gradients(
+        self, metrics: Metrics, differentiate: Callable[..., Any]
+    ) -> list[gradients.LossGradients]:
+        results = []
+        for learner, weights in zip(self.learners, self._trained, strict=True):
+            loss, loss_weight = learner.Loss(metrics)
+            grads = differentiate(loss, [weight.variable for weight in weights]) if weights else []
+            reached = [weight for weight, g in zip(weights, grads, strict=True) if g is not None]
+            if not reached:
+                raise ParamsError(
+                    f"The loss of {learner.path} depends on no variable that it may train. Check "
+                    "its bprop_variable_filter, and that the layers read their weights from theta."
+                )
+            dense = [tf.convert_to_tensor(grad) for grad in grads if grad is not None]
+            results.append(gradients.LossGradients(reached, dense, loss_weight))
+        return results
+
+    def _Apply(self, backward: gradients.Backward) -> Metrics:
+        metrics, steps = dict(backward.metrics), []
+        checked = [update.value for update in backward.updates]
+        for learner, loss in zip(self.learners, backward.gradients, strict=True):
+            pairs, figures = learner.Adjust(list(zip(loss.weights, loss.grads, strict=True)))
+            steps.append(functools.partial(learner.Apply, pairs, figures["learning_rate"]))
+            checked += [learner.Loss(metrics)[0], figures["grad_norm"], figures["learning_rate"]]
+            suffix = f"/{learner.params.name}" if len(self.learners) > 1 else ""
+            metrics |= {name + suffix: _Metric(name, (x, 1)) for name, x in figures.items()}
+        steps.append(functools.partial(updates.ApplyUpdates, backward.updates))
+        if self.ema:
+            steps.append(functools.partial(self.ema.Update, random_streams.GetGlobalStep()))
+        steps.append(functools.partial(self.global_step.assign_add, 1, read_value=False))
+
+        # The test depends on every gradient, so no weight changes while one is being computed.
+        is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in checked])
+        diverged = tf.cond(is_finite, lambda: _InOrder(steps), lambda: tf.constant(1.0))
+        metrics[DIVERGED] = _Metric(DIVERGED, (diverged, 1))
+        self._latest |= {"metrics": metrics, "train_op": tf.group(diverged)}
+        return metrics
+
+    # The tensors of the latest pass, for those who build a graph and run it in a session.
+
+    @property
+    def eval_metrics(self) -> Metrics:
+        metrics: Metrics = self._Latest("metrics", "FPropDefaultTheta")
+        return metrics
+
+    @property
+    def loss(self) -> tf.Tensor:
+        return self.eval_metrics["loss"][0]
+
+    @property
+    def per_example_tensors(self) -> Any:
+        return self._Latest("per_example", "FPropDefaultTheta")
+
+    @property
+    def train_op(self) -> tf.Operation:
+        return self._Latest("train_op", "BProp")
+
+    def _Latest(self, name: str, maker: str) -> Any:
+        if name not in self._latest:
+            raise RuntimeError(f"Call {maker}, or the model's ConstructFPropBPropGraph, first.")
+        return self._latest[name]
+
+
+def _LearnerParams(train: TrainParams) -> list[Learner.Params]:
+    if train.learner is None:
+        others = set(train.GetKeys()) - set(LearningParams().GetKeys())
+        return [CopyFieldsTo(train, Learner.Params(name="loss"), skip=others)]
+    if changed := train_params.Changed(train, LearningParams):
+        raise ParamsError(
+            f"train.{changed[0]} has no effect, because train.learner is set. Set it on a learner, "
+            f"as in train.learner[0].{changed[0]}."
+        )
+    learners = train.learner if isinstance(train.learner, list) else [train.learner]
+    names = [learner.name or learner.loss_name or "loss" for learner in learners]
+    if not names or len(set(names)) < len(names):
+        raise ParamsError(f"train.learner needs learners with names of their own, but has {names}.")
+    return [learner.Copy().Set(name=name) for learner, name in zip(learners, names, strict=True)]
+
+
+def _MakeGlobalStep() -> tf.Variable:
+    """A graph has one step. Eagerly each model has its own, so that two can share a process."""
+    with tf.init_scope():
+        if tf.executing_eagerly():
+            return tf.Variable(0, dtype=tf.int64, name="global_step", trainable=False)
+        return random_streams.GetOrCreateGlobalStepVar()
+
+
+def _Metric(name: str, pair: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+        raise ParamsError(f"the metric {name} must be a pair: (mean, weight).")
+    value = tensors.Widen(pair[0])
+    weight = tf.cast(pair[1], value.dtype)
+    if value.shape.rank or weight.shape.rank:
+        shapes = f"{value.shape} and {weight.shape}"
+        raise ParamsError(f"the metric {name} must be two scalars, but has shapes {shapes}.")
+    return value, weight
+
+
+def _InOrder(steps: Iterable[Callable[[], tf.Operation]]) -> tf.Tensor:
+    """Runs each step after the one before, which a graph does not do by itself, and returns 0."""
+    done: list[tf.Operation] = []
+    for step in steps:
+        with tf.control_dependencies(done):
+            done = [step()]
+    with tf.control_dependencies(done):
+        return tf.identity(0.0)

@@ -1,0 +1,98 @@
+"""The `train` and `eval` groups of a task's and a model's params."""
+
+from __future__ import annotations
+
+from lingo.core.model.early_stop import EarlyStop
+from lingo.core.model.learner import Learner, LearningParams
+from lingo.core.model.optimizer.base import Decay
+from lingo.core.params import Count, InstantiableParams, NonNegative, Params, Positive, Size
+
+
+class RunParams(Params):
+    """What belongs to a run as a whole, however many tasks it has."""
+
+    max_steps: Count = 4000000
+    """The step at which training ends."""
+    save_interval_seconds: Positive = 600
+    """How often to save a checkpoint."""
+    save_interval_steps: Size | None = None
+    """Saves at multiples of this step, in place of going by the clock."""
+    save_max_to_keep: Size = 100
+    """How many of the newest checkpoints to keep, besides the best."""
+    save_keep_checkpoint_every_n_hours: Positive | None = 0.5
+    """Keeps one checkpoint for good from each such period."""
+    async_checkpointing: bool = True
+    """Writes checkpoints while training goes on."""
+    summary_interval_steps: Size = 100
+    """How often metrics go to TensorBoard. `metrics.jsonl` has every step."""
+    eval_interval_steps: Count = 1000
+    """How often a run with no `--job` evaluates while it trains. 0 evaluates only at the end."""
+    early_stop: EarlyStop.Params | None = EarlyStop.Params()
+    """Which metric picks the best checkpoint, and when to stop for lack of progress."""
+    ema_decay: Decay = 0.0
+    """Keeps a moving average of the weights, which evaluation uses. 0 is off."""
+    ema_decay_moving_vars: bool | None = None
+    """Averages the variables that are not trained, such as batch norm's statistics, too."""
+    init_from_checkpoint_override: str | None = None
+    """A checkpoint, or a folder with some, from which a new run starts."""
+    reset_trainer: bool = False
+    """Takes only the network from that checkpoint: optimiser, step and input start afresh."""
+    init_from_checkpoint_rules: dict[str, tuple[list[tuple[str, str]], list[str]]] = {}
+    """Weights for a new run, as `{checkpoint: ([(regex, name there)], [regex to leave out])}`.
+
+    Each `%s` in the name stands for the next group of the regex, which is matched against the
+    names of this model's variables.
+    """
+    hooks: list[InstantiableParams] = []
+    """Your own `hooks.Hook`s, which the training loop calls at each of its events."""
+
+    _UNSUPPORTED = {
+        "checkpoint_finite_check": False,
+        "ema_schedule": None,
+        "enqueue_max_steps": -1,
+        "start_up_delay_steps": 200,
+        "tpu_computation_shape": None,
+        "tpu_device_order_mode": None,
+        "tpu_steps_per_loop": 1000,
+    }
+
+
+class TrainParams(RunParams, LearningParams):
+    """How a task is trained."""
+
+    learner: Learner.Params | list[Learner.Params] | None = None
+    """Learners, each with its own loss, variables and optimiser. None makes one from this group."""
+    accumulation_steps: Size = 1
+    """How many batches make one step. Each counts by its loss's weight: examples or tokens."""
+    vn_std: NonNegative = 0.0
+    """The deviation of Gaussian noise that is added to the weights in each training pass."""
+    vn_start_step: Count = 200000000
+    """The step at which that noise starts."""
+
+    _UNSUPPORTED = {"keep_per_example_loss": False, "pruning_hparams_dict": None}
+
+
+class EvalParams(Params):
+    """How a task is evaluated and decoded."""
+
+    samples_per_summary: Count = 1000
+    """How many examples an evaluation reads while training goes on; 0 is all.
+
+    The last evaluation reads the whole set, unless that has no end.
+    """
+    decoder_samples_per_summary: Count | None = None
+    """The same for decoding. None takes `samples_per_summary`."""
+    start_eval_after: Count = 0
+    """Evaluations before this step are left out while training goes on."""
+    start_decoder_after: Count = 0
+    """The same for decoding."""
+    load_checkpoint_from: str = ""
+    """The checkpoint that an evaler or decoder job scores, in place of the run's newest."""
+
+    _UNSUPPORTED = {"decode_all_checkpoints": False, "eval_all_checkpoints": False}
+
+
+def Changed(params: Params, group: type[Params]) -> list[str]:
+    """Those of `group`'s fields that `params` no longer has at the defaults of its own class."""
+    defaults = type(params)()
+    return [name for name in group().GetKeys() if params.Get(name) != defaults.Get(name)]
