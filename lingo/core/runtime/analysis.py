@@ -1,0 +1,108 @@
+"""A table of a model's layers, with their output shapes, weights and FLOPs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from lingo.core.base import calls
+from lingo.core.base.layer import BaseLayer
+from lingo.core.base.tshape import Shape
+from lingo.core.model.models import BaseModel
+
+
+def CountWeights(layer: BaseLayer) -> int:
+    """The number of values that can be trained."""
+    return sum(w.variable.shape.num_elements() for w in layer.Weights() if w.variable.trainable)
+
+
+class Analysis:
+    """Watches a forward pass being traced, which costs next to nothing, and reports on it."""
+
+    def __init__(self) -> None:
+        self._order: dict[BaseLayer, int] = {}
+        self._shapes: dict[BaseLayer, str] = {}
+        self._flops: dict[BaseLayer, int] = {}
+        self._inner_flops: list[list[int]] = [[]]
+
+    def Watching(self) -> contextlib.AbstractContextManager[None]:
+        return calls.Observe(self._Watch)
+
+    def _Watch(self, call: calls.Call, run: Callable[[], Any]) -> Any:
+        self._order.setdefault(call.layer, len(self._order))
+        self._inner_flops.append([])
+        try:
+            result = run()
+        finally:
+            inner = self._inner_flops.pop()
+        outputs = [result.logits] if hasattr(result, "logits") else tf.nest.flatten(result)
+        if first := next((x.shape for x in outputs if isinstance(x, tf.Tensor)), None):
+            self._shapes.setdefault(call.layer, f"[{', '.join(str(n or '?') for n in first)}]")
+        flops = _StatedFlops(call)
+        if flops is not None or inner:
+            self._flops[call.layer] = sum(inner) if flops is None else flops
+            self._inner_flops[-1].append(self._flops[call.layer])
+        return result
+
+    def Report(self, model: BaseModel) -> str:
+        """The text of `model_analysis.txt`."""
+        layers = [row for task in model.tasks for row in self._Rows(task, 0)]
+        variables = [
+            (
+                w.name,
+                str(w.variable.shape.as_list()),
+                w.variable.dtype.name,
+                f"{w.variable.shape.num_elements():,}",
+            )
+            for w in model.Weights()
+        ]
+        return "\n".join(
+            [
+                *_Table(("layer", "class", "output shape", "weights", "FLOPs"), layers, left=3),
+                "",
+                *_Table(("variable", "shape", "dtype", "size"), variables, left=3),
+                "",
+                f"total #params: {CountWeights(model):,}",
+                "FLOPs are for one call on one batch, forward only. A layer without FPropMeta "
+                "counts only its children.\n",
+            ]
+        )
+
+    def _Rows(self, layer: BaseLayer, depth: int) -> Iterator[tuple[str, ...]]:
+        yield (
+            "  " * depth + layer.params.name,
+            type(layer).__name__,
+            self._shapes.get(layer, "") if depth else "",
+            f"{CountWeights(layer):,}",
+            f"{self._flops[layer]:,}" if layer in self._flops else "",
+        )
+        used = [c for c in layer.children.Flatten() if c in self._order or c.Weights()]
+        for child in sorted(used, key=lambda c: self._order.get(c, len(self._order))):
+            yield from self._Rows(child, depth + 1)
+
+
+def _StatedFlops(call: calls.Call) -> int | None:
+    """What `FPropMeta` says, with 1 for each size that is not known until the step runs."""
+
+    def ToShape(x: Any) -> Any:
+        return Shape([size or 1 for size in x.shape]) if isinstance(x, tf.Tensor) else x
+
+    if call.method != "FProp":
+        return None
+    try:
+        args, kwargs = tf.nest.map_structure(ToShape, (call.args, call.kwargs))
+        return int(call.layer.FPropMeta(call.layer.params, *args, **kwargs).flops)
+    except Exception:  # A figure in a report must not stop a run.
+        return None
+
+
+def _Table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int) -> Iterator[str]:
+    """Aligned lines. The first `left` columns are text, and the rest numbers."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in (header, ["-" * width for width in widths], *rows):
+        cells = zip(row, widths, strict=True)
+        aligned = (c.ljust(w) if i < left else c.rjust(w) for i, (c, w) in enumerate(cells))
+        yield "  ".join(aligned).rstrip()

@@ -1,0 +1,120 @@
+"""One checkpoint on disk: a TensorFlow tensor bundle, keyed by variable name."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from lingo.core.runtime import files
+from lingo.errors import DataError, RunError
+
+FORMAT_VERSION = 1
+VERSION_KEY = "lingo/format_version"
+"""Lingvo's checkpoints lack it, and read as version 1 without lingo's own entries."""
+
+_STAGING = ".partial"
+
+
+class DamagedCheckpointError(DataError):
+    """A checkpoint's files are missing, cut short or changed."""
+
+
+def Files(prefix: Path) -> list[Path]:
+    """The files of a checkpoint, the index last."""
+    found = prefix.parent.iterdir() if prefix.parent.is_dir() else ()
+    return sorted(
+        p for p in found if p.name.startswith((f"{prefix.name}.data-", f"{prefix.name}.index"))
+    )
+
+
+def Read(prefix: Path) -> dict[str, np.ndarray]:
+    """Every tensor of a checkpoint. Each is checked against its checksum."""
+    with _Reading(prefix):
+        reader = tf.train.load_checkpoint(str(prefix))
+        names = reader.get_variable_to_shape_map()
+        tensors = {name: np.asarray(reader.get_tensor(name)) for name in names}
+    if not tensors:
+        raise DamagedCheckpointError(f"{prefix} is damaged: it holds no tensors.")
+    if (version := int(tensors.get(VERSION_KEY, FORMAT_VERSION))) > FORMAT_VERSION:
+        raise DataError(
+            f"{prefix} has format {version}, but this lingo reads only up to {FORMAT_VERSION}. "
+            "Upgrade lingo."
+        )
+    return tensors
+
+
+@contextlib.contextmanager
+def _Reading(prefix: Path) -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.PermissionDeniedError:
+        raise DataError(f"Cannot read {prefix}: permission denied.") from None
+    except (tf.errors.OpError, IndexError, RuntimeError, ValueError) as error:
+        raise DamagedCheckpointError(f"{prefix} is damaged: {_Reason(error)}") from None
+
+
+def Write(prefix: Path, tensors: Mapping[str, Any]) -> None:
+    """Writes a checkpoint that appears whole and verified, or not at all.
+
+    It is written to one side and read back. The index, by which it is found, moves in last.
+    """
+    staging = prefix.parent / _STAGING
+    # Its caller may be building a graph, or have switched eager execution off.
+    with tf.__internal__.eager_context.eager_mode(), tf.device("CPU:0"):
+        values = {name: tf.convert_to_tensor(value) for name, value in tensors.items()}
+        values[VERSION_KEY] = tf.constant(FORMAT_VERSION, tf.int64)
+        _RefuseNonFinite(prefix, values)
+        try:
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir(parents=True)
+            _WriteAndVerify(str(staging / prefix.name), values)
+            for path in Files(staging / prefix.name):
+                files.Sync(path)
+                path.replace(prefix.parent / path.name)
+            files.Sync(prefix.parent)
+        except (OSError, tf.errors.OpError) as error:
+            raise RunError(
+                f"Cannot write {prefix}: {_Reason(error)}\nEarlier checkpoints are whole. Make "
+                "room or mend the folder, and run the same command again."
+            ) from None
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _WriteAndVerify(prefix: str, values: Mapping[str, tf.Tensor]) -> None:
+    tf.raw_ops.SaveV2(
+        prefix=prefix,
+        tensor_names=list(values),
+        shape_and_slices=[""] * len(values),
+        tensors=list(values.values()),
+    )
+    # A few at a time, so that verifying needs no second copy of the model in memory.
+    names = list(values)
+    for some in (names[start : start + 16] for start in range(0, len(names), 16)):
+        tf.raw_ops.RestoreV2(
+            prefix=prefix,
+            tensor_names=some,
+            shape_and_slices=[""] * len(some),
+            dtypes=[values[name].dtype for name in some],
+        )
+
+
+def _RefuseNonFinite(prefix: Path, values: Mapping[str, tf.Tensor]) -> None:
+    for name, value in values.items():
+        if value.dtype.is_floating and not tf.reduce_all(tf.math.is_finite(value)):
+            raise RunError(
+                f"Training has diverged: {name} is not finite, so {prefix} was not written. "
+                "Earlier checkpoints are whole. Lower the learning rate, or clip the gradients."
+            )
+
+
+def _Reason(error: Exception) -> str:
+    """The cause, without the description of the op that TensorFlow wraps it in."""
+    text = getattr(error, "message", None) or getattr(error, "strerror", None) or str(error)
+    return str(text).rpartition("}}")[2].partition("[Op:")[0].strip().splitlines()[0]

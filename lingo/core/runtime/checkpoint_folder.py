@@ -1,0 +1,137 @@
+"""The checkpoints of one run: finding the newest whole one, and dropping old ones."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf import text_format
+
+from lingo.core.data import arrays
+from lingo.core.runtime import bundles, files
+from lingo.errors import DataError
+
+_log = logging.getLogger(__name__)
+_NAME = re.compile(r"ckpt-(\d{8,})")
+
+
+class CheckpointFolder:
+    """A `train/` folder. Its file `checkpoint` is TensorFlow's, and names files relatively."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def Prefix(self, step: int) -> Path:
+        return self.path / f"ckpt-{step:08d}"
+
+    def Steps(self) -> list[int]:
+        """The steps that have a checkpoint, oldest first. The files count, not the list of them."""
+        names = [path.stem for path in self.path.glob("ckpt-*.index")]
+        return sorted(int(match[1]) for match in map(_NAME.fullmatch, names) if match)
+
+    def ReadNewest(self, *, set_aside: bool) -> tuple[Path, dict[str, np.ndarray]] | None:
+        """The newest whole checkpoint and its tensors, or None if there are no checkpoints.
+
+        Damaged ones are passed over with a warning. With `set_aside` they move to `damaged/`, but
+        only once a whole one is found.
+        """
+        listed = _NAME.fullmatch(Path(self._ReadState().model_checkpoint_path).name)
+        steps = {*self.Steps(), *([int(listed[1])] if listed else [])}
+        damaged: list[tuple[Path, Exception]] = []
+        for prefix in map(self.Prefix, sorted(steps, reverse=True)):
+            try:
+                tensors = bundles.Read(prefix)
+            except bundles.DamagedCheckpointError as error:
+                damaged.append((prefix, error))
+                continue
+            for bad, reason in damaged:
+                moved = f" Its files are now in {self._SetAside(bad)}." if set_aside else ""
+                _log.warning("%s\nUsing %s in its place.%s", reason, prefix.name, moved)
+            if damaged and set_aside:
+                self._WriteState(self._ReadState(), self._Rotating())
+            return prefix, tensors
+        if damaged:
+            raise bundles.DamagedCheckpointError(
+                f"{damaged[0][1]}\nNo checkpoint in {self.path} is whole. Restore one from a "
+                "backup, or start again in another --logdir."
+            )
+        return None
+
+    def Register(
+        self, step: int, keep: int, keep_every_hours: float | None, best: int | None
+    ) -> None:
+        """Lists a checkpoint that has been written, and deletes those that are no longer needed.
+
+        One that is kept for good leaves the list, and nothing off the list is ever deleted.
+        """
+        state = self._ReadState()
+        state.last_preserved_timestamp = state.last_preserved_timestamp or time.time()
+        steps = sorted({*self._Rotating(), step})
+        expired = [old for old in steps[:-keep] if old != best]
+        doomed: list[Path] = []
+        for old in expired:
+            written = bundles.Files(self.Prefix(old))[-1].stat().st_mtime
+            hours = (written - state.last_preserved_timestamp) / 3600
+            if keep_every_hours and hours >= keep_every_hours:
+                state.last_preserved_timestamp = written
+            else:
+                doomed += reversed(bundles.Files(self.Prefix(old)))
+        self._WriteState(state, [kept for kept in steps if kept not in expired])
+        for path in doomed:
+            path.unlink(missing_ok=True)
+
+    def _Rotating(self) -> list[int]:
+        """The listed steps that exist, and newer ones, which a crash kept off the list."""
+        listed = {Path(path).name for path in self._ReadState().all_model_checkpoint_paths}
+        steps = self.Steps()
+        known = [step for step in steps if self.Prefix(step).name in listed]
+        return known + [step for step in steps if known and step > known[-1]]
+
+    def _SetAside(self, prefix: Path) -> Path:
+        names = (prefix.name + (f".{n}" if n else "") for n in itertools.count())
+        folder = next(p for p in (self.path / "damaged" / n for n in names) if not p.exists())
+        folder.mkdir(parents=True)
+        for path in bundles.Files(prefix):
+            path.replace(folder / path.name)
+        return folder
+
+    def _ReadState(self) -> Any:
+        state = tf.compat.v1.train.generate_checkpoint_state_proto("", "ckpt")
+        state.Clear()
+        try:
+            text_format.Merge((self.path / "checkpoint").read_text("utf-8"), state)
+        except (OSError, UnicodeDecodeError, text_format.ParseError):
+            state.Clear()  # It is only a list, which the next save writes anew.
+        return state
+
+    def _WriteState(self, state: Any, steps: list[int]) -> None:
+        names = [self.Prefix(step).name for step in steps or self.Steps()[-1:]]
+        state.model_checkpoint_path = names[-1]
+        state.all_model_checkpoint_paths[:] = names
+        state.ClearField("all_model_checkpoint_timestamps")
+        files.WriteText(self.path / "checkpoint", text_format.MessageToString(state))
+
+
+def ReadFrom(location: str | Path) -> tuple[Path, dict[str, np.ndarray]]:
+    """A checkpoint named by its prefix or one of its files, or the newest of a folder or a run."""
+    path = Path(location).expanduser()
+    if path.name == "checkpoint" and path.is_file():
+        path = path.parent
+    if path.is_dir():
+        for folder in (path, path / "train"):
+            if newest := CheckpointFolder(folder).ReadNewest(set_aside=False):
+                return newest
+    else:
+        prefix = arrays.CheckpointPrefix(path)
+        if bundles.Files(prefix):
+            return prefix, bundles.Read(prefix)
+    raise DataError(
+        f"There is no checkpoint at {location}. Name a run's folder, or a checkpoint such as "
+        "train/ckpt-00001000."
+    )

@@ -1,0 +1,141 @@
+"""Saves a model's variables, and puts them back."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from lingo.core.model.models import BaseModel
+from lingo.core.runtime import bundles, checkpoint_folder
+from lingo.core.runtime.checkpoint_folder import CheckpointFolder
+from lingo.errors import UserError
+
+__all__ = ["CheckpointMismatchError", "Checkpointer"]
+
+
+class CheckpointMismatchError(UserError):
+    """A checkpoint lacks a variable that the model has, or has it in another shape."""
+
+
+class Checkpointer:
+    """The checkpoints of one model in one folder.
+
+    Each method takes the `tf.Session` that holds the variables, or None if they are eager.
+    """
+
+    def __init__(
+        self, train_dir: str | os.PathLike[str], model: BaseModel, save_only: bool = False
+    ) -> None:
+        self.folder = CheckpointFolder(Path(train_dir))
+        self._model = model
+        self._save_only = save_only
+        self._writer = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
+        self._pending: concurrent.futures.Future[None] | None = None
+
+    def Save(self, sess: Any = None, gsteps: Any = None) -> str:
+        """Writes the checkpoint for step `gsteps`, or the model's step, and returns its prefix."""
+        step = self._model.global_step if gsteps is None else gsteps
+        step = int(sess.run(step) if sess and tf.is_tensor(step) else step)
+        self.StartSave(step, sess=sess)
+        self.Sync()
+        return str(self.folder.Prefix(step))
+
+    def StartSave(
+        self,
+        step: int,
+        *,
+        sess: Any = None,
+        extras: Mapping[str, Any] | None = None,
+        best_step: int | None = None,
+    ) -> None:
+        """Takes the values as they are now, and writes them and `extras` on another thread."""
+        self.Sync()
+        variables = self._Variables(sess)
+        # Reading copies nothing: the variable takes a new buffer when it is next written.
+        values = sess.run(variables) if sess else {k: v.read_value() for k, v in variables.items()}
+        p = self._model.run_params
+
+        def Write() -> None:
+            bundles.Write(self.folder.Prefix(step), {**values, **(extras or {})})
+            hours = p.save_keep_checkpoint_every_n_hours
+            self.folder.Register(step, p.save_max_to_keep, hours, best_step)
+
+        self._pending = self._writer.submit(Write)
+
+    def Sync(self, *, wait: bool = True) -> None:
+        """Raises the error of a write that has failed, after waiting for one under way."""
+        if self._pending and (wait or self._pending.done()):
+            pending, self._pending = self._pending, None
+            pending.result()
+
+    def Restore(self, sess: Any = None) -> str | None:
+        """Loads the newest whole checkpoint and returns its prefix. With none, it initialises."""
+        self._CheckMayRestore()
+        if newest := self.folder.ReadNewest(set_aside=False):
+            Assign(self._Variables(sess), *newest, sess=sess)
+            return str(newest[0])
+        if sess:
+            sess.run([variable.initializer for variable in self._Variables(sess).values()])
+        return None
+
+    def RestoreIfNeeded(self, sess: Any = None) -> str | None:
+        """`Restore`, unless the session has its variables already or an eager model has trained."""
+        self._CheckMayRestore()
+        if not sess:
+            return None if self._model.global_step.numpy() else self.Restore()
+        with sess.graph.as_default():
+            ready = [variable.is_initialized() for variable in self._Variables(sess).values()]
+        return None if all(sess.run(ready)) else self.Restore(sess)
+
+    def RestoreFromPath(
+        self, sess: Any = None, checkpoint_path: str | os.PathLike[str] = ""
+    ) -> None:
+        """Loads one checkpoint, or the newest of a folder."""
+        self._CheckMayRestore()
+        Assign(self._Variables(sess), *checkpoint_folder.ReadFrom(Path(checkpoint_path)), sess=sess)
+
+    def _CheckMayRestore(self) -> None:
+        if self._save_only:  # Lingvo's users catch this type.
+            raise AssertionError("This Checkpointer was made with save_only=True.")
+
+    def _Variables(self, sess: Any) -> dict[str, tf.Variable]:
+        if not sess:  # A graph has optimiser state only if its user built a train op.
+            self._model.PrepareTraining()
+        return self._model.NetworkVariables() | self._model.TrainerVariables()
+
+
+def Assign(
+    variables: Mapping[str, tf.Variable],
+    prefix: Path,
+    tensors: Mapping[str, np.ndarray],
+    *,
+    sess: Any = None,
+) -> None:
+    """Gives each variable the tensor of its name. If one does not fit, none changes."""
+    problems = [p for name, v in variables.items() if (p := Misfit(name, v, tensors.get(name)))]
+    if problems:
+        more = f"\n  and {len(problems) - 3} more" if problems[3:] else ""
+        raise CheckpointMismatchError(
+            f"{prefix} does not fit the model:" + "".join(f"\n  {p}" for p in problems[:3]) + more
+        )
+    if sess:
+        feeds = {v.initializer.inputs[1]: tensors[name] for name, v in variables.items()}
+        sess.run([variable.initializer for variable in variables.values()], feeds)
+    else:
+        for name, variable in variables.items():
+            variable.assign(tensors[name].astype(variable.dtype.as_numpy_dtype, copy=False))
+
+
+def Misfit(name: str, variable: tf.Variable, tensor: np.ndarray | None) -> str | None:
+    """Why `tensor` cannot be this variable's value, if it cannot."""
+    if tensor is None:
+        return f"{name} is not in the checkpoint"
+    if variable.shape != tensor.shape:
+        return f"{name} is {variable.shape.as_list()}, but {list(tensor.shape)} in the checkpoint"
+    return None

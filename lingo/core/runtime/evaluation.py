@@ -1,0 +1,205 @@
+"""Evaluates and decodes held-out sets with the weights that a model has now."""
+
+from __future__ import annotations
+
+import abc
+import collections
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from lingo.core.base import random_streams
+from lingo.core.base.building import JoinNames
+from lingo.core.data.generators import BaseInputGenerator
+from lingo.core.devices import cluster_factory
+from lingo.core.model.metrics import NUM_SAMPLES, AverageMetric
+from lingo.core.model.models import BaseModel
+from lingo.core.model.task import BaseTask
+from lingo.core.runtime import files, journal
+from lingo.errors import DataError
+
+_log = logging.getLogger(__name__)
+_ENDLESS_SAMPLES = 1000
+
+
+class _Reader:
+    """Runs one task's function over one set."""
+
+    def __init__(
+        self,
+        task: BaseTask,
+        input_params: BaseInputGenerator.Params,
+        compute: Callable[[BaseTask, Any], tuple[Any, tf.Tensor]],
+    ) -> None:
+        self.task = task
+        inherited = task.CopyBaseParams(task.params, input_params.Copy())
+        self.input: BaseInputGenerator = inherited.Instantiate()
+        self._compute = compute
+        self._run_batch = tf.function(self._RunBatch, autograph=False)
+
+    def _RunBatch(self, index: tf.Tensor) -> tuple[Any, tf.Tensor]:
+        with (
+            random_streams.GlobalStepContext(self.task.global_step),
+            random_streams.Fork().At(index),
+        ):
+            return self._compute(self.task, self.input.GetPreprocessedInputBatch())
+
+    def Batches(self, limit: int, whole: bool, tick: Callable[[], None]) -> Iterator[Any]:
+        """Each batch's outputs, as arrays. Afterwards `count` is how many examples they had."""
+        with cluster_factory.SetEval(True):
+            self.input.Seek(0, once=True)
+        size = self.input.params.num_samples
+        if self.input.may_be_endless:
+            limit = size if size and (whole or not limit) else limit or _ENDLESS_SAMPLES
+        elif whole:
+            limit = 0
+        stop = min(filter(None, (limit, size)), default=None)
+        self.count = 0
+        try:
+            for index in itertools.count():
+                tick()
+                with cluster_factory.SetEval(True):
+                    outputs, count = self._run_batch(tf.constant(index, tf.int64))
+                self.count += round(float(count))
+                yield tf.nest.map_structure(_ToArray, outputs)
+                if stop and self.count >= stop:
+                    return
+        except tf.errors.OutOfRangeError:
+            if not self.count:
+                raise DataError(
+                    f"The held-out input of {self.task.path} has no examples."
+                ) from None
+        finally:
+            self.input.Close()
+
+
+def _ToArray(value: Any) -> Any:
+    return value.numpy() if isinstance(value, tf.Tensor) else value
+
+
+class HeldOutJob(abc.ABC):
+    """Scores one data set, and keeps the results in the folder `name` of the run."""
+
+    KIND: str
+
+    def __init__(self, model: BaseModel, dataset: str, input_params: Any, logdir: Path) -> None:
+        self.name = f"{self.KIND}_{dataset.lower()}"
+        self.dataset = dataset
+        self._folder = logdir / self.name
+        self._model = model
+        self._journal: journal.Journal | None = None
+        self._whole_result: tuple[int, dict[str, float]] | None = None
+        self._readers = {
+            key: _Reader(model.GetTask(key), params, self._Compute)
+            for key, params in model.InputsOf(input_params).items()
+            if self._Serves(model.GetTask(key))
+        }
+
+    @property
+    def inputs(self) -> list[tuple[BaseTask, BaseInputGenerator]]:
+        """Each task that it scores, with that task's input."""
+        return [(reader.task, reader.input) for reader in self._readers.values()]
+
+    def HasStarted(self, step: int) -> bool:
+        """Whether it is asked to run at this step of training."""
+        return any(step >= self._Settings(r.task)[1] for r in self._readers.values())
+
+    def Run(self, *, whole: bool, tick: Callable[[], None] = lambda: None) -> dict[str, float]:
+        """Scores the whole set or the task's sample of it. `tick` is called before each batch."""
+        step = int(self._model.global_step.numpy())
+        if self._whole_result and self._whole_result[0] == step:
+            return self._whole_result[1]
+        figures: dict[str, float] = {}
+        limits = {key: self._Settings(reader.task)[0] for key, reader in self._readers.items()}
+        for key, reader in self._readers.items():
+            scores = self._Score(key, reader.task, reader.Batches(limits[key], whole, tick))
+            scores["num_samples"] = reader.count
+            figures |= {JoinNames(key, name): value for name, value in sorted(scores.items())}
+        self._whole_result = (step, figures) if whole or not any(limits.values()) else None
+        self._Record(step, figures)
+        return figures
+
+    def Rewind(self, step: int) -> None:
+        """Forgets the results of steps after `step`, which training will take again."""
+        self._whole_result = None
+        if self._folder.exists():
+            self._Journal().Rewind(step)
+
+    def Close(self) -> None:
+        if self._journal:
+            self._journal.Close()
+        self._journal = None
+
+    def _Record(self, step: int, figures: Mapping[str, float]) -> None:
+        shown = (f"{k} {v:,}" if isinstance(v, int) else f"{k} {v:.4g}" for k, v in figures.items())
+        _log.info("%s at step %s: %s", self.name, f"{step:,}", ", ".join(shown))
+        self._Journal().Replace(step, figures)
+        self._Journal().Scalars(step, figures)
+
+    def _Journal(self) -> journal.Journal:
+        self._journal = self._journal or journal.Journal(self._folder)
+        return self._journal
+
+    def _Serves(self, task: BaseTask) -> bool:
+        return True
+
+    @abc.abstractmethod
+    def _Settings(self, task: BaseTask) -> tuple[int, int]:
+        """How many examples to read while training goes on, and from which step."""
+
+    @abc.abstractmethod
+    def _Compute(self, task: BaseTask, batch: Any) -> tuple[Any, tf.Tensor]:
+        """A batch's outputs, and its number of examples."""
+
+    @abc.abstractmethod
+    def _Score(self, key: str, task: BaseTask, batches: Iterator[Any]) -> dict[str, float]: ...
+
+
+class Evaler(HeldOutJob):
+    """The weighted mean of each of the task's metrics."""
+
+    KIND = "eval"
+
+    def _Settings(self, task: BaseTask) -> tuple[int, int]:
+        return task.params.eval.samples_per_summary, task.params.eval.start_eval_after
+
+    def _Compute(self, task: BaseTask, batch: Any) -> tuple[Any, tf.Tensor]:
+        metrics, _ = task.FProp(task.theta, batch)
+        count, _ = metrics.pop(NUM_SAMPLES)
+        return metrics, count
+
+    def _Score(self, key: str, task: BaseTask, batches: Iterator[Any]) -> dict[str, float]:
+        means: dict[str, AverageMetric] = collections.defaultdict(AverageMetric)
+        for metrics in batches:
+            for name, (value, weight) in metrics.items():
+                means[name].Update(value, weight)
+        return {name: mean.value for name, mean in means.items()}
+
+
+class Decoder(HeldOutJob):
+    """The task's decoder metrics, and its predictions in `predictions.jsonl`."""
+
+    KIND = "decoder"
+
+    def _Serves(self, task: BaseTask) -> bool:
+        return task.can_decode
+
+    def _Settings(self, task: BaseTask) -> tuple[int, int]:
+        p = task.params.eval
+        samples = p.decoder_samples_per_summary
+        return (p.samples_per_summary if samples is None else samples), p.start_decoder_after
+
+    def _Compute(self, task: BaseTask, batch: Any) -> tuple[Any, tf.Tensor]:
+        return task.Decode(batch), BaseInputGenerator.CountExamples(batch)
+
+    def _Score(self, key: str, task: BaseTask, batches: Iterator[Any]) -> dict[str, float]:
+        metrics = task.CreateDecoderMetrics()
+        with files.Replacing(self._folder / key / "predictions.jsonl") as file:
+            for outputs in batches:
+                for example, prediction in task.PostProcessDecodeOut(outputs, metrics) or ():
+                    print(journal.ToJson({"key": example, "prediction": prediction}), file=file)
+        return {name: float(m.value) for name, m in metrics.items() if name != NUM_SAMPLES}

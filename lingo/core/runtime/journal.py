@@ -1,0 +1,118 @@
+"""The figures of one job, such as `train` or `eval_test`: `metrics.jsonl` and TensorBoard."""
+
+from __future__ import annotations
+
+import json
+import math
+import mmap
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from lingo.core.runtime import files
+
+_Event, _Summary = tf.compat.v1.Event, tf.compat.v1.Summary
+
+
+def ToJson(value: Any) -> str:
+    """One line of strict JSON. Arrays become lists, bytes text, and what is not finite null."""
+    return json.dumps(_Plain(value), allow_nan=False)
+
+
+def _Plain(value: Any) -> Any:
+    if isinstance(value, (np.ndarray, np.generic)):
+        value = value.tolist()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {str(key): _Plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_Plain(item) for item in value]
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+class Journal:
+    """Appends to a job's folder. Each step stands once, even after a crash."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = folder
+        self._path = folder / "metrics.jsonl"
+        self._lines = self._path.open("a+b", buffering=0)
+        self._events: tf.io.TFRecordWriter | None = None
+
+    def Rewind(self, step: int) -> dict[str, Any] | None:
+        """Forgets all that came after `step`, and returns the last line that is left.
+
+        It reads from the end, so the length of the run does not matter.
+        """
+        end, last = self._lines.seek(0, os.SEEK_END), None
+        size = end
+        if size:
+            with mmap.mmap(self._lines.fileno(), 0, access=mmap.ACCESS_READ) as text:
+                while end and last is None:
+                    start = text.rfind(b"\n", 0, end - 1) + 1
+                    last = _ParseLine(text[start:end], step)
+                    end = start if last is None else end
+        if end < size:
+            self._lines.truncate(end)
+            restart = tf.compat.v1.SessionLog(status=tf.compat.v1.SessionLog.START)
+            self._WriteEvent(step=step + 1, session_log=restart)  # TensorBoard drops later points.
+        return last
+
+    def Line(self, step: int, figures: Mapping[str, Any]) -> None:
+        """Adds a line to `metrics.jsonl`."""
+        line = ToJson({"step": step, **figures}).encode() + b"\n"
+        while line:  # A write may be partial; on a full disk the next one raises.
+            line = line[self._lines.write(line) :]
+
+    def Replace(self, step: int, figures: Mapping[str, Any]) -> None:
+        """Adds a line in place of the step's earlier one, for a journal short enough to rewrite."""
+        self._lines.seek(0)
+        lines = map(_ParseLine, self._lines.readall().splitlines(keepends=True))
+        by_step = {line["step"]: line for line in lines if line} | {step: {"step": step, **figures}}
+        self._lines.close()
+        files.WriteText(self._path, "".join(f"{ToJson(by_step[s])}\n" for s in sorted(by_step)))
+        self._lines = self._path.open("a+b", buffering=0)
+
+    def Scalars(self, step: int, figures: Mapping[str, float]) -> None:
+        """Adds points to TensorBoard."""
+        values = [_Summary.Value(tag=name, simple_value=value) for name, value in figures.items()]
+        self._WriteEvent(step=step, summary=_Summary(value=values))
+
+    def Image(self, step: int, name: str, pixels: np.ndarray) -> None:
+        """Adds uint8 `[height, width, channels]` to TensorBoard, and as `<name>-<step>.png`."""
+        png = tf.io.encode_png(pixels).numpy()
+        (self.folder / f"{name}-{step:08d}.png").write_bytes(png)
+        height, width, channels = pixels.shape
+        image = _Summary.Image(
+            height=height, width=width, colorspace=channels, encoded_image_string=png
+        )
+        self._WriteEvent(step=step, summary=_Summary(value=[_Summary.Value(tag=name, image=image)]))
+
+    def Close(self) -> None:
+        self._lines.close()
+        if self._events is not None:
+            self._events.close()
+
+    def _WriteEvent(self, **fields: Any) -> None:
+        if self._events is None:
+            name = f"events.out.tfevents.{int(time.time())}.{time.time_ns()}"
+            self._events = tf.io.TFRecordWriter(str(self.folder / name))
+            self._WriteEvent(file_version="brain.Event:2")
+        self._events.write(_Event(wall_time=time.time(), **fields).SerializeToString())
+        self._events.flush()
+
+
+def _ParseLine(line: bytes, last_step: float = math.inf) -> dict[str, Any] | None:
+    """The line's figures, if it is whole and not past `last_step`."""
+    try:
+        figures: dict[str, Any] = json.loads(line)
+        return figures if line.endswith(b"\n") and figures["step"] <= last_step else None
+    except (ValueError, KeyError, TypeError):
+        return None

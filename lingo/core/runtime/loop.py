@@ -1,0 +1,245 @@
+"""The training loop. All that it does besides taking steps, it does through hooks."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from lingo.core.base.building import JoinNames
+from lingo.core.model.models import BaseModel
+from lingo.core.model.task import DIVERGED, BaseTask
+from lingo.core.params import ParamsError
+from lingo.core.runtime import checkpointer, divergence, standard_hooks, warm_start
+from lingo.core.runtime.analysis import Analysis
+from lingo.core.runtime.evaluation import HeldOutJob
+from lingo.core.runtime.hooks import Hook, Session
+from lingo.core.runtime.journal import Journal
+from lingo.core.runtime.progress import Progress
+from lingo.core.runtime.signals import Interrupted, StopSignals
+from lingo.errors import RunError
+
+_log = logging.getLogger(__name__)
+
+transient_tf_errors = (
+    tf.errors.AbortedError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.UnavailableError,
+)
+"""The errors that may not come again: a file server or a peer was away."""
+
+_RETRY_SECONDS = (0.5, 2.0, 8.0)
+
+
+class Trainer:
+    """Trains a model in a run's folder, from where that run stands."""
+
+    def __init__(
+        self,
+        model: BaseModel,
+        logdir: Path,
+        jobs: Sequence[HeldOutJob] = (),
+        *,
+        resume: bool = True,
+    ) -> None:
+        """Restores the model and traces its step. It writes nothing until `Run`.
+
+        Without `resume`, it takes only the network from the folder's newest checkpoint.
+        """
+        p = model.run_params
+        self._model = model
+        self._logdir = logdir
+        self._signals = StopSignals()
+        self._checkpointer = checkpointer.Checkpointer(logdir / "train", model)
+        self._inputs = {key: model.GetTask(key).input_generator for key in model.task_names}
+        self._positions: dict[str, int] = {}
+        self._is_between_steps = True
+        self._hooks = _NameHooks(
+            [
+                *map(_BuildHook, p.hooks),
+                standard_hooks.Summaries(p),
+                standard_hooks.Evaluation(p, jobs, self._signals.RaiseIfReceived),
+                standard_hooks.Checkpointing(p, self._checkpointer, self._SavedState),
+                Progress(p.max_steps),
+            ]
+        )
+        model.PrepareTraining()
+        self.resumed_from = self._Restore(resume)
+        self.start_step = int(model.global_step.numpy())
+        self.analysis = Analysis()
+        with self.analysis.Watching():
+            self._steps = {key: _TraceStep(model.GetTask(key)) for key in model.task_names}
+
+    def Run(self) -> Session:
+        """Trains to the end, or to a signal: then `error` of the result is `Interrupted`."""
+        journal = Journal(self._logdir / "train")
+        session = Session(self._model, self._logdir, journal, step=self.start_step)
+        with contextlib.ExitStack() as cleanup, self._signals.Deferred():
+            cleanup.callback(journal.Close)
+            for hook in self._hooks.values():
+                hook.GraphCreated(session)
+            failures: collections.Counter[int] = collections.Counter()
+            while True:
+                try:
+                    self._RunSession(session)
+                    break
+                except Interrupted:
+                    break
+                except transient_tf_errors as error:
+                    self._Recover(session, error, failures)
+        return session
+
+    def _RunSession(self, session: Session) -> None:
+        """From `SessionStarted` to `SessionFinished`, which every hook gets even if one fails."""
+        session.step = int(self._model.global_step.numpy())
+        session.error = session.stop_reason = None
+        with contextlib.ExitStack() as cleanup:
+            for generator in self._inputs.values():
+                cleanup.callback(generator.Close)
+            started: list[Hook] = []
+            try:
+                for hook in self._hooks.values():
+                    started.append(hook)
+                    hook.SessionStarted(session)
+                while not self._ShouldStop(session):
+                    self._Iterate(session)
+            except BaseException as error:
+                session.error = error
+                raise
+            finally:
+                for hook in reversed(started):
+                    cleanup.callback(hook.SessionFinished, session)
+
+    def _ShouldStop(self, session: Session) -> bool:
+        self._signals.RaiseIfReceived()
+        if session.step >= self._model.run_params.max_steps:
+            session.RequestStop("train.max_steps is reached")
+        return session.stop_reason is not None
+
+    def _Iterate(self, session: Session) -> None:
+        key = session.task_name = self._model.SampleTaskName(session.step)
+        for hook in self._hooks.values():
+            hook.IterationStarted(session)
+        if session.stop_reason:
+            return
+        self._is_between_steps = False
+        try:
+            metrics = self._steps[key]()
+        except tf.errors.OutOfRangeError:
+            self._is_between_steps = True  # Reading comes before any change.
+            session.RequestStop("the training data has ended")
+            return
+        if metrics.pop(DIVERGED):
+            raise self._Divergence(key, session.step)
+        self._positions[key] = self._inputs[key].position
+        session.step += 1
+        session.metrics = metrics
+        self._is_between_steps = True
+        for hook in self._hooks.values():
+            hook.IterationFinished(session)
+
+    def _Divergence(self, key: str, step: int) -> RunError:
+        self._inputs[key].Seek(self._positions[key])
+        cause = divergence.Diagnose(self._model.GetTask(key))
+        self._checkpointer.Sync()
+        folder = self._checkpointer.folder
+        last_good = folder.Prefix(folder.Steps()[-1])
+        return RunError(
+            f"Training has diverged at step {step + 1}: {cause}.\n"
+            f"That step was not applied. The last good checkpoint is {last_good}.\n"
+            "Mend the cause, lower train.learning_rate or set train.clip_gradient_norm_to_value, "
+            "and run again to go on from it."
+        )
+
+    def _Recover(
+        self, session: Session, error: tf.errors.OpError, failures: collections.Counter[int]
+    ) -> None:
+        """Goes back to the newest checkpoint, since a step that failed may be half applied."""
+        if failures[session.step] == len(_RETRY_SECONDS):
+            raise RunError(f"Step {session.step + 1} failed again and again: {error.message}")
+        seconds = _RETRY_SECONDS[failures[session.step]]
+        failures[session.step] += 1
+        _log.warning("%s\nTrying again from the last checkpoint in %g s.", error.message, seconds)
+        time.sleep(seconds)
+        self._Restore()
+
+    # The state that a checkpoint holds besides the variables.
+
+    def _SavedState(self) -> dict[str, Any] | None:
+        if not self._is_between_steps:
+            return None
+        state = {_PositionKey(key): position for key, position in self._positions.items()}
+        for name, hook in self._hooks.items():
+            state |= {f"lingo/hooks/{name}/{k}": value for k, value in hook.GetState().items()}
+        return {name: np.array(value) for name, value in state.items()}
+
+    def _Restore(self, resume: bool = True) -> Path | None:
+        model = self._model
+        newest = self._checkpointer.folder.ReadNewest(set_aside=True) if resume else None
+        if newest:
+            prefix, tensors = newest
+            if strangers := warm_start.StrangeWeights(model, tensors):
+                raise checkpointer.CheckpointMismatchError(
+                    f"{prefix} does not fit the model:\n  {strangers[0]} is not in the model"
+                )
+            checkpointer.Assign(model.NetworkVariables() | model.TrainerVariables(), *newest)
+            self._SetHookStates(tensors)
+        else:
+            tensors = warm_start.WarmStart(model, None if resume else self._logdir)
+            self._SetHookStates({})
+        for key, generator in self._inputs.items():
+            if tensors and _PositionKey(key) not in tensors:
+                _log.warning("The checkpoint has no input position, so the input starts over.")
+            self._positions[key] = int(tensors.get(_PositionKey(key), 0))
+            generator.Seek(self._positions[key])
+        self._is_between_steps = True
+        return newest[0] if newest else None
+
+    def _SetHookStates(self, tensors: Mapping[str, np.ndarray]) -> None:
+        for name, hook in self._hooks.items():
+            start = f"lingo/hooks/{name}/"
+            hook.SetState(
+                {k[len(start) :]: v[()] for k, v in tensors.items() if k.startswith(start)}
+            )
+
+
+def _PositionKey(task_name: str) -> str:
+    return JoinNames("lingo/input", task_name, "position")
+
+
+def _BuildHook(params: Any) -> Hook:
+    if not issubclass(params.cls, Hook):
+        raise ParamsError(f"train.hooks has a {params.cls.__name__}, which is not a hooks.Hook.")
+    hook: Hook = params.Instantiate()
+    return hook
+
+
+def _NameHooks(hooks: Sequence[Hook]) -> dict[str, Hook]:
+    """Keys that stay the same when a hook of another class is added to a run."""
+    named: dict[str, Hook] = {}
+    for hook in hooks:
+        names = (type(hook).__name__ + (f"_{n}" if n else "") for n in itertools.count())
+        named[next(name for name in names if name not in named)] = hook
+    return named
+
+
+def _TraceStep(task: BaseTask) -> Callable[[], dict[str, float]]:
+    """The task's step as one graph, whose metrics come back in one tensor."""
+    names: list[str] = []
+
+    @tf.function(autograph=False)
+    def Step() -> tf.Tensor:
+        metrics = task.TrainStep()
+        names[:] = sorted(metrics)
+        return tf.stack([tf.cast(metrics[name][0], tf.float64) for name in names])
+
+    traced = Step.get_concrete_function()
+    return lambda: dict(zip(names, traced().numpy().tolist(), strict=True))

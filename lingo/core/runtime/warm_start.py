@@ -1,0 +1,148 @@
+"""Starts a new run from other runs' checkpoints, and says what came from where."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from lingo.core.model import averages
+from lingo.core.model.models import BaseModel
+from lingo.core.params import ParamsError
+from lingo.core.runtime import checkpoint_folder, checkpointer
+from lingo.core.runtime.checkpointer import CheckpointMismatchError
+from lingo.errors import Suggest
+
+_log = logging.getLogger(__name__)
+_RULES = "train.init_from_checkpoint_rules"
+
+
+def WarmStart(model: BaseModel, source: Path | None = None) -> dict[str, np.ndarray]:
+    """Loads what the model's params ask for, with `source` as the checkpoint if they name none.
+
+    Returns:
+        The tensors of the checkpoint whose trainer state was taken, if one's was.
+    """
+    p = model.run_params
+    location = p.init_from_checkpoint_override or source
+    if p.reset_trainer and not (location or p.init_from_checkpoint_rules):
+        raise ParamsError("--reset_trainer needs a network to keep. Name one with --init_from.")
+    loaded: set[str] = set()
+    carried: dict[str, np.ndarray] = {}
+    if location:
+        prefix, tensors = checkpoint_folder.ReadFrom(location)
+        if p.reset_trainer:
+            loaded |= _LoadNetwork(model, prefix, tensors)
+        else:
+            loaded |= _LoadAll(model, prefix, tensors)
+            carried = tensors
+    for location, (renames, exclusions) in p.init_from_checkpoint_rules.items():
+        loaded |= _LoadByRules(model, location, renames, exclusions)
+    if not loaded:
+        return {}
+    network = model.NetworkVariables()
+    for name, shadow in network.items():
+        if name.endswith(averages.SUFFIX) and name not in loaded:
+            shadow.assign(network[name.removesuffix(averages.SUFFIX)])
+    _Report(
+        "Not loaded, so newly initialised",
+        [w.name for w in model.Weights() if w.name not in loaded],
+    )
+    if not carried:
+        _log.info("The optimiser, the schedule and the step start afresh.")
+    return carried
+
+
+def _LoadAll(model: BaseModel, prefix: Path, tensors: dict[str, np.ndarray]) -> set[str]:
+    variables = model.NetworkVariables() | model.TrainerVariables()
+    try:
+        checkpointer.Assign(variables, prefix, tensors)
+    except CheckpointMismatchError as error:
+        advice = "Add --reset_trainer to load the weights that fit, and start the rest afresh."
+        raise CheckpointMismatchError(f"{error}\n{advice}") from None
+    _log.info("Loaded the network, the optimiser and the step from %s.", prefix)
+    _Report("In it, but not in this model", StrangeWeights(model, tensors))
+    return set(variables)
+
+
+def _LoadNetwork(model: BaseModel, prefix: Path, tensors: dict[str, np.ndarray]) -> set[str]:
+    """Loads the weights that fit. A new head for other classes is the usual one that does not."""
+    weights = {weight.name: weight.variable for weight in model.Weights()}
+    misfits = {name: checkpointer.Misfit(name, v, tensors.get(name)) for name, v in weights.items()}
+    fitting = {name: variable for name, variable in weights.items() if not misfits[name]}
+    if not fitting:
+        raise CheckpointMismatchError(
+            f"No weight in {prefix} fits this model: {next(iter(misfits.values()))}. If they have "
+            f"other names, use {_RULES}."
+        )
+    checkpointer.Assign(fitting, prefix, tensors)
+    _Report(f"Loaded from {prefix}", list(fitting))
+    for name in sorted(weights.keys() & tensors.keys() - fitting.keys()):
+        _log.warning("%s.", misfits[name])
+    _Report("In it, but not in this model", StrangeWeights(model, tensors))
+    return set(fitting)
+
+
+def _LoadByRules(
+    model: BaseModel, location: str, renames: Sequence[tuple[str, str]], exclusions: Sequence[str]
+) -> set[str]:
+    prefix, tensors = checkpoint_folder.ReadFrom(location)
+    variables, values, idle = {}, {}, dict(renames)
+    for weight in model.Weights():
+        matches = [(regex, template, _Match(regex, weight.name)) for regex, template in renames]
+        for regex, template, match in filter(lambda rule: rule[2], matches):
+            idle.pop(regex, None)
+            if weight.name in variables or any(_Match(skip, weight.name) for skip in exclusions):
+                continue
+            source = _Rename(template, match)
+            if source not in tensors:
+                raise CheckpointMismatchError(
+                    f"{_RULES} takes {weight.name} from {source}, which is not in {prefix}."
+                    f"{Suggest(source, tensors)}"
+                )
+            variables[weight.name], values[weight.name] = weight.variable, tensors[source]
+    if idle or not variables:
+        example = model.Weights()[0].name
+        raise ParamsError(
+            f"{_RULES}: {list(idle) or location} loads no variable, such as {example}."
+        )
+    checkpointer.Assign(variables, prefix, values)
+    _Report(f"Loaded from {prefix}", list(variables))
+    return set(variables)
+
+
+def _Match(regex: str, name: str) -> re.Match[str] | None:
+    """Rules written for Lingvo may expect a tensor's name, which ends in `:0`."""
+    try:
+        return re.match(regex, name) or re.match(regex, f"{name}:0")
+    except re.error as error:
+        raise ParamsError(f"{_RULES}: {regex!r} is not a regular expression: {error}.") from None
+
+
+def _Rename(template: str, match: re.Match[str] | None) -> str:
+    assert match is not None
+    try:
+        name = template % match.groups() if "%" in template else match.expand(template)
+    except (TypeError, ValueError, re.error, IndexError):
+        raise ParamsError(
+            f"{_RULES}: {template!r} needs one %s for each group of {match.re.pattern!r}."
+        ) from None
+    return name.removesuffix(":0")
+
+
+def StrangeWeights(model: BaseModel, tensors: dict[str, np.ndarray]) -> list[str]:
+    """The weights in a checkpoint that the model does not have."""
+    own = {weight.name for weight in model.Weights()}
+    return sorted(name for name in tensors if name.endswith("/var") and name not in own)
+
+
+def _Report(what: str, names: list[str]) -> None:
+    """Names a few variables on the terminal, and all of them in the run's log."""
+    if names:
+        more = f" and {len(names) - 6} more (see control/log.txt)" if names[6:] else ""
+        _log.info("%s: %s%s.", what, ", ".join(names[:6]), more)
+    if names[6:]:
+        _log.debug("%s: %s.", what, ", ".join(names))
