@@ -1,0 +1,120 @@
+"""What the user sees: messages, errors without tracebacks, and the exit status."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import lingo
+from lingo.core.runtime import signals
+from lingo.errors import RunError, UserError
+
+_log = logging.getLogger(lingo.__name__)
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *lingo.__path__, "<")
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = f"{record.levelname.title()}: " if record.levelno >= logging.WARNING else ""
+        with contextlib.suppress(OSError):  # Nobody is reading. That must not stop a run.
+            # Looked up each time, because the progress bar stands in for it while it shows.
+            print(label + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def Guard(command: Callable[[], None]) -> int:
+    """Runs a command, and turns the way that it ends into a message and an exit status."""
+    signals.RaiseOnSignals()
+    _log.setLevel(logging.DEBUG)
+    _log.propagate = False
+    _log.handlers = [_Terminal(logging.INFO)]
+    try:
+        command()
+    except signals.Interrupted as stop:
+        return stop.exit_status
+    except BrokenPipeError:  # As in `lingo --mode=inspect_params | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception as error:
+        status, message = _Explain(error)
+        _log.error("%s", message)
+        return status
+    finally:
+        for handler in _log.handlers:
+            handler.close()
+    return 0
+
+
+def _Explain(error: Exception) -> tuple[int, str]:
+    text = str(getattr(error, "message", error)).strip()
+    if isinstance(error, UserError):
+        return 2, text + UserFrame(error)
+    if isinstance(error, (RunError, OSError)):
+        return 1, text + UserFrame(error)
+    # TensorFlow's own complaint about a shape or dtype, in a layer whose path is in the message.
+    misfits = ("ValueError", "TypeError", "NotImplementedError", "InvalidArgumentError")
+    if hasattr(error, "layer_path") and type(error).__name__ in misfits:
+        return 2, text + UserFrame(error)
+    return 1, "".join(traceback.format_exception(error)).rstrip()
+
+
+def UserFrame(error: BaseException) -> str:
+    """A line that says where in the user's own code the error arose, if it did there."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    return f"\n  at {own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""
+
+
+class LogFile(logging.Handler):
+    """Holds the messages until it is known that the run's folder may be written to."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self._path: Path | None = None
+        self._lines: list[str] = []
+        _log.addHandler(self)
+
+    def Open(self, path: Path) -> None:
+        self._path = path
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(self.format(record) + "\n")
+        if self._path:
+            with contextlib.suppress(OSError), self._path.open("a", encoding="utf-8") as file:
+                file.writelines(self._lines)
+                self._lines.clear()
+
+
+def StartTensorFlow(*, verbose: bool, device: str | None = None) -> None:
+    """Imports TensorFlow and opens its devices, without its noise unless `verbose`."""
+    if not verbose:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    with contextlib.nullcontext() if verbose else _SilencedStderr():
+        import tensorflow as tf
+
+        if device == "cpu":
+            tf.config.set_visible_devices([], "GPU")
+        gpus = tf.config.get_visible_devices("GPU")
+    if not verbose:
+        tf.get_logger().setLevel(logging.ERROR)
+    if device == "gpu" and not gpus:
+        raise UserError("--run_locally=gpu, but TensorFlow finds no GPU. --logtostderr shows why.")
+
+
+@contextlib.contextmanager
+def _SilencedStderr() -> Iterator[None]:
+    """TensorFlow's C++ prints some lines before it reads its log level."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)

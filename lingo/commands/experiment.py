@@ -1,0 +1,198 @@
+"""Turns flags, and what a run has recorded, into the params of a model and its data sets."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import logging
+import random
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lingo import datasets, model_registry
+from lingo.commands import console, overrides, user_code
+from lingo.core.params import InstantiableParams, Params, ParamsError, settings, text
+from lingo.core.params.errors import ParamNameError
+from lingo.core.params.params import Receipt
+from lingo.core.params.settings import Setting
+from lingo.core.runtime.run_folder import Record, RunFolder
+from lingo.errors import DatasetError, Suggest, UserError
+
+_log = logging.getLogger(__name__)
+TRAIN = "Train"
+
+
+def FolderFor(args: argparse.Namespace) -> RunFolder:
+    """The run's folder that the flags name or imply."""
+    if not args.logdir and not args.model:
+        raise UserError(
+            "Name a model, as in --model=image.mnist.LeNet5, or a run with --logdir. --mode=list "
+            "shows the models, and --help the flags."
+        )
+    return RunFolder(args.logdir or Path.cwd() / "runs" / Path(args.model).name)
+
+
+@dataclasses.dataclass
+class Experiment:
+    """A model, with everything laid over it that makes one run."""
+
+    name: str
+    imports: list[str]
+    seed: int
+    params: Any
+    """The model's params, with the training input."""
+    overrides: list[Setting]
+    _receipts: dict[Setting, Receipt]
+
+    @classmethod
+    def FromFlags(
+        cls, args: argparse.Namespace, run: RunFolder | None, *, as_recorded: bool
+    ) -> Experiment:
+        """Starts TensorFlow, imports the user's code and applies the overrides.
+
+        Args:
+            args: The flags.
+            run: The folder, if any, whose record gives what the flags leave out.
+            as_recorded: Starts from the run's params, and not from the model's defaults.
+        """
+        record = run.ReadRecord() if run else None
+        name, seed = _Identify(args, run, record)
+        imports = user_code.Locate(args.model_imports) or (record.imports if record else [])
+        if name and not imports and name not in model_registry.ListModels():
+            model_registry.GetClass(name)  # It fails now, before TensorFlow's slow import.
+        console.StartTensorFlow(verbose=args.logtostderr, device=args.run_locally)
+        _SetSeeds(seed)
+        user_code.Import(imports)
+
+        earlier = []
+        if not name:
+            assert run is not None
+            params = text.Build(settings.ReadFile(run.params_file))
+        else:
+            params = model_registry.GetParams(name, TRAIN)
+        if run and record and as_recorded:
+            earlier = [Setting(key, value, "the run's record") for key, value in record.overrides]
+            _Rebuild(params, earlier, run)
+        new = overrides.InForce(overrides.FromFlags(args, params), params)
+        receipts = {setting: Receipt() for setting in new}
+        for setting, receipt in receipts.items():
+            text.Override(params, setting, receipt)
+        kept = [old for old in earlier if not any(overrides.Replaces(s, old, params) for s in new)]
+        if kept or new:
+            _log.info("Overrides: %s", "; ".join(map(str, kept + new)))
+        return cls(name, imports, seed, params, kept + new, receipts)
+
+    def Build(self) -> Any:
+        """The model. An override that nothing in it used is an error."""
+        with self.params.cluster.Instantiate():
+            model = self.params.Instantiate()
+        for hook in [*model.run_params.hooks, model.run_params.early_stop]:
+            if hook:  # The trainer builds these.
+                hook._UseAll()
+        for setting, receipt in self._receipts.items():
+            if not receipt.used:
+                raise ParamsError(
+                    f"{setting.origin}: {setting.key} has no effect: the model computes that value "
+                    "from other params, or does not build that part. --mode=inspect_params shows "
+                    "the rest."
+                )
+        return model
+
+    def HeldOutSets(self) -> dict[str, Any]:
+        """The input params of each data set but `Train`."""
+        if not self.name:  # Lingvo's params.txt has one input, and does not say which set it is.
+            return {"Test": self.params.input}
+        found = {}
+        for dataset in datasets.GetDatasets(model_registry.GetClass(self.name)):
+            if dataset != TRAIN and (params := self._InputParams(dataset)):
+                found[dataset] = params
+        return found
+
+    def Dataset(self, name: str) -> tuple[str, Any]:
+        """The name and input params of a set, `Train` included, whatever its case."""
+        sets = {TRAIN: self.params.input} | self.HeldOutSets()
+        for dataset, params in sets.items():
+            if dataset.lower() == name.lower():
+                return dataset, params
+        known = [dataset.lower() for dataset in sets]
+        raise DatasetError(
+            f"{self.name or 'The run'} has no data set {name}. It has {', '.join(known)}."
+            f"{Suggest(name, known)}"
+        )
+
+    def ToRecord(self, data: dict[str, str]) -> Record:
+        pairs = [(setting.key, setting.text) for setting in self.overrides]
+        return Record(self.name, self.imports, pairs, self.seed, data)
+
+    def _InputParams(self, dataset: str) -> Any:
+        """A set's params under the overrides of `input`, or None if the method is only a helper."""
+        try:
+            found = model_registry.GetClass(self.name)().GetDatasetParams(dataset)
+        except DatasetError:
+            return None
+        inputs = self.params.cls.InputsOf(found).values() if isinstance(found, Params) else [None]
+        if not all(isinstance(p, InstantiableParams) and hasattr(p.cls, "Seek") for p in inputs):
+            return None
+        params = self.params.Copy().Set(input=found)
+        for setting in self.overrides:
+            if params._Home(setting.key).startswith("input."):
+                try:
+                    text.Override(params, setting)
+                except ParamNameError:
+                    continue  # A param that only the training input has.
+        return params.input
+
+
+def _Identify(
+    args: argparse.Namespace, run: RunFolder | None, record: Record | None
+) -> tuple[str, int]:
+    """The model's name ("" for a run that has only its params.txt) and the seed."""
+    if record is None:
+        if not args.model and not (run and run.params_file.is_file()):
+            raise UserError(f"{run} is not a run's folder. Add --model to start a run there.")
+        return args.model or "", args.seed or 0
+    for flag, given, recorded in (
+        ("model", args.model, record.model),
+        ("seed", args.seed, record.seed),
+    ):
+        if given is not None and given != recorded:
+            raise UserError(
+                f"{run} holds a run of --{flag}={recorded}, not {given}. Choose another --logdir, "
+                f"or leave out --{flag} to use that run."
+            )
+    return record.model, record.seed
+
+
+def _Rebuild(params: Any, recorded: list[Setting], run: RunFolder) -> None:
+    """Makes a model's default params those of a run, even if its code has changed since."""
+    for setting in recorded:
+        text.Override(params, setting)
+    today = params.Copy()
+    text.Load(params, settings.ReadFile(run.params_file))
+    if difference := Changes(today.ToText(), params.ToText()):
+        _log.warning("The model's code has changed. Using the run's own params:\n%s", difference)
+
+
+def Changes(old_text: str, new_text: str, limit: int = 12) -> str:
+    """A line for each param that differs between two `params.txt`s."""
+    old, new = ({s.key: s.text for s in settings.Split(side)} for side in (old_text, new_text))
+    keys = sorted(key for key in old | new if old.get(key) != new.get(key))
+    keys.sort(key=lambda key: key not in old or key not in new)
+    lines = [f"  {key}: {old.get(key, '(none)')} -> {new.get(key, '(none)')}" for key in keys]
+    return "\n".join(lines[:limit] + [f"  and {len(lines) - limit} more"] * (len(lines) > limit))
+
+
+def _SetSeeds(seed: int) -> None:
+    import tensorflow as tf
+
+    tf.random.set_seed(seed)
+    random.seed(seed)  # lingo draws from neither of these, but a user's model file may.
+    np.random.seed(seed)
+
+
+def ForInspection(args: argparse.Namespace) -> Experiment:
+    """The experiment that `--model` names, or else the run in `--logdir`."""
+    run = FolderFor(args)
+    return Experiment.FromFlags(args, None if args.model else run, as_recorded=True)

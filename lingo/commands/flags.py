@@ -1,0 +1,60 @@
+"""How flags are read: their types, and errors that are short."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+from lingo.core.params import hints, values
+from lingo.errors import Suggest
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes no abbreviations, and answers a mistake in a line."""
+
+    def __init__(self, **options: Any) -> None:
+        layout = argparse.RawDescriptionHelpFormatter
+        super().__init__(allow_abbrev=False, formatter_class=layout, **options)
+
+    def parse_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
+        parsed, unknown = self.parse_known_args(args, namespace)
+        if unknown:
+            word = unknown[0].partition("=")[0]
+            known = [f"--{name}" for name in vars(parsed)]
+            self.error(f"there is no flag {word}.{Suggest(word, known)} --help lists them.")
+        return parsed
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"Error: {message}\n")
+
+
+def _Typed(text: str, hint: Any) -> Any:
+    try:
+        return values.Parse(text, hint)
+    except hints.Misfit:
+        raise argparse.ArgumentTypeError(f"expected {hints.Describe(hint)}, not {text!r}") from None
+
+
+def Seed(text: str) -> int:
+    """TensorFlow takes seeds modulo 2³¹ - 1, so larger ones would repeat smaller ones."""
+    return int(_Typed(text, Annotated[int, hints.Range(at_least=0, below=2**31 - 1)]))
+
+
+def Folder(text: str) -> Path:
+    """An absolute path. The shell leaves a `~` after `=` as it is."""
+    if not text:
+        raise argparse.ArgumentTypeError("expected a path, but it is empty")
+    return Path(os.path.normpath(Path(text).expanduser().absolute()))
+
+
+SWITCH: dict[str, Any] = {
+    "nargs": "?",
+    "const": True,
+    "default": False,
+    "type": lambda text: _Typed(text, bool),
+    "metavar": "BOOL",
+}
+"""For a flag that may stand alone, or say `=true` or `=false`."""

@@ -1,0 +1,28 @@
+"""`--mode=inspect_model`: each layer's output shape, weights and FLOPs, and the variables."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+
+from lingo.commands import experiment
+from lingo.errors import DataError
+
+_log = logging.getLogger(__name__)
+
+
+def Run(args: argparse.Namespace) -> None:
+    chosen = experiment.ForInspection(args)
+    import tensorflow as tf
+
+    from lingo.core.runtime.analysis import Analysis
+
+    analysis = Analysis()
+    with tf.Graph().as_default():  # Which allocates nothing, however large the model.
+        model = chosen.Build()
+        try:
+            with analysis.Watching():
+                model.ConstructFPropGraph()
+        except DataError as error:
+            _log.warning("%s\nShapes and FLOPs need the data, so they are left out.", error)
+    print(analysis.Report(model), end="", flush=True)

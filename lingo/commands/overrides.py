@@ -1,0 +1,80 @@
+"""The settings that a command line lays over a registered model's params."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from lingo.core.params import Params, settings, values
+from lingo.core.params.settings import Setting
+from lingo.errors import UserError
+
+
+def FromFlags(args: argparse.Namespace, defaults: Params) -> list[Setting]:
+    """Files, then `--model_params_override`, then the flags that are short for a param."""
+    found = []
+    for name in args.model_params_file_override or ():
+        found += _WithoutDefaults(settings.ReadFile(Path(name).expanduser()), defaults)
+    for text in args.model_params_override or ():
+        found += settings.Split(text, "--model_params_override")
+    short = {
+        "--max_steps": ("train.max_steps", args.max_steps),
+        "--init_from": ("train.init_from_checkpoint_override", _Quoted(args.init_from)),
+        "--reset_trainer": ("train.reset_trainer", "True" if args.reset_trainer else None),
+    }
+    found += [Setting(key, text, flag) for flag, (key, text) in short.items() if text is not None]
+    return found + _DataDirSettings(args, defaults)
+
+
+def InForce(overrides: Iterable[Setting], params: Params) -> list[Setting]:
+    """Without those that a later one replaces, under either spelling of its key."""
+    kept: dict[str, Setting] = {}
+    for setting in overrides:
+        key = params._Home(setting.key)
+        kept.pop(key, None)
+        kept[key] = setting
+    return list(kept.values())
+
+
+def Replaces(new: Setting, old: Setting, params: Params) -> bool:
+    """Whether `new` sets what `old` set, or swaps the sub-params that hold it."""
+    key, old_key = params._Home(new.key).removesuffix(".cls"), params._Home(old.key)
+    return f"{old_key}.".startswith((f"{key}.", f"{key}["))
+
+
+def _WithoutDefaults(lines: list[Setting], defaults: Params) -> list[Setting]:
+    """Of a whole `params.txt`, only the lines that were edited.
+
+    The rest describe the training input, and would turn the held-out sets into it.
+    """
+    if not any(line.key == "cls" for line in lines):
+        return lines
+    unchanged = {str(setting) for setting in settings.Split(defaults.ToText())}
+    return [line for line in lines if str(line) not in unchanged]
+
+
+def _DataDirSettings(args: argparse.Namespace, defaults: Any) -> list[Setting]:
+    if not args.data_dir and not args.download:
+        return []
+    flag = "--data_dir" if args.data_dir else "--download"
+    found = []
+    for task, p in defaults.cls.InputsOf(defaults.input).items():
+        if "data_dir" in p and (args.data_dir or p.cls.DOWNLOAD_FOLDER):
+            folder = args.data_dir or p.data_dir or _CacheFolder() / p.cls.DOWNLOAD_FOLDER
+            key = ".".join(filter(None, ["input", task, "data_dir"]))
+            found.append(Setting(key, values.Format(str(folder)), flag))
+    if not found:
+        lacks = "no param data_dir" if args.data_dir else "nothing to download"
+        raise UserError(f"{flag} has no effect: the input of {defaults.model} has {lacks}.")
+    return found
+
+
+def _CacheFolder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lingo"
+
+
+def _Quoted(path: Path | None) -> str | None:
+    return None if path is None else values.Format(str(path))

@@ -1,0 +1,65 @@
+"""`--mode=sync`: reads `--job`, and trains or follows a trainer."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import time
+
+from lingo.commands import console, experiment
+from lingo.commands.experiment import Experiment
+from lingo.core.runtime.run_folder import RunFolder
+from lingo.errors import Suggest, UserError
+
+_TRAINING_JOBS = ("controller", "trainer", "trainer_client")
+
+
+def Run(args: argparse.Namespace) -> None:
+    run = experiment.FolderFor(args)
+    names = [name.strip() for name in (args.job or "").split(",") if name.strip()]
+    scoring = [_ScoringJob(name) for name in names if name not in _TRAINING_JOBS]
+    if scoring and len(scoring) == len(names):
+        _Follow(args, run, scoring)
+    elif set(names) == {"controller"}:
+        _Train(args, run, [], write_only=True)
+    else:
+        _Train(args, run, scoring if names else None, write_only=False)
+
+
+def _ScoringJob(name: str) -> tuple[str, str]:
+    if match := re.fullmatch(r"(evaler|decoder)_(\w+)", name):
+        return match[1], match[2]
+    known = [*_TRAINING_JOBS, "evaler_<set>", "decoder_<set>"]
+    raise UserError(f"--job={name} is not one of {', '.join(known)}.{Suggest(name, known)}")
+
+
+def _Train(
+    args: argparse.Namespace,
+    run: RunFolder,
+    scoring: list[tuple[str, str]] | None,
+    write_only: bool,
+) -> None:
+    log = console.LogFile()
+    # The lock comes before TensorFlow's slow import, so that an evaler started with us sees it.
+    with run.Locked():
+        chosen = Experiment.FromFlags(args, run, as_recorded=not args.model)
+        from lingo.commands import training_run
+
+        training_run.Train(args, run, chosen, log, scoring=scoring, write_only=write_only)
+
+
+def _Follow(args: argparse.Namespace, run: RunFolder, scoring: list[tuple[str, str]]) -> None:
+    console.StartTensorFlow(verbose=args.logtostderr, device=args.run_locally)
+    from lingo.commands import scoring_jobs
+    from lingo.core.runtime import follower
+
+    while not run.has_checkpoints and run.has_live_trainer:
+        time.sleep(follower.POLL_SECONDS)
+    if not run.has_checkpoints:
+        raise UserError(f"{run} has no checkpoint, and no trainer is running there. Train first.")
+    chosen = Experiment.FromFlags(args, run, as_recorded=True)
+    model = chosen.Build()
+    jobs = scoring_jobs.Make(chosen, model, run, scoring)
+    scoring_jobs.PrepareData(args, [pair for job in jobs for pair in job.inputs])
+    scores = follower.Follow(model, run, jobs)
+    scoring_jobs.PrintResult(chosen, model, int(model.global_step.numpy()), scores)

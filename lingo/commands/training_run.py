@@ -1,0 +1,166 @@
+"""One invocation of the trainer: checks the folder against the flags, trains, and reports."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from lingo.commands import console, experiment, scoring_jobs
+from lingo.commands.experiment import Experiment
+from lingo.core.model.models import BaseModel
+from lingo.core.params import settings
+from lingo.core.runtime import analysis, files, standard_hooks
+from lingo.core.runtime.checkpointer import CheckpointMismatchError
+from lingo.core.runtime.evaluation import HeldOutJob
+from lingo.core.runtime.hooks import Session
+from lingo.core.runtime.loop import Trainer
+from lingo.core.runtime.run_folder import Record, RunFolder
+from lingo.errors import UserError
+
+_log = logging.getLogger(__name__)
+
+
+def Train(
+    args: argparse.Namespace,
+    run: RunFolder,
+    chosen: Experiment,
+    log: console.LogFile,
+    *,
+    scoring: Sequence[tuple[str, str]] | None,
+    write_only: bool,
+) -> None:
+    """Trains in a folder whose lock is held. With `write_only` it stops after `control/`."""
+    if not chosen.name:
+        raise UserError(
+            f"{run} does not say which registered model it is. Add --model to train it."
+        )
+    earlier = run.ReadRecord()
+    changes = _ChangesSince(run, chosen) if earlier else ""
+    resets_in_place = _ResetsInPlace(args, run, chosen, earlier)
+    model = chosen.Build()
+    jobs = scoring_jobs.Make(chosen, model, run, _WithWatchedJob(model, scoring))
+    inputs = [(task, task.input_generator) for task in model.tasks]
+    scoring_jobs.PrepareData(args, inputs + [pair for job in jobs for pair in job.inputs])
+    record = chosen.ToRecord(
+        {k: model.GetTask(k).input_generator.Fingerprint() for k in model.task_names}
+    )
+    if earlier and not resets_in_place:
+        _CheckSameData(run, earlier, record)
+    _Announce(run, chosen, model, jobs)
+
+    try:
+        trainer = Trainer(model, run.path, jobs, resume=not resets_in_place)
+    except CheckpointMismatchError as error:
+        raise _WithCause(error, run, changes) if run.has_checkpoints else error from None
+    if resets_in_place:
+        _log.info("The run so far is now in %s.", run.Archive())
+    elif changes:
+        _log.warning("Params have changed since this run was last trained:\n%s", changes)
+    log.Open(run.log_file)
+    run.WriteRecord(record, chosen.params.ToText())
+    files.WriteText(run.analysis_file, trainer.analysis.Report(model))
+    if write_only:
+        _log.info("Wrote %s.", run.control)
+        scoring_jobs.PrintResult(chosen, model, trainer.start_step, {})
+        return
+    if trainer.resumed_from:
+        _log.info("Restored step %s from %s.", f"{trainer.start_step:,}", trainer.resumed_from)
+    _Finish(chosen, trainer, trainer.Run(), jobs)
+
+
+def _Finish(chosen: Experiment, trainer: Trainer, session: Session, jobs: list[HeldOutJob]) -> None:
+    figures: dict[str, Any] = {"train": session.metrics}
+    step = f"{session.step:,}"
+    if session.error:
+        _log.info("Stopped by %s. Step %s is saved: run again to go on.", session.error, step)
+        scoring_jobs.PrintResult(chosen, session.model, trainer.start_step, figures)
+        raise session.error
+    if trainer.resumed_from and session.step == trainer.start_step:
+        _log.info(
+            "This run has already finished, at step %s: %s. Raise --max_steps to train on, or "
+            "choose another --logdir to start anew.",
+            step,
+            session.stop_reason,
+        )
+    else:
+        _log.info("Finished at step %s: %s.", step, session.stop_reason)
+    for job in jobs:
+        figures[job.name] = job.Run(whole=True)
+        job.Close()
+    if session.best_step is not None:
+        figures["best_step"] = session.best_step
+    scoring_jobs.PrintResult(chosen, session.model, trainer.start_step, figures)
+
+
+def _Announce(run: RunFolder, chosen: Experiment, model: BaseModel, jobs: list[HeldOutJob]) -> None:
+    device = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
+    weights = f"{analysis.CountWeights(model):,}"
+    _log.info(
+        "%s: %s weights, on the %s, seed %s, in %s", chosen.name, weights, device, chosen.seed, run
+    )
+    sets = [(experiment.TRAIN, task.input_generator) for task in model.tasks]
+    sets += [(job.dataset, generator) for job in jobs for _, generator in job.inputs]
+    for line in dict.fromkeys(f"{name}: {s}" for name, g in sets if (s := g.Summary())):
+        _log.info("%s", line)
+
+
+def _WithWatchedJob(
+    model: BaseModel, scoring: Sequence[tuple[str, str]] | None
+) -> list[tuple[str, str]] | None:
+    """A trainer itself scores the set that stops it, so that it always stops at the same step."""
+    p = model.run_params
+    if scoring is None:
+        return None
+    wanted = [(kind, name.lower()) for kind, name in scoring]
+    jobname = p.early_stop.metric_history.jobname if p.early_stop else ""
+    if standard_hooks.IsWatched(p) and (match := re.fullmatch(r"(eval|decoder)_(\w+)", jobname)):
+        wanted.append(("evaler" if match[1] == "eval" else "decoder", match[2]))
+    return list(dict.fromkeys(wanted))
+
+
+def _ChangesSince(run: RunFolder, chosen: Experiment) -> str:
+    recorded = settings.ReadFile(run.params_file) if run.params_file.exists() else []
+    return experiment.Changes("\n".join(map(str, recorded)), chosen.params.ToText())
+
+
+def _ResetsInPlace(
+    args: argparse.Namespace, run: RunFolder, chosen: Experiment, earlier: Record | None
+) -> bool:
+    """Whether `--reset_trainer`, with no other source, asks to start over from the run's own end.
+
+    The same command again, as after a crash, resumes what the first began.
+    """
+    p = chosen.params.train
+    if not args.reset_trainer or args.init_from or not run.has_checkpoints:
+        return False
+    if p.init_from_checkpoint_override or p.init_from_checkpoint_rules:
+        return False
+    if earlier and ("train.reset_trainer", "True") in earlier.overrides:
+        _log.info(
+            "This run began with --reset_trainer, so it resumes. To reset it again, give it "
+            "as --init_from to a new --logdir."
+        )
+        return False
+    return True
+
+
+def _CheckSameData(run: RunFolder, earlier: Record, record: Record) -> None:
+    for task, fingerprint in record.data.items():
+        if earlier.data.get(task, fingerprint) != fingerprint:
+            raise UserError(
+                f"{run} was trained on other data ({earlier.data[task]}; now {fingerprint}).\n"
+                "Choose another --logdir, or give --logdir alone to resume on the data that it had."
+            )
+
+
+def _WithCause(error: Exception, run: RunFolder, changes: str) -> UserError:
+    cause = f"\nThese params have changed:\n{changes}" if changes else ""
+    return UserError(
+        f"{error}{cause}\nGo back to the run's params, or keep the weights that fit with "
+        f"--init_from={run} --reset_trainer and a new --logdir."
+    )

@@ -1,0 +1,229 @@
+"""Image classifiers."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from lingo.core import layers
+from lingo.core.base import shapes, tensors
+from lingo.core.base.layer import BaseLayer
+from lingo.core.data.generators import BaseInputGenerator, BaseTinyDatasetInput
+from lingo.core.layers.dropout import DropoutRate
+from lingo.core.model.metrics import AverageMetric, BaseMetric, Metrics
+from lingo.core.model.schedule import LinearRampupExponentialDecayScaledByNumSplitSchedule
+from lingo.core.model.task import BaseTask
+from lingo.core.model.train_params import TrainParams
+from lingo.core.params import REQUIRED, ParamsError, Probability, Size
+from lingo.core.params.nested_map import NestedMap
+from lingo.errors import DataError
+
+__all__ = ["BaseClassifier", "ModelV1", "ModelV2"]
+
+
+class BaseClassifier(BaseTask):
+    """Features, then a softmax.
+
+    A batch has `data` `[batch, height, width, channels]`, `label` `[batch]` and perhaps `weight`
+    `[batch]`. Evaluation reports `loss`, `accuracy` and `acc5`; decoding, each example's class.
+    """
+
+    class Params(BaseTask.Params):
+        softmax: layers.SoftmaxLayer.Params = layers.SimpleFullSoftmax.Params()
+        """The output layer."""
+
+        _UNSUPPORTED = {"add_image_summary": True}
+
+    @abc.abstractmethod
+    def _Features(self, theta: NestedMap, images: tf.Tensor) -> tf.Tensor:
+        """`[batch, height, width, channels]` to `[batch, softmax.input_dim]`."""
+
+    def _Targets(self, labels: tf.Tensor) -> dict[str, tf.Tensor]:
+        """The softmax's `class_ids` or `class_probabilities`."""
+        return {"class_ids": labels[:, None]}
+
+    @property
+    def _reports_accuracy(self) -> bool:
+        return self.do_eval
+
+    def ComputePredictions(self, theta: NestedMap, input_batch: NestedMap) -> NestedMap:
+        """`act`, the features, and `logits` `[batch, num_classes]`."""
+        act = self._Features(theta, input_batch.data)
+        return NestedMap(act=act, logits=self.softmax.Logits(theta.softmax, act))
+
+    def ComputeLoss(
+        self, theta: NestedMap, predictions: NestedMap, input_batch: NestedMap
+    ) -> tuple[Metrics, dict[str, tf.Tensor]]:
+        labels, weights = _LabelsAndWeights(input_batch)
+        xent = self.softmax.XentLossFromLogits(
+            theta.softmax, predictions.logits, weights[:, None], **self._Targets(labels)
+        )[0]
+        metrics = dict.fromkeys(["loss", "log_pplx"], tensors.WeightedMean(xent, weights))
+        if self._reports_accuracy:
+            rank = _Rank(tensors.Widen(predictions.logits), labels)
+            for hit, miss, top in (("accuracy", "error", 1), ("acc5", "error5", 5)):
+                metrics[hit] = tensors.WeightedMean(rank < top, weights)
+                metrics[miss] = tensors.WeightedMean(rank >= top, weights)
+        return metrics, {"loss": xent}
+
+    def DecodeWithTheta(self, theta: NestedMap, input_batch: NestedMap) -> NestedMap:
+        logits = tensors.Widen(self.ComputePredictions(theta, input_batch).logits)
+        labels, weights = _LabelsAndWeights(input_batch)
+        ids = input_batch.get("sample_ids", tf.fill(tf.shape(labels), -1))
+        return NestedMap(ids=ids, labels=labels, weights=weights, probs=tf.nn.softmax(logits))
+
+    def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
+        return {"accuracy": AverageMetric()}
+
+    def PostProcessDecodeOut(
+        self, decode_out: NestedMap, metrics: Mapping[str, Any]
+    ) -> list[tuple[Any, Any]]:
+        predictions = []
+        for row in np.flatnonzero(decode_out.weights):
+            probs, truth = decode_out.probs[row], decode_out.labels[row]
+            label = probs.argmax()
+            metrics["accuracy"].Update(label == truth, decode_out.weights[row])
+            prediction = {"label": label, "probability": probs[label], "truth": truth}
+            predictions.append((decode_out.ids[row], prediction))
+        return predictions
+
+    def CheckData(self, generator: BaseInputGenerator) -> None:
+        if isinstance(generator, BaseTinyDatasetInput):
+            classes, labels = self.params.softmax.num_classes, generator.labels
+            if labels.min() < 0 or labels.max() >= classes:
+                raise DataError(
+                    f"The labels go from {labels.min()} to {labels.max()}, but "
+                    f"task.softmax.num_classes is {classes}. The data: {generator.Summary()}."
+                )
+
+
+def _LabelsAndWeights(batch: NestedMap) -> tuple[tf.Tensor, tf.Tensor]:
+    labels = tf.cast(batch.label, tf.int32)
+    shapes.CheckShape(labels, "label", [("batch", batch.data.shape[0])])
+    return labels, tf.convert_to_tensor(batch.get("weight", tf.ones_like(labels, tf.float32)))
+
+
+def _Rank(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    """How many classes come before the right one. Ties go to the lower class, as with argmax."""
+    own = tf.gather(logits, labels, batch_dims=1)[:, None]
+    is_lower = tf.range(tf.shape(logits)[1]) < labels[:, None]
+    # Negated, so that NaN logits count as wrong.
+    return tf.math.count_nonzero(~tf.where(is_lower, logits < own, logits <= own), axis=1)
+
+
+class ModelV1(BaseClassifier):
+    """LeNet: blocks of convolution, ReLU, max pooling and dropout, then a dense layer."""
+
+    class Params(BaseClassifier.Params):
+        filter_shapes: list[tuple[Size, Size, Size, Size]] = [(0, 0, 0, 0)]
+        """`(height, width, in_channels, out_channels)` for each block."""
+        window_shapes: list[tuple[Size, Size]] = [(0, 0)]
+        """Each block's pooling window, which is its stride too."""
+        batch_norm: bool = False
+        """Normalises after each convolution."""
+        dropout_prob: DropoutRate = 0.0
+        """The dropout after each block."""
+        fc_tpl: layers.ProjectionLayer.Params = layers.FCLayer.Params()
+        """The dense layer. Its sizes follow from the input and from `softmax.input_dim`."""
+        train: TrainParams = TrainParams(
+            learning_rate=1e-4,
+            lr_schedule=LinearRampupExponentialDecayScaledByNumSplitSchedule.Params(
+                warmup=100, decay_start=100000, decay_end=1000000, min=0.1
+            ),
+        )
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        p = self.params
+        if len(p.filter_shapes) != len(p.window_shapes):
+            raise ParamsError("filter_shapes and window_shapes must be equally long.")
+        convs, pools, dropouts = zip(*self._BlockParams(), strict=True)
+        self.CreateChildren("conv", convs)
+        self.CreateChildren("pool", pools)
+        self.CreateChildren("dropout", dropouts)
+        self.CreateChild("softmax", p.softmax)
+        self._flat_size = self._FlatSize()
+        fc = p.fc_tpl.Copy().Set(input_dim=self._flat_size, output_dim=p.softmax.input_dim)
+        self.CreateChild("fc", fc)
+
+    def _BlockParams(self) -> Iterator[tuple[BaseLayer.Params, BaseLayer.Params, BaseLayer.Params]]:
+        p = self.params
+        for i, (kernel, window) in enumerate(zip(p.filter_shapes, p.window_shapes, strict=True)):
+            # ReLU commutes with max pooling, and is cheaper after it.
+            yield (
+                layers.Conv2DLayer.Params(
+                    name=f"conv{i}",
+                    filter_shape=kernel,
+                    filter_stride=(1, 1),
+                    batch_norm=p.batch_norm,
+                    activation="NONE",
+                ),
+                layers.PoolingLayer.Params(
+                    name=f"pool{i}", window_shape=window, window_stride=window
+                ),
+                layers.DropoutLayer.Params(name=f"dropout{i}", keep_prob=1 - p.dropout_prob),
+            )
+
+    def _FlatSize(self) -> int:
+        p = self.params
+        shape = p.input.Get("data_shape") if p.input and "data_shape" in p.input else ()
+        if len(shape) != 3 or not all(shape):
+            raise ParamsError("it needs an input whose data_shape is (height, width, channels).")
+        height, width, channels = shape
+        for kernel, window in zip(p.filter_shapes, p.window_shapes, strict=True):
+            if kernel[2] != channels:
+                raise ParamsError(
+                    f"filter_shapes has {kernel}, which takes {kernel[2]} channels, but it gets "
+                    f"{channels}."
+                )
+            height, width, channels = -(-height // window[0]), -(-width // window[1]), kernel[3]
+        return int(height * width * channels)
+
+    def _Features(self, theta: NestedMap, images: tf.Tensor) -> tf.Tensor:
+        act = images
+        for i, (conv, pool, dropout) in enumerate(
+            zip(self.conv, self.pool, self.dropout, strict=True)
+        ):
+            act, _ = conv.FProp(theta.conv[i], act)
+            act = dropout.FProp(theta.dropout[i], tf.nn.relu(pool.FProp(theta.pool[i], act)))
+        return self.fc.FProp(theta.fc, tf.reshape(act, [-1, self._flat_size]))
+
+
+class ModelV2(BaseClassifier):
+    """Any layer as the feature extractor. Feature maps are averaged over height and width."""
+
+    class Params(BaseClassifier.Params):
+        extract: BaseLayer.Params = REQUIRED
+        """Takes images to `[batch, dim]` or `[batch, height, width, dim]`."""
+        label_smoothing: Probability = 0.0
+        """The share of each target that is spread over all classes."""
+        compute_accuracy_for_training: bool = False
+        """Reports accuracy for training batches too."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        self.CreateChild("extract", self.params.extract)
+        self.CreateChild("softmax", self.params.softmax)
+
+    @property
+    def _reports_accuracy(self) -> bool:
+        return self.do_eval or self.params.compute_accuracy_for_training
+
+    def _Features(self, theta: NestedMap, images: tf.Tensor) -> tf.Tensor:
+        act = self.extract.FProp(theta.extract, images)
+        act = act[0] if isinstance(act, tuple) else act  # A convolution returns paddings too.
+        return tf.reduce_mean(act, axis=list(range(1, act.shape.rank - 1)))
+
+    def _Targets(self, labels: tf.Tensor) -> dict[str, tf.Tensor]:
+        p = self.params
+        if not p.label_smoothing:
+            return super()._Targets(labels)
+        classes = p.softmax.num_classes
+        one_hot = tf.one_hot(labels, classes, dtype=p.dtype)
+        return {
+            "class_probabilities": one_hot * (1 - p.label_smoothing) + p.label_smoothing / classes
+        }

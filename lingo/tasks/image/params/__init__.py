@@ -1,0 +1,1 @@
+"""The registered image models."""

@@ -1,0 +1,77 @@
+"""Trains, evaluates and inspects a registered model.
+
+  lingo --model=image.mnist.LeNet5
+  lingo --model=my.Net --model_imports=my.py --data_dir=data --logdir=runs/first
+  lingo --logdir=runs/first --max_steps=5000
+
+Run the same command again to resume. Messages go to standard error, and the
+result, as one line of JSON, to standard output.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from lingo import commands
+from lingo.commands import flags
+
+
+def _Parser() -> argparse.ArgumentParser:
+    parser = flags.Parser(prog="lingo", usage="lingo --model=NAME [flags]", description=__doc__)
+    add = parser.add_argument_group("the experiment").add_argument
+    add("--model", metavar="NAME", help="a registered model; with --logdir alone, that run's")
+    add(
+        "--model_imports",
+        action="append",
+        metavar="FILE",
+        help="your own .py files or modules; class C in my.py registers as my.C",
+    )
+    add(
+        "--model_params_override",
+        action="append",
+        metavar="TEXT",
+        help="key:value settings, split by ; or lines",
+    )
+    add("--model_params_file_override", action="append", metavar="FILE", help="the same, in a file")
+    add("--max_steps", metavar="N", help="short for train.max_steps")
+    add("--seed", type=flags.Seed, metavar="N", help="fixes the whole run (default 0)")
+
+    add = parser.add_argument_group("folders").add_argument
+    add(
+        "--logdir", type=flags.Folder, metavar="DIR", help="the run's folder (default runs/<model>)"
+    )
+    add("--data_dir", type=flags.Folder, metavar="DIR", help="the data, as its makers publish it")
+    add("--download", **flags.SWITCH, help="fetch the data set, into --data_dir or your cache")
+    add(
+        "--init_from",
+        type=flags.Folder,
+        metavar="PATH",
+        help="start a new run from this checkpoint, or this run's newest",
+    )
+    add(
+        "--reset_trainer",
+        **flags.SWITCH,
+        help="keep only the network: start the optimiser, schedule and step afresh",
+    )
+
+    add = parser.add_argument_group("what to do").add_argument
+    add("--mode", choices=commands.MODES, default="sync", metavar="MODE", help="%(choices)s")
+    add(
+        "--job",
+        help="trainer, trainer_client, controller, evaler_<set> or decoder_<set>; "
+        "by default, train and then evaluate and decode each held-out set",
+    )
+    add("--run_locally", choices=["cpu", "gpu"], help="the device (default: a GPU if there is one)")
+    add("--logtostderr", "--alsologtostderr", **flags.SWITCH, help="show TensorFlow's own log too")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The `lingo` command. Returns its exit status."""
+    return commands.Run(_Parser().parse_args(argv))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
