@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -16,7 +16,7 @@ from lingo.core.base.tshape import Shape
 from lingo.core.params import Count, NonNegative, Positive, Size
 from lingo.core.params.nested_map import NestedMap
 
-Inputs = tf.Tensor | Sequence[tf.Tensor]
+Inputs: TypeAlias = tf.Tensor | Sequence[tf.Tensor]
 """A tensor, or a list of tensors whose widths add up to `input_dim`."""
 
 _FLOPS_PER_LOGIT = 10

@@ -78,18 +78,10 @@ class TransformerLmNoEmbedding(BaseLanguageModel):
         labels: NestedMap | None = None,
         segment_id: tf.Tensor | None = None,
     ) -> tuple[NestedMap, None]:
-        """Predicts the token after each step.
+        """As `RnnLm.FProp`, on vectors `[time, batch, model_dim]` or for `TransformerLm` on ids.
 
-        Args:
-            theta: The weights.
-            inputs: Vectors `[time, batch, model_dim]`, or for `TransformerLm` ids `[time, batch]`.
-            paddings: `[time, batch]`, or None if nothing is padded.
-            state0: None or `zero_state`: only `Step` can go on from earlier tokens.
-            labels: As for `RnnLm`.
-            segment_id: With `packed_input`, `[time, batch]`. Positions restart in each segment.
-
-        Returns:
-            The outputs that `BaseLanguageModel` lists, and no state.
+        It returns no state, and `state0` must be None or `zero_state`: only `Step` can go on from
+        earlier tokens. With `packed_input`, positions restart in each segment.
         """
         if state0 and any(cached.shape[0] for cached in state0.Flatten()):
             raise InputError("state0 holds earlier tokens, from which only Step can go on.")
