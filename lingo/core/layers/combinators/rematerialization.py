@@ -53,7 +53,8 @@ def Rematerialize(fn: Callable[..., Any], *args: Any, layer: BaseLayer | None = 
     def Forward(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
         nonlocal result
         # An eager tape does not record, and so does not keep, what follows from a stopped tensor.
-        result = Run([tf.stop_gradient(tensor) for tensor in tensors])
+        with _After(tensors):
+            result = Run([tf.stop_gradient(tensor) for tensor in tensors])
 
         def Backward(*gradients: Any, variables: Sequence[tf.Variable] | None = None) -> Any:
             found = _Gradients(
@@ -70,6 +71,14 @@ def Rematerialize(fn: Callable[..., Any], *args: Any, layer: BaseLayer | None = 
     return outputs
 
 
+def _After(tensors: Sequence[tf.Tensor]) -> Any:
+    """A context in which every op waits for `tensors`, and not only those that read them.
+
+    A dropout mask reads no activation, so those of all layers would be drawn at the very start.
+    """
+    return tf.control_dependencies([] if tf.executing_eagerly() else [tf.group(*tensors)])
+
+
 def _Gradients(
     run: Callable[[Sequence[tf.Tensor]], list[tf.Tensor]],
     inputs: Sequence[tf.Tensor],
@@ -81,9 +90,7 @@ def _Gradients(
     if tf.__internal__.get_enclosing_xla_context():  # XLA drops control dependencies.
         held = gen_xla_ops.xla_optimization_barrier([*inputs, *arrived.values()])
         inputs, arrived = held[: len(inputs)], dict(zip(arrived, held[len(inputs) :], strict=True))
-    # Every op waits, not only those that read the inputs. Otherwise a dropout mask would be drawn
-    # early, or merged with the first pass's by Grappler, and be kept all along.
-    with tf.control_dependencies(list(arrived.values())):
+    with _After(list(arrived.values())):  # This also keeps Grappler from merging the two passes.
         inputs = [tf.identity(tensor) for tensor in inputs]
         floats = [tensor for tensor in inputs if tensor.dtype.is_floating]
         with tf.GradientTape() as tape:

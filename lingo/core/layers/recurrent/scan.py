@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from lingo.core.base import random_streams, shapes, updates
+from lingo.core.base import shapes, updates
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.shapes import InputError
 from lingo.core.layers import nests
@@ -156,17 +156,16 @@ def _OverTime(
     accumulators = [
         a for layer in accumulator_layers if layer for a in layer.accumulators.Flatten()
     ]
-    with random_streams.Pass():
-        done = loop.Scan(
-            step,
-            state0,
-            inputs,
-            length=_Length(inputs),
-            outputs_like=outputs_like,
-            span=_UnpaddedSpan(inputs["padding"]) if "padding" in inputs else None,
-            stop=stop,
-            accumulators=accumulators,
-        )
+    done = loop.Scan(
+        step,
+        state0,
+        inputs,
+        length=_Length(inputs),
+        outputs_like=outputs_like,
+        span=_UnpaddedSpan(inputs["padding"]) if "padding" in inputs else None,
+        stop=stop,
+        accumulators=accumulators,
+    )
     for update in done.updates:
         steps = tf.cast(tf.maximum(done.steps, 1), update.value.dtype)
         mean = tf.reduce_sum(update.value, 0) / steps
@@ -208,7 +207,7 @@ def _Cell(cell_fn: CellFn, cell_grad: CellGrad | None) -> Callable[[Any, Any, An
         return nests.WithTensors(state0, state1), result[1]
 
     if cell_grad is None:
-        return lambda *args: Run(*args)[0]
+        return lambda theta, state0, inputs: Run(theta, state0, inputs)[0]
     return _WithGradient(Run, lambda args, extras, dstate: cell_grad(*args, extras, dstate)[:3])
 
 

@@ -1,5 +1,6 @@
 """Repeat, SoftCond and Rematerialization, with bodies that draw, count and keep averages."""
 
+import os
 import subprocess
 import sys
 
@@ -213,12 +214,12 @@ from lingo.core import builder_layers as b, layers
 
 steps = [b.MapLayer.Params(fn=tf.sin), layers.DropoutLayer.Params(keep_prob=0.9)]
 block = b.SequentialLayer.Params(sub=steps * 3)
-x = tf.ones([2**20])
+x = tf.ones([2**21])
 Peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 tf.function(tf.sin)(x)
 start = Peak()
 for body in b.RematerializationLayer.Params(body=block), block:  # The peak can only rise.
-    layer = b.SequentialLayer.Params(name="net", sub=[body] * 16).Instantiate()
+    layer = b.SequentialLayer.Params(name="net", sub=[body] * 10).Instantiate()
 
     @tf.function(autograph=False)
     def Gradient(x):
@@ -233,8 +234,10 @@ for body in b.RematerializationLayer.Params(body=block), block:  # The peak can 
 
 
 def test_rematerialization_at_least_halves_the_peak_memory():
+    # Or glibc holds on to freed tensors, and the peak tells of its habits as much as of ours.
+    env = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "1000000"}
     done = subprocess.run(
-        [sys.executable, "-c", PEAK_MEMORY], capture_output=True, text=True, check=True
+        [sys.executable, "-c", PEAK_MEMORY], env=env, capture_output=True, text=True, check=True
     )
     recomputed, kept = map(int, done.stdout.split())
     assert recomputed < kept / 2
