@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from typing import Any
 
 from lingo.core.base.layer import BaseLayer
@@ -31,9 +32,9 @@ class TransformerBlock(BaseLayer):
             self.CreateChild(key, child)
 
     @classmethod
+    @abc.abstractmethod
     def _Parts(cls, p: Any) -> dict[str, BaseLayer.Params]:
         """The params of each child, by its key."""
-        raise NotImplementedError
 
     @staticmethod
     def _FeedForwardParams(p: Params, input_dim: int) -> BaseLayer.Params:

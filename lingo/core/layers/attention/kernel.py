@@ -31,7 +31,7 @@ def Attend(
 
     Args:
         query: `[batch, heads, target, dim]`.
-        key: `[batch, kv_heads, source, dim]`. Each serves `heads / kv_heads` consecutive heads.
+        key: `[batch, kv_heads, source, dim]`. Query head i reads head i mod `kv_heads`.
         value: `[batch, kv_heads, source, value_dim]`.
         mask: The keys to hide.
         bias: `[batch or 1, heads, target, source]`, added to the logits.
@@ -43,6 +43,8 @@ def Attend(
         The context, `[batch, heads, target, value_dim]`, and the probabilities,
         `[batch, heads, target, source]`.
     """
+    if mask.segment_mask is not None:  # It is added to the logits, and so would not stop a NaN.
+        key = mask.Scrub(key)
     logits = tensors.Widen(_GroupedProduct(query, key, transpose=True))
     if bias is not None:
         logits += tf.cast(bias, logits.dtype)
@@ -69,10 +71,7 @@ def Pool(
     probs = tf.cast(probs, value.dtype)
     if dropout:
         probs = dropout(probs)
-    if mask.padding is not None:
-        # A probability of zero would not stop a NaN.
-        value = tensors.ApplyPadding(mask.padding[:, None], value)
-    return _GroupedProduct(probs, value), probs
+    return _GroupedProduct(probs, mask.Scrub(value)), probs
 
 
 def ScaleQuery(query: tf.Tensor, per_dim_scale: tf.Tensor | None = None) -> tf.Tensor:
@@ -91,10 +90,9 @@ def Flops(pairs: Dim, dim: Dim) -> Dim:
 def _GroupedProduct(x: tf.Tensor, shared: tf.Tensor, transpose: bool = False) -> tf.Tensor:
     """`x @ shared` for each head, where `shared` may have fewer heads."""
     batch, heads, rows, inner = shapes.GetShape(x)
-    groups = shared.shape[1]
-    if groups == heads:
+    kv_heads = shared.shape[1]
+    if kv_heads in (1, heads):
         return tf.matmul(x, shared, transpose_b=transpose)
-    # The heads of a group become more rows, so that `shared` is never copied.
-    x = tf.reshape(x, [batch, groups, heads // groups * rows, inner])
-    product = tf.matmul(x, shared, transpose_b=transpose)
+    x = tf.reshape(x, [batch, heads // kv_heads, kv_heads, rows, inner])
+    product = tf.matmul(x, shared[:, None], transpose_b=transpose)
     return tf.reshape(product, [batch, heads, rows, shapes.GetShape(product)[-1]])

@@ -7,7 +7,7 @@ import functools
 
 import tensorflow as tf
 
-from lingo.core.base import shapes
+from lingo.core.base import shapes, tensors
 
 
 def HiddenLogit(dtype: tf.DType) -> tf.Tensor:
@@ -20,7 +20,7 @@ class Mask:
     """Every reason to hide a key, each in its smallest form. None of them costs work if absent."""
 
     padding: tf.Tensor | None = None
-    """`[batch, source]`, 1 for a key that no query sees."""
+    """`[batch, source]`, 1 for a key that no query sees. A `segment_mask` takes its place."""
     per_step_padding: tf.Tensor | None = None
     """`[batch or 1, target, source]`, 1 where this query does not see this key."""
     segment_mask: tf.Tensor | None = None
@@ -32,10 +32,10 @@ class Mask:
 
     def Apply(self, logits: tf.Tensor) -> tf.Tensor:
         """Masks `[batch, heads, target, source]` logits."""
+        hidden = []
         if self.segment_mask is not None:
             logits += tf.cast(self.segment_mask, logits.dtype)
-        hidden = []
-        if self.padding is not None:
+        elif self.padding is not None:
             hidden.append(self.padding[:, None, :] > 0)
         if self.per_step_padding is not None:
             hidden.append(self.per_step_padding > 0)
@@ -48,6 +48,15 @@ class Mask:
         # Selecting, unlike adding, also stops a NaN in a hidden key.
         is_hidden = functools.reduce(tf.logical_or, hidden)[:, None]
         return tf.where(is_hidden, HiddenLogit(logits.dtype), logits)
+
+    def Scrub(self, x: tf.Tensor) -> tf.Tensor:
+        """`[batch, heads, source, dim]` without padded junk, since 0 times NaN is NaN."""
+        if self.padding is None:
+            return x
+        is_junk = self.padding[:, None, :, None] > 0
+        if self.segment_mask is not None:  # The padding is then a segment that attends to itself.
+            is_junk &= ~tf.math.is_finite(x)
+        return tensors.ApplyPadding(is_junk, x)
 
 
 def Positions(length: int | tf.Tensor, start: int | tf.Tensor = 0) -> tf.Tensor:

@@ -49,7 +49,7 @@ class MultiHeadedAttention(BaseLayer):
         dim_per_head: Size | None = None
         """The width of a head. None is `hidden_dim` / `num_heads`."""
         num_kv_heads: Size | None = None
-        """Fewer key and value heads, each of which serves a group of consecutive query heads."""
+        """Fewer key and value heads, of which query head i reads number i mod `num_kv_heads`."""
         use_mqa: bool = False
         """Makes keys and values, in `num_kv_heads` heads, by one projection `kv` of `key_vec`."""
         enable_qk_proj_in_onestep: bool = False
@@ -61,11 +61,13 @@ class MultiHeadedAttention(BaseLayer):
         use_bias: bool = True
         """Gives each projection a bias."""
         enable_query_scale: bool = True
-        """Divides the logits by √`dim_per_head`."""
+        """Divides the logits by the root of a head's width. As in Lingvo, that is `hidden_dim` /
+        `num_heads` if `hidden_dim` is set and `enable_per_dim_scale` is off."""
         enable_per_dim_scale: bool = True
         """With `enable_query_scale`, also learns a scale for each dimension of the query."""
         rope_tpl: BaseLayer.Params | None = None
-        """Rotates queries and keys by position: a `RotaryPositionalEmbeddingLayer`."""
+        """Rotates queries and keys by position: a `RotaryPositionalEmbeddingLayer`. Turn off
+        `enable_per_dim_scale`, which comes after it, for logits that depend on distance alone."""
         relative_bias_tpl: BaseLayer.Params | None = None
         """Adds to the logits by position: a `BucketedRelativeBias`, or a layer called as it is."""
         atten_logit_cap: NonNegative = 0.0
@@ -120,6 +122,7 @@ class MultiHeadedAttention(BaseLayer):
         per_step_padding: tf.Tensor | None = None,
         *,
         causal: bool = False,
+        time_step: int | tf.Tensor = 0,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Attends from every step at once.
 
@@ -132,6 +135,7 @@ class MultiHeadedAttention(BaseLayer):
             segment_mask: `[batch, 1, target, source]`, from `SegmentMask`, with `packed_input`.
             per_step_padding: `[batch, target, source]`, 1 where this query does not see this key.
             causal: Hides the keys after each query's position.
+            time_step: The position of the first query: a scalar, or `[batch]`.
 
         Returns:
             The outputs `[batch, target, output_dim]` and probabilities
@@ -139,12 +143,15 @@ class MultiHeadedAttention(BaseLayer):
         """
         query = self._CheckVec(query_vec, "query", "batch", "target")
         batch = ("batch", query.shape[0])
-        key = self._CheckVec(key_vec, "key", batch, "source")
+        is_one_sequence = "query" not in _Groups(self.params)
+        source = ("source", query.shape[1] if is_one_sequence else None)
+        key = self._CheckVec(key_vec, "key", batch, source)
         value = self._CheckVec(value_vec, "value", batch, ("source", key.shape[1]))
         mask = self._Mask(query, key.shape[1], paddings, segment_mask, per_step_padding)
-        heads = self._Project(theta, {"query": query, "key": key, "value": value}, None)
+        position = cache.StepPositions(time_step, query)
+        heads = self._Project(theta, {"query": query, "key": key, "value": value}, position, None)
         key, value = (tf.transpose(x, _HEADS_FIRST) for x in (heads.key, heads.value))
-        mask = dataclasses.replace(mask, causal=causal)
+        mask = dataclasses.replace(mask, causal=causal, query_position=position)
         return self._Attend(theta, heads.query, key, value, mask)
 
     def InitStates(
@@ -186,7 +193,8 @@ class MultiHeadedAttention(BaseLayer):
         """
         query = self._CheckVec(query_vec, "query", "batch", "steps")
         position = cache.StepPositions(time_step, query)
-        heads = self._Project(theta, {"query": query, "key": query, "value": query}, position)
+        inputs: dict[Role, tf.Tensor] = {"query": query, "key": query, "value": query}
+        heads = self._Project(theta, inputs, position, position)
         states = cache.Extend(cached_states, NestedMap(key=heads.key, value=heads.value), time_step)
         key, value = (tf.transpose(x, _CACHE_TO_HEADS_FIRST) for x in (states.key, states.value))
         mask = self._Mask(query, key.shape[2], paddings, segment_mask, per_step_padding)
@@ -220,7 +228,11 @@ class MultiHeadedAttention(BaseLayer):
         return masks.Mask(paddings, per_step_padding, segment_mask)
 
     def _Project(
-        self, theta: NestedMap, inputs: dict[Role, tf.Tensor], position: tf.Tensor | None
+        self,
+        theta: NestedMap,
+        inputs: dict[Role, tf.Tensor],
+        query_position: tf.Tensor,
+        key_position: tf.Tensor | None,
     ) -> NestedMap:
         """`query`, `key` and `value`, `[batch, time, heads, dim]`, ready to be multiplied."""
         p, heads = self.params, NestedMap()
@@ -229,12 +241,12 @@ class MultiHeadedAttention(BaseLayer):
             parts = tf.split(projected, len(roles), -1) if len(roles) > 1 else [projected]
             heads.update(zip(roles, parts, strict=True))
         if p.rope_tpl:
-            heads.query = self.rope.FProp(theta.rope, heads.query, position)
-            heads.key = self.rope.FProp(theta.rope, heads.key, position)
+            heads.query = self.rope.FProp(theta.rope, heads.query, query_position)
+            heads.key = self.rope.FProp(theta.rope, heads.key, key_position)
         if p.enable_query_scale and p.enable_per_dim_scale:
             heads.query = self.per_dim_scale.FProp(theta.per_dim_scale, heads.query)
         elif p.enable_query_scale:
-            heads.query = kernel.ScaleQuery(heads.query)
+            heads.query *= (p.hidden_dim // p.num_heads or self.dim_per_head) ** -0.5
         return heads
 
     def _Attend(
@@ -259,17 +271,12 @@ class MultiHeadedAttention(BaseLayer):
         self,
         theta: NestedMap,
         query: tf.Tensor,
-        position: tf.Tensor | None,
+        position: tf.Tensor,
         source_length: int | tf.Tensor,
     ) -> tuple[tf.Tensor, tf.Tensor | None]:
-        """The query to multiply by the keys, and what their positions add to the logits.
-
-        `position` is that of the queries in `ExtendStep`, and None in `FProp`.
-        """
+        """The query to multiply by the keys, and what their positions add to the logits."""
         if not self.params.relative_bias_tpl:
             return query, None
-        if position is None:
-            position = masks.Positions(shapes.GetShape(query)[1])
         key_position = masks.Positions(source_length)
         return query, self.relative_bias.FProp(theta.relative_bias, position, key_position)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from lingo.core.base import shapes
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.shapes import InputError
 from lingo.core.base.tshape import Shape
@@ -54,6 +55,8 @@ class TransformerAttentionLayer(ResidualLayer):
         paddings: tf.Tensor | None,
         per_step_padding_override: tf.Tensor | None = None,
         segment_mask: tf.Tensor | None = None,
+        *,
+        time_step: int | tf.Tensor = 0,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Attends from every step at once.
 
@@ -64,18 +67,31 @@ class TransformerAttentionLayer(ResidualLayer):
             paddings: `[batch, source]`, or None.
             per_step_padding_override: `[batch, target, source]`, in place of the causal mask.
             segment_mask: `[batch, 1, target, source]`, with `atten_tpl.packed_input`.
+            time_step: The position of the first query: a scalar, or `[batch]`.
 
         Returns:
             The outputs `[batch, target, input_dim]` and probabilities
             `[batch, num_heads, target, source]`.
         """
         query_vec = self.CheckInput(query_vec, "query_vec", ["batch", "time", "input_dim"])
+        atten = self.params.atten_tpl
+        is_fused = atten.enable_qk_proj_in_onestep or atten.enable_qkv_proj_in_onestep
+        if is_fused and source_vecs is not None:
+            raise InputError("enable_qk(v)_proj_in_onestep is for self-attention, not source_vecs.")
         x = self._Enter(theta, query_vec)
         source = x if source_vecs is None else source_vecs
         hidden = per_step_padding_override
         causal = self.params.is_masked and hidden is None
         result, probs = self.atten.FProp(
-            theta.atten, x, source, source, paddings, segment_mask, hidden, causal=causal
+            theta.atten,
+            x,
+            source,
+            source,
+            paddings,
+            segment_mask,
+            hidden,
+            causal=causal,
+            time_step=time_step,
         )
         return self._Leave(theta, self._Skip(query_vec, x), result), probs
 
@@ -250,7 +266,9 @@ class TransformerLayer(TransformerBlock):
         )
         probs = None
         if self.params.has_aux_atten:
-            x, probs = self._CrossAttend(theta, x, aux_vec, aux_paddings, None, aux_segment_mask)
+            x, probs = self._CrossAttend(
+                theta, x, aux_vec, aux_paddings, None, aux_segment_mask, time_step
+            )
         x = self.fflayer.FProp(theta.fflayer, x, None)
         return x, probs if compute_atten_probs else None, states
 
@@ -262,14 +280,24 @@ class TransformerLayer(TransformerBlock):
         aux_paddings: tf.Tensor | None,
         per_step_padding: tf.Tensor | None,
         segment_mask: tf.Tensor | None,
+        time_step: int | tf.Tensor = 0,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         p = self.params
         self._RequireAux("aux_vec", aux_vec)
         width = ("dim", p.aux_atten_input_dim or p.input_dim)
         aux_vec = self.CheckInput(aux_vec, "aux_vec", ["batch", "time", width])
+        aux_vec = _Spread(aux_vec, x, "aux_vec")
+        if aux_paddings is not None:
+            aux_paddings = _Spread(tf.convert_to_tensor(aux_paddings), x, "aux_paddings")
         outputs: tuple[tf.Tensor, tf.Tensor]
         outputs = self.cross_atten.FProp(
-            theta.cross_atten, x, aux_vec, aux_paddings, per_step_padding, segment_mask
+            theta.cross_atten,
+            x,
+            aux_vec,
+            aux_paddings,
+            per_step_padding,
+            segment_mask,
+            time_step=time_step,
         )
         return outputs
 
@@ -290,6 +318,18 @@ class TransformerLayer(TransformerBlock):
         last = Meta(parts["fflayer"], inputs)
         flops = last.flops + sum(meta.flops for meta in metas.values())
         return NestedMap(flops=flops, out_shapes=(*last.out_shapes, probs))
+
+
+def _Spread(aux: tf.Tensor, x: tf.Tensor, name: str) -> tf.Tensor:
+    """`aux` with a row for each row of `x`, which may hold several hypotheses for each source."""
+    have, need = aux.shape[0], x.shape[0]
+    if have is not None and need is not None:
+        if have == need:
+            return aux
+        if not have or need % have:
+            raise InputError(f"{name} has {have} rows, which must divide the batch of {need}.")
+    (rows, *rest), batch = shapes.GetShape(aux), shapes.GetShape(x)[0]
+    return tf.reshape(tf.tile(aux[None], [batch // rows, *[1] * aux.shape.rank]), [batch, *rest])
 
 
 class TransformerDecoderLayer(TransformerLayer):

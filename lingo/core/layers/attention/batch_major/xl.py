@@ -7,7 +7,6 @@ import tensorflow as tf
 from lingo.core.base import shapes
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.tshape import Shape
-from lingo.core.layers.attention import masks
 from lingo.core.layers.attention.batch_major.multi_headed import MultiHeadedAttention
 from lingo.core.layers.positions import PositionalEmbeddingLayer
 from lingo.core.params import REQUIRED, Size
@@ -45,26 +44,20 @@ class MultiHeadedAttentionXL(MultiHeadedAttention):
         self,
         theta: NestedMap,
         query: tf.Tensor,
-        position: tf.Tensor | None,
+        position: tf.Tensor,
         source_length: int | tf.Tensor,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         query, other_bias = super()._Locate(theta, query, position, source_length)
-        batch, target = shapes.GetShape(query, 2)
-        # Each distance is projected once, and not once for each pair. A step sees no later key.
-        least, most = (
-            (1 - source_length, target - 1) if position is None else (0, source_length - 1)
-        )
-        position = masks.Positions(target) if position is None else position
-        index = tf.maximum(position[:, :, None] - tf.range(source_length) - least, 0)
-        sinusoids = self.pos_emb.FPropWithPosition(theta.pos_emb, tf.range(least, most + 1))
-        r = self.pos_proj.FProp(theta.pos_proj, sinusoids)
+        target = shapes.GetShape(query)[1]
+        # Each distance is projected once, and not once for each pair that it separates.
+        distance = position[:, -1:] - tf.range(target + source_length)
+        sinusoids = self.pos_emb.FPropWithPosition(theta.pos_emb, distance)
+        r = tf.transpose(self.pos_proj.FProp(theta.pos_proj, sinusoids), [0, 2, 3, 1])
         if self.params.skip_term_b:
-            bias = tf.gather(tf.reduce_sum(theta.v * r, -1), index)
+            by_distance = tf.tile(tf.matmul(theta.v[:, None], r), [1, 1, target, 1])
         else:
-            by_distance = tf.einsum("btnh,rnh->btrn", query + theta.v, r)
-            index = tf.broadcast_to(index, [batch, target, source_length])
-            bias = tf.gather(by_distance, index, batch_dims=2)
-        bias = tf.transpose(bias, [0, 3, 1, 2])
+            by_distance = tf.matmul(tf.transpose(query + theta.v, [0, 2, 1, 3]), r)
+        bias = _Skew(by_distance, source_length)
         return query + theta.u, bias if other_bias is None else bias + other_bias
 
     @classmethod
@@ -74,5 +67,15 @@ class MultiHeadedAttentionXL(MultiHeadedAttention):
         meta = super().FPropMeta(p, query, key, value)
         width = p.num_heads * p.dim_per_head if p.dim_per_head else p.hidden_dim
         queries = 1 if p.skip_term_b else query[:2].size
-        meta.flops += 2 * (query[1] + key[1] - 1) * width * (p.rel_pos_emb_dim + queries)
+        meta.flops += 2 * (query[1] + key[1]) * width * (p.rel_pos_emb_dim + queries)
         return meta
+
+
+def _Skew(x: tf.Tensor, source: int | tf.Tensor) -> tf.Tensor:
+    """`[batch, heads, target, target + source]` to `y[..., t, s] = x[..., t, target - 1 - t + s]`.
+
+    Reading the rows back one entry shorter shifts each against the last, with no gather.
+    """
+    batch, heads, target, width = shapes.GetShape(x)
+    flat = tf.reshape(x, [batch, heads, target * width])[..., target - 1 : -1]
+    return tf.reshape(flat, [batch, heads, target, width - 1])[..., :source]

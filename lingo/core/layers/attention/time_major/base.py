@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,6 +44,7 @@ class BaseAttentionLayer(BaseLayer):
         super().__init__(params)
         self._packed_src: NestedMap | None = None
 
+    @abc.abstractmethod
     def PackSource(
         self,
         theta: NestedMap,
@@ -60,8 +62,8 @@ class BaseAttentionLayer(BaseLayer):
             source_padding: `[time, batch]`, or None.
             source_segment_id: `[time, batch]`, with `packed_input`.
         """
-        raise NotImplementedError("it does not implement PackSource.")
 
+    @abc.abstractmethod
     def ComputeContextVectorWithSource(
         self,
         theta: NestedMap,
@@ -87,7 +89,6 @@ class BaseAttentionLayer(BaseLayer):
         Returns:
             The context `[queries, dim]`, the probabilities `[queries, time]` and the next state.
         """
-        raise NotImplementedError("it does not implement ComputeContextVectorWithSource.")
 
     def InitForSourcePacked(
         self,

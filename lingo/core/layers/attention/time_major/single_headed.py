@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 from typing import Any
 
@@ -79,6 +80,7 @@ class _SingleHeadedAttention(BaseAttentionLayer):
     def _Keys(self, theta: NestedMap, source_vecs: tf.Tensor) -> tf.Tensor:
         return source_vecs
 
+    @abc.abstractmethod
     def _Attend(
         self,
         theta: NestedMap,
@@ -89,7 +91,6 @@ class _SingleHeadedAttention(BaseAttentionLayer):
         dropout: kernel.Dropout,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """As `kernel.Attend`, with one head."""
-        raise NotImplementedError
 
 
 class AdditiveAttention(_SingleHeadedAttention):
