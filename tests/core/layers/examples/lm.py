@@ -6,7 +6,8 @@ from lingo.tasks.lm import layers
 
 IDS, VECTORS = Ids("time", "batch", below=6), Floats("time", "batch", 4)
 PADDINGS = Paddings("time", "batch")
-SEGMENTS = {"segment_id": Given(np.arange(8)[:, None] // [2, 3, 8], "time", "batch")}
+# No segment begins in padding: there an RNN would clear its state only if another row went on.
+SEGMENTS = {"segment_id": Given(np.int32(np.arange(8)[:, None] >= [5, 3, 1]), "time", "batch")}
 
 
 def _Rnn(cls, **settings):
