@@ -208,7 +208,11 @@ def _Cell(cell_fn: CellFn, cell_grad: CellGrad | None) -> Callable[[Any, Any, An
 
     if cell_grad is None:
         return lambda theta, state0, inputs: Run(theta, state0, inputs)[0]
-    return _WithGradient(Run, lambda args, extras, dstate: cell_grad(*args, extras, dstate)[:3])
+
+    def Grad(args: tuple[Any, Any, Any], extras: Any, dstate1: Any) -> Sequence[Any]:
+        return cell_grad(*args, extras, dstate1)[:3]
+
+    return _WithGradient(Run, Grad)
 
 
 def _Out(cell_out: CellOut, cell_out_grad: CellOut | None) -> CellOut:
