@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tensorflow as tf
 
-from lingo.core.base import random_streams
+from lingo.core.base import compilation, random_streams
 
 if TYPE_CHECKING:
     from lingo.core.base.layer import BaseLayer
@@ -40,6 +40,8 @@ def Wrap(method: Callable[..., Any]) -> Callable[..., Any]:
         if _running.get() is layer:  # One of its methods calls another, or its superclass's.
             return method(layer, *args, **kwargs)
         run = functools.partial(method, layer, *args, **kwargs)
+        if layer.params.jit_compile and method.__name__ == "FProp":
+            run = functools.partial(compilation.Compiled, run, layer.accumulators.Flatten())
         token = _running.set(layer)
         try:
             with random_streams.Pass(), tf.name_scope(layer.params.name or type(layer).__name__):

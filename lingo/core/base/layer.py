@@ -77,6 +77,8 @@ class BaseLayer(metaclass=building.LayerMeta):
         """Fixes `do_eval`, whatever the cluster says. Inherited."""
         is_inference: bool | None = None
         """The layer is built for serving, which implies `do_eval`. Inherited."""
+        jit_compile: bool = False
+        """Compiles `FProp` with XLA; for a task, its gradient too. Each new shape compiles anew."""
         skip_lp_regularization: bool | None = None
         """Keeps the weights out of L1, L2 and weight decay. Inherited."""
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 from lingo.core.base import shapes
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
+from lingo.core.layers.bernoulli import Bernoulli
 from lingo.core.params import ParamsError, Range, Size
 from lingo.core.params.nested_map import NestedMap
 
@@ -48,9 +49,8 @@ class DropoutLayer(BaseLayer):
         inputs = tf.convert_to_tensor(inputs)
         if not inputs.dtype.is_floating:
             raise shapes.InputError(f"inputs must be floats, but is {inputs.dtype.name}.")
-        # Always float32 and Philox, so that the mask depends on neither precision nor compiler.
-        noise = tf.random.stateless_uniform(self._MaskShape(inputs), self.NextSeed(), alg="philox")
-        return inputs * (tf.cast(noise < p.keep_prob, inputs.dtype) * (1 / p.keep_prob))
+        is_kept = Bernoulli(self._MaskShape(inputs), self.NextSeed(), p.keep_prob)
+        return inputs * (tf.cast(is_kept, inputs.dtype) * (1 / p.keep_prob))
 
     def _MaskShape(self, inputs: tf.Tensor) -> tf.Tensor:
         p = self.params

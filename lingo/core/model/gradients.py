@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -13,8 +14,7 @@ from lingo.core.base.updates import Update
 from lingo.core.model.metrics import NUM_SAMPLES, Metrics
 
 
-@dataclasses.dataclass(frozen=True)
-class LossGradients:
+class LossGradients(NamedTuple):
     """The gradients of one learner's loss. Weights that the loss does not reach are left out."""
 
     weights: list[Weight]

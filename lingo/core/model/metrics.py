@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import abc
+from typing import Any
 
 import tensorflow as tf
+
+from lingo.core.base import tensors
+from lingo.core.params import ParamsError
 
 __all__ = ["AverageMetric", "BaseMetric", "Metrics"]
 
@@ -13,6 +17,18 @@ Metrics = dict[str, tuple[tf.Tensor, tf.Tensor]]
 
 NUM_SAMPLES = "num_samples_in_batch"
 """The one metric that is summed and not averaged."""
+
+
+def Metric(name: str, pair: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    """Checks what a task reported under `name`, and makes it two scalars of at least float32."""
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+        raise ParamsError(f"the metric {name} must be a pair: (mean, weight).")
+    value = tensors.Widen(pair[0])
+    weight = tf.cast(pair[1], value.dtype)
+    if value.shape.rank or weight.shape.rank:
+        shapes = f"{value.shape} and {weight.shape}"
+        raise ParamsError(f"the metric {name} must be two scalars, but has shapes {shapes}.")
+    return value, weight
 
 
 class BaseMetric(abc.ABC):

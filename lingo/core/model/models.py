@@ -83,13 +83,13 @@ class BaseModel(BaseLayer):
     def PrepareTraining(self) -> None:
         """Makes the optimisers' state."""
         for task in self.tasks:
-            task.PrepareTraining()
+            task.training.Prepare()
 
     def TrainerVariables(self) -> dict[str, tf.Variable]:
         """The step and the optimisers' state, under their checkpoint names."""
         state = {"global_step": self.global_step}
         for key in self.task_names:
-            variables = self.GetTask(key).TrainerVariables()
+            variables = self.GetTask(key).training.state
             state |= {JoinNames(key, name): variable for name, variable in variables.items()}
         return state
 

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from lingo.core.base import random_streams, tensors, updates
+from lingo.core.base import random_streams, updates
 from lingo.core.base.layer import BaseLayer, Weight
 from lingo.core.data.generators import BaseInputGenerator
-from lingo.core.model import gradients, train_params
+from lingo.core.model import train_params
 from lingo.core.model.averages import WeightAverages
 from lingo.core.model.learner import Learner, LearningParams
-from lingo.core.model.metrics import NUM_SAMPLES, BaseMetric, Metrics
+from lingo.core.model.metrics import NUM_SAMPLES, BaseMetric, Metric, Metrics
 from lingo.core.model.train_params import EvalParams, TrainParams
+from lingo.core.model.training import DIVERGED, Training
 from lingo.core.params import CopyFieldsTo, ParamsError
 from lingo.core.params.nested_map import NestedMap
-
-DIVERGED = "has_nan_or_inf"
-"""A training step's metric: 1 if the step was not taken because something was not finite."""
 
 
 class BaseTask(BaseLayer):
@@ -65,7 +62,7 @@ class BaseTask(BaseLayer):
 
     def _FinishBuilding(self) -> None:
         super()._FinishBuilding()
-        self._trained: list[list[Weight]] = [one.Select(self.Weights()) for one in self.learners]
+        self.training = Training(self)
         if self.params.train.ema_decay:
             self.ema = WeightAverages(self.Weights(), self.params.train)
 
@@ -132,12 +129,12 @@ class BaseTask(BaseLayer):
             accumulator.Reset()
         match self.FPropTower(theta, input_batch):
             case Mapping() as reported, per_example:
-                metrics = {name: _Metric(name, pair) for name, pair in reported.items()}
+                metrics = {name: Metric(name, pair) for name, pair in reported.items()}
             case _:
                 raise ParamsError("ComputeLoss must return two dicts: (metrics, per_example).")
         if NUM_SAMPLES not in metrics:
             count = BaseInputGenerator.CountExamples(input_batch)
-            metrics[NUM_SAMPLES] = _Metric(NUM_SAMPLES, (count, 1))
+            metrics[NUM_SAMPLES] = Metric(NUM_SAMPLES, (count, 1))
         if "loss" not in metrics:
             losses = [learner.Loss(metrics) for learner in self.learners]
             metrics["loss"] = (sum(value for value, _ in losses), losses[0][1])
@@ -145,20 +142,17 @@ class BaseTask(BaseLayer):
 
     def FPropDefaultTheta(self, input_batch: NestedMap | None = None) -> tuple[Metrics, Any]:
         """`FProp` on this batch or the input's next. It sets `loss` and `eval_metrics`."""
-        with random_streams.GlobalStepContext(self.global_step):
-            metrics, per_example, moves = self.Forward(input_batch)
+        if input_batch is None:
+            input_batch = self.input_generator.GetPreprocessedInputBatch()
+        with random_streams.GlobalStepContext(self.global_step), updates.CollectUpdates() as moves:
+            metrics, per_example = self.Forward(input_batch)
         self._latest = {"metrics": metrics, "per_example": per_example, "updates": moves}
         return metrics, per_example
 
-    def Forward(self, input_batch: NestedMap | None) -> tuple[Metrics, Any, list[updates.Update]]:
-        """`FProp` as training runs it, and the moving averages that it asked to have updated."""
-        if input_batch is None:
-            input_batch = self.input_generator.GetPreprocessedInputBatch()
+    def Forward(self, input_batch: NestedMap) -> tuple[Metrics, Any]:
+        """`FProp` with the task's own weights, which in training may be noisy."""
         is_noisy = self.params.train.vn_std and not self.do_eval
-        theta = self.MakeTheta(self._AddNoise) if is_noisy else self.theta
-        with updates.CollectUpdates() as moves:
-            metrics, per_example = self.FProp(theta, input_batch)
-        return metrics, per_example, moves
+        return self.FProp(self.MakeTheta(self._AddNoise) if is_noisy else self.theta, input_batch)
 
     def _AddNoise(self, weight: Weight) -> tf.Tensor:
         train, variable = self.params.train, weight.variable
@@ -171,83 +165,28 @@ class BaseTask(BaseLayer):
 
     # Training.
 
-    def PrepareTraining(self) -> None:
-        """Makes the optimisers' state, which a task that only evaluates never needs."""
-        for learner, weights in zip(self.learners, self._trained, strict=True):
-            learner.optimizer.Prepare(weights)
-
-    def TrainerVariables(self) -> dict[str, tf.Variable]:
-        """The optimisers' state so far, under its checkpoint names."""
-        state: dict[str, tf.Variable] = {}
-        for learner in self.learners:
-            prefix = f"{learner.params.name}/" if len(self.learners) > 1 else ""
-            state |= {prefix + name: var for name, var in learner.optimizer.state.items()}
-        return state
-
     def TrainStep(self, input_batch: NestedMap | None = None) -> Metrics:
         """Takes one step, on this batch or the input's next, and returns its metrics.
 
         It runs eagerly, in a `tf.function` or in a graph. If a loss or gradient is not finite,
         nothing changes, not even the step, and the metric `has_nan_or_inf` is 1.
         """
-        self.PrepareTraining()
-        count = self.params.train.accumulation_steps if input_batch is None else 1
-        with random_streams.GlobalStepContext(self.global_step.read_value()):
-            backward = gradients.Accumulate(lambda: self._Backward(input_batch), count)
-            return self._Apply(backward)
+        if input_batch is None:
+            read = self.input_generator.GetPreprocessedInputBatch
+            metrics = self.training.Step(read, self.params.train.accumulation_steps)
+        else:
+            metrics = self.training.Step(lambda: input_batch, 1)
+        self._latest = {"per_example": self.training.per_example}
+        return self._KeepStep(metrics)
 
     def BProp(self) -> None:
         """In a graph, makes `train_op` from the pass that `FPropDefaultTheta` built."""
         if tf.executing_eagerly() or self.params.train.accumulation_steps > 1:
             raise ParamsError("BProp needs a graph and one batch a step. Call TrainStep instead.")
-        self.PrepareTraining()
-        metrics = self.eval_metrics
-        losses = self._Gradients(metrics, tf.gradients)
-        with random_streams.GlobalStepContext(self.global_step):
-            self._Apply(gradients.Backward(metrics, losses, self._latest["updates"]))
+        self._KeepStep(self.training.StepFrom(self.eval_metrics, self._latest["updates"]))
 
-    def _Backward(self, input_batch: NestedMap | None) -> gradients.Backward:
-        with tf.GradientTape(persistent=len(self.learners) > 1) as tape:
-            metrics, per_example, moves = self.Forward(input_batch)
-        self._latest = {"per_example": per_example}
-        return gradients.Backward(metrics, self._Gradients(metrics, tape.gradient), moves)
-
-    def _Gradients(
-        self, metrics: Metrics, differentiate: Callable[..., Any]
-    ) -> list[gradients.LossGradients]:
-        results = []
-        for learner, weights in zip(self.learners, self._trained, strict=True):
-            loss, loss_weight = learner.Loss(metrics)
-            grads = differentiate(loss, [weight.variable for weight in weights]) if weights else []
-            reached = [weight for weight, g in zip(weights, grads, strict=True) if g is not None]
-            if not reached:
-                raise ParamsError(
-                    f"The loss of {learner.path} depends on no variable that it may train. Check "
-                    "its bprop_variable_filter, and that the layers read their weights from theta."
-                )
-            dense = [tf.convert_to_tensor(grad) for grad in grads if grad is not None]
-            results.append(gradients.LossGradients(reached, dense, loss_weight))
-        return results
-
-    def _Apply(self, backward: gradients.Backward) -> Metrics:
-        metrics, steps = dict(backward.metrics), []
-        checked = [update.value for update in backward.updates]
-        for learner, loss in zip(self.learners, backward.gradients, strict=True):
-            pairs, figures = learner.Adjust(list(zip(loss.weights, loss.grads, strict=True)))
-            steps.append(functools.partial(learner.Apply, pairs, figures["learning_rate"]))
-            checked += [learner.Loss(metrics)[0], figures["grad_norm"], figures["learning_rate"]]
-            suffix = f"/{learner.params.name}" if len(self.learners) > 1 else ""
-            metrics |= {name + suffix: _Metric(name, (x, 1)) for name, x in figures.items()}
-        steps.append(functools.partial(updates.ApplyUpdates, backward.updates))
-        if self.ema:
-            steps.append(functools.partial(self.ema.Update, random_streams.GetGlobalStep()))
-        steps.append(functools.partial(self.global_step.assign_add, 1, read_value=False))
-
-        # The test depends on every gradient, so no weight changes while one is being computed.
-        is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in checked])
-        diverged = tf.cond(is_finite, lambda: _InOrder(steps), lambda: tf.constant(1.0))
-        metrics[DIVERGED] = _Metric(DIVERGED, (diverged, 1))
-        self._latest |= {"metrics": metrics, "train_op": tf.group(diverged)}
+    def _KeepStep(self, metrics: Metrics) -> Metrics:
+        self._latest |= {"metrics": metrics, "train_op": tf.group(metrics[DIVERGED][0])}
         return metrics
 
     # The tensors of the latest pass, for those who build a graph and run it in a session.
@@ -297,24 +236,3 @@ def _MakeGlobalStep() -> tf.Variable:
         if tf.executing_eagerly():
             return tf.Variable(0, dtype=tf.int64, name="global_step", trainable=False)
         return random_streams.GetOrCreateGlobalStepVar()
-
-
-def _Metric(name: str, pair: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
-        raise ParamsError(f"the metric {name} must be a pair: (mean, weight).")
-    value = tensors.Widen(pair[0])
-    weight = tf.cast(pair[1], value.dtype)
-    if value.shape.rank or weight.shape.rank:
-        shapes = f"{value.shape} and {weight.shape}"
-        raise ParamsError(f"the metric {name} must be two scalars, but has shapes {shapes}.")
-    return value, weight
-
-
-def _InOrder(steps: Iterable[Callable[[], tf.Operation]]) -> tf.Tensor:
-    """Runs each step after the one before, which a graph does not do by itself, and returns 0."""
-    done: list[tf.Operation] = []
-    for step in steps:
-        with tf.control_dependencies(done):
-            done = [step()]
-    with tf.control_dependencies(done):
-        return tf.identity(0.0)

@@ -64,6 +64,8 @@ class TrainParams(RunParams, LearningParams):
     """Learners, each with its own loss, variables and optimiser. None makes one from this group."""
     accumulation_steps: Size = 1
     """How many batches make one step. Each counts by its loss's weight: examples or tokens."""
+    fuse_kernels: bool = True
+    """Uses fused kernels with hand-written gradients. A loss with a gradient in it needs False."""
     vn_std: NonNegative = 0.0
     """The deviation of Gaussian noise that is added to the weights in each training pass."""
     vn_start_step: Count = 200000000

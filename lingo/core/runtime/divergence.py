@@ -36,6 +36,10 @@ def Diagnose(task: BaseTask) -> str:
                     _Replay(task).Run()
             except _Found as found:
                 return str(found)
+            except Exception as error:  # The divergence is still the news.
+                return f"the layer is not known, because replaying the step failed: {error}"
+    if not task.input_generator.is_seekable:
+        return f"the layer is not known, because {task.input_generator.path} cannot repeat a batch"
     return (
         "every value and gradient is finite when the step is replayed, so the gradients' norm "
         "overflowed or the learning rate is not finite"
@@ -57,7 +61,7 @@ class _Replay:
                     f"the batch from {task.input_generator.path} has a {name} that is not finite"
                 )
         with tf.GradientTape(persistent=True) as tape, calls.Observe(self._Watch):
-            metrics, _, _ = task.Forward(batch)
+            metrics, _ = task.Forward(batch)
         for learner in task.learners:
             loss = learner.Loss(metrics)[0]
             if not _AreFinite([loss]):

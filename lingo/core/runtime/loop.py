@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import itertools
 import logging
@@ -16,16 +15,17 @@ import tensorflow as tf
 
 from lingo.core.base.building import JoinNames
 from lingo.core.model.models import BaseModel
-from lingo.core.model.task import DIVERGED, BaseTask
+from lingo.core.model.task import BaseTask
+from lingo.core.model.training import DIVERGED
 from lingo.core.params import ParamsError
-from lingo.core.runtime import checkpointer, divergence, standard_hooks, warm_start
+from lingo.core.runtime import checkpointer, divergence, files, standard_hooks, warm_start
 from lingo.core.runtime.analysis import Analysis
 from lingo.core.runtime.evaluation import HeldOutJob
 from lingo.core.runtime.hooks import Hook, Session
 from lingo.core.runtime.journal import Journal
 from lingo.core.runtime.progress import Progress
 from lingo.core.runtime.signals import Interrupted, StopSignals
-from lingo.errors import RunError
+from lingo.errors import DataError, RunError
 
 _log = logging.getLogger(__name__)
 
@@ -48,11 +48,11 @@ class Trainer:
         logdir: Path,
         jobs: Sequence[HeldOutJob] = (),
         *,
-        resume: bool = True,
+        start_from: Path | None = None,
     ) -> None:
-        """Restores the model and traces its step. It writes nothing until `Run`.
+        """Restores the model and traces its step.
 
-        Without `resume`, it takes only the network from the folder's newest checkpoint.
+        With `start_from`, it passes over the run's checkpoints and starts anew from that one.
         """
         p = model.run_params
         self._model = model
@@ -62,6 +62,7 @@ class Trainer:
         self._inputs = {key: model.GetTask(key).input_generator for key in model.task_names}
         self._positions: dict[str, int] = {}
         self._is_between_steps = True
+        self._furthest_failure, self._retries = -1, 0
         self._hooks = _NameHooks(
             [
                 *map(_BuildHook, p.hooks),
@@ -72,7 +73,7 @@ class Trainer:
             ]
         )
         model.PrepareTraining()
-        self.resumed_from = self._Restore(resume)
+        self.resumed_from = self._Restore(start_from)
         self.start_step = int(model.global_step.numpy())
         self.analysis = Analysis()
         with self.analysis.Watching():
@@ -86,15 +87,16 @@ class Trainer:
             cleanup.callback(journal.Close)
             for hook in self._hooks.values():
                 hook.GraphCreated(session)
-            failures: collections.Counter[int] = collections.Counter()
             while True:
                 try:
                     self._RunSession(session)
+                    self._signals.RaiseIfReceived()  # One that came during the last save.
                     break
-                except Interrupted:
+                except Interrupted as stop:
+                    session.error = stop
                     break
                 except transient_tf_errors as error:
-                    self._Recover(session, error, failures)
+                    self._Recover(session, error)
         return session
 
     def _RunSession(self, session: Session) -> None:
@@ -135,6 +137,10 @@ class Trainer:
             metrics = self._steps[key]()
         except tf.errors.OutOfRangeError:
             self._is_between_steps = True  # Reading comes before any change.
+            if not session.step:
+                raise DataError(
+                    f"{self._inputs[key].path} has too little data for a step."
+                ) from None
             session.RequestStop("the training data has ended")
             return
         if metrics.pop(DIVERGED):
@@ -143,8 +149,10 @@ class Trainer:
         session.step += 1
         session.metrics = metrics
         self._is_between_steps = True
-        for hook in self._hooks.values():
-            hook.IterationFinished(session)
+        # The step will be saved even if a hook fails, so the others must not miss it.
+        with contextlib.ExitStack() as calls:
+            for hook in reversed(self._hooks.values()):
+                calls.callback(hook.IterationFinished, session)
 
     def _Divergence(self, key: str, step: int) -> RunError:
         self._inputs[key].Seek(self._positions[key])
@@ -159,15 +167,16 @@ class Trainer:
             "and run again to go on from it."
         )
 
-    def _Recover(
-        self, session: Session, error: tf.errors.OpError, failures: collections.Counter[int]
-    ) -> None:
+    def _Recover(self, session: Session, error: tf.errors.OpError) -> None:
         """Goes back to the newest checkpoint, since a step that failed may be half applied."""
-        if failures[session.step] == len(_RETRY_SECONDS):
-            raise RunError(f"Step {session.step + 1} failed again and again: {error.message}")
-        seconds = _RETRY_SECONDS[failures[session.step]]
-        failures[session.step] += 1
-        _log.warning("%s\nTrying again from the last checkpoint in %g s.", error.message, seconds)
+        reason = files.Reason(error)
+        if session.step > self._furthest_failure:  # Only progress earns more tries.
+            self._furthest_failure, self._retries = session.step, 0
+        if self._retries == len(_RETRY_SECONDS):
+            raise RunError(f"Step {session.step + 1} failed again and again: {reason}")
+        seconds = _RETRY_SECONDS[self._retries]
+        self._retries += 1
+        _log.warning("%s\nTrying again from the last checkpoint in %g s.", reason, seconds)
         time.sleep(seconds)
         self._Restore()
 
@@ -181,9 +190,9 @@ class Trainer:
             state |= {f"lingo/hooks/{name}/{k}": value for k, value in hook.GetState().items()}
         return {name: np.array(value) for name, value in state.items()}
 
-    def _Restore(self, resume: bool = True) -> Path | None:
+    def _Restore(self, start_from: Path | None = None) -> Path | None:
         model = self._model
-        newest = self._checkpointer.folder.ReadNewest(set_aside=True) if resume else None
+        newest = None if start_from else self._checkpointer.folder.ReadNewest(set_aside=True)
         if newest:
             prefix, tensors = newest
             if strangers := warm_start.StrangeWeights(model, tensors):
@@ -193,11 +202,13 @@ class Trainer:
             checkpointer.Assign(model.NetworkVariables() | model.TrainerVariables(), *newest)
             self._SetHookStates(tensors)
         else:
-            tensors = warm_start.WarmStart(model, None if resume else self._logdir)
+            tensors = warm_start.WarmStart(model, start_from)
             self._SetHookStates({})
         for key, generator in self._inputs.items():
-            if tensors and _PositionKey(key) not in tensors:
-                _log.warning("The checkpoint has no input position, so the input starts over.")
+            has_position = generator.is_seekable and _PositionKey(key) in tensors
+            if model.global_step.numpy() and not has_position:
+                lacking = "The checkpoint" if generator.is_seekable else type(generator).__name__
+                _log.warning("%s has no input position, so the input starts over.", lacking)
             self._positions[key] = int(tensors.get(_PositionKey(key), 0))
             generator.Seek(self._positions[key])
         self._is_between_steps = True

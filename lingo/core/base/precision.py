@@ -1,0 +1,52 @@
+"""Half precision on devices that have no instructions for it."""
+
+from __future__ import annotations
+
+import functools
+import os
+from pathlib import Path
+
+import tensorflow as tf
+
+from lingo.core.base import tensors
+
+_CPU_FEATURES = {
+    tf.bfloat16: {"avx512_bf16", "amx_bf16"},
+    tf.float16: {"avx512_fp16", "amx_fp16"},
+}
+
+
+@functools.cache
+def _CpuFlags() -> frozenset[str]:
+    try:
+        return frozenset(Path("/proc/cpuinfo").read_text().split())
+    except OSError:
+        return frozenset()
+
+
+def IsNative(dtype: tf.DType, device: str = "") -> bool:
+    """Whether `device`, or the one that would be chosen, multiplies in `dtype` by itself."""
+    if dtype not in _CPU_FEATURES or not IsCpu(device):
+        return True
+    # Only oneDNN's kernels use those instructions, and it is on by default wherever they exist.
+    has_onednn = os.environ.get("TF_ENABLE_ONEDNN_OPTS", "1").lower() not in ("0", "false")
+    return has_onednn and bool(_CPU_FEATURES[dtype] & _CpuFlags())
+
+
+def IsCpu(device: str = "") -> bool:
+    """Whether `device` is a CPU, or with "", whether there is nothing else."""
+    if device_type := tf.DeviceSpec.from_string(device).device_type:
+        return bool(device_type == "CPU")
+    return all(found.device_type == "CPU" for found in tf.config.get_visible_devices())
+
+
+def ForProduct(x: tf.Tensor) -> tf.Tensor:
+    """`x` in a dtype that its device multiplies quickly, and sums in without losing precision."""
+    return x if IsNative(x.dtype, x.device) else tensors.Widen(x)
+
+
+def MatMul(a: tf.Tensor, b: tf.Tensor, **options: bool) -> tf.Tensor:
+    """`tf.matmul`, by way of float32 where the dtype would be emulated."""
+    a, b = tf.convert_to_tensor(a), tf.convert_to_tensor(b)
+    wide = ForProduct(a)
+    return tf.cast(tf.matmul(wide, b if wide is a else tensors.Widen(b), **options), a.dtype)

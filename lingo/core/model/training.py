@@ -1,0 +1,154 @@
+"""A task's training step: from a batch to gradients, and from those to new weights."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from lingo.core.base import compilation, random_streams, updates
+from lingo.core.base.layer import Weight
+from lingo.core.model import gradients
+from lingo.core.model.gradients import Backward, LossGradients
+from lingo.core.model.learner import Learner
+from lingo.core.model.loss_scale import LossScale
+from lingo.core.model.metrics import Metric, Metrics
+from lingo.core.params import ParamsError
+from lingo.core.params.nested_map import NestedMap
+
+if TYPE_CHECKING:
+    from lingo.core.model.task import BaseTask
+
+DIVERGED = "has_nan_or_inf"
+"""A step's metric: 1 if the step was not taken because something was not finite."""
+
+_Change = Callable[[], tf.Operation]
+
+
+class Training:
+    """The learners of one task, with the weights that each trains."""
+
+    def __init__(self, task: BaseTask) -> None:
+        self._task = task
+        self._learners: Sequence[Learner] = task.learners
+        self._weights: list[list[Weight]] = [one.Select(task.Weights()) for one in self._learners]
+        self._loss_scale: LossScale | None = None
+        self.per_example: Any = None
+        """What the latest pass gave for each example, if it was of one batch."""
+
+    def Prepare(self) -> None:
+        """Makes the optimisers' state, which a task that only evaluates never needs."""
+        for learner, weights in zip(self._learners, self._weights, strict=True):
+            learner.optimizer.Prepare(weights)
+        if not self._loss_scale and any(x.fprop_dtype == tf.float16 for x in self._task.Layers()):
+            self._loss_scale = LossScale()
+
+    @property
+    def state(self) -> dict[str, tf.Variable]:
+        """That state, under its checkpoint names."""
+        state = self._loss_scale.state if self._loss_scale else {}
+        for learner in self._learners:
+            prefix = f"{learner.params.name}/" if len(self._learners) > 1 else ""
+            state |= {prefix + name: var for name, var in learner.optimizer.state.items()}
+        return state
+
+    def Step(self, read_batch: Callable[[], NestedMap], count: int) -> Metrics:
+        """One step on `count` batches."""
+        self.Prepare()
+        task = self._task
+        with (
+            random_streams.GlobalStepContext(task.global_step.read_value()),
+            compilation.Fusing(task.params.train.fuse_kernels),
+        ):
+            return self._Apply(gradients.Accumulate(lambda: self._Backward(read_batch()), count))
+
+    def StepFrom(self, metrics: Metrics, moves: list[updates.Update]) -> Metrics:
+        """One step from a forward pass that is in the graph already."""
+        self.Prepare()
+
+        def Differentiate(loss: tf.Tensor, variables: Any, scale: tf.Tensor | None) -> Any:
+            return tf.gradients(loss, variables, scale)
+
+        with random_streams.GlobalStepContext(self._task.global_step.read_value()):
+            return self._Apply(Backward(metrics, self._Gradients(metrics, Differentiate), moves))
+
+    def _Backward(self, batch: NestedMap) -> Backward:
+        def Run() -> tuple[Metrics, Any, list[LossGradients]]:
+            with tf.GradientTape(persistent=len(self._learners) > 1) as tape:
+                metrics, per_example = self._task.Forward(batch)
+            return metrics, per_example, self._Gradients(metrics, tape.gradient)
+
+        with updates.CollectUpdates() as moves:
+            # Compiling both passes as one lets XLA choose what to keep between them.
+            is_compiled = self._task.params.jit_compile
+            metrics, self.per_example, losses = compilation.Compiled(Run) if is_compiled else Run()
+        return Backward(metrics, losses, moves)
+
+    def _Gradients(
+        self, metrics: Metrics, differentiate: Callable[..., Any]
+    ) -> list[LossGradients]:
+        results = []
+        for learner, weights in zip(self._learners, self._weights, strict=True):
+            loss, loss_weight = learner.Loss(metrics)
+            scale = tf.cast(self._loss_scale.value + 0, loss.dtype) if self._loss_scale else None
+            grads = differentiate(loss, [w.variable for w in weights], scale) if weights else []
+            reached = [weight for weight, g in zip(weights, grads, strict=True) if g is not None]
+            if not reached:
+                raise ParamsError(
+                    f"The loss of {learner.path} depends on no variable that it may train. Check "
+                    "its bprop_variable_filter, and that the layers read their weights from theta."
+                )
+            dense = [tf.convert_to_tensor(grad) for grad in grads if grad is not None]
+            if scale is not None:
+                dense = [grad / tf.cast(scale, grad.dtype) for grad in dense]
+            results.append(LossGradients(reached, dense, loss_weight))
+        return results
+
+    def _Apply(self, backward: Backward) -> Metrics:
+        task, metrics = self._task, dict(backward.metrics)
+        changes: list[_Change] = []
+        values, norms = [update.value for update in backward.updates], []
+        for learner, loss in zip(self._learners, backward.gradients, strict=True):
+            pairs, figures = learner.Adjust(list(zip(loss.weights, loss.grads, strict=True)))
+            changes.append(functools.partial(learner.Apply, pairs, figures["learning_rate"]))
+            values += [learner.Loss(metrics)[0], figures["learning_rate"]]
+            norms.append(figures["grad_norm"])
+            suffix = f"/{learner.params.name}" if len(self._learners) > 1 else ""
+            metrics |= {name + suffix: Metric(name, (x, 1)) for name, x in figures.items()}
+        changes.append(functools.partial(updates.ApplyUpdates, backward.updates))
+        if task.ema:
+            changes.append(functools.partial(task.ema.Update, random_streams.GetGlobalStep()))
+        count_step = functools.partial(task.global_step.assign_add, 1, read_value=False)
+
+        def Refuse() -> tf.Tensor:
+            return tf.constant(1.0)
+
+        otherwise: Callable[[], tf.Tensor] = Refuse
+        if scale := self._loss_scale:
+            metrics["loss_scale"] = Metric("loss_scale", (scale.value + 0, 1))
+            norms.append(metrics["loss_scale"][0])  # So that it is read before it changes.
+            changes.append(functools.partial(scale.Update, overflowed=False))
+            skip = [functools.partial(scale.Update, overflowed=True), count_step]
+            may_skip = _AreFinite(values) & scale.CanShrink()
+            otherwise = functools.partial(tf.cond, may_skip, lambda: _InOrder(skip), Refuse)
+        # The test depends on every gradient, so no weight changes while one is being computed.
+        is_finite = _AreFinite(values + norms)
+        diverged = tf.cond(is_finite, lambda: _InOrder([*changes, count_step]), lambda: otherwise())
+        return metrics | {DIVERGED: Metric(DIVERGED, (diverged, 1))}
+
+
+def _AreFinite(tensors: Iterable[tf.Tensor]) -> tf.Tensor:
+    return functools.reduce(operator.and_, (tf.reduce_all(tf.math.is_finite(x)) for x in tensors))
+
+
+def _InOrder(changes: Iterable[_Change]) -> tf.Tensor:
+    """Makes each change after the last, which a graph does not do by itself, and returns 0."""
+    done: list[tf.Operation] = []
+    for change in changes:
+        with tf.control_dependencies(done):
+            done = [change()]
+    with tf.control_dependencies(done):
+        return tf.identity(0.0)

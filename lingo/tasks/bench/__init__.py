@@ -1,0 +1,1 @@
+"""The workloads on which lingo is timed against other frameworks."""
