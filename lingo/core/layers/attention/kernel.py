@@ -31,7 +31,7 @@ def Attend(
 
     Args:
         query: `[batch, heads, target, dim]`.
-        key: `[batch, kv_heads, source, dim]`. Query head i reads head i mod `kv_heads`.
+        key: `[batch, kv_heads, source, dim]`. Each serves `heads / kv_heads` consecutive heads.
         value: `[batch, kv_heads, source, value_dim]`.
         mask: The keys to hide.
         bias: `[batch or 1, heads, target, source]`, added to the logits.
@@ -91,8 +91,9 @@ def _GroupedProduct(x: tf.Tensor, shared: tf.Tensor, transpose: bool = False) ->
     """`x @ shared` for each head, where `shared` may have fewer heads."""
     batch, heads, rows, inner = shapes.GetShape(x)
     kv_heads = shared.shape[1]
-    if kv_heads in (1, heads):
+    if kv_heads == heads:
         return tf.matmul(x, shared, transpose_b=transpose)
-    x = tf.reshape(x, [batch, heads // kv_heads, kv_heads, rows, inner])
-    product = tf.matmul(x, shared[:, None], transpose_b=transpose)
+    # The heads of a group become more rows, so that `shared` is never copied.
+    x = tf.reshape(x, [batch, kv_heads, heads // kv_heads * rows, inner])
+    product = tf.matmul(x, shared, transpose_b=transpose)
     return tf.reshape(product, [batch, heads, rows, shapes.GetShape(product)[-1]])

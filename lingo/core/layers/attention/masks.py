@@ -54,7 +54,7 @@ class Mask:
         if self.padding is None:
             return x
         is_junk = self.padding[:, None, :, None] > 0
-        if self.segment_mask is not None:  # The padding is then a segment that attends to itself.
+        if self.segment_mask is not None:  # Padded queries then see padded keys, as in Lingvo.
             is_junk &= ~tf.math.is_finite(x)
         return tensors.ApplyPadding(is_junk, x)
 
@@ -69,6 +69,11 @@ def SegmentPadding(query_segment_id: tf.Tensor, source_segment_id: tf.Tensor) ->
     query_id = shapes.HasRank(query_segment_id, 2)
     source_id = tf.cast(shapes.HasRank(source_segment_id, 2), query_id.dtype)
     return tf.not_equal(query_id[:, :, None], source_id[:, None, :])
+
+
+def AsLogits(hidden: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:
+    """A `[batch, target, source]` padding as a `segment_mask`."""
+    return tf.cast(hidden, dtype)[:, None] * HiddenLogit(dtype)
 
 
 def CausalPadding(slen: int | tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:
@@ -101,12 +106,12 @@ def SegmentMask(
     """
     if segment_id is None or source_segment_id is None:
         return None
-    padding = tf.cast(SegmentPadding(segment_id, source_segment_id), dtype)[:, None]
-    return padding * HiddenLogit(dtype) if apply_dtype_min else padding
+    hidden = SegmentPadding(segment_id, source_segment_id)
+    return AsLogits(hidden, dtype) if apply_dtype_min else tf.cast(hidden, dtype)[:, None]
 
 
 def CausalSegmentMask(segment_ids: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Tensor:
     """As `SegmentMask` of `[batch, time]` ids with themselves, and hiding later keys too."""
     hidden = SegmentPadding(segment_ids, segment_ids)
     hidden |= CausalPadding(shapes.GetShape(hidden)[1], tf.bool)
-    return tf.cast(hidden, dtype)[:, None] * HiddenLogit(dtype)
+    return AsLogits(hidden, dtype)

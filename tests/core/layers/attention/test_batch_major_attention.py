@@ -68,15 +68,18 @@ def test_an_extra_logit_takes_its_share():
 @pytest.mark.parametrize("use_mqa", [False, True])
 @pytest.mark.parametrize("kv_heads", [1, 2])
 def test_grouped_heads(kv_heads, use_mqa):
-    layer, theta = Build(ATTENTION, num_kv_heads=kv_heads, use_mqa=use_mqa)
+    layer, theta = Build(
+        ATTENTION, num_heads=6, dim_per_head=4, num_kv_heads=kv_heads, use_mqa=use_mqa
+    )
     w = Arrays(theta)
     q = Heads(w.query, X) * formulas.DimScale(w.per_dim_scale.per_dim_scale)
     if use_mqa:
         k, v = np.split(Heads(w.kv, SOURCE), 2, -1)
     else:
         k, v = Heads(w.key, SOURCE), Heads(w.value, SOURCE)
-    shared = np.arange(4) % kv_heads
-    _Check(layer, theta, Mix(w, q, k[:, :, shared], v[:, :, shared], HIDDEN))
+    order = np.array([0, 3, 1, 4, 2, 5] if use_mqa and kv_heads == 2 else range(6))
+    shared = order // (6 // kv_heads)
+    _Check(layer, theta, Mix(w, q[:, :, order], k[:, :, shared], v[:, :, shared], HIDDEN))
     assert layer.InitStates(theta, 2, 7).key.shape == (7, 2, kv_heads, 4)
 
 

@@ -126,7 +126,7 @@ class TestDecoding:
     def test_a_prompt_and_then_steps_equal_the_full_pass(self, variant):
         layer, theta = _Stack(variant, has_aux_atten=True, final_layer_norm=True)
         x = Random(4, 5, 8)
-        want, _ = layer.FProp(theta, x, None, np.tile(AUX, [2, 1, 1]), np.tile(AUX_PADDING, [2, 1]))
+        want, _ = layer.FProp(theta, x, None, AUX.repeat(2, 0), AUX_PADDING.repeat(2, 0))
         state = layer.InitStates(theta, 4, 7)
         for start, end in [(0, 3), (3, 4), (4, 5)]:
             y, state = layer.ExtendStep(theta, x[:, start:end], AUX, AUX_PADDING, state, start)
@@ -161,6 +161,13 @@ class TestDecoding:
         AssertClose(layer.FProp(theta, X, segment_mask=mask)[0], want)
         state = layer.InitStates(theta, 2, 5)
         AssertClose(layer.ExtendStep(theta, X, None, None, state, 0, segment_mask=mask)[0], want)
+
+
+def test_hypotheses_take_their_sources_in_turn_in_a_full_pass():
+    layer, theta = Build(STACK, num_layers=1, has_aux_atten=True)
+    x = Random(4, 5, 8)
+    want = [layer.FProp(theta, half, None, AUX, AUX_PADDING)[0] for half in np.split(x, 2)]
+    AssertClose(layer.FProp(theta, x, None, AUX, AUX_PADDING)[0], np.concatenate(want))
 
 
 def test_a_per_step_padding_hides_the_start_of_a_prompt():

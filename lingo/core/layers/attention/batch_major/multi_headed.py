@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from typing import Literal
 
+import numpy as np
 import tensorflow as tf
 
 from lingo.core.base import shapes
@@ -49,9 +50,10 @@ class MultiHeadedAttention(BaseLayer):
         dim_per_head: Size | None = None
         """The width of a head. None is `hidden_dim` / `num_heads`."""
         num_kv_heads: Size | None = None
-        """Fewer key and value heads, of which query head i reads number i mod `num_kv_heads`."""
+        """Fewer key and value heads, each of which serves a group of consecutive query heads."""
         use_mqa: bool = False
-        """Makes keys and values, in `num_kv_heads` heads, by one projection `kv` of `key_vec`."""
+        """Makes keys and values, in `num_kv_heads` heads, by one projection `kv` of `key_vec`.
+        As in Lingvo, the results then list each group's first head, then each second one."""
         enable_qk_proj_in_onestep: bool = False
         """Makes queries and keys by one projection `qk` of `query_vec`, for self-attention."""
         enable_qkv_proj_in_onestep: bool = False
@@ -265,6 +267,9 @@ class MultiHeadedAttention(BaseLayer):
             extra_logit=p.atten_extra_logit,
             dropout=functools.partial(self.atten_dropout.FProp, theta.atten_dropout),
         )
+        if p.use_mqa and p.num_kv_heads != 1:
+            order = np.arange(p.num_heads).reshape(p.num_kv_heads or 1, -1).T.flatten()
+            context, probs = (tf.gather(x, order, axis=1) for x in (context, probs))
         return self.post.FProp(theta.post, tf.transpose(context, _HEADS_FIRST)), probs
 
     def _Locate(

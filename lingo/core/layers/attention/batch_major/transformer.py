@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import tensorflow as tf
 
 from lingo.core.base import shapes
@@ -252,6 +254,9 @@ class TransformerLayer(TransformerBlock):
     ) -> tuple[tf.Tensor, tf.Tensor | None, NestedMap]:
         """The next steps, `[batch, steps, input_dim]`. See `MultiHeadedAttention.ExtendStep`.
 
+        `batch` may be a multiple of that of `aux_vec`. Unlike in `FProp`, the hypotheses of one
+        source are then consecutive rows.
+
         Returns:
             The outputs `[batch, steps, output_dim]`; the cross-attention's probabilities if
             `compute_atten_probs`, else None; and the new cache.
@@ -280,26 +285,25 @@ class TransformerLayer(TransformerBlock):
         aux_paddings: tf.Tensor | None,
         per_step_padding: tf.Tensor | None,
         segment_mask: tf.Tensor | None,
-        time_step: int | tf.Tensor = 0,
+        time_step: int | tf.Tensor | None = None,
     ) -> tuple[tf.Tensor, tf.Tensor]:
+        """`time_step` is None in `FProp`."""
         p = self.params
         self._RequireAux("aux_vec", aux_vec)
         width = ("dim", p.aux_atten_input_dim or p.input_dim)
         aux_vec = self.CheckInput(aux_vec, "aux_vec", ["batch", "time", width])
-        aux_vec = _Spread(aux_vec, x, "aux_vec")
-        if aux_paddings is not None:
-            aux_paddings = _Spread(tf.convert_to_tensor(aux_paddings), x, "aux_paddings")
-        outputs: tuple[tf.Tensor, tf.Tensor]
-        outputs = self.cross_atten.FProp(
+        # The two methods order their hypotheses differently, because Lingvo's do.
+        spread = functools.partial(_Spread, x=x, consecutive=time_step is not None)
+        x, probs = self.cross_atten.FProp(
             theta.cross_atten,
             x,
-            aux_vec,
-            aux_paddings,
+            spread(aux_vec, "aux_vec"),
+            None if aux_paddings is None else spread(aux_paddings, "aux_paddings"),
             per_step_padding,
             segment_mask,
-            time_step=time_step,
+            time_step=0 if time_step is None else time_step,
         )
-        return outputs
+        return x, probs
 
     @classmethod
     def FPropMeta(
@@ -320,16 +324,19 @@ class TransformerLayer(TransformerBlock):
         return NestedMap(flops=flops, out_shapes=(*last.out_shapes, probs))
 
 
-def _Spread(aux: tf.Tensor, x: tf.Tensor, name: str) -> tf.Tensor:
+def _Spread(aux: tf.Tensor, name: str, x: tf.Tensor, consecutive: bool) -> tf.Tensor:
     """`aux` with a row for each row of `x`, which may hold several hypotheses for each source."""
+    aux = tf.convert_to_tensor(aux)
     have, need = aux.shape[0], x.shape[0]
     if have is not None and need is not None:
         if have == need:
             return aux
         if not have or need % have:
             raise InputError(f"{name} has {have} rows, which must divide the batch of {need}.")
-    (rows, *rest), batch = shapes.GetShape(aux), shapes.GetShape(x)[0]
-    return tf.reshape(tf.tile(aux[None], [batch // rows, *[1] * aux.shape.rank]), [batch, *rest])
+    rows, batch = shapes.GetShape(aux)[0], shapes.GetShape(x)[0]
+    return tf.gather(
+        aux, tf.range(batch) // (batch // rows) if consecutive else tf.range(batch) % rows
+    )
 
 
 class TransformerDecoderLayer(TransformerLayer):

@@ -59,20 +59,23 @@ class _SingleHeadedAttention(BaseAttentionLayer):
         batch = shapes.GetShape(keys)[1]
         if hidden is not None:
             hidden = _GroupBySource(hidden, batch)
+        padding = packed_src.get("source_padding")
+        padding = None if padding is None else tf.transpose(padding)
+        segment_mask = None
         if segment_id is not None:
             apart = masks.SegmentPadding(
                 _GroupBySource(segment_id[:, None], batch)[..., 0],
                 tf.transpose(packed_src.source_segment_id),
             )
-            apart = tf.cast(apart, query.dtype)
-            hidden = apart if hidden is None else hidden + apart
-        padding = packed_src.get("source_padding")
+            segment_mask = masks.AsLogits(
+                apart if padding is None else apart | (padding[:, None] > 0)
+            )
         context, probs = self._Attend(
             theta,
             _GroupBySource(query, batch)[:, None],
             tf.transpose(keys, [1, 0, 2])[:, None],
             packed_src.source_contexts[:, None],
-            masks.Mask(None if padding is None else tf.transpose(padding), hidden, causal=causal),
+            masks.Mask(padding, hidden, segment_mask, causal),
             functools.partial(self.dropout.FProp, theta.dropout),
         )
         return _Ungroup(context), _Ungroup(probs), attention_state
