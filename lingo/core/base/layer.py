@@ -30,6 +30,7 @@ _INHERITED_IF_NONE = (
     "random_seed",
     "is_eval",
     "is_inference",
+    "jit_compile",
     "skip_lp_regularization",
 )
 
@@ -77,8 +78,11 @@ class BaseLayer(metaclass=building.LayerMeta):
         """Fixes `do_eval`, whatever the cluster says. Inherited."""
         is_inference: bool | None = None
         """The layer is built for serving, which implies `do_eval`. Inherited."""
-        jit_compile: bool = False
-        """Compiles `FProp` with XLA; for a task, its gradient too. Each new shape compiles anew."""
+        jit_compile: bool | None = None
+        """Compiles `FProp` with XLA, anew for each shape; for a task, in one with its gradient.
+
+        Inherited.
+        """
         skip_lp_regularization: bool | None = None
         """Keeps the weights out of L1, L2 and weight decay. Inherited."""
 
