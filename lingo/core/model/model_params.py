@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from lingo.core.model.models import MultiTaskModel, SingleTaskModel
@@ -42,6 +43,22 @@ class BaseModelParams:
         if found is None:
             raise DatasetError(f"{type(self).__name__} has no data set {dataset}.")
         return found
+
+    def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
+        """Yields `(key, value)` for what follows from the data: classes, sizes, a step budget.
+
+        Each is set in `p` before the next is asked for, unless the user has overridden it, so read
+        `p` for what is in force. Those under `input` reach every data set. A run records them, and
+        so needs no data to be built again.
+
+        Args:
+            p: The model's params, with the training input and the user's overrides.
+        """
+        return iter(())
+
+    def HasDataset(self, input_params: Any) -> bool:
+        """Whether the user's data has the held-out set that `input_params` would read."""
+        return True
 
 
 class SingleTaskModelParams(BaseModelParams):
