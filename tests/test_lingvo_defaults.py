@@ -13,6 +13,9 @@ DIFFERENT_ON_PURPOSE = {
     "core.base_model.BaseModel.input": "Each kind of model declares its own kind of input.",
     "core.base_model.BaseModel.train.*": "Each kind of model has one home for these.",
     "core.base_model.SingleTaskModel.train.*": "This is task.train, with the task's defaults.",
+    "tasks.image.input_generator._MnistInputBase.batch_size": "Both subclasses have this default.",
+    "core.base_model.MultiTaskModel.train.early_stop": "It has a task's default, which is off.",
+    "core.base_model.MultiTaskModel.train.init_from_checkpoint_override": "Likewise.",
     "core.base_model.*Model.model": "The registered name is a string, empty if there is none.",
 }
 """The reason for each default that differs, by a pattern of its class and key."""

@@ -291,13 +291,13 @@ def test_any_error_keeps_its_type_and_gains_the_path(fprop, kind):
 def test_an_observer_sees_each_layers_call():
     seen = []
 
-    def Watch(layer, inputs, run):
-        seen.append((layer.path, inputs))
+    def Watch(call, run):
+        seen.append((call.layer.path, call.method, call.args))
         return run() + 1
 
     with calls.Observe(Watch):
         assert Parent(LEAF).FPropDefaultTheta([[1, 2]]).numpy().tolist() == [[4, 6]]
-    assert seen == [("net", ([[1, 2]],)), ("net/key", ([[1, 2]],))]
+    assert seen == [(path, "FProp", ([[1, 2]],)) for path in ("net", "net/key")]
 
 
 def test_accumulators_mirror_the_tree():
