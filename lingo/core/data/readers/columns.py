@@ -1,0 +1,69 @@
+"""The columns that a task wants of a table, and how a header's names are matched to them."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from lingo.errors import DataError
+
+__all__ = ["Column"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """A column, under any of its names. Case, spaces and punctuation in a header do not count."""
+
+    name: str
+    synonyms: tuple[str, ...] = ()
+    """Names that stand in when no column is called `name`."""
+    optional: bool = False
+    """A table may lack it."""
+    may_be_blank: bool = False
+    """A row may leave it empty."""
+
+    def Candidates(self, header: Sequence[str]) -> list[int]:
+        """Where in a header it may be.
+
+        >>> Column("path", ("filename",)).Candidates(["id", " File Name "])
+        [1]
+        """
+        keys = [_Key(cell) for cell in header]
+        for names in ({_Key(self.name)}, set(map(_Key, self.synonyms))):
+            if found := [index for index, key in enumerate(keys) if key in names]:
+                return found
+        return []
+
+
+def Missing(columns: Sequence[Column], header: Sequence[str]) -> list[Column]:
+    """The columns that a table must have, and this header lacks."""
+    return [column for column in columns if not column.optional and not column.Candidates(header)]
+
+
+def Locate(columns: Sequence[Column], header: Sequence[str], where: str) -> dict[str, int]:
+    """The index of each column that a header has. `where` names the header in messages."""
+    if missing := Missing(columns, header):
+        synonyms = f" (or {', '.join(missing[0].synonyms)})" if missing[0].synonyms else ""
+        found = ", ".join(repr(cell.strip()[:40]) for cell in header[:12])
+        raise DataError(
+            f"{where}: no column is named {missing[0].name}{synonyms}. Found {found or 'none'}. "
+            f"Name the columns {' and '.join(c.name for c in columns if not c.optional)}."
+        )
+    indices = {}
+    for column in columns:
+        candidates = column.Candidates(header)
+        if len(candidates) > 1:
+            rivals = " and ".join(f"{i + 1} ({header[i].strip()!r})" for i in candidates[:12])
+            raise DataError(
+                f"{where}: columns {rivals} could each be the {column.name}. Give that name to "
+                "one of them only."
+            )
+        if candidates:
+            indices[column.name] = candidates[0]
+    return indices
+
+
+def _Key(name: str) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name[:200])).casefold()

@@ -1,0 +1,44 @@
+"""A classifier whose classes have names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from lingo.core.data.generators import BaseInputGenerator
+from lingo.core.model.metrics import BaseMetric
+from lingo.core.params import ParamsError
+from lingo.core.params.nested_map import NestedMap
+from lingo.tasks.image.classifier import ModelV2
+from lingo.tasks.image.confusion import ConfusionMetric
+
+__all__ = ["PictureClassifier"]
+
+
+class PictureClassifier(ModelV2):
+    """`ModelV2` on a `PictureInput`. Decoding names the classes, and scores each of them."""
+
+    def __init__(self, params: ModelV2.Params) -> None:
+        super().__init__(params)
+        p = self.params
+        self._names: list[str] = p.input.Get("class_names") if p.input else []
+        if self._names and len(self._names) != p.softmax.num_classes:
+            raise ParamsError(
+                f"softmax.num_classes is {p.softmax.num_classes}, but input.class_names has "
+                f"{len(self._names)}."
+            )
+
+    def CheckData(self, generator: BaseInputGenerator) -> None:
+        generator.Fingerprint()  # Which reads every picture.
+
+    def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
+        return super().CreateDecoderMetrics() | {"macro_f1": ConfusionMetric(self._names)}
+
+    def PostProcessDecodeOut(
+        self, decode_out: NestedMap, metrics: Mapping[str, Any]
+    ) -> list[tuple[Any, Any]]:
+        metrics["macro_f1"].Update(decode_out.labels, decode_out.probs.argmax(axis=1))
+        return [
+            (name, found | {key: self._names[found[key]] for key in ("label", "truth")})
+            for name, found in super().PostProcessDecodeOut(decode_out, metrics)
+        ]

@@ -1,0 +1,151 @@
+"""Picture files: finds them among strays, checks their headers, and reads them for `Decode`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+import os
+import stat
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageFile, ImageOps
+
+from lingo.errors import DataError
+from lingo.tasks.image.decoding import Decode
+
+__all__ = ["MAX_PIXELS", "Decode", "Find", "Read"]
+
+MAX_PIXELS = 120_000_000
+"""Above a 108-megapixel camera's pictures."""
+MAX_FILE_BYTES = 1 << 30
+
+# Not all that Pillow knows: some of its other formats run programs.
+_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP", "TIFF", "PPM")
+_SUFFIXES = {
+    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".gif", ".bmp", ".webp", ".tif", ".tiff"),
+    *(".pbm", ".pgm", ".ppm", ".pnm"),
+    *(".heic", ".heif", ".avif", ".jxl", ".jp2"),  # Refused by name, rather than passed over.
+}
+_CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Header:
+    """What a picture's first bytes say."""
+
+    height: int
+    width: int
+    """Both as stored, before any turn that EXIF asks for."""
+    is_grey: bool
+    is_native: bool
+    """Whether `Decode` takes the file's own bytes."""
+
+
+def Entries(folder: Path) -> list[os.DirEntry[str]]:
+    """A folder's entries by name, without hidden ones and those that file managers leave."""
+    try:
+        with os.scandir(folder) as entries:
+            kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _CLUTTER]
+    except OSError as error:
+        raise DataError(f"Cannot read {folder}: {error.strerror}.") from None
+    return sorted(kept, key=lambda entry: entry.name)
+
+
+def Find(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The pictures in a folder and its subfolders, in order of name, and the other files there."""
+    found: list[Path] = []
+    strays: list[Path] = []
+
+    def Walk(here: Path, above: frozenset[Path]) -> None:
+        if (real := here.resolve()) in above:  # A link to a folder that holds it.
+            return
+        for entry in Entries(here):
+            path = here / entry.name
+            if os.path.isdir(path) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
+                Walk(path, above | {real})
+            else:
+                (found if IsPicture(path) else strays).append(path)
+
+    Walk(folder, frozenset(folder.resolve().parents))
+    return found, strays
+
+
+def IsPicture(path: Path) -> bool:
+    """Whether a file claims to be a picture, by its name or else by its content."""
+    if path.suffix.lower() in _SUFFIXES:
+        return True
+    try:
+        ReadHeader(path)
+    except DataError:
+        return False
+    return True
+
+
+def ReadHeader(path: Path) -> Header:
+    """Raises DataError for a file that is no picture, or too large a one."""
+    with _Opened(path) as image:
+        is_grey = image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
+        return Header(image.height, image.width, is_grey, _IsNative(image))
+
+
+def IsTurned(path: Path) -> bool:
+    """Whether EXIF swaps the picture's height and width."""
+    with _Opened(path) as image:
+        return image.format in ("JPEG", "MPO") and image.getexif().get(0x0112) in (5, 6, 7, 8)
+
+
+def Read(path: Path) -> bytes:
+    """The bytes to give `Decode`: the file's own, or a PNG of them if it lacks that format."""
+    with _Opened(path) as image:
+        if _IsNative(image):
+            return path.read_bytes()
+        upright = ImageOps.exif_transpose(image)
+        if upright.mode == "F":
+            raise DataError(f"{path}: its pixels are floats, of no set range. Save it as PNG.")
+        if upright.mode.startswith("I"):
+            upright = Image.fromarray(np.clip(np.asarray(upright), 0, 65535).astype(np.uint16))
+        else:
+            upright = upright.convert("RGBA")
+        png = io.BytesIO()
+        upright.save(png, "PNG", compress_level=0)
+        return png.getvalue()
+
+
+def _IsNative(image: Image.Image) -> bool:
+    if image.format == "BMP":  # TensorFlow has no run lengths, bit fields or packed pixels.
+        layout = image.tile[0][3] if isinstance(image, ImageFile.ImageFile) else None
+        return image.info["compression"] == 0 and isinstance(layout, tuple) and layout[0] == "BGR"
+    if image.format == "WEBP":
+        return not getattr(image, "is_animated", False)
+    return image.format in ("PNG", "JPEG", "MPO", "GIF")
+
+
+@contextlib.contextmanager
+def _Opened(path: Path) -> Iterator[Image.Image]:
+    """A picture whose header is within the limits. Any failure in the block names the file."""
+    too_large = f"over the limit of {MAX_PIXELS:,} pixels. Scale it down."
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or not status.st_size:
+            raise DataError(f"{path}: it is empty, or not a regular file.")
+        if status.st_size > MAX_FILE_BYTES:
+            raise DataError(f"{path}: it is over the limit of {MAX_FILE_BYTES >> 30} GiB a file.")
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise DataError(f"{path}: {image.width:,} x {image.height:,} is {too_large}")
+            yield image
+    except DataError:
+        raise
+    except Image.DecompressionBombError:
+        raise DataError(f"{path}: it is {too_large}") from None
+    except Image.UnidentifiedImageError:
+        raise DataError(
+            f"{path}: it is damaged, or not a JPEG, PNG, GIF, BMP, WebP, TIFF or PNM picture."
+        ) from None
+    except Exception as error:  # Pillow's parsers raise errors of many kinds on a damaged file.
+        cause = getattr(error, "strerror", None) or f"it is damaged ({error})"
+        raise DataError(f"{path}: {cause}.") from None
