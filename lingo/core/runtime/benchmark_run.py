@@ -1,0 +1,160 @@
+"""A short run of the ordinary training loop, in a temporary folder, with a clock on each step."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from lingo.core.data.generators import BaseInputGenerator
+from lingo.core.model.metrics import NUM_SAMPLES
+from lingo.core.model.models import BaseModel
+from lingo.core.params import REQUIRED
+from lingo.core.params.nested_map import NestedMap
+from lingo.core.runtime import benchmark_flops
+from lingo.core.runtime.hooks import Hook, Session
+from lingo.core.runtime.loop import Trainer
+from lingo.errors import DataError
+
+WARM_UP_STEPS = 2
+"""How many of each task's steps are not timed: they compile, and fill caches."""
+
+INPUT_SCOPE = "read_input"
+"""The name scope of the ops that read a batch."""
+
+Builder = Callable[[Any], BaseModel]
+"""Makes a model from its params."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One turn of the loop, its hooks included."""
+
+    task_name: str
+    position: int
+    """Where in the task's input it began."""
+    seconds: float
+    input_seconds: float
+    examples: float
+    loss: float
+
+
+class TimedRun:
+    """Trains a fresh model for `count` timed steps, and leaves nothing behind."""
+
+    def __init__(
+        self,
+        params: Any,
+        build: Builder,
+        count: int,
+        around_step: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+    ) -> None:
+        """`around_step` surrounds each timed step, and may take as long as it likes."""
+        self.steps: list[Step] = []
+        self._count = count
+        self._around_step = around_step
+        self._turns: dict[str, int] = {}
+        self._waited = tf.Variable(0, dtype=tf.float64, trainable=False)
+        self._open_step = contextlib.ExitStack()
+        self.model = build(self._Briefly(params))
+        for task in self.model.tasks:
+            self._TimeReads(task.input_generator)
+        with tempfile.TemporaryDirectory(prefix="lingo-") as folder, self._open_step:
+            session = Trainer(self.model, Path(folder)).Run()
+        if session.error:
+            raise session.error
+        if not self.steps:
+            raise DataError(
+                f"The training data has ended after {session.step} steps, before any was timed. "
+                "Repeat the data, or make the batches smaller."
+            )
+
+    @property
+    def fastest(self) -> Step:
+        """The step that other work on the machine disturbed least."""
+        return min(self.steps, key=lambda step: step.seconds)
+
+    def CountFlops(self, step: Step) -> dict[benchmark_flops.Product, int]:
+        """Takes `step` again, on the same batches, and counts its products."""
+        task = self.model.GetTask(step.task_name)
+        task.input_generator.Seek(step.position)
+        try:
+            return benchmark_flops.Count(task.TrainStep)
+        finally:
+            task.input_generator.Close()
+
+    def _Briefly(self, params: Any) -> Any:
+        """`params` for a run that only the clock ends, and in which nothing is saved meanwhile."""
+        params = params.Copy()
+        train = params.train
+        settings = {
+            "max_steps": sys.maxsize,
+            "early_stop": None,
+            "save_interval_steps": sys.maxsize,
+            "async_checkpointing": False,  # Or step 0 would be written during the timed steps.
+            "hooks": [_Turns.Params(on_turn=self._Turn), *train.hooks],
+        }
+        # That these were overridden for a real run is no mistake.
+        for name in settings:
+            train._Use(name)
+        if train.early_stop:
+            train.early_stop._UseAll()
+        train.Set(**settings)
+        return params
+
+    def _Turn(self, session: Session) -> None:
+        """Ends the step before, and starts the next."""
+        self._open_step.close()
+        key = session.task_name
+        self._turns[key] = self._turns.get(key, 0) + 1
+        if len(self.steps) == self._count:
+            session.RequestStop("the steps are timed")
+        elif self._turns[key] > WARM_UP_STEPS:
+            self._open_step.enter_context(self._Timing(session))
+
+    @contextlib.contextmanager
+    def _Timing(self, session: Session) -> Iterator[None]:
+        key, number = session.task_name, session.step
+        position = self.model.GetTask(key).input_generator.position
+        self._waited.assign(0)
+        with self._around_step():
+            start = time.perf_counter()
+            yield
+            seconds = time.perf_counter() - start
+        # The data may have ended, a hook may have stopped the run, or an error rewound it.
+        if session.step == number + 1 and not session.stop_reason:
+            examples, loss = session.metrics[NUM_SAMPLES], session.metrics["loss"]
+            self.steps.append(Step(key, position, seconds, float(self._waited), examples, loss))
+
+    def _TimeReads(self, generator: BaseInputGenerator) -> None:
+        """Adds the time that each read takes to `_waited`. Only the graph itself can tell it."""
+        read = generator.GetPreprocessedInputBatch
+
+        def Read() -> NestedMap:
+            with tf.name_scope(INPUT_SCOPE):
+                start = tf.timestamp()
+                with tf.control_dependencies([start]):
+                    batch = read()
+                parts = tf.nest.flatten(batch, expand_composites=True)
+                with tf.control_dependencies(list(filter(tf.is_symbolic_tensor, parts))):
+                    self._waited.assign_add(tf.timestamp() - start, read_value=False)
+            return batch
+
+        vars(generator).update(GetPreprocessedInputBatch=Read)
+
+
+class _Turns(Hook):
+    """Reports the start of each iteration."""
+
+    class Params(Hook.Params):
+        on_turn: Callable[[Session], None] = REQUIRED
+
+    def IterationStarted(self, session: Session) -> None:
+        self.params.on_turn(session)
