@@ -7,6 +7,7 @@ is imported only when one of its models is asked for.
 from __future__ import annotations
 
 import ast
+import copy
 import dataclasses
 import functools
 import importlib
@@ -57,6 +58,8 @@ class _Registrar:
         # The same class again is a notebook's cell run twice, or a module reloaded.
         if (known.__module__, known.__qualname__) != (cls.__module__, cls.__qualname__):
             raise UserError(f"{name} is registered already, by {known.__module__}.")
+        if name in _Catalog() and _Catalog()[name][0] != cls.__module__:
+            raise UserError(f"{name} is the name of one of lingo's models. Choose another.")
         _registered[name] = cls
         symbols.TrustModule(cls.__module__)
         return cls
@@ -87,14 +90,13 @@ def GetClass(name: str) -> Any:
 def GetParams(name: str, dataset: str) -> Any:
     """The params of the model `name`, with those of `dataset`, such as `Train`, as its input."""
     experiment = GetClass(name)()
-    params = experiment.Model()
+    params = experiment.Model().Copy()  # A class may hand out the same params each time.
     try:
-        params.input = experiment.GetDatasetParams(dataset)
+        params.input = copy.copy(experiment.GetDatasetParams(dataset))
     except DatasetError:
         known = ", ".join(datasets.GetDatasets(experiment)) or "none"
         raise DatasetError(f"{name} has no data set {dataset}. It has {known}.") from None
-    params._registered_as = name
-    return params
+    return params.Set(model=name)
 
 
 def ListModels() -> dict[str, str]:

@@ -30,8 +30,10 @@ _HOMES = {
     "conformer_layer": "layers.conformer",
     "conv_layers_with_time_padding": "layers.convolution.time_padded",
     "early_stop": "model.early_stop",
+    "generic_input": "data.generic_input",
     "hooks": "runtime.hooks",
     "hyperparams": "params",
+    "inference_graph_exporter": "serving.inference_graph_exporter",
     "layer_contract": "testing.contract",
     "layers": "layers",
     "layers_with_attention": "layers.attention.transformer",
@@ -39,6 +41,8 @@ _HOMES = {
     "metrics": "model.metrics",
     "nested_map": "params.nested_map",
     "optimizer": "model.optimizer",
+    "predict_handler": "serving.predict_handler",
+    "predictor": "serving.predictor",
     "py_utils": "py_utils",
     "recurrent": "layers.recurrent.scan",
     "rnn_cell": "layers.recurrent.cells",
@@ -57,6 +61,7 @@ if TYPE_CHECKING:  # The same table, for type checkers. A test keeps the two in 
     from lingo.core.base import layer as base_layer
     from lingo.core.base import tshape as tshape
     from lingo.core.data import generators as base_input_generator
+    from lingo.core.data import generic_input as generic_input
     from lingo.core.devices import cluster as cluster
     from lingo.core.devices import cluster_factory as cluster_factory
     from lingo.core.layers import activations as activations
@@ -81,6 +86,9 @@ if TYPE_CHECKING:  # The same table, for type checkers. A test keeps the two in 
     from lingo.core.params import nested_map as nested_map
     from lingo.core.runtime import checkpointer as checkpointer
     from lingo.core.runtime import hooks as hooks
+    from lingo.core.serving import inference_graph_exporter as inference_graph_exporter
+    from lingo.core.serving import predict_handler as predict_handler
+    from lingo.core.serving import predictor as predictor
     from lingo.core.testing import contract as layer_contract
     from lingo.core.testing import test_utils as test_utils
 
@@ -100,8 +108,10 @@ if TYPE_CHECKING:  # The same table, for type checkers. A test keeps the two in 
         "conformer_layer",
         "conv_layers_with_time_padding",
         "early_stop",
+        "generic_input",
         "hooks",
         "hyperparams",
+        "inference_graph_exporter",
         "layer_contract",
         "layers",
         "layers_with_attention",
@@ -109,6 +119,8 @@ if TYPE_CHECKING:  # The same table, for type checkers. A test keeps the two in 
         "metrics",
         "nested_map",
         "optimizer",
+        "predict_handler",
+        "predictor",
         "py_utils",
         "recurrent",
         "rnn_cell",

@@ -48,8 +48,8 @@ class WeightAverages:
 
     def Update(self, step: tf.Tensor) -> tf.Operation:
         """Moves the shadows. Early on they follow faster, so as to forget the initial weights."""
-        count = tf.cast(step, tf.float32)
-        rate = 1 - tf.minimum(self._decay, (1 + count) / (10 + count))
+        count = tf.cast(step, tf.float64)  # In float32, 1 - 0.99999 is off by 0.1%.
+        rate = 1 - tf.minimum((1 + count) / (10 + count), self._decay)
         return tf.group(
             [
                 shadow.assign_add((ref.deref() - shadow) * tf.cast(rate, shadow.dtype))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from lingo.core.base import tensors
@@ -38,6 +39,13 @@ class BaseMetric(abc.ABC):
     @abc.abstractmethod
     def value(self) -> float:
         """The figure so far."""
+
+    def Reports(self) -> dict[str, str | np.ndarray]:
+        """What decoding leaves in its folder.
+
+        That is text by file name, and uint8 `[height, width, channels]` pictures by name.
+        """
+        return {}
 
 
 class AverageMetric(BaseMetric):

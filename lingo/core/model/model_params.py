@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lingo.core.model.models import MultiTaskModel, SingleTaskModel
-from lingo.errors import DatasetError, GetAllDatasetParamsNotImplementedError
+from lingo.errors import DatasetError, GetAllDatasetParamsNotImplementedError, UserError
 
 __all__ = [
     "DatasetError",
@@ -35,7 +35,8 @@ class BaseModelParams:
         try:
             found = self.GetAllDatasetParams().get(dataset)
         except GetAllDatasetParamsNotImplementedError:
-            method = getattr(self, dataset, None) if dataset not in ("Model", "Task") else None
+            is_ours = dataset.startswith("_") or hasattr(SingleTaskModelParams, dataset)
+            method = None if is_ours else getattr(self, dataset, None)
             try:
                 found = method() if callable(method) else None
             except NotImplementedError:
@@ -69,7 +70,9 @@ class SingleTaskModelParams(BaseModelParams):
         raise NotImplementedError(f"{type(self).__name__} does not implement Task().")
 
     def Model(self) -> SingleTaskModel.Params:
-        return SingleTaskModel.Params(self.Task())
+        if (task := self.Task()) is None:
+            raise UserError(f"{type(self).__name__}.Task() returns None. End it with `return p`.")
+        return SingleTaskModel.Params(task)
 
 
 class MultiTaskModelParams(BaseModelParams):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import abc
+import itertools
+import re
+from collections.abc import Container
 from typing import Any
 
 import tensorflow as tf
 
 from lingo.core import params as hyperparams
-from lingo.core.base.building import JoinNames
 from lingo.core.base.layer import BaseLayer
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.devices.cluster import Cluster
@@ -26,13 +28,8 @@ class BaseModel(BaseLayer):
     class Params(BaseLayer.Params):
         cluster: Cluster.Params = Cluster.Params()
         """Where the model runs."""
-
-        _UNSUPPORTED = {"model": None}
-
-        @property
-        def model(self) -> str:
-            """The registered name that these params came from, or "" if none."""
-            return str(vars(self).get("_registered_as", ""))
+        model: str | None = ""
+        """The registered name that these params came from. The registry sets it."""
 
     _SCOPES_CHILDREN = False
 
@@ -88,9 +85,9 @@ class BaseModel(BaseLayer):
     def TrainerVariables(self) -> dict[str, tf.Variable]:
         """The step and the optimisers' state, under their checkpoint names."""
         state = {"global_step": self.global_step}
-        for key in self.task_names:
-            variables = self.GetTask(key).training.state
-            state |= {JoinNames(key, name): variable for name, variable in variables.items()}
+        for task in self.tasks:
+            for name, variable in task.training.state.items():
+                state[_Unused(name, state)] = variable
         return state
 
     def ConstructFPropBPropGraph(self) -> None:
@@ -193,12 +190,7 @@ class MultiTaskModel(BaseModel):
             raise ParamsError(f"input has {sorted(strangers)}, which are not in task_params.")
         shared: dict[str, BaseLayer] = {}
         for key in self.task_names:
-            task = p.task_params.Get(key).Copy()
-            if changed := train_params.Changed(task.train, RunParams):
-                raise ParamsError(
-                    f"task_params.{key}.train.{changed[0]} has no effect on a model of several "
-                    f"tasks. Set train.{changed[0]}."
-                )
+            task = self._TaskParams(key)
             task.Set(name=task.name or key, input=inputs.get(key, task.input))
             self.CreateChild(key, task, scope=f"{key}/{task.name}", shared=shared)
             children = self.GetTask(key).children
@@ -210,6 +202,22 @@ class MultiTaskModel(BaseModel):
         ema = WeightAverages(self.Weights(), p.train) if p.train.ema_decay else None
         for built in self.tasks:
             built.global_step, built.ema = self.global_step, ema
+
+    def _TaskParams(self, key: str) -> BaseTask.Params:
+        """A task's params without the run's settings, which it may only repeat."""
+        p, defaults = self.params, RunParams()
+        task = p.task_params.Get(key)
+        if not isinstance(task, BaseTask.Params):
+            raise ParamsError(f"task_params.{key} must be a task's Params(), but is {task!r}.")
+        task = task.Copy()
+        for name in train_params.Changed(task.train, RunParams):
+            if task.train.Get(name) != p.train.Get(name):
+                raise ParamsError(
+                    f"task_params.{key}.train.{name} has no effect on a model of several tasks. "
+                    f"Set train.{name}."
+                )
+            task.train.Set(**{name: defaults.Get(name)})
+        return task
 
     def _SchedulerParams(self) -> TaskScheduler.Params:
         p = self.params
@@ -238,3 +246,10 @@ class MultiTaskModel(BaseModel):
     @staticmethod
     def InputsOf(input_params: Any) -> dict[str, BaseInputGenerator.Params]:
         return dict(input_params.IterParams()) if input_params else {}
+
+
+def _Unused(name: str, taken: Container[str]) -> str:
+    """`name`, numbered on as TensorFlow numbers a second `beta1_power` in Lingvo's checkpoints."""
+    stem = re.sub(r"_\d+$", "", name)
+    names = itertools.chain([name], (f"{stem}_{number}" for number in itertools.count(1)))
+    return next(candidate for candidate in names if candidate not in taken)

@@ -127,12 +127,22 @@ def Check(value: Any, hint: Any) -> Any:
             return CODECS[hint].decode(value)
         except (TypeError, ValueError):
             raise Misfit from None
+    elif origin is type:
+        fits = isinstance(value, type) and (not _IsClass(args[0]) or issubclass(value, args[0]))
     else:
-        kind = origin or hint
-        fits = not isinstance(kind, type) or isinstance(value, kind)
+        fits = not _IsClass(origin or hint) or isinstance(value, origin or hint)
     if not fits:
         raise Misfit
     return value
+
+
+def _IsClass(hint: Any) -> bool:
+    """Whether `isinstance` can check for it, as it cannot for `Any`, a Protocol or a TypedDict."""
+    try:
+        isinstance(None, hint)
+    except TypeError:
+        return False
+    return True
 
 
 def _CheckNumber(value: Any, kind: type) -> Any:

@@ -6,10 +6,15 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from lingo.core.params import values
 from lingo.core.params.errors import ParamNameError
 
-_PART = r"[A-Za-z_]\w*|\[[^][\n]+\]"
-KEY = r"[A-Za-z_]\w*(?:\.[A-Za-z_]\w*|\[[^][\n]+\])*"
+_NAME = r"[A-Za-z_]\w*+"
+_INDEX = rf"\[(?:{values.QUOTED}|[^][\n]++)\]"
+KEY = rf"{_NAME}(?:\.{_NAME}|{_INDEX})*+"
+
+_MAX_LENGTH = 2000
+_MAX_PARTS = 128  # Trees are walked by recursion.
 
 
 def Split(key: str) -> list[str]:
@@ -18,9 +23,11 @@ def Split(key: str) -> list[str]:
     >>> Split("task.sub[0].name")
     ['task', 'sub', '[0]', 'name']
     """
-    if not re.fullmatch(KEY, key):
-        raise ParamNameError(f"{key!r} is not a param's name, such as task.train.learning_rate.")
-    return re.findall(_PART, key)
+    is_key = len(key) <= _MAX_LENGTH and re.fullmatch(KEY, key)
+    parts = re.findall(f"{_NAME}|{_INDEX}", key) if is_key else []
+    if not 0 < len(parts) <= _MAX_PARTS:
+        raise ParamNameError(f"{key[:80]!r} is not a param's name, such as train.learning_rate.")
+    return parts
 
 
 def Join(prefix: str, part: str) -> str:
@@ -28,18 +35,27 @@ def Join(prefix: str, part: str) -> str:
 
 
 def Items(container: Any) -> Iterator[tuple[str, Any]]:
-    """The items of a list, tuple or dict, each under its `[index]`.
+    """The items of a list or tuple under `[0]`, or of a dict under `['key']`.
 
-    A list of `(name, Params)` pairs goes by the names, as long as they can serve as keys.
+    A list of `(name, Params)` pairs goes by `[name]`, as long as the names can serve as keys.
     """
     if isinstance(container, Mapping):
-        return ((f"[{key}]", item) for key, item in container.items())
-    if IsNamedList(container):
+        return ((f"[{values.Format(key)}]", item) for key, item in container.items())
+    if _IsNamedList(container):
         return ((f"[{name}]", item) for name, item in container)
     return ((f"[{index}]", item) for index, item in enumerate(container))
 
 
-def IsNamedList(container: Any) -> bool:
+def Spelling(part: str, container: Any) -> str:
+    """`part` as `Items` spells it: people leave the quotes off a dict's key."""
+    return f"[{values.Format(DictKey(part))}]" if isinstance(container, Mapping) else part
+
+
+def DictKey(part: str) -> Any:
+    return values.ParseKey(part[1:-1])
+
+
+def _IsNamedList(container: Any) -> bool:
     names = {
         item[0]
         for item in container
@@ -47,6 +63,7 @@ def IsNamedList(container: Any) -> bool:
         and len(item) == 2
         and isinstance(item[0], str)
         and hasattr(item[1], "IterParams")
-        and re.fullmatch(r"[^][\n]*[^][\n\d][^][\n]*", item[0])
+        and re.fullmatch(r"[\w./-]+", item[0])
+        and not item[0].isdecimal()
     }
     return 0 < len(names) == len(container)

@@ -6,12 +6,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from lingo.core.params import keys
 from lingo.errors import Suggest
 
-__all__ = ["Flatten", "NestedMap", "Pack", "Transform"]
+__all__ = ["NestedMap"]
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_KEY_PART = re.compile(r"\[(-?\d+)\]|([^.[]+)")
 _DROPPED = object()
 
 
@@ -82,6 +82,10 @@ class NestedMap(dict[str, Any]):
         except (KeyError, IndexError, TypeError):
             return default
 
+    def Has(self, key: str) -> bool:
+        """Whether `GetItem` finds the key."""
+        return self.Get(key, _DROPPED) is not _DROPPED
+
     def Set(self, key: str, value: Any) -> None:
         """Sets a key such as `"fc[0].w"`, making the maps and the list ends on its way."""
         parts = _Parts(key)
@@ -93,6 +97,16 @@ class NestedMap(dict[str, Any]):
             elif below is None or (isinstance(holder, dict) and part not in holder):
                 holder[part] = fresh
             holder = holder[part]
+
+    def Update(self, other: NestedMap) -> NestedMap:
+        """Sets each leaf of `other` here, and returns this map."""
+        for key, leaf in other.FlattenItems():
+            self.Set(key, leaf)
+        return self
+
+    def Keys(self) -> list[str]:
+        """The keys of the leaves."""
+        return [key for key, _ in self.FlattenItems()]
 
     def Flatten(self) -> list[Any]:
         """The leaves."""
@@ -125,7 +139,7 @@ class NestedMap(dict[str, Any]):
 
     def IsCompatible(self, other: NestedMap) -> bool:
         """Whether both have their leaves under the same keys."""
-        return dict(self.FlattenItems()).keys() == dict(other.FlattenItems()).keys()
+        return self.Keys() == other.Keys()
 
     def DebugString(self) -> str:
         return "\n".join(f"{key:40} {leaf}" for key, leaf in self.FlattenItems())
@@ -161,13 +175,17 @@ def _CheckKey(key: object) -> None:
 
 
 def _Parts(key: str) -> list[str | int]:
-    return [int(part[1:-1]) if part.startswith("[") else part for part in keys.Split(key)]
+    return [name or int(index) for index, name in _KEY_PART.findall(key)] or [key]
+
+
+def _Join(key: str, name: object) -> str:
+    return f"{key}.{name}" if key else str(name)
 
 
 def _Leaves(tree: Any, key: str) -> Iterator[tuple[str, Any]]:
     if isinstance(tree, dict):
         for name in sorted(tree):
-            yield from _Leaves(tree[name], keys.Join(key, str(name)))
+            yield from _Leaves(tree[name], _Join(key, name))
     elif isinstance(tree, list):
         for index, item in enumerate(tree):
             yield from _Leaves(item, f"{key}[{index}]")
@@ -177,7 +195,7 @@ def _Leaves(tree: Any, key: str) -> Iterator[tuple[str, Any]]:
 
 def _Map(fn: Callable[[str, Any], Any], tree: Any, key: str) -> Any:
     if isinstance(tree, dict):
-        items = {name: _Map(fn, tree[name], keys.Join(key, str(name))) for name in sorted(tree)}
+        items = {name: _Map(fn, tree[name], _Join(key, name)) for name in sorted(tree)}
         return NestedMap(items) if isinstance(tree, NestedMap) else items
     if isinstance(tree, list):
         return [_Map(fn, item, f"{key}[{index}]") for index, item in enumerate(tree)]
@@ -185,9 +203,9 @@ def _Map(fn: Callable[[str, Any], Any], tree: Any, key: str) -> Any:
 
 
 def _Pruned(tree: Any) -> Any:
-    if isinstance(tree, dict):
+    if isinstance(tree, dict) and tree:
         items = ((name, _Pruned(item)) for name, item in tree.items())
         return type(tree)({name: item for name, item in items if item is not _DROPPED}) or _DROPPED
-    if isinstance(tree, list):
+    if isinstance(tree, list) and tree:
         return [item for item in map(_Pruned, tree) if item is not _DROPPED] or _DROPPED
     return tree

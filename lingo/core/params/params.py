@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar
 
-from lingo.core.params import hints, keys, values
+from lingo.core.params import frozen, hints, keys, values
 from lingo.core.params.errors import ParamNameError, ParamsError, ParamTypeError
 from lingo.core.params.fields import Field, ParamsMeta
 from lingo.errors import Suggest
@@ -222,6 +222,7 @@ class Params(metaclass=ParamsMeta):
         except hints.Misfit:
             if not _Same(value, field.default):
                 self._RaiseMisfit(name, value)
+            value = _Copy(field.default)
         if name in self._receipts and not _Same(value, self._values[name]):
             del self._receipts[name]
         self._values[name] = value
@@ -299,9 +300,9 @@ class InstantiableParams(Params):
         return self.cls(self, **kwargs)
 
 
-def CopyFieldsTo(from_p: Params, to_p: _P, skip: Iterable[str] = ()) -> _P:
+def CopyFieldsTo(from_p: Params, to_p: _P, skip: str | Iterable[str] | None = None) -> _P:
     """Copies each field but `cls` and those in `skip`, and returns `to_p`."""
-    left_out = {"cls", *skip}
+    left_out = {"cls", *([skip] if isinstance(skip, str) else skip or ())}
     return to_p.Set(**{k: _Copy(v) for k, v in from_p.IterParams() if k not in left_out})
 
 
@@ -332,9 +333,9 @@ def _Step(holder: Any, part: str, key: str) -> Any:
     if isinstance(holder, Params) and not part.startswith("["):
         return getattr(holder, part)
     items = dict(keys.Items(holder)) if isinstance(holder, (list, tuple, Mapping)) else {}
-    if part not in items:
+    if not part.startswith("[") or keys.Spelling(part, holder) not in items:
         raise ParamNameError(f"{key}: there is no {part} in {_Show(holder)}.")
-    return items[part]
+    return items[keys.Spelling(part, holder)]
 
 
 def _Show(value: Any) -> str:
@@ -348,54 +349,37 @@ def _Show(value: Any) -> str:
 
 def _Same(a: Any, b: Any) -> bool:
     """Equality that takes a list for a tuple, and never asks an array or tensor for its truth."""
+    if a is b:
+        return True
     if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
         return len(a) == len(b) and all(map(_Same, a, b))
     if isinstance(a, Mapping) and isinstance(b, Mapping):
         return a.keys() == b.keys() and all(_Same(a[key], b[key]) for key in a)
     if isinstance(a, (Params, bool, int, float, str)):
         return isinstance(b, (Params, bool, int, float, str)) and a == b
-    if a is b or callable(a):
-        return bool(a is b or a == b)
+    if callable(a):
+        return callable(b) and bool(a == b)
     return type(a) is type(b) and values.Format(a) == values.Format(b)
 
 
 def _Copy(value: Any) -> Any:
-    if isinstance(value, Params):
-        return value.Copy()
-    if isinstance(value, list):
-        return [_Copy(item) for item in value]
-    if isinstance(value, dict):
-        copy = value.copy()  # Keeps a NestedMap one, and makes a frozen dict an ordinary one.
-        copy.update({key: _Copy(item) for key, item in value.items()})
-        return copy
-    return tuple(map(_Copy, value)) if type(value) is tuple else value
+    return value.Copy() if isinstance(value, Params) else _MapItems(_Copy, value)
 
 
 def _Freeze(value: Any) -> Any:
     if isinstance(value, Params):
         return value.Freeze()
+    return frozen.ReadOnly(_MapItems(_Freeze, value))
+
+
+def _MapItems(fn: Callable[[Any], Any], value: Any) -> Any:
+    """A new, changeable container with `fn` of each item. A leaf is returned as it is."""
     if isinstance(value, list):
-        return _FrozenList(map(_Freeze, value))
-    if type(value) is dict:
-        return _FrozenDict({key: _Freeze(item) for key, item in value.items()})
-    return tuple(map(_Freeze, value)) if type(value) is tuple else value
-
-
-def _RefuseChange(*args: Any, **kwargs: Any) -> NoReturn:
-    raise ParamTypeError("This value belongs to frozen (immutable) params. Change a Copy().")
-
-
-class _FrozenList(list[Any]):
-    append = extend = insert = pop = remove = clear = sort = reverse = _RefuseChange
-    __setitem__ = __delitem__ = __iadd__ = __imul__ = _RefuseChange
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)  # Copies are ordinary lists.
-
-
-class _FrozenDict(dict[Any, Any]):
-    update = setdefault = pop = popitem = clear = _RefuseChange
-    __setitem__ = __delitem__ = __ior__ = _RefuseChange
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+        return list(map(fn, value))
+    if isinstance(value, dict):
+        copy = value.copy()  # Keeps a NestedMap one, and makes a frozen dict an ordinary one.
+        copy.update({key: fn(item) for key, item in value.items()})
+        return copy
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(fn, value))
+    return tuple(map(fn, value)) if type(value) is tuple else value

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import codecs
 import dataclasses
 import re
 from pathlib import Path
 
+from lingo.core import text_files
 from lingo.core.params import keys, values
 from lingo.core.params.errors import ParamsError
 
-MAX_FILE_BYTES = 64 << 20
+MAX_FILE_CHARS = 64 << 20
 
-_GAP = re.compile(r"(?:[\s;\ufeff]|#[^\n]*)*")
+_GAP = re.compile(r"(?:[\s;\ufeff]++|#[^\n]*+)*+")
 _KEY = re.compile(rf"({keys.KEY})[^\S\n]*[:=][^\S\n]*")
 # An apostrophe or a # inside a word, as in a path, is an ordinary character.
-_PIECE = re.compile(rf"(?<![\w/\\])(?:{values.QUOTED})|(?P<comment>(?<!\S)#[^\n]*)|.", re.DOTALL)
+_PIECE = re.compile(
+    rf"(?<![\w/\\])(?:{values.QUOTED})|(?P<comment>(?<!\S)#[^\n]*)|\w+|.", re.DOTALL
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +57,9 @@ def Split(text: str, origin: str = "") -> list[Setting]:
             raise ParamsError(f"{where or 'params text'}: expected key:value, found {found!r}.")
         value, position = _ReadValue(text, key.end())
         if value is None:
-            raise ParamsError(f"{where or 'params text'}: a bracket in {key[1]} is never closed.")
+            raise ParamsError(
+                f"{where or 'params text'}: a bracket in {key[1][:80]} is never closed."
+            )
         settings.append(Setting(key[1], value, where))
         line += text.count("\n", start, position)
 
@@ -76,18 +80,5 @@ def _ReadValue(text: str, start: int) -> tuple[str | None, int]:
 
 
 def ReadFile(path: Path) -> list[Setting]:
-    """The settings in a file: UTF-8, or UTF-16 with its byte-order mark."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ParamsError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise ParamsError(f"{path} is over {MAX_FILE_BYTES >> 20} MB, too large for a params file.")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ParamsError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
-    return Split(text.removesuffix("\x1a"), str(path))
+    """The settings in a text file."""
+    return Split(text_files.ReadText(path, MAX_FILE_CHARS), str(path))

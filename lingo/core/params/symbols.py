@@ -1,12 +1,14 @@
 """Classes and functions as text: `type/<module>/<name>`.
 
-Opening a file must not run code that the file names. So text imports only lingo's own modules,
-and otherwise reaches only TensorFlow's arithmetic and the modules that the user has imported.
+Opening a file must not run code that the file names. So text imports only lingo's own modules, and
+reaches only classes with Params, the arithmetic of lingo and TensorFlow, and what is defined in the
+modules that the user has imported.
 """
 
 from __future__ import annotations
 
 import importlib
+import inspect
 import re
 import sys
 from typing import Any
@@ -16,13 +18,19 @@ from lingo.core.params.errors import ParamsError
 
 PREFIX = "type/"
 
-_TENSORFLOW_MATHS = re.compile(r"tensorflow\.python\.ops\.(gen_)?(math_ops|nn_\w+|array_ops)")
+_MAX_LENGTH = 400
+_OURS = re.compile(r"lingo\.(core|tasks)(\.[a-z]\w*){1,8}")
+_ARITHMETIC = re.compile(
+    r"tensorflow\.python\.ops\.(gen_)?(math_ops|nn_\w+|array_ops)"
+    r"|lingo\.(core\.(base|layers)|tasks\.\w+\.(layers|params))(\.\w+)*"
+)
 _user_modules: set[str] = set()
 
 
 def TrustModule(name: str) -> None:
     """Lets text name what this module defines. For modules that define layers or models."""
-    _user_modules.add(name)
+    if not _OURS.fullmatch(name):
+        _user_modules.add(name)
 
 
 def Name(symbol: Any) -> str:
@@ -38,10 +46,12 @@ def Name(symbol: Any) -> str:
 
 def Resolve(text: str) -> Any:
     """The class or function that `Name` wrote. `lingvo.` reads as `lingo.`."""
+    if len(text) > _MAX_LENGTH:
+        raise ParamsError(f"{text[:80]}... is too long to name a class or function.")
     module_name, _, name = text.removeprefix(PREFIX).partition("/")
     module_name = re.sub(r"^lingvo\.", "lingo.", module_name)
     found: Any
-    if re.fullmatch(r"lingo\.(core|tasks)(\.[a-z]\w*)+", module_name):
+    if _OURS.fullmatch(module_name):
         try:
             found = importlib.import_module(module_name)
         except ModuleNotFoundError:
@@ -54,15 +64,23 @@ def Resolve(text: str) -> Any:
             f"modules. If {module_name} is yours, add --model_imports={module_name}."
         )
     for part in name.split("."):
-        found = None if part.startswith("__") else getattr(found, part, None)
-    if not callable(found) or not _IsTrusted(getattr(found, "__module__", None) or ""):
-        raise ParamsError(f"{text}: {module_name} defines no class or function {name}.")
+        # Checked at each step, since merely reading an attribute of a lazy module imports more.
+        found = None if part.startswith("__") else inspect.getattr_static(found, part, None)
+        found = found.__func__ if isinstance(found, staticmethod) else found
+        if not _MayBeNamed(found):
+            raise ParamsError(
+                f"{text}: {module_name} defines no class or function {name} that text may name."
+            )
     return found
 
 
+def _MayBeNamed(symbol: Any) -> bool:
+    if not callable(symbol):
+        return False
+    module = getattr(symbol, "__module__", None) or ""
+    is_ours = isinstance(symbol, type) and hasattr(symbol, "Params") and _OURS.fullmatch(module)
+    return bool(is_ours) or _IsTrusted(module)
+
+
 def _IsTrusted(module: str) -> bool:
-    return (
-        module.startswith(("lingo.core.", "lingo.tasks."))
-        or module in _user_modules
-        or bool(_TENSORFLOW_MATHS.fullmatch(module))
-    )
+    return module in _user_modules or bool(_ARITHMETIC.fullmatch(module))

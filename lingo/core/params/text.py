@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, get_args
 
@@ -11,6 +13,8 @@ from lingo.core.params.errors import ParamNameError, ParamsError, ParamTypeError
 from lingo.core.params.params import HoldsParams, InstantiableParams, Params, Receipt
 from lingo.core.params.settings import Setting
 from lingo.errors import Suggest
+
+_QUOTED_INDEX = re.compile(rf"\[(?:{values.QUOTED})\]")
 
 
 @dataclasses.dataclass
@@ -51,20 +55,26 @@ class _Writer:
         self._root = root
         self._receipt = receipt
         self._at = _Node("", "")
+        self._is_whole = False  # Whether it loads all that `ToText` wrote, and not a few lines.
 
     def Write(self, lines: Iterable[Setting]) -> None:
-        tree = _Node("", "")
-        for line in lines:
-            node = tree
-            for part in keys.Split(self._root._Home(line.key)):
-                node = node.children.setdefault(part, _Node(keys.Join(node.key, part), line.origin))
-            node.text, node.origin = line.text, line.origin
         try:
+            tree = self._Tree(lines)
+            self._is_whole = self._receipt is None and _StatesAll(tree, self._root)
             if self._Updated(self._root, Any, tree) is not self._root:
                 raise ParamsError(f"the text is for another class than {self._root._label}.")
         except ParamsError as error:
             where = "".join(f"{part}: " for part in (self._at.origin, self._at.key) if part)
             raise type(error)(f"{where}{error}") from None
+
+    def _Tree(self, lines: Iterable[Setting]) -> _Node:
+        tree = _Node("", "")
+        for line in lines:
+            node, self._at = tree, _Node("", line.origin)
+            for part in keys.Split(self._root._Home(line.key)):
+                node = node.children.setdefault(part, _Node(keys.Join(node.key, part), line.origin))
+            node.text, node.origin = line.text, line.origin
+        return tree
 
     def _Updated(self, value: Any, hint: Any, node: _Node) -> Any:
         """What `value` becomes under the settings of `node`. Params are changed in place."""
@@ -73,13 +83,16 @@ class _Writer:
             value = self._Parse(node.text, value, hint)
         if not node.children:
             return value
-        if next(iter(node.children)).startswith("["):
+        if all(part.startswith("[") for part in node.children):
             return self._UpdatedItems(value, hint, node)
         return self._UpdatedParams(value, hint, node)
 
     def _Parse(self, text: str, current: Any, hint: Any) -> Any:
         if not HoldsParams(current) and text == values.Format(current):
             return current  # Which also lets through what has no text form, such as a lambda.
+        if self._is_whole and hint is Any:  # It may have another type now than `Define` saw.
+            with contextlib.suppress(hints.Misfit):
+                return _ParseExactly(text)
         declared = values.HintFor(current) if hint is Any else hint
         if hint is Any and isinstance(current, Params):
             declared = type(current) | None
@@ -89,21 +102,20 @@ class _Writer:
             pass
         if any(_IsParams(option, InstantiableParams) for option in hints.Alternatives(declared)):
             return _DefaultParams(text, hint)
-        if self._receipt is None:
-            # A saved value may be a required field's default, or of another type than Define saw.
-            try:
-                if values.Format(value := values.Parse(text, Any)) == text:
-                    return value
-            except hints.Misfit:
-                pass
+        if self._receipt is None:  # It may be a required field's default, which assigning allows.
+            with contextlib.suppress(hints.Misfit):
+                return _ParseExactly(text)
         raise ParamTypeError(f"expected {hints.Describe(declared)}, not {text[:80]!r}.")
 
     def _UpdatedParams(self, params: Any, hint: Any, node: _Node) -> Params:
-        if (cls := node.children.get("cls")) and cls.text is not None:
+        if cls := node.children.get("cls"):
             self._at = cls
-            if values.Format(getattr(params, "cls", None)) != cls.text:
+            if cls.children or cls.text is None:
+                raise ParamNameError("it is a class, which has no params inside.")
+            current = params._values["cls"] if isinstance(params, InstantiableParams) else None
+            if current is None or values.Format(current) != cls.text:
                 fresh = _DefaultParams(cls.text, hint)
-                params = params if getattr(params, "cls", None) is fresh.cls else fresh
+                params = params if current is fresh.cls else fresh
             if self._receipt:
                 params._receipts["cls"] = self._receipt
         elif params is None:
@@ -112,7 +124,8 @@ class _Writer:
                 groups[0]() if groups and not _IsParams(groups[0], InstantiableParams) else None
             )
         if not isinstance(params, Params):
-            raise ParamNameError(f"it is {values.Format(params)}, which has no params inside.")
+            shown = "a list or dict" if HoldsParams(params) else values.Format(params)[:80]
+            raise ParamNameError(f"it is {shown}, which has no params inside.")
         for name, child in node.children.items():
             if name != "cls":
                 self._UpdateField(params, name, child)
@@ -141,31 +154,56 @@ class _Writer:
             self._receipt.used = True
 
     def _UpdatedItems(self, container: Any, hint: Any, node: _Node) -> Any:
-        declared = next((o for o in hints.Alternatives(hint) if hints.Container(o)), list)
-        kind: Any = next((k for k in (list, tuple, dict) if isinstance(container, k)), None)
-        items = dict(keys.Items(container)) if kind else {}
-        kind = kind or hints.Container(declared) or list
-        if self._receipt is None and any("cls" in n.children for n in _Under(node)):
-            items = {part: items[part] for part in node.children if part in items}
+        declared = next((o for o in hints.Alternatives(hint) if hints.Container(o)), Any)
+        is_dict = hints.Container(declared) is dict or any(map(_QUOTED_INDEX.match, node.children))
+        if not isinstance(container, (list, tuple, dict)) or (
+            self._is_whole and is_dict and not isinstance(container, dict)
+        ):
+            container = {} if is_dict else []
+        before, stated, is_whole = dict(keys.Items(container)), {}, self._is_whole
         for part, child in node.children.items():
-            if self._receipt and part not in items and kind is not dict:
+            part = keys.Spelling(part, container)
+            if self._receipt and part not in before and not isinstance(container, dict):
                 self._at = child
-                raise ParamNameError(f"no such item. There are {', '.join(items) or 'none'}.")
-            items[part] = self._Updated(items.get(part), _ItemHint(declared), child)
-        named = [(part[1:-1], item) for part, item in items.items()]
-        if kind is dict:
-            return dict(named)
-        if not all(name.isdecimal() for name, _ in named):
-            return named
-        return kind(item for _, item in sorted(named, key=lambda pair: int(pair[0])))
+                raise ParamNameError(f"no such item. There are {', '.join(before) or 'none'}.")
+            stated[part] = self._Updated(before.get(part), _ItemHint(declared), child)
+            is_whole = is_whole and _StatesAll(child, stated[part])
+        self._at = node
+        # A container without Params is written on one line, so this is an edit of its items.
+        is_whole = is_whole and HoldsParams(stated)
+        return _Container(stated if is_whole else before | stated, like=container)
 
 
-def _Under(node: _Node) -> Iterator[_Node]:
-    """The items of a container's node, and those of containers directly within it."""
-    for part, child in node.children.items():
-        if part.startswith("["):
-            yield child
-            yield from _Under(child)
+def _StatesAll(node: _Node, value: Any) -> bool:
+    """Whether `node` has what `ToText` writes of `value`. Lingvo's lacks lingo's own fields."""
+    if isinstance(value, InstantiableParams):
+        return "cls" in node.children and len(node.children) > 1
+    fields = value.IterParams() if isinstance(value, Params) else ()
+    return all(name in node.children or Params() == item for name, item in fields)
+
+
+def _Container(items: dict[str, Any], like: Any) -> Any:
+    """The inverse of `keys.Items`."""
+    if isinstance(like, dict):
+        try:
+            return type(like.copy())({keys.DictKey(part): item for part, item in items.items()})
+        except ValueError as error:  # A NestedMap takes only some keys.
+            raise ParamNameError(str(error)) from None
+    kind = tuple if isinstance(like, tuple) else list
+    indices = [f"[{index}]" for index in range(len(items))]
+    if items.keys() == set(indices):
+        return getattr(like, "_make", kind)(items[index] for index in indices)
+    if any(part[1:-1].isdecimal() for part in items):
+        raise ParamNameError(f"its items must count up from [0], but are {', '.join(items)[:80]}.")
+    return kind((part[1:-1], item) for part, item in items.items())
+
+
+def _ParseExactly(text: str) -> Any:
+    """The value that prints as `text`, or Misfit."""
+    value = values.Parse(text, Any)
+    if values.Format(value) != text:
+        raise hints.Misfit
+    return value
 
 
 def _ItemHint(hint: Any) -> Any:

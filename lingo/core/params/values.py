@@ -4,27 +4,40 @@ from __future__ import annotations
 
 import decimal
 import enum
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import numpy as np
 
 from lingo.core.params import hints, symbols
 from lingo.core.params.hints import Misfit
+from lingo.core.params.nested_map import NestedMap
 
-QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\u2018[^\u2019]*\u2019|\u201c[^\u201d]*\u201d"""
+QUOTED = (
+    r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|"""
+    r"\u2018[^\u2018\u2019]*+\u2019|\u201c[^\u201c\u201d]*+\u201d"
+)
 """A quoted string. Word processors curl the quotes."""
 
 _TOKEN = re.compile(rf"\s*({QUOTED}|[][(){{}},:]|[^][(){{}},:]+)", re.DOTALL)
 _ESCAPE = re.compile(r"""\\([\\'"nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})""")
-_NUMBER = re.compile(r"[-+]?((\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d{1,3})?|inf|infinity)", re.I | re.A)
+# "000" is the tail of a number with a thousands separator, which must not pass for two numbers.
+_NUMBER = re.compile(
+    r"(?!0\d\d$)[-+\u2212]?((\d[\d_]{0,400}+(\.\d*+)?|\.\d++)(e[-+\u2212]?\d{1,3})?|inf|infinity)",
+    re.IGNORECASE | re.ASCII,
+)
 _CLOSERS = {"[": "]", "(": ")", "{": "}"}
 _MAX_DEPTH = 32
 _NONE = ("none", "nonetype", "null")
 _BOOLEANS = dict.fromkeys(["true", "t", "yes", "y", "on", "1"], True) | dict.fromkeys(
     ["false", "f", "no", "n", "off", "0"], False
 )
+_FROM_LITERAL: dict[Any, Callable[[Any], Any]] = {
+    np.ndarray: np.array,
+    NestedMap: NestedMap.FromNestedDict,
+}
 
 # What the brackets say, before types come in: a word (with its quotes), or a container of nodes.
 _Node = str | list[Any] | tuple[Any, ...] | dict[Any, Any]
@@ -49,10 +62,12 @@ def _FormatItem(value: Any) -> str:
         return f"({', '.join(map(_FormatItem, value))}{',' * (len(value) == 1)})"
     if isinstance(value, Mapping):
         return f"{{{', '.join(f'{_FormatItem(k)}: {_FormatItem(v)}' for k, v in value.items())}}}"
+    if isinstance(value, (set, frozenset)) and value:  # Their own order differs in every process.
+        return f"{{{', '.join(sorted(map(_FormatItem, value)))}}}"
     if callable(value) and hasattr(value, "__qualname__"):
         return symbols.Name(value)
     if isinstance(value, str):
-        return repr(value)
+        return str.__repr__(value)
     # An address would differ in every process, and show as a change on resume.
     return " ".join(re.sub(r" at 0x[0-9a-f]+", "", repr(value)).split())
 
@@ -71,7 +86,10 @@ def Parse(text: str, hint: Any) -> Any:
         items = None
     if isinstance(items, list) and len(items) == 1 and not isinstance(items[0], str):
         # A bare string may look like a list, but only a field that takes no list reads it so.
-        takes_list = hint is Any or any(map(hints.Container, hints.Alternatives(hint)))
+        takes_list = hint is Any or any(
+            hints.Container(option) or option in _FROM_LITERAL
+            for option in hints.Alternatives(hint)
+        )
         readings = items if takes_list else readings
     elif items is not None and text and hint is not Any:
         readings.append(items)  # Brackets may be left off.
@@ -81,6 +99,14 @@ def Parse(text: str, hint: Any) -> Any:
         except Misfit:
             continue
     raise Misfit
+
+
+def ParseKey(text: str) -> Any:
+    """A dict's key: a number or the like if it is written as one, or else a string."""
+    try:
+        return _ConvertWord(text, _LooksLike(text) or str)
+    except Misfit:
+        return text
 
 
 def _ReadItems(tokens: list[str], closer: str | None, depth: int) -> list[Any] | dict[Any, Any]:
@@ -120,8 +146,9 @@ def _ReadNode(tokens: list[str], depth: int) -> _Node:
 
 def _Convert(node: _Node, hint: Any) -> Any:
     if len(hints.Alternatives(hint)) > 1:
-        # Any word is a string, so strings come last.
-        for option in sorted(get_args(hint), key=lambda o: (o is not type(None), o is str)):
+        # The type that a word looks like goes first. Any word is a string, so strings come last.
+        looks = _LooksLike(node) if isinstance(node, str) else type(node)
+        for option in sorted(get_args(hint), key=lambda o: (_Kind(o) is not looks, o is str)):
             try:
                 return hints.Check(_Convert(node, option), option)
             except Misfit:
@@ -131,8 +158,12 @@ def _Convert(node: _Node, hint: Any) -> Any:
         return _Convert(node, get_args(hint)[0])
     if isinstance(node, str):
         return _Guess(node) if hint is Any else _ConvertWord(node, hint)
-    if hint is np.ndarray:
-        return np.array(_Convert(node, Any))
+    if hint in _FROM_LITERAL:
+        literal = _Convert(node, Any)
+        try:
+            return _FROM_LITERAL[hint](literal)
+        except ValueError:
+            raise Misfit from None
     hint = type(node) if hint is Any else hint
     if not hints.Container(hint) or isinstance(node, dict) != (hints.Container(hint) is dict):
         raise Misfit
@@ -140,6 +171,26 @@ def _Convert(node: _Node, hint: Any) -> Any:
         key_hint, value_hint = get_args(hint) or (Any, Any)
         return {_Convert(k, key_hint): _Convert(v, value_hint) for k, v in node.items()}
     return type(node)(map(_Convert, node, hints.ItemHints(hint, len(node))))
+
+
+def _Kind(hint: Any) -> Any:
+    """The type that `hint` narrows."""
+    if get_origin(hint) is Annotated:
+        return _Kind(get_args(hint)[0])
+    if get_origin(hint) is Literal:
+        return type(get_args(hint)[0])
+    return hints.Container(hint) or hint
+
+
+def _LooksLike(word: str) -> type | None:
+    """The type that prints as `word` does, or None for a bare word."""
+    if word.lower() in _NONE:
+        return type(None)
+    if word.lower() in ("true", "false"):
+        return bool
+    if _NUMBER.fullmatch(word):
+        return float if re.search("[.ei]", word, re.IGNORECASE) else int
+    return str if re.fullmatch(QUOTED, word, re.DOTALL) else None
 
 
 def _ConvertWord(word: str, hint: Any) -> Any:
@@ -154,20 +205,27 @@ def _ConvertWord(word: str, hint: Any) -> Any:
     if hint is bool and text.lower() in _BOOLEANS:
         return _BOOLEANS[text.lower()]
     if hint in (int, float) and _NUMBER.fullmatch(text):
-        number = decimal.Decimal(text.replace("_", ""))  # Exact, unlike float, for large seeds.
-        is_whole = number.is_finite() and number == number.to_integral_value()
-        return int(number) if hint is int and is_whole else float(number)
+        return _Number(text, hint)
     if get_origin(hint) is Literal:
         for choice in get_args(hint):
             if str(choice).lower() == text.lower():
                 return choice
-    if hint in hints.CODECS:
-        return text
+    if hint in hints.CODECS and (name := re.fullmatch(r"(?:\w++\.)?(\w++)", text)):
+        return name[1].lower()  # People write tf.float32 too.
     if isinstance(hint, enum.EnumType) and text.rpartition(".")[2] in hint.__members__:
         return hint.__members__[text.rpartition(".")[2]]
     if hints.IsCallable(hint) and text.startswith(symbols.PREFIX):
         return symbols.Resolve(text)
     raise Misfit
+
+
+def _Number(text: str, kind: type) -> int | float:
+    number = decimal.Decimal(text.replace("_", "").replace("\u2212", "-"))  # Exact for large seeds.
+    if kind is int and number.is_finite() and number == number.to_integral_value():
+        return int(number)
+    if number.is_finite() and math.isinf(float(number)):
+        raise Misfit
+    return float(number)
 
 
 def _Unescape(match: re.Match[str]) -> str:
@@ -177,17 +235,13 @@ def _Unescape(match: re.Match[str]) -> str:
 
 def _Guess(word: str) -> Any:
     """Reads a word for a field of no declared type, by its looks."""
-    if word.lower() in _NONE:
-        return None
-    if word.lower() in ("true", "false"):
-        return word.lower() == "true"
-    if _NUMBER.fullmatch(word):
-        return _ConvertWord(word, int if re.fullmatch(r"[-+\d_]+", word) else float)
+    if looks := _LooksLike(word):
+        return _ConvertWord(word, looks)
     if word.startswith(symbols.PREFIX):
         return symbols.Resolve(word)
     for kind, codec in hints.CODECS.items():
         try:
-            if codec.encode(value := hints.Check(word, kind)) == word:
+            if codec.encode(value := hints.Check(_ConvertWord(word, kind), kind)) == word:
                 return value
         except Misfit:
             continue
@@ -200,7 +254,7 @@ def HintFor(value: Any) -> Any:
         return bool | None
     if isinstance(value, (int, float)):
         return (int | float | None) if isinstance(value, int) else (float | None)
-    for kind in (str, list, tuple, dict, np.ndarray, *hints.CODECS):
+    for kind in (*_FROM_LITERAL, str, list, tuple, dict, *hints.CODECS):
         if isinstance(value, kind):
             return kind | None
     return type(value) if isinstance(value, enum.Enum) else Any

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+
+from lingo.core import hyperparams, learner, optimizer, schedule
+from lingo.tasks.image import classifier
+
+Norm = np.linalg.norm
+
+
+@pytest.mark.parametrize(
+    ("train", "adjust"),
+    [
+        ({"clip_gradient_norm_to_value": 0.01}, lambda g, w: g * 0.01 / Norm(g)),
+        ({"clip_gradient_norm_to_value": 99}, lambda g, w: g),
+        (
+            {"clip_gradient_single_norm_to_value": 0.01},
+            lambda g, w: 0.01 * np.append(g[:2] / Norm(g[:2]), np.sign(g[2])),
+        ),
+        ({"grad_norm_to_clip_to_zero": 0.01}, lambda g, w: 0 * g),
+        ({"grad_norm_to_clip_to_zero": 99}, lambda g, w: g),
+        ({"l1_regularizer_weight": 0.3}, lambda g, w: g + 0.3 * np.sign(w)),
+        ({"l2_regularizer_weight": 0.3}, lambda g, w: g + 0.3 * w),
+        (
+            {"l2_regularizer_weight": 0.3, "clip_gradient_norm_to_value": 0.01},
+            lambda g, w: 0.01 * (g + 0.3 * w) / Norm(g + 0.3 * w),
+        ),
+        ({"bprop_variable_filter": "fc/w"}, lambda g, w: g * [1, 1, 0]),
+        ({"bprop_variable_exclusion": "fc/w"}, lambda g, w: g * [0, 0, 1]),
+        ({"lr_schedule": schedule.Constant.Params(value=3)}, lambda g, w: 3 * g),
+    ],
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
+)
+def test_how_the_gradient_is_adjusted(toy, train, adjust):
+    task, expected = toy.Params(**train).Instantiate(), toy.start
+    for _ in range(2):
+        task.TrainStep()
+        expected = expected - 0.1 * adjust(toy.LossAndGradient(expected)[1], expected)
+    np.testing.assert_allclose(toy.Read(task.vars), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_penalties_are_reported_beside_the_loss(toy, skip):
+    p = toy.Params(l1_regularizer_weight=0.2, l2_regularizer_weight=0.4)
+    metrics = p.Set(skip_lp_regularization=skip).Instantiate().TrainStep()
+    loss, grad = toy.LossAndGradient(toy.start)
+    norm = Norm(grad if skip else grad + np.array([0.4, 0.4, 0]))
+    found = [metrics[key][0] for key in ("loss", "grad_norm", "l1_loss", "l2_loss")]
+    np.testing.assert_allclose(found, [loss, norm, 0.2 * (not skip), 0.1 * (not skip)], 1e-6)
+
+
+def test_each_learner_steps_its_own_variables_from_the_same_pass(toy, start):
+    sgd = learner.Learner.Params(optimizer=optimizer.SGD.Params())
+    first = sgd.Copy().Set(name="mean", learning_rate=0.5, bprop_variable_filter="/b/")
+    second = sgd.Set(name="fit", loss_name="loss", learning_rate=0.1, bprop_variable_filter="/w/")
+    task, step, run = start(toy.Params(learner=[first, second]))
+    assert step()["learning_rate/mean"][0] == 0.5
+    w = toy.start - 0.1 * toy.LossAndGradient(toy.start)[1]
+    np.testing.assert_allclose(toy.Read(task.vars, run), [*w[:2], -0.5], 1e-6)
+    assert run(task.global_step) == 1
+
+
+def test_a_learner_replaces_what_the_tasks_class_sets_by_default(toy):
+    class WithDefaults(toy.Params().cls):
+        class Params(toy.Params().cls.Params):
+            train = classifier.ModelV1.Params().train
+
+    p = WithDefaults.Params(name="toy")
+    p.train.learner = learner.Learner.Params(learning_rate=0.5)
+    assert p.Instantiate().learners[0].params.learning_rate == 0.5
+
+
+@pytest.mark.parametrize(
+    ("train", "message"),
+    [
+        ({"bprop_variable_filter": "conv"}, "finds no variable. Their names: toy/fc/"),
+        ({"bprop_variable_filter": "("}, "not a regular expression"),
+        ({"bprop_variable_exclusion": "."}, "depends on no variable"),
+        ({"clip_gradient_norm_to_value": 1, "clip_gradient_single_norm_to_value": 1}, "not both"),
+        ({"learner": learner.Learner.Params(name="los")}, "Did you mean loss"),
+        ({"learner": learner.Learner.Params(), "learning_rate": 1}, "learning_rate has no effect"),
+        ({"learner": [learner.Learner.Params()] * 2}, "names of their own"),
+        ({"vn_std": 0.1}, "Set train.vn_start_step"),
+    ],
+)
+def test_bad_params(toy, train, message):
+    with pytest.raises(hyperparams.ParamsError, match=message):
+        toy.Params(**train).Instantiate().TrainStep()

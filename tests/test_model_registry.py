@@ -1,0 +1,165 @@
+import importlib
+import pkgutil
+
+import pytest
+import tensorflow as tf
+
+import lingo.tasks
+from lingo import datasets, model_registry
+from lingo.core import base_input_generator, base_model, base_model_params
+from lingo.errors import UserError
+
+OURS = sorted(model_registry._Catalog())
+
+
+@pytest.fixture
+def register(monkeypatch):
+    """Registers a subclass of `base` as if `module` had defined it, for this test only."""
+    monkeypatch.setattr(model_registry, "_registered", {})
+
+    def Register(base, module="my", **options):
+        cls = type("Net", (base,), {"__module__": module, "__doc__": "Mine.\n\nMore."})
+        return model_registry.RegisterSingleTaskModel(**options)(cls)
+
+    return Register
+
+
+class ByMethod(base_model_params.SingleTaskModelParams):
+    TASK = base_model.BaseTask.Params(name="net")
+    INPUT = base_input_generator.BaseInputGenerator.Params(batch_size=2)
+
+    def Task(self):
+        return self.TASK
+
+    def Train(self):
+        return self.INPUT
+
+    def Test(self, batch_size=5):
+        return self.INPUT.Copy().Set(batch_size=batch_size)
+
+    def Dev(self):
+        raise NotImplementedError
+
+    def Helper(self, size):
+        return size
+
+    def _Private(self):
+        return self.INPUT
+
+
+class ByTable(ByMethod):
+    def GetAllDatasetParams(self):
+        return {"Train": self.Train(), "Far": self.Test(9)}
+
+
+@pytest.mark.parametrize(
+    ("module", "options", "name"),
+    [
+        ("my", {}, "my.Net"),
+        ("my.params.small", {}, "my.small.Net"),
+        ("params", {}, "params.Net"),
+        ("my", {"name": "zoo.Best"}, "zoo.Best"),
+    ],
+)
+def test_a_model_is_named_after_its_module(register, module, options, name):
+    assert register(ByMethod, module, **options) is model_registry.GetClass(name)
+    assert model_registry.ListModels()[name] == "Mine."
+    assert model_registry.GetParams(name, "Train").model == name
+
+
+def test_a_tests_own_model_is_under_test_too(register):
+    assert register(ByMethod, "net_test") is model_registry.GetClass("test.Net")
+
+
+def test_a_name_is_taken_once_but_may_be_reloaded(register):
+    register(ByMethod)
+    assert register(ByTable) is model_registry.GetClass("my.Net")
+    with pytest.raises(UserError, match="registered already, by my"):
+        register(ByMethod, "other", name="my.Net")
+    with pytest.raises(UserError, match="one of lingo's models"):
+        register(ByMethod, name="image.mnist.LeNet5")
+    with pytest.raises(UserError, match=r"must derive from .*SingleTaskModelParams"):
+        register(base_model_params.MultiTaskModelParams)
+
+
+def test_an_unknown_model_suggests_the_nearest():
+    with pytest.raises(LookupError, match=r"Did you mean image\.mnist\.LeNet5"):
+        model_registry.GetClass("mnist.lenet5")
+
+
+def test_data_sets_are_methods_or_a_table(register):
+    assert datasets.GetDatasets(ByMethod) == ["Dev", "Test", "Train"]
+    assert datasets.GetDatasets(ByTable()) == ["Far", "Train"]
+    register(ByMethod)
+    register(ByTable, "table")
+    assert model_registry.GetParams("my.Net", "Test").input.batch_size == 5
+    assert model_registry.GetParams("table.Net", "Far").input.batch_size == 9
+    with pytest.raises(base_model_params.DatasetError, match=r"It has Far, Train\."):
+        model_registry.GetParams("table.Net", "Test")
+
+
+@pytest.mark.parametrize("dataset", ["Dev", "Far", "Task", "TASK", "_Private", "GetDatasetParams"])
+def test_other_names_are_no_data_sets(register, dataset):
+    register(ByMethod)
+    with pytest.raises(base_model_params.DatasetError, match=f"has no data set {dataset}"):
+        model_registry.GetParams("my.Net", dataset)
+
+
+def test_changing_the_params_does_not_change_the_next_ones(register):
+    register(ByMethod)
+    model_registry.GetParams("my.Net", "Train").Set(**{"task.name": "x", "input.batch_size": 7})
+    again = model_registry.GetParams("my.Net", "Train")
+    assert (again.task.name, again.input.batch_size) == ("net", 2)
+
+
+def test_a_task_that_forgets_to_return_is_told(register):
+    register(type("Forgetful", (ByMethod,), {"TASK": None}))
+    with pytest.raises(UserError, match=r"Net\.Task\(\) returns None"):
+        model_registry.GetParams("my.Net", "Train")
+
+
+def test_reading_the_source_finds_what_importing_registers():
+    for module in pkgutil.walk_packages(lingo.tasks.__path__, "lingo.tasks."):
+        importlib.import_module(module.name)
+    imported = {
+        name: (cls.__module__, (cls.__doc__ or "").partition("\n")[0])
+        for name, cls in model_registry._registered.items()
+        if cls.__module__.startswith("lingo.")
+    }
+    listed = model_registry.ListModels()
+    assert imported == {name: (model_registry._Catalog()[name][0], listed[name]) for name in OURS}
+    assert all(listed[name] for name in OURS)
+    assert model_registry.GetAllRegisteredClasses().keys() == listed.keys()
+
+
+def ByClass(name):
+    experiment = model_registry.GetClass(name)()
+    try:
+        sets = experiment.GetAllDatasetParams()
+    except datasets.GetAllDatasetParamsNotImplementedError:
+        sets = {key: getattr(experiment, key)() for key in datasets.GetDatasets(experiment)}
+    return experiment.Model().Set(input=sets["Train"]), sets.values()
+
+
+def ByName(name):
+    sets = datasets.GetDatasets(model_registry.GetClass(name))
+    inputs = [model_registry.GetParams(name, dataset).input for dataset in sets]
+    return model_registry.GetParams(name, "Train"), inputs
+
+
+@pytest.mark.parametrize("get", [ByClass, ByName])
+@pytest.mark.parametrize("name", OURS)
+def test_each_model_builds_in_a_graph_as_lingvos_model_tests_ask(name, get):
+    with tf.Graph().as_default():
+        p, inputs = get(name)
+        assert p.model is not None
+        p.cluster.mode = "sync"
+        p.cluster.job = "decoder"
+        p.cluster.decoder.replicas = 1
+        with p.cluster.Instantiate():
+            model = p.Instantiate()
+    assert isinstance(model, base_model.BaseModel)
+    assert bool(model.ema) == bool(model.params.train.ema_decay)
+    for input_params in inputs:
+        for one in model.InputsOf(input_params).values():
+            assert issubclass(one.cls, base_input_generator.BaseInputGenerator)
