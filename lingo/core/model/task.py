@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import tensorflow as tf
 
@@ -18,6 +18,12 @@ from lingo.core.model.train_params import EvalParams, TrainParams
 from lingo.core.model.training import DIVERGED, Training
 from lingo.core.params import CopyFieldsTo, ParamsError
 from lingo.core.params.nested_map import NestedMap
+
+if TYPE_CHECKING:
+    from lingo.core.serving.predict_handler import PredictHandler
+
+Subgraphs: TypeAlias = Mapping[str, tuple[Mapping[str, tf.Tensor], Mapping[str, tf.Tensor]]]
+"""`{name: (fetches, feeds)}`."""
 
 
 class BaseTask(BaseLayer):
@@ -99,6 +105,18 @@ class BaseTask(BaseLayer):
         self, decode_out: Any, metrics: Mapping[str, Any]
     ) -> Iterable[tuple[Any, Any]] | None:
         """Updates `metrics` from what `Decode` gave, as arrays. Returns `(key, prediction)`s."""
+        return None
+
+    def Inference(self) -> Subgraphs:
+        """What is served, built from placeholders and `self.theta`. The first is the main one."""
+        return {}
+
+    def InferenceExample(self, subgraph: str, size: int) -> Mapping[str, Any]:
+        """Feeds, for `size` examples, to check an export with. Any left out are made up."""
+        return {}
+
+    def CreatePredictHandler(self) -> PredictHandler | None:
+        """What `--mode=predict` reads inputs and words results with."""
         return None
 
     def CheckData(self, generator: BaseInputGenerator) -> None:

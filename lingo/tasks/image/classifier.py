@@ -16,11 +16,12 @@ from lingo.core.data.generators import BaseInputGenerator, BaseTinyDatasetInput
 from lingo.core.layers.dropout import DropoutRate
 from lingo.core.model.metrics import AverageMetric, BaseMetric, Metrics
 from lingo.core.model.schedule import LinearRampupExponentialDecayScaledByNumSplitSchedule
-from lingo.core.model.task import BaseTask
+from lingo.core.model.task import BaseTask, Subgraphs
 from lingo.core.model.train_params import TrainParams
 from lingo.core.params import REQUIRED, ParamsError, Probability, Size
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
+from lingo.tasks.image import inference
 
 __all__ = ["BaseClassifier", "ModelV1", "ModelV2"]
 
@@ -90,6 +91,15 @@ class BaseClassifier(BaseTask):
             prediction = {"label": label, "probability": probs[label], "truth": truth}
             predictions.append((decode_out.ids[row], prediction))
         return predictions
+
+    def Inference(self) -> Subgraphs:
+        return inference.ClassifierSubgraphs(self)
+
+    def InferenceExample(self, subgraph: str, size: int) -> Mapping[str, Any]:
+        return inference.ClassifierExample(self, subgraph, size)
+
+    def CreatePredictHandler(self) -> inference.PictureHandler:
+        return inference.PictureHandler(self)
 
     def CheckData(self, generator: BaseInputGenerator) -> None:
         if isinstance(generator, BaseTinyDatasetInput):

@@ -12,7 +12,7 @@ from lingo.core.devices import cluster_factory
 from lingo.core.model.learner import Learner
 from lingo.core.model.metrics import Metrics
 from lingo.core.model.optimizer import Adam
-from lingo.core.model.task import BaseTask
+from lingo.core.model.task import BaseTask, Subgraphs
 from lingo.core.model.train_params import TrainParams
 from lingo.core.params import Size
 from lingo.core.params.nested_map import NestedMap
@@ -171,10 +171,36 @@ class GanTask(BaseTask):
     def Sample(self, count: int, seed: int = 0) -> tf.Tensor:
         """`count` uint8 images, by the weights' moving averages if the task keeps any."""
         with cluster_factory.SetEval(True), random_streams.GlobalStepContext(seed):
-            images = tensors.Widen(self._Generate(self.theta, count))
-        return tf.cast(tf.round((images + 1) * 127.5), tf.uint8)
+            return _ToBytes(_ToPixels(self._Generate(self.theta, count)))
+
+    def Inference(self) -> Subgraphs:
+        """`encoded` draws a PNG for each of `seeds`; `default`, pixels for each row of `noise`."""
+        size = self.params.generator.noise_dim
+        seeds = tf.compat.v1.placeholder(tf.int64, [None], "seeds")
+        noise = tf.compat.v1.placeholder(tf.float32, [None, size], "noise")
+
+        def Noise(seed: tf.Tensor) -> tf.Tensor:
+            return tf.random.stateless_normal([size], [seed, 0], alg="philox")
+
+        def Draw(noise: tf.Tensor) -> tf.Tensor:
+            return _ToPixels(self.generator.FProp(self.theta.generator, noise))
+
+        drawn = Draw(tf.map_fn(Noise, seeds, fn_output_signature=tf.float32))
+        return {
+            "encoded": ({"image_bytes": tf.io.encode_png(_ToBytes(drawn))}, {"seeds": seeds}),
+            "default": ({"pixels": Draw(noise)}, {"noise": noise}),
+        }
 
     def _Generate(self, theta: NestedMap, count: tf.Tensor | int) -> tf.Tensor:
         shape = [count, self.params.generator.noise_dim]
         noise = tf.random.stateless_normal(shape, self.NextSeed(), alg="philox")
         return self.generator.FProp(theta.generator, tf.cast(noise, self.fprop_dtype))
+
+
+def _ToPixels(images: tf.Tensor) -> tf.Tensor:
+    """From -1 to 1, to floats from 0 to 255."""
+    return (tensors.Widen(images) + 1) * 127.5
+
+
+def _ToBytes(pixels: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.round(pixels), tf.uint8)

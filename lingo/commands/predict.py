@@ -1,0 +1,39 @@
+"""`--mode=predict`: a line of JSON for each input."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from lingo.commands import console, experiment, served_run
+from lingo.errors import DataError, UserError
+
+
+def Run(args: argparse.Namespace) -> None:
+    if not args.inputs and not args.prompt:
+        raise UserError("--mode=predict needs --inputs=FILE_OR_FOLDER, or --prompt=TEXT.")
+    if "" in (args.inputs or []):
+        raise UserError("--inputs is empty. Name a file or a folder.")
+    run = experiment.FolderFor(args)
+    _, live = served_run.Build(args, run)
+    from lingo.core.runtime import journal
+    from lingo.core.serving.prediction import Prediction
+
+    if not args.model_task_name and live.model.task_names != [""]:
+        names = " or ".join(live.model.task_names)
+        raise UserError(f"This model has several tasks. Add --model_task_name, with {names}.")
+    task = live.model.GetTask(args.model_task_name)
+    if (handler := task.CreatePredictHandler()) is None:
+        raise UserError(
+            f"{type(task).__name__} has no CreatePredictHandler(), so it reads no inputs. "
+            "Export it with --mode=write_inference_graph, and run it with a Predictor."
+        )
+    served_run.Load(live, run)
+    inputs = [Path(text).expanduser() for text in args.inputs or []]
+    prediction = Prediction(handler, inputs, args.prompt or [], args.output_dir)
+    done = 0
+    for line in prediction.Lines(lambda subgraph, /, **feeds: live.Run(subgraph, feeds)):
+        console.Print(journal.ToJson(line))
+        done += 1
+    if prediction.failures:
+        raise DataError(f"{prediction.failures:,} input(s), named above, failed; {done:,} did not.")

@@ -1,0 +1,44 @@
+"""The trained model that `--mode=predict` and `--mode=write_inference_graph` start from."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import logging
+from typing import TYPE_CHECKING
+
+from lingo.commands.experiment import Experiment
+from lingo.core.runtime.run_folder import RunFolder
+from lingo.errors import UserError
+
+if TYPE_CHECKING:
+    from lingo.core.serving.live_model import LiveModel
+
+_log = logging.getLogger(__name__)
+
+
+def Build(args: argparse.Namespace, run: RunFolder) -> tuple[Experiment, LiveModel]:
+    """The run's model, as yet without weights. It reads none of the run's data."""
+    chosen = Experiment.FromFlags(args, run, as_recorded=True)
+    from lingo.core.serving.live_model import LiveModel
+
+    return chosen, LiveModel(
+        chosen.params,
+        args.model_task_name,
+        chosen.seed,
+        build=lambda params: dataclasses.replace(chosen, params=params).Build(),
+    )
+
+
+def Load(live: LiveModel, run: RunFolder) -> int:
+    """Gives the model the checkpoint that an evaler would score, and returns its step."""
+    from lingo.core.runtime import checkpoint_folder
+
+    named = (task.params.eval.load_checkpoint_from for task in live.model.tasks)
+    location = next(filter(None, named), None)
+    if not location and not run.has_checkpoints:
+        raise UserError(f"{run} has no checkpoint. Train first, or name a run with --logdir.")
+    prefix, tensors = checkpoint_folder.ReadFrom(location or run.train)
+    live.Load(prefix, tensors)
+    _log.info("Using %s.", prefix)
+    return int(tensors.get("global_step", 0))

@@ -1,0 +1,1 @@
+"""Gets a trained model out: predictions for files, exports, and the Predictor."""

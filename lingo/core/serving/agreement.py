@@ -1,0 +1,113 @@
+"""Runs an export against the live model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from lingo.core.runtime import tf_errors
+from lingo.core.serving.live_model import LiveModel
+from lingo.errors import RunError, UserError
+
+Runner = Callable[[str, Mapping[str, Any]], Mapping[str, Any]]
+"""Takes a subgraph's name and its feeds to all its fetches."""
+
+FLOAT_TOLERANCE = 1e-3
+"""Other kernels sum in another order, and a GPU multiplies with fewer bits."""
+INT8_TOLERANCE = 0.15
+"""Enough to tell rounding from a broken file. It says little of accuracy on real data."""
+
+_SIZES = (1, 3)
+"""What is tried for each size that a feed leaves open, such as the batch's."""
+
+
+class _Trial(NamedTuple):
+    feeds: dict[str, Any]
+    fetches: dict[str, np.ndarray]
+    """Those that the live model gives alike each time."""
+
+
+class Reference:
+    """What the live model gives for some feeds. None of them comes from the training data."""
+
+    def __init__(self, live: LiveModel) -> None:
+        self.unchecked: dict[str, str] = {}
+        """The subgraphs that do not run on made-up feeds, and why."""
+        self._trials: dict[str, list[_Trial]] = {}
+        for name, subgraph in live.subgraphs.items():
+            examples = {n: subgraph.task.InferenceExample(subgraph.own_name, n) for n in _SIZES}
+            try:
+                feeds = [_Feeds(live, name, given, size) for size, given in examples.items()]
+                self._trials[name] = [_Try(live, name, one) for one in feeds]
+            except (tf.errors.OpError, ValueError) as error:
+                cause = tf_errors.Reason(error)
+                if any(examples.values()):
+                    raise UserError(
+                        f"The subgraph {name} does not run on its task's InferenceExample: {cause}"
+                    ) from None
+                self.unchecked[name] = cause
+
+    def Check(
+        self, what: str, run: Runner, names: Iterable[str], *, quantized: bool = False
+    ) -> float:
+        """The largest relative error of any fetch of these subgraphs. Too large is a RunError."""
+        worst = 0.0
+        for name in names:
+            for trial in self._trials.get(name, []):
+                fetches = run(name, trial.feeds)
+                for key, expected in trial.fetches.items():
+                    if quantized and expected.dtype.kind != "f":
+                        continue  # Rounding may tip a close choice.
+                    error = _Error(_AsArray(fetches[key]), expected)
+                    if not error <= (INT8_TOLERANCE if quantized else FLOAT_TOLERANCE):
+                        raise RunError(
+                            f"{what} does not agree with the model: {key} of the subgraph {name} "
+                            f"has a relative error of {error:.2g}. Nothing was written."
+                        )
+                    worst = max(worst, error)
+        return worst
+
+
+def _Try(live: LiveModel, name: str, feeds: dict[str, Any]) -> _Trial:
+    first, second = ({k: _AsArray(x) for k, x in live.Run(name, feeds).items()} for _ in range(2))
+    return _Trial(feeds, {key: x for key, x in first.items() if _Error(second[key], x) < 1e-5})
+
+
+def _Feeds(live: LiveModel, name: str, given: Mapping[str, Any], size: int) -> dict[str, Any]:
+    """The task's own example, and made-up values for the other feeds."""
+    random = np.random.default_rng(size)
+    feeds = {}
+    for key, tensor in live.subgraphs[name].feeds.items():
+        sizes = [] if tensor.shape.rank is None else tensor.shape.as_list()
+        shape = [size if n is None else n for n in sizes]
+        if key in given:
+            value = given[key]
+        elif tensor.op.type == "PlaceholderWithDefault":
+            value = live.session.run(tensor)
+        elif tensor.dtype.is_floating:
+            value = random.uniform(size=shape)
+        else:  # 1 is as valid an id as it is a length.
+            value = np.full(shape, b"a" if tensor.dtype == tf.string else 1)
+        feeds[key] = np.asarray(value, tensor.dtype.as_numpy_dtype)
+    return feeds
+
+
+def _AsArray(value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    return array.astype(object) if array.dtype.kind == "S" else array
+
+
+def _Error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """The norm of the difference over that of `expected`. What is not a float must be equal."""
+    if actual.shape != expected.shape:
+        return np.inf
+    is_number = np.isfinite(expected) if expected.dtype.kind == "f" else np.zeros_like(actual, bool)
+    others, wanted = actual[~is_number], expected[~is_number]
+    if not np.array_equal(others, wanted, equal_nan=expected.dtype.kind == "f"):
+        return np.inf
+    numbers = expected[is_number].astype(np.float64)
+    difference = np.linalg.norm(actual[is_number].astype(np.float64) - numbers)
+    return float(difference / max(float(np.linalg.norm(numbers)), 1e-3))

@@ -1,0 +1,72 @@
+"""Converts a SavedModel to a LiteRT file, and runs one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from lingo.core.serving.agreement import Runner
+from lingo.core.serving.live_model import LiveModel
+from lingo.errors import UserError
+
+
+def Interpreter() -> Any:
+    """LiteRT's own class, which is an extra."""
+    try:
+        from ai_edge_litert import interpreter
+    except ImportError:
+        raise UserError(
+            "A LiteRT file is checked with ai-edge-litert, which is not installed. Install lingo's "
+            "extra litert, or: pip install ai-edge-litert"
+        ) from None
+    return interpreter.Interpreter
+
+
+def Signatures(live: LiveModel) -> list[str]:
+    """Each task's first subgraph that takes only numbers: LiteRT decodes no files or text."""
+    chosen: dict[int, str] = {}
+    for name, subgraph in live.subgraphs.items():
+        if all(tensor.dtype != tf.string for tensor in subgraph.feeds.values()):
+            chosen.setdefault(id(subgraph.task), name)
+    if not chosen:
+        raise UserError(
+            "This model cannot be a LiteRT file: each of its subgraphs takes strings. Add one that "
+            "takes numbers to Inference(), or leave out --export_format=litert."
+        )
+    return list(chosen.values())
+
+
+def Convert(saved_model: Path, signatures: Sequence[str], *, int8: bool) -> bytes:
+    """The file's content, in builtin ops only.
+
+    With `int8` the weights are rounded now, and the activations as they come, which needs no data.
+    """
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(saved_model), list(signatures))
+    converter.optimizations = [tf.lite.Optimize.DEFAULT] if int8 else []
+    try:
+        return bytes(converter.convert())
+    except Exception as error:  # The converter's own class of errors is not public.
+        ops = sorted(set(re.findall(r"'tf\.(\w+)' op is neither a custom op", str(error))))
+        first_error = re.search(r"error: (.*)|$", str(error))
+        assert first_error is not None
+        cause = f"it has no builtin op for {', '.join(ops)}" if ops else first_error[1] or error
+        raise UserError(
+            f"This model cannot be a LiteRT file: {str(cause)[:500]}.\nLeave out "
+            "--export_format=litert, and serve the SavedModel."
+        ) from None
+
+
+def Open(path: Path) -> Runner:
+    interpreter = Interpreter()(model_content=path.read_bytes())
+
+    def Run(name: str, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+        try:
+            return dict(interpreter.get_signature_runner(name)(**feeds))
+        except RuntimeError as error:
+            raise UserError(f"This model converts, but LiteRT cannot run it: {error}") from None
+
+    return Run

@@ -1,0 +1,60 @@
+"""What a task implements for `--mode=predict`: from files to feeds, and from fetches to results."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
+
+from lingo.errors import UserError
+
+__all__ = ["OutputFile", "PredictHandler", "RunSubgraph"]
+
+
+class RunSubgraph(Protocol):
+    """`run(subgraph, **feeds)` gives all the fetches of one of the task's subgraphs."""
+
+    def __call__(self, subgraph: str, /, **feeds: Any) -> Mapping[str, Any]: ...
+
+
+class OutputFile(NamedTuple):
+    """A result that is a file. It is named after its input, and the line gives its path."""
+
+    suffix: str
+    """Takes the place of the input's, as `.txt` or `_probs.nii.gz`."""
+    write: Callable[[Path], object]
+
+
+class PredictHandler(abc.ABC):
+    """The Python on either side of a task's subgraphs. `task.CreatePredictHandler()` makes it."""
+
+    suffixes: Sequence[str] = ()
+    """Those of the files to take from a folder, in lower case: `.wav`, `.nii.gz`."""
+    batch_size: int = 32
+    """The most examples that `Predict` gets at once."""
+    output_files: Literal["never", "optional", "required"] = "never"
+    """Whether results hold `OutputFile`s, and if so whether they are of use without them."""
+
+    def Accepts(self, path: Path) -> bool:
+        """Whether a file in a folder is an input. One that the user names is always read."""
+        return path.name.lower().endswith(tuple(self.suffixes))
+
+    @abc.abstractmethod
+    def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
+        """`(input, example)` for the file, or for each of its lines, where `input` names it.
+
+        It raises a DataError, which names the file, if that is bad.
+        """
+
+    def ReadPrompt(self, text: str) -> Any:
+        """The example for a `--prompt`."""
+        raise UserError("--prompt: this model does not read text. Give it files, with --inputs.")
+
+    @abc.abstractmethod
+    def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
+        """For each example, the fields of its line. The main `OutputFile` is called `output`.
+
+        It may call `run` as often as it needs. If that or a UserError fails a batch, each of its
+        examples is tried alone.
+        """

@@ -1,0 +1,146 @@
+"""Streams the user's files through a task's handler, a batch at a time."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import logging
+import os
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from lingo.core.data.readers import folders
+from lingo.core.runtime import files, tf_errors
+from lingo.core.serving.predict_handler import OutputFile, PredictHandler, RunSubgraph
+from lingo.core.serving.staging import Staging
+from lingo.errors import DataError, UserError
+
+_log = logging.getLogger(__name__)
+
+
+class _Example(NamedTuple):
+    name: str
+    stem: Path
+    """Its outputs' path within their folder, without a suffix."""
+    value: Any
+
+
+class Prediction:
+    """One pass over some inputs. A bad one is logged and counted, and the rest go on.
+
+    Args:
+        handler: The task's.
+        inputs: Files and folders.
+        prompts: Texts.
+        output_dir: Where results that are files go.
+    """
+
+    def __init__(
+        self,
+        handler: PredictHandler,
+        inputs: Sequence[Path],
+        prompts: Sequence[str] = (),
+        output_dir: Path | None = None,
+    ) -> None:
+        if output_dir and handler.output_files == "never":
+            raise UserError(
+                "--output_dir has no effect: this model's results are not files. They are the "
+                "lines on standard output, which `> results.jsonl` keeps."
+            )
+        if not output_dir and handler.output_files == "required":
+            raise UserError("This model's results are files. Name their folder with --output_dir.")
+        self.failures = 0
+        self._handler = handler
+        self._output_dir = output_dir
+        self._prompts = [_Example(t, Path("prompt"), handler.ReadPrompt(t)) for t in prompts]
+        self._files = [pair for path in inputs for pair in self._Find(path)]
+        self._taken = {_Identity(path) for path, _ in self._files} if output_dir else set()
+        self._tries: collections.Counter[Path] = collections.Counter()
+
+    def Lines(self, run: RunSubgraph) -> Iterator[dict[str, Any]]:
+        """A result for each good input, in order."""
+        examples = itertools.chain(self._prompts, self._Read())
+        while batch := list(itertools.islice(examples, self._handler.batch_size)):
+            for example, result in self._Predict(batch, run):
+                yield {"input": example.name, **self._WriteFiles(example, result)}
+
+    def _Find(self, path: Path) -> list[tuple[Path, Path]]:
+        """Each input file, and its path within the folder that the user named."""
+        if not path.is_dir():
+            return [(path, Path(path.name))]
+        try:
+            found, strays = folders.Find(path, self._handler.Accepts)
+        except DataError as error:
+            self._Fail(str(error))
+            return []
+        if self._output_dir and path.resolve() in (outputs := self._output_dir.resolve()).parents:
+            found = [file for file in found if outputs not in file.resolve().parents]
+        if not found:
+            self._Fail(f"{path}: it holds no file of a kind that this model reads.")
+        elif strays:
+            _log.info("Passing over %d other file(s) in %s, as %s.", len(strays), path, strays[0])
+        return [(file, file.relative_to(path)) for file in found]
+
+    def _Read(self) -> Iterator[_Example]:
+        for path, relative in self._files:
+            try:
+                path.stat()  # So that no handler need word the commonest mistake.
+                for name, value in self._handler.Read(path):
+                    yield _Example(name, self._Stem(relative), value)
+            except UserError as error:
+                self._Fail(str(error))
+            except OSError as error:
+                self._Fail(f"{path}: {tf_errors.Reason(error)}.")
+
+    def _Stem(self, path: Path) -> Path:
+        own = [suffix for suffix in self._handler.suffixes if path.name.lower().endswith(suffix)]
+        length = max(map(len, own), default=len(path.suffix))
+        return path.with_name(path.name[: len(path.name) - length] or path.name)
+
+    def _Predict(
+        self, batch: list[_Example], run: RunSubgraph
+    ) -> Iterable[tuple[_Example, Mapping[str, Any]]]:
+        try:
+            results = list(self._handler.Predict([example.value for example in batch], run))
+        except (UserError, tf.errors.InvalidArgumentError) as error:
+            if len(batch) == 1:
+                self._Fail(f"{batch[0].name}: {tf_errors.Reason(error)}")
+                return []
+            return [pair for example in batch for pair in self._Predict([example], run)]
+        return zip(batch, results, strict=True)
+
+    def _WriteFiles(self, example: _Example, result: Mapping[str, Any]) -> dict[str, Any]:
+        """The result, with the path of each of its files in the file's place."""
+        outputs = {key: value for key, value in result.items() if isinstance(value, OutputFile)}
+        if not self._output_dir:
+            return {key: value for key, value in result.items() if key not in outputs}
+        paths = self._Claim(self._output_dir / example.stem, outputs)
+        with Staging() as stage:
+            for key, output in outputs.items():
+                with files.Writing(paths[key]):
+                    output.write(stage(paths[key]))
+        return {**result, **{key: str(path) for key, path in paths.items()}}
+
+    def _Claim(self, stem: Path, outputs: Mapping[str, OutputFile]) -> dict[str, Path]:
+        """Paths that are neither an input's nor another output's: `a.txt`, or else `a-2.txt`."""
+        while True:
+            self._tries[stem] += 1
+            name = stem.name + (f"-{self._tries[stem]}" if self._tries[stem] > 1 else "")
+            paths = {key: stem.with_name(name + file.suffix) for key, file in outputs.items()}
+            identities = set(map(_Identity, paths.values()))
+            if self._taken.isdisjoint(identities):
+                self._taken |= identities
+                return paths
+
+    def _Fail(self, message: str) -> None:
+        self.failures += 1
+        _log.error("%s", message)
+
+
+def _Identity(path: Path) -> str:
+    """The same for two spellings of a file, even on a disk that ignores case and accents' form."""
+    return unicodedata.normalize("NFD", os.path.realpath(path)).casefold()

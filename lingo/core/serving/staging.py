@@ -1,0 +1,58 @@
+"""Files and folders that take the place of earlier ones only once all are made and checked."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from lingo.core.runtime import files
+
+_AT_FDCWD = -100
+_SWAP = 2  # Linux's RENAME_EXCHANGE, and macOS's RENAME_SWAP.
+
+
+@contextlib.contextmanager
+def Staging() -> Iterator[Callable[[Path], Path]]:
+    """Gives a function from a path to where to make it. Each moves in if the block ends well."""
+    moves: list[tuple[Path, Path]] = []
+    with contextlib.ExitStack() as cleanup:
+
+        def Stage(target: Path) -> Path:
+            with files.Writing(target):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                aside = Path(tempfile.mkdtemp(prefix=".partial-", dir=target.parent))
+            cleanup.callback(shutil.rmtree, aside, ignore_errors=True)
+            moves.append((aside / target.name, target))  # A writer may go by the suffix.
+            return aside / target.name
+
+        yield Stage
+        for staged, target in moves:
+            with files.Writing(target):
+                for path in [*staged.rglob("*"), staged]:
+                    files.Sync(path)
+                _Replace(staged, target)
+
+
+def _Replace(staged: Path, target: Path) -> None:
+    if not (staged.is_dir() and target.exists()):
+        staged.replace(target)
+    elif not _Swap(staged, target):  # For an instant there is then no folder, but never half a one.
+        target.replace(staged.with_name(f"{staged.name}.earlier"))
+        staged.replace(target)
+
+
+def _Swap(a: Path, b: Path) -> bool:
+    """Exchanges two folders in one step, if the system and the file system can."""
+    first, second = os.fsencode(a), os.fsencode(b)
+    system = None if sys.platform == "win32" else ctypes.CDLL(None)
+    if swap := getattr(system, "renameat2", None):
+        return bool(swap(_AT_FDCWD, first, _AT_FDCWD, second, _SWAP) == 0)
+    if swap := getattr(system, "renamex_np", None):
+        return bool(swap(first, second, _SWAP) == 0)
+    return False
