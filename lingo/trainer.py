@@ -36,6 +36,12 @@ def _Parser() -> argparse.ArgumentParser:
     )
     add("--model_params_file_override", action="append", metavar="FILE", help="the same, in a file")
     add("--max_steps", metavar="N", help="short for train.max_steps")
+    add(
+        "--precision",
+        choices=["float32", "bfloat16", "float16"],
+        metavar="TYPE",
+        help="%(choices)s; short for each task's fprop_dtype",
+    )
     add("--seed", type=flags.Seed, metavar="N", help="fixes the whole run (default 0)")
 
     add = parser.add_argument_group("folders").add_argument
@@ -65,6 +71,26 @@ def _Parser() -> argparse.ArgumentParser:
     )
     add("--run_locally", choices=["cpu", "gpu"], help="the device (default: a GPU if there is one)")
     add("--logtostderr", "--alsologtostderr", **flags.SWITCH, help="show TensorFlow's own log too")
+    add("--tune", **flags.SWITCH, help="for benchmark: also try XLA, and print the best overrides")
+
+    add = parser.add_argument_group("serving").add_argument
+    add(
+        "--inputs", action="append", metavar="PATH", help="for predict: a file, or a folder of them"
+    )
+    add("--prompt", action="append", metavar="TEXT", help="for predict: a text, if it reads text")
+    add(
+        "--output_dir",
+        type=flags.Folder,
+        metavar="DIR",
+        help="for predict: where results that are files go",
+    )
+    add("--model_task_name", metavar="NAME", help="one task of a model that has several")
+    add(
+        "--export_format",
+        choices=["saved_model", "litert"],
+        help="for write_inference_graph: litert also writes export/model.tflite",
+    )
+    add("--int8", **flags.SWITCH, help="with --export_format=litert: quantise the weights")
     return parser
 
 

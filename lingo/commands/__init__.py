@@ -6,6 +6,7 @@ import argparse
 import importlib
 
 from lingo.commands import console
+from lingo.errors import UserError
 
 MODES = {
     "sync": "train",
@@ -14,11 +15,35 @@ MODES = {
     "inspect_model": "inspect_model",
     "inspect_evaler": "inspect_datasets",
     "inspect_decoder": "inspect_datasets",
+    "predict": "predict",
+    "write_inference_graph": "write_inference_graph",
+    "profile": "profile",
+    "benchmark": "benchmark",
 }
 """Each mode's module, whose `Run(args)` is imported only when it is wanted."""
+
+_MODES_OF_FLAG = {
+    "job": ["sync"],
+    "tune": ["benchmark"],
+    "inputs": ["predict"],
+    "prompt": ["predict"],
+    "output_dir": ["predict"],
+    "model_task_name": ["predict", "write_inference_graph"],
+    "export_format": ["write_inference_graph"],
+    "int8": ["write_inference_graph"],
+}
 
 
 def Run(args: argparse.Namespace) -> int:
     """Runs the mode that the flags ask for, and returns the exit status."""
-    command = importlib.import_module(f"{__name__}.{MODES[args.mode]}")
-    return console.Guard(lambda: command.Run(args))
+    return console.Guard(lambda: _Dispatch(args))
+
+
+def _Dispatch(args: argparse.Namespace) -> None:
+    for flag, modes in _MODES_OF_FLAG.items():
+        if getattr(args, flag) and args.mode not in modes:
+            raise UserError(
+                f"--{flag} has no effect with --mode={args.mode}. It is for "
+                f"--mode={' or '.join(modes)}."
+            )
+    importlib.import_module(f"{__name__}.{MODES[args.mode]}").Run(args)

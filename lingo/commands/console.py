@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import lingo
-from lingo.core.runtime import signals
+from lingo.core.runtime import signals, tf_errors
 from lingo.errors import RunError, UserError
 
 _log = logging.getLogger(lingo.__name__)
@@ -29,24 +29,39 @@ class _Terminal(logging.Handler):
 
 def Guard(command: Callable[[], None]) -> int:
     """Runs a command, and turns the way that it ends into a message and an exit status."""
-    signals.RaiseOnSignals()
-    _log.setLevel(logging.DEBUG)
-    _log.propagate = False
-    _log.handlers = [_Terminal(logging.INFO)]
-    try:
-        command()
-    except signals.Interrupted as stop:
-        return stop.exit_status
-    except BrokenPipeError:  # As in `lingo --mode=inspect_params | head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except Exception as error:
-        status, message = _Explain(error)
-        _log.error("%s", message)
-        return status
-    finally:
-        for handler in _log.handlers:
-            handler.close()
+    with _LoggingToTerminal():
+        try:
+            with signals.Raising():
+                command()
+        except signals.Interrupted as stop:
+            return stop.exit_status
+        except Exception as error:
+            status, message = _Explain(error)
+            _log.error("%s", message)
+            return status
     return 0
+
+
+@contextlib.contextmanager
+def _LoggingToTerminal() -> Iterator[None]:
+    """Puts the logger back afterwards, for a program that calls `trainer.main` and goes on."""
+    level, propagate, handlers = _log.level, _log.propagate, _log.handlers
+    _log.setLevel(logging.DEBUG)
+    _log.propagate, _log.handlers = False, [_Terminal(logging.INFO)]
+    try:
+        yield
+    finally:
+        _log.setLevel(level)
+        _log.propagate, _log.handlers = propagate, handlers
+
+
+def Print(text: str) -> None:
+    """Writes a line or several to standard output, whose reader, such as `head`, may have left."""
+    try:
+        print(text.removesuffix("\n"), flush=True)
+    except BrokenPipeError:
+        with Path(os.devnull).open("wb") as nowhere:  # Or Python's own last flush would complain.
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 def _Explain(error: Exception) -> tuple[int, str]:
@@ -59,6 +74,8 @@ def _Explain(error: Exception) -> tuple[int, str]:
     misfits = ("ValueError", "TypeError", "NotImplementedError", "InvalidArgumentError")
     if hasattr(error, "layer_path") and type(error).__name__ in misfits:
         return 2, text + UserFrame(error)
+    if hasattr(error, "error_code"):  # An op has failed. The stack would show only the loop.
+        return 1, tf_errors.Explain(error) + UserFrame(error)
     return 1, "".join(traceback.format_exception(error)).rstrip()
 
 

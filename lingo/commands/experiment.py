@@ -13,7 +13,7 @@ import numpy as np
 
 from lingo import datasets, model_registry
 from lingo.commands import console, overrides, user_code
-from lingo.core.params import InstantiableParams, Params, ParamsError, settings, text
+from lingo.core.params import InstantiableParams, Params, ParamsError, settings, text, values
 from lingo.core.params.errors import ParamNameError
 from lingo.core.params.params import Receipt
 from lingo.core.params.settings import Setting
@@ -81,7 +81,9 @@ class Experiment:
             text.Override(params, setting, receipt)
         kept = [old for old in earlier if not any(overrides.Replaces(s, old, params) for s in new)]
         if kept or new:
-            _log.info("Overrides: %s", "; ".join(map(str, kept + new)))
+            _log.info("Overrides: %s", "; ".join(map(_Brief, kept + new)))
+        if name and not (record and as_recorded):
+            kept = _ApplyProposals(name, params, new)
         return cls(name, imports, seed, params, kept + new, receipts)
 
     def Build(self) -> Any:
@@ -98,6 +100,7 @@ class Experiment:
                     "from other params, or does not build that part. --mode=inspect_params shows "
                     "the rest."
                 )
+        _WarnOfSlowPrecision(model)
         return model
 
     def HeldOutSets(self) -> dict[str, Any]:
@@ -106,7 +109,8 @@ class Experiment:
             return {"Test": self.params.input}
         found = {}
         for dataset in datasets.GetDatasets(model_registry.GetClass(self.name)):
-            if dataset != TRAIN and (params := self._InputParams(dataset)):
+            params = self._InputParams(dataset) if dataset != TRAIN else None
+            if params and model_registry.GetClass(self.name)().HasDataset(params):
                 found[dataset] = params
         return found
 
@@ -163,6 +167,30 @@ def _Identify(
                 f"or leave out --{flag} to use that run."
             )
     return record.model, record.seed
+
+
+def _ApplyProposals(name: str, params: Any, given: list[Setting]) -> list[Setting]:
+    """Sets what the model derives from its data, where the user has not chosen."""
+    applied = []
+    for key, value in model_registry.GetClass(name)().ProposeParams(params):
+        setting = Setting(key, values.Format(value), "the data")
+        if not any(overrides.Replaces(own, setting, params) for own in given):
+            text.Override(params, setting)  # At once, since the next proposal may read it.
+            applied.append(setting)
+    return applied
+
+
+def _Brief(setting: Setting) -> str:
+    """A value, such as a list of class names, may fill pages. `params.txt` has it all."""
+    return str(setting) if len(setting.text) <= 200 else f"{setting.key} : {setting.text[:60]}..."
+
+
+def _WarnOfSlowPrecision(model: Any) -> None:
+    from lingo.core.base import precision
+
+    slow = {x.fprop_dtype.name for x in model.Layers() if not precision.IsNative(x.fprop_dtype)}
+    for name in sorted(slow):
+        _log.warning("This CPU has no %s instructions, so it will be slower than float32.", name)
 
 
 def _Rebuild(params: Any, recorded: list[Setting], run: RunFolder) -> None:

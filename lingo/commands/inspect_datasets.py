@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from lingo.commands import experiment
+from lingo.commands import console, experiment
 
 
 def Run(args: argparse.Namespace) -> None:
@@ -12,4 +12,4 @@ def Run(args: argparse.Namespace) -> None:
     sets = sorted([experiment.TRAIN, *chosen.HeldOutSets()])
     if args.mode == "inspect_decoder" and not any(task.can_decode for task in chosen.Build().tasks):
         sets = []
-    print(";".join(sets).lower())
+    console.Print(";".join(sets).lower())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import logging
 
-from lingo.commands import experiment
+from lingo.commands import console, experiment
 from lingo.errors import DataError
 
 _log = logging.getLogger(__name__)
@@ -25,4 +25,4 @@ def Run(args: argparse.Namespace) -> None:
                 model.ConstructFPropGraph()
         except DataError as error:
             _log.warning("%s\nShapes and FLOPs need the data, so they are left out.", error)
-    print(analysis.Report(model), end="", flush=True)
+    console.Print(analysis.Report(model))

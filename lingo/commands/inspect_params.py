@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from lingo.commands import experiment
+from lingo.commands import console, experiment
 
 
 def Run(args: argparse.Namespace) -> None:
-    print(experiment.ForInspection(args).params.ToText(), end="", flush=True)
+    console.Print(experiment.ForInspection(args).params.ToText())

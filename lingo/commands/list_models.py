@@ -15,4 +15,4 @@ def Run(args: argparse.Namespace) -> None:
     models = model_registry.ListModels()
     width = max(map(len, models))
     for name, summary in models.items():
-        print(f"{name:{width}}  {summary}".rstrip())
+        console.Print(f"{name:{width}}  {summary}".rstrip())

@@ -26,7 +26,7 @@ def FromFlags(args: argparse.Namespace, defaults: Params) -> list[Setting]:
         "--reset_trainer": ("train.reset_trainer", "True" if args.reset_trainer else None),
     }
     found += [Setting(key, text, flag) for flag, (key, text) in short.items() if text is not None]
-    return found + _DataDirSettings(args, defaults)
+    return found + _PrecisionSettings(args, defaults) + _DataDirSettings(args, defaults)
 
 
 def InForce(overrides: Iterable[Setting], params: Params) -> list[Setting]:
@@ -54,6 +54,16 @@ def _WithoutDefaults(lines: list[Setting], defaults: Params) -> list[Setting]:
         return lines
     unchanged = {str(setting) for setting in settings.Split(defaults.ToText())}
     return [line for line in lines if str(line) not in unchanged]
+
+
+def _PrecisionSettings(args: argparse.Namespace, defaults: Any) -> list[Setting]:
+    if not args.precision:
+        return []
+    tasks = ["task"]
+    if "task_params" in defaults:
+        tasks = [f"task_params.{name}" for name in defaults.task_params.GetKeys()]
+    dtype = values.Format(None) if args.precision == "float32" else args.precision
+    return [Setting(f"{task}.fprop_dtype", dtype, "--precision") for task in tasks]
 
 
 def _DataDirSettings(args: argparse.Namespace, defaults: Any) -> list[Setting]:

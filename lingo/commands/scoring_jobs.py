@@ -6,6 +6,7 @@ import argparse
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from lingo.commands import console
 from lingo.commands.experiment import Experiment
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.model.models import BaseModel
@@ -56,4 +57,4 @@ def PrintResult(
         "replicas": model.cluster.num_splits_per_client,
         "weights": analysis.CountWeights(model),
     }
-    print(journal.ToJson(result | dict(figures)), flush=True)
+    console.Print(journal.ToJson(result | dict(figures)))

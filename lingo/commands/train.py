@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import re
 import time
 
@@ -61,5 +62,8 @@ def _Follow(args: argparse.Namespace, run: RunFolder, scoring: list[tuple[str, s
     model = chosen.Build()
     jobs = scoring_jobs.Make(chosen, model, run, scoring)
     scoring_jobs.PrepareData(args, [pair for job in jobs for pair in job.inputs])
-    scores = follower.Follow(model, run, jobs)
+    with contextlib.ExitStack() as cleanup:
+        for job in jobs:
+            cleanup.callback(job.Close)
+        scores = follower.Follow(model, run, jobs)
     scoring_jobs.PrintResult(chosen, model, int(model.global_step.numpy()), scores)

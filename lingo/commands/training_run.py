@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import logging
 import re
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from lingo.commands import console, experiment, scoring_jobs
+from lingo.commands import console, experiment, scoring_jobs, starting
 from lingo.commands.experiment import Experiment
 from lingo.core.model.models import BaseModel
 from lingo.core.params import settings
@@ -40,8 +41,11 @@ def Train(
             f"{run} does not say which registered model it is. Add --model to train it."
         )
     earlier = run.ReadRecord()
-    changes = _ChangesSince(run, chosen) if earlier else ""
-    resets_in_place = _ResetsInPlace(args, run, chosen, earlier)
+    recorded = settings.ReadFile(run.params_file) if earlier and run.params_file.exists() else []
+    changes = experiment.Changes("\n".join(map(str, recorded)), chosen.params.ToText())
+    changes = changes if recorded else ""
+    start_from = starting.OwnNetwork(run, chosen.params, recorded)
+    resets_in_place = start_from == run.path
     model = chosen.Build()
     jobs = scoring_jobs.Make(chosen, model, run, _WithWatchedJob(model, scoring))
     inputs = [(task, task.input_generator) for task in model.tasks]
@@ -49,12 +53,12 @@ def Train(
     record = chosen.ToRecord(
         {k: model.GetTask(k).input_generator.Fingerprint() for k in model.task_names}
     )
-    if earlier and not resets_in_place:
+    if earlier and not start_from:
         _CheckSameData(run, earlier, record)
     _Announce(run, chosen, model, jobs)
 
     try:
-        trainer = Trainer(model, run.path, jobs, resume=not resets_in_place)
+        trainer = Trainer(model, run.path, jobs, start_from=start_from)
     except CheckpointMismatchError as error:
         raise _WithCause(error, run, changes) if run.has_checkpoints else error from None
     if resets_in_place:
@@ -70,7 +74,10 @@ def Train(
         return
     if trainer.resumed_from:
         _log.info("Restored step %s from %s.", f"{trainer.start_step:,}", trainer.resumed_from)
-    _Finish(chosen, trainer, trainer.Run(), jobs)
+    with contextlib.ExitStack() as cleanup:
+        for job in jobs:
+            cleanup.callback(job.Close)
+        _Finish(chosen, trainer, trainer.Run(), jobs)
 
 
 def _Finish(chosen: Experiment, trainer: Trainer, session: Session, jobs: list[HeldOutJob]) -> None:
@@ -91,7 +98,6 @@ def _Finish(chosen: Experiment, trainer: Trainer, session: Session, jobs: list[H
         _log.info("Finished at step %s: %s.", step, session.stop_reason)
     for job in jobs:
         figures[job.name] = job.Run(whole=True)
-        job.Close()
     if session.best_step is not None:
         figures["best_step"] = session.best_step
     scoring_jobs.PrintResult(chosen, session.model, trainer.start_step, figures)
@@ -121,32 +127,6 @@ def _WithWatchedJob(
     if standard_hooks.IsWatched(p) and (match := re.fullmatch(r"(eval|decoder)_(\w+)", jobname)):
         wanted.append(("evaler" if match[1] == "eval" else "decoder", match[2]))
     return list(dict.fromkeys(wanted))
-
-
-def _ChangesSince(run: RunFolder, chosen: Experiment) -> str:
-    recorded = settings.ReadFile(run.params_file) if run.params_file.exists() else []
-    return experiment.Changes("\n".join(map(str, recorded)), chosen.params.ToText())
-
-
-def _ResetsInPlace(
-    args: argparse.Namespace, run: RunFolder, chosen: Experiment, earlier: Record | None
-) -> bool:
-    """Whether `--reset_trainer`, with no other source, asks to start over from the run's own end.
-
-    The same command again, as after a crash, resumes what the first began.
-    """
-    p = chosen.params.train
-    if not args.reset_trainer or args.init_from or not run.has_checkpoints:
-        return False
-    if p.init_from_checkpoint_override or p.init_from_checkpoint_rules:
-        return False
-    if earlier and ("train.reset_trainer", "True") in earlier.overrides:
-        _log.info(
-            "This run began with --reset_trainer, so it resumes. To reset it again, give it "
-            "as --init_from to a new --logdir."
-        )
-        return False
-    return True
 
 
 def _CheckSameData(run: RunFolder, earlier: Record, record: Record) -> None:

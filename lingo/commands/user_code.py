@@ -61,7 +61,11 @@ def _ImportFile(path: Path) -> str:
             f"{path} has the name of the module {spec.name}, which is in use. Rename it."
         )
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[spec.name]  # As `import` does, so that the mended file runs anew.
+        raise
     return spec.name
 
 

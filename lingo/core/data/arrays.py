@@ -87,7 +87,7 @@ def ReadCheckpoint(
     import tensorflow as tf  # Takes seconds, which readers of the other formats need not pay.
 
     try:
-        with _WithoutWildcards(prefix) as literal:
+        with WithoutWildcards(prefix) as literal:
             reader = tf.train.load_checkpoint(literal)
             shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
             _CheckNames(prefix, names, shapes)
@@ -113,7 +113,7 @@ def CheckpointPrefix(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def _WithoutWildcards(prefix: Path) -> Iterator[str]:
+def WithoutWildcards(prefix: Path) -> Iterator[str]:
     """Yields a name for `prefix` that TensorFlow, which takes it for a pattern, will find."""
     prefix = prefix.absolute()
     if not re.search(r"[][*?\\]", prefix.parent.as_posix()):

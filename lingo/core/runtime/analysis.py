@@ -61,9 +61,9 @@ class Analysis:
         ]
         return "\n".join(
             [
-                *_Table(("layer", "class", "output shape", "weights", "FLOPs"), layers, left=3),
+                *Table(("layer", "class", "output shape", "weights", "FLOPs"), layers, left=3),
                 "",
-                *_Table(("variable", "shape", "dtype", "size"), variables, left=3),
+                *Table(("variable", "shape", "dtype", "size"), variables, left=3),
                 "",
                 f"total #params: {CountWeights(model):,}",
                 "FLOPs are for one call on one batch, forward only. A layer without FPropMeta "
@@ -90,7 +90,7 @@ def _StatedFlops(call: calls.Call) -> int | None:
     def ToShape(x: Any) -> Any:
         return Shape([size or 1 for size in x.shape]) if isinstance(x, tf.Tensor) else x
 
-    if call.method != "FProp":
+    if call.method not in ("FProp", "Logits"):  # A task may call its softmax in two halves.
         return None
     try:
         args, kwargs = tf.nest.map_structure(ToShape, (call.args, call.kwargs))
@@ -99,7 +99,7 @@ def _StatedFlops(call: calls.Call) -> int | None:
         return None
 
 
-def _Table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int) -> Iterator[str]:
+def Table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int) -> Iterator[str]:
     """Aligned lines. The first `left` columns are text, and the rest numbers."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     for row in (header, ["-" * width for width in widths], *rows):

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from lingo.core.base import precision
 from lingo.core.model.models import BaseModel
-from lingo.core.runtime import analysis
+from lingo.core.runtime import analysis, benchmark_flops
 from lingo.core.runtime.benchmark_run import WARM_UP_STEPS, Builder, Step, TimedRun
 from lingo.errors import RunError, UserError
 
@@ -34,7 +34,7 @@ def Measure(run: TimedRun) -> dict[str, Any]:
     """The figures of a run. The rates are those of its fastest step."""
     peak_bytes = _PeakBytes()  # Before counting and the product add to it.
     fastest, dtype = run.fastest, _Precision(run.model)
-    flops = sum(run.CountFlops(fastest).values())
+    flops = sum(run.Replay(fastest, benchmark_flops.Count).values())
     matmul_speed = MatMulSpeed(dtype)
     seconds = [step.seconds for step in run.steps]
     figures = {

@@ -7,8 +7,7 @@ that only the data knows. So each product gets a counter beside it, and the func
 from __future__ import annotations
 
 import collections
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -26,14 +25,17 @@ def Count(fn: Callable[[], Any]) -> dict[Product, int]:
     """Runs `fn` once, as a graph, and returns two FLOPs for each multiply-add of each product."""
     totals: collections.Counter[tf.Operation] = collections.Counter()
 
-    def AddCounter(op_type: str, _: Any, __: Any, outputs: Sequence[tf.Tensor], **___: Any) -> None:
-        if op_type in _MULTIPLY_ADDS and tf.is_symbolic_tensor(outputs[0]):
-            op = outputs[0].op
-            flops = 2 * _MULTIPLY_ADDS[op_type](op)
+    def AddCounter(op: tf.Operation) -> None:
+        if op.type in _MULTIPLY_ADDS:
+            flops = 2 * _MULTIPLY_ADDS[op.type](op)
             tf.numpy_function(lambda n: totals.update({op: int(n)}), [flops], [])
 
-    with _WatchingOps(AddCounter):
-        traced = tf.function(fn, autograph=False).get_concrete_function()
+    were_inlined = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)  # Which inlines them, since XLA can run no counter.
+    try:
+        traced = TraceWatching(fn, AddCounter)
+    finally:
+        tf.config.run_functions_eagerly(were_inlined)
     traced()
     counts: collections.Counter[Product] = collections.Counter()
     for op, flops in totals.items():
@@ -42,17 +44,23 @@ def Count(fn: Callable[[], Any]) -> dict[Product, int]:
     return dict(counts)
 
 
-@contextlib.contextmanager
-def _WatchingOps(callback: Callable[..., None]) -> Iterator[None]:
-    """Shows `callback` each new op, with functions inlined, since XLA can run no counter."""
-    were_inlined = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
-    op_callbacks.add_op_callback(callback)
+def TraceWatching(fn: Callable[[], Any], watch: Callable[[tf.Operation], None]) -> Any:
+    """`fn` as a graph. `watch` sees each op as it is made, and may add its own, unwatched."""
+    is_watching = False
+
+    def Callback(kind: str, inputs: Any, attrs: Any, outputs: Sequence[Any], **_: Any) -> None:
+        nonlocal is_watching
+        if outputs and tf.is_symbolic_tensor(outputs[0]) and not is_watching:
+            is_watching = True
+            with tf.name_scope("watch"):  # So that the other ops keep their names.
+                watch(outputs[0].op)
+            is_watching = False
+
+    op_callbacks.add_op_callback(Callback)
     try:
-        yield
+        return tf.function(fn, autograph=False).get_concrete_function()
     finally:
-        op_callbacks.remove_op_callback(callback)
-        tf.config.run_functions_eagerly(were_inlined)
+        op_callbacks.remove_op_callback(Callback)
 
 
 def _IsUsed(op: tf.Operation) -> bool:

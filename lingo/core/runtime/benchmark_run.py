@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
@@ -18,10 +18,11 @@ from lingo.core.model.metrics import NUM_SAMPLES
 from lingo.core.model.models import BaseModel
 from lingo.core.params import REQUIRED
 from lingo.core.params.nested_map import NestedMap
-from lingo.core.runtime import benchmark_flops
 from lingo.core.runtime.hooks import Hook, Session
 from lingo.core.runtime.loop import Trainer
 from lingo.errors import DataError
+
+_T = TypeVar("_T")
 
 WARM_UP_STEPS = 2
 """How many of each task's steps are not timed: they compile, and fill caches."""
@@ -81,12 +82,12 @@ class TimedRun:
         """The step that other work on the machine disturbed least."""
         return min(self.steps, key=lambda step: step.seconds)
 
-    def CountFlops(self, step: Step) -> dict[benchmark_flops.Product, int]:
-        """Takes `step` again, on the same batches, and counts its products."""
+    def Replay(self, step: Step, measure: Callable[[Callable[[], Any]], _T]) -> _T:
+        """`measure(train_step)`, where `train_step` reads the same batches as `step` did."""
         task = self.model.GetTask(step.task_name)
         task.input_generator.Seek(step.position)
         try:
-            return benchmark_flops.Count(task.TrainStep)
+            return measure(task.TrainStep)
         finally:
             task.input_generator.Close()
 

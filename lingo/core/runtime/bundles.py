@@ -11,11 +11,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from lingo.core.runtime import files
+from lingo.core.data import arrays
+from lingo.core.runtime import files, tf_errors
 from lingo.errors import DataError, RunError
 
 FORMAT_VERSION = 1
-VERSION_KEY = "lingo/format_version"
+OWN_PREFIX = "lingo/"
+"""Begins the name of each entry that is not a variable."""
+VERSION_KEY = f"{OWN_PREFIX}format_version"
 """Lingvo's checkpoints lack it, and read as version 1 without lingo's own entries."""
 
 _STAGING = ".partial"
@@ -35,8 +38,8 @@ def Files(prefix: Path) -> list[Path]:
 
 def Read(prefix: Path) -> dict[str, np.ndarray]:
     """Every tensor of a checkpoint. Each is checked against its checksum."""
-    with _Reading(prefix):
-        reader = tf.train.load_checkpoint(str(prefix))
+    with _Reading(prefix), arrays.WithoutWildcards(prefix) as literal:
+        reader = tf.train.load_checkpoint(literal)
         names = reader.get_variable_to_shape_map()
         tensors = {name: np.asarray(reader.get_tensor(name)) for name in names}
     if not tensors:
@@ -56,7 +59,7 @@ def _Reading(prefix: Path) -> Iterator[None]:
     except tf.errors.PermissionDeniedError:
         raise DataError(f"Cannot read {prefix}: permission denied.") from None
     except (tf.errors.OpError, IndexError, RuntimeError, ValueError) as error:
-        raise DamagedCheckpointError(f"{prefix} is damaged: {_Reason(error)}") from None
+        raise DamagedCheckpointError(f"{prefix} is damaged: {tf_errors.Reason(error)}") from None
 
 
 def Write(prefix: Path, tensors: Mapping[str, Any]) -> None:
@@ -70,51 +73,42 @@ def Write(prefix: Path, tensors: Mapping[str, Any]) -> None:
         values = {name: tf.convert_to_tensor(value) for name, value in tensors.items()}
         values[VERSION_KEY] = tf.constant(FORMAT_VERSION, tf.int64)
         _RefuseNonFinite(prefix, values)
-        try:
-            shutil.rmtree(staging, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)  # What a crash has left.
+        with files.Writing(prefix, tf.errors.OpError), contextlib.ExitStack() as cleanup:
+            cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
             staging.mkdir(parents=True)
-            _WriteAndVerify(str(staging / prefix.name), values)
+            _WriteAndVerify(staging / prefix.name, values)
             for path in Files(staging / prefix.name):
                 files.Sync(path)
                 path.replace(prefix.parent / path.name)
             files.Sync(prefix.parent)
-        except (OSError, tf.errors.OpError) as error:
-            raise RunError(
-                f"Cannot write {prefix}: {_Reason(error)}\nEarlier checkpoints are whole. Make "
-                "room or mend the folder, and run the same command again."
-            ) from None
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
 
 
-def _WriteAndVerify(prefix: str, values: Mapping[str, tf.Tensor]) -> None:
+def _WriteAndVerify(prefix: Path, values: Mapping[str, tf.Tensor]) -> None:
     tf.raw_ops.SaveV2(
-        prefix=prefix,
+        prefix=str(prefix),
         tensor_names=list(values),
         shape_and_slices=[""] * len(values),
         tensors=list(values.values()),
     )
     # A few at a time, so that verifying needs no second copy of the model in memory.
     names = list(values)
-    for some in (names[start : start + 16] for start in range(0, len(names), 16)):
-        tf.raw_ops.RestoreV2(
-            prefix=prefix,
-            tensor_names=some,
-            shape_and_slices=[""] * len(some),
-            dtypes=[values[name].dtype for name in some],
-        )
+    with arrays.WithoutWildcards(prefix) as literal:
+        for some in (names[start : start + 16] for start in range(0, len(names), 16)):
+            tf.raw_ops.RestoreV2(
+                prefix=literal,
+                tensor_names=some,
+                shape_and_slices=[""] * len(some),
+                dtypes=[values[name].dtype for name in some],
+            )
 
 
 def _RefuseNonFinite(prefix: Path, values: Mapping[str, tf.Tensor]) -> None:
     for name, value in values.items():
+        if name.startswith(OWN_PREFIX):  # A hook's best loss so far may well be infinite.
+            continue
         if value.dtype.is_floating and not tf.reduce_all(tf.math.is_finite(value)):
             raise RunError(
                 f"Training has diverged: {name} is not finite, so {prefix} was not written. "
                 "Earlier checkpoints are whole. Lower the learning rate, or clip the gradients."
             )
-
-
-def _Reason(error: Exception) -> str:
-    """The cause, without the description of the op that TensorFlow wraps it in."""
-    text = getattr(error, "message", None) or getattr(error, "strerror", None) or str(error)
-    return str(text).rpartition("}}")[2].partition("[Op:")[0].strip().splitlines()[0]

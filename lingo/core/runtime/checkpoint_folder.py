@@ -41,19 +41,23 @@ class CheckpointFolder:
         Damaged ones are passed over with a warning. With `set_aside` they move to `damaged/`, but
         only once a whole one is found.
         """
+        present = self.Steps()
         listed = _NAME.fullmatch(Path(self._ReadState().model_checkpoint_path).name)
-        steps = {*self.Steps(), *([int(listed[1])] if listed else [])}
+        steps = {*present, *([int(listed[1])] if listed else [])}
         damaged: list[tuple[Path, Exception]] = []
         for prefix in map(self.Prefix, sorted(steps, reverse=True)):
             try:
                 tensors = bundles.Read(prefix)
             except bundles.DamagedCheckpointError as error:
+                if max(self.Steps(), default=-1) > max(present, default=-1):
+                    return self.ReadNewest(set_aside=set_aside)  # A live trainer has replaced it.
                 damaged.append((prefix, error))
                 continue
             for bad, reason in damaged:
                 moved = f" Its files are now in {self._SetAside(bad)}." if set_aside else ""
                 _log.warning("%s\nUsing %s in its place.%s", reason, prefix.name, moved)
-            if damaged and set_aside:
+            # A crash may have come between writing a checkpoint and listing it.
+            if set_aside and (damaged or not listed or listed[0] != prefix.name):
                 self._WriteState(self._ReadState(), self._Rotating())
             return prefix, tensors
         if damaged:

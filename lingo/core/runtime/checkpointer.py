@@ -110,6 +110,12 @@ class Checkpointer:
         return self._model.NetworkVariables() | self._model.TrainerVariables()
 
 
+def Restorable(model: BaseModel, tensors: Mapping[str, np.ndarray]) -> dict[str, tf.Variable]:
+    """All that training needs, less a loss scale that a run in another precision did not save."""
+    variables = model.NetworkVariables() | model.TrainerVariables()
+    return {k: v for k, v in variables.items() if k in tensors or not k.startswith("loss_scale")}
+
+
 def Assign(
     variables: Mapping[str, tf.Variable],
     prefix: Path,

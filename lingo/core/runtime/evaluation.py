@@ -52,6 +52,8 @@ class _Reader:
         """Each batch's outputs, as arrays. Afterwards `count` is how many examples they had."""
         with cluster_factory.SetEval(True):
             self.input.Seek(0, once=True)
+        if not self.input.is_seekable:  # Its place is kept in its ops, so new ops start it over.
+            self._run_batch = tf.function(self._RunBatch, autograph=False)
         size = self.input.params.num_samples
         if self.input.may_be_endless:
             limit = size if size and (whole or not limit) else limit or _ENDLESS_SAMPLES
@@ -62,7 +64,7 @@ class _Reader:
         try:
             for index in itertools.count():
                 tick()
-                with cluster_factory.SetEval(True):
+                with cluster_factory.SetEval(True), self.input.ExplainingErrors():
                     outputs, count = self._run_batch(tf.constant(index, tf.int64))
                 self.count += round(float(count))
                 yield tf.nest.map_structure(_ToArray, outputs)
@@ -202,4 +204,14 @@ class Decoder(HeldOutJob):
             for outputs in batches:
                 for example, prediction in task.PostProcessDecodeOut(outputs, metrics) or ():
                     print(journal.ToJson({"key": example, "prediction": prediction}), file=file)
+        for metric in metrics.values():
+            self._WriteReports(key, metric.Reports())
         return {name: float(m.value) for name, m in metrics.items() if name != NUM_SAMPLES}
+
+    def _WriteReports(self, key: str, reports: Mapping[str, Any]) -> None:
+        step = int(self._model.global_step.numpy())
+        for name, report in reports.items():
+            if isinstance(report, str):
+                files.WriteText(self._folder / key / name, report)
+            else:
+                self._Journal().Image(step, JoinNames(key, name), report)

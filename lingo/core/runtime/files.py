@@ -8,6 +8,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from lingo.core.runtime import tf_errors
+from lingo.errors import RunError
+
+
+@contextlib.contextmanager
+def Writing(path: Path, *other_errors: type[Exception]) -> Iterator[None]:
+    """Turns a failure of the disk into an error that names `path` and the cure."""
+    try:
+        yield
+    except (OSError, *other_errors) as error:
+        raise RunError(
+            f"Cannot write {path}: {tf_errors.Reason(error)}\nEarlier checkpoints are whole. "
+            "Make room or mend the folder, and run the same command again."
+        ) from None
+
 
 def Sync(path: Path) -> None:
     """Waits until a file, or a folder's list of files, is on the disk."""
@@ -24,7 +39,7 @@ def Sync(path: Path) -> None:
 def Replacing(path: Path) -> Iterator[TextIO]:
     """A text file that takes the place of `path` once the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")  # Two jobs may write it.
     try:
         with partial.open("w", encoding="utf-8") as file:
             yield file
@@ -35,5 +50,5 @@ def Replacing(path: Path) -> Iterator[TextIO]:
 
 
 def WriteText(path: Path, text: str) -> None:
-    with Replacing(path) as file:
+    with Writing(path), Replacing(path) as file:
         file.write(text)

@@ -69,13 +69,13 @@ class Hook:
         """Step `session.step + 1` is about to be taken."""
 
     def IterationFinished(self, session: Session) -> None:
-        """Step `session.step` has been taken, and `session.metrics` are its."""
+        """Step `session.step` has been taken. It comes even if an earlier hook has failed."""
 
     def SessionFinished(self, session: Session) -> None:
         """Training has ended, for whatever reason. It follows every `SessionStarted`."""
 
     def GetState(self) -> Mapping[str, Any]:
-        """Finite numbers or arrays to keep in each checkpoint, so that the hook resumes too."""
+        """Numbers or arrays to keep in each checkpoint, so that the hook resumes too."""
         return {}
 
     def SetState(self, state: Mapping[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import mmap
@@ -17,6 +18,7 @@ import tensorflow as tf
 from lingo.core.runtime import files
 
 _Event, _Summary = tf.compat.v1.Event, tf.compat.v1.Summary
+_EVENTS = "events.out.tfevents"
 
 
 def ToJson(value: Any) -> str:
@@ -44,6 +46,7 @@ class Journal:
         self.folder = folder
         self._path = folder / "metrics.jsonl"
         self._lines = self._path.open("a+b", buffering=0)
+        self._has_events = any(folder.glob(f"{_EVENTS}.*"))
         self._events: tf.io.TFRecordWriter | None = None
 
     def Rewind(self, step: int) -> dict[str, Any] | None:
@@ -52,30 +55,31 @@ class Journal:
         It reads from the end, so the length of the run does not matter.
         """
         end, last = self._lines.seek(0, os.SEEK_END), None
-        size = end
-        if size:
+        if end:
             with mmap.mmap(self._lines.fileno(), 0, access=mmap.ACCESS_READ) as text:
                 while end and last is None:
                     start = text.rfind(b"\n", 0, end - 1) + 1
                     last = _ParseLine(text[start:end], step)
                     end = start if last is None else end
-        if end < size:
-            self._lines.truncate(end)
-            restart = tf.compat.v1.SessionLog(status=tf.compat.v1.SessionLog.START)
-            self._WriteEvent(step=step + 1, session_log=restart)  # TensorBoard drops later points.
+        self._lines.truncate(end)
+        if self._has_events:
+            self._DropPoints(step + 1)
         return last
 
     def Line(self, step: int, figures: Mapping[str, Any]) -> None:
         """Adds a line to `metrics.jsonl`."""
         line = ToJson({"step": step, **figures}).encode() + b"\n"
-        while line:  # A write may be partial; on a full disk the next one raises.
-            line = line[self._lines.write(line) :]
+        with files.Writing(self._path):
+            while line:  # A write may be partial; on a full disk the next one raises.
+                line = line[self._lines.write(line) :]
 
     def Replace(self, step: int, figures: Mapping[str, Any]) -> None:
         """Adds a line in place of the step's earlier one, for a journal short enough to rewrite."""
-        self._lines.seek(0)
-        lines = map(_ParseLine, self._lines.readall().splitlines(keepends=True))
-        by_step = {line["step"]: line for line in lines if line} | {step: {"step": step, **figures}}
+        lines = map(_ParseLine, self._path.read_bytes().splitlines(keepends=True))
+        by_step = {line["step"]: line for line in lines if line}
+        if step == max(by_step, default=None):
+            self._DropPoints(step)
+        by_step[step] = {"step": step, **figures}
         self._lines.close()
         files.WriteText(self._path, "".join(f"{ToJson(by_step[s])}\n" for s in sorted(by_step)))
         self._lines = self._path.open("a+b", buffering=0)
@@ -88,7 +92,9 @@ class Journal:
     def Image(self, step: int, name: str, pixels: np.ndarray) -> None:
         """Adds uint8 `[height, width, channels]` to TensorBoard, and as `<name>-<step>.png`."""
         png = tf.io.encode_png(pixels).numpy()
-        (self.folder / f"{name}-{step:08d}.png").write_bytes(png)
+        path = self.folder / f"{name.replace('/', '-')}-{step:08d}.png"
+        with files.Writing(path):
+            path.write_bytes(png)
         height, width, channels = pixels.shape
         image = _Summary.Image(
             height=height, width=width, colorspace=channels, encoded_image_string=png
@@ -98,15 +104,26 @@ class Journal:
     def Close(self) -> None:
         self._lines.close()
         if self._events is not None:
-            self._events.close()
+            with contextlib.suppress(tf.errors.OpError):  # The write that failed has said so.
+                self._events.close()
+
+    def _DropPoints(self, first_step: int) -> None:
+        """Tells TensorBoard that the points so far, from this step on, no longer count."""
+        start = tf.compat.v1.SessionLog(status=tf.compat.v1.SessionLog.START)
+        self._WriteEvent(step=first_step, session_log=start)
 
     def _WriteEvent(self, **fields: Any) -> None:
-        if self._events is None:
-            name = f"events.out.tfevents.{int(time.time())}.{time.time_ns()}"
-            self._events = tf.io.TFRecordWriter(str(self.folder / name))
-            self._WriteEvent(file_version="brain.Event:2")
-        self._events.write(_Event(wall_time=time.time(), **fields).SerializeToString())
-        self._events.flush()
+        with files.Writing(self.folder, tf.errors.OpError):
+            if self._events is None:
+                name = f"{_EVENTS}.{int(time.time())}.{time.time_ns()}"
+                self._events = tf.io.TFRecordWriter(str(self.folder / name))
+                version = _Event(wall_time=time.time(), file_version="brain.Event:2")
+                self._events.write(version.SerializeToString())
+            if not self._has_events:
+                self._has_events = True
+                self._DropPoints(0)  # TensorBoard heeds every such event of a run but the first.
+            self._events.write(_Event(wall_time=time.time(), **fields).SerializeToString())
+            self._events.flush()
 
 
 def _ParseLine(line: bytes, last_step: float = math.inf) -> dict[str, Any] | None:

@@ -18,7 +18,7 @@ from lingo.core.model.models import BaseModel
 from lingo.core.model.task import BaseTask
 from lingo.core.model.training import DIVERGED
 from lingo.core.params import ParamsError
-from lingo.core.runtime import checkpointer, divergence, files, standard_hooks, warm_start
+from lingo.core.runtime import checkpointer, divergence, standard_hooks, tf_errors, warm_start
 from lingo.core.runtime.analysis import Analysis
 from lingo.core.runtime.evaluation import HeldOutJob
 from lingo.core.runtime.hooks import Hook, Session
@@ -49,6 +49,7 @@ class Trainer:
         jobs: Sequence[HeldOutJob] = (),
         *,
         start_from: Path | None = None,
+        show_progress: bool = True,
     ) -> None:
         """Restores the model and traces its step.
 
@@ -69,7 +70,7 @@ class Trainer:
                 standard_hooks.Summaries(p),
                 standard_hooks.Evaluation(p, jobs, self._signals.RaiseIfReceived),
                 standard_hooks.Checkpointing(p, self._checkpointer, self._SavedState),
-                Progress(p.max_steps),
+                *([Progress(p.max_steps)] if show_progress else []),
             ]
         )
         model.PrepareTraining()
@@ -134,7 +135,8 @@ class Trainer:
             return
         self._is_between_steps = False
         try:
-            metrics = self._steps[key]()
+            with self._inputs[key].ExplainingErrors():
+                metrics = self._steps[key]()
         except tf.errors.OutOfRangeError:
             self._is_between_steps = True  # Reading comes before any change.
             if not session.step:
@@ -169,7 +171,7 @@ class Trainer:
 
     def _Recover(self, session: Session, error: tf.errors.OpError) -> None:
         """Goes back to the newest checkpoint, since a step that failed may be half applied."""
-        reason = files.Reason(error)
+        reason = tf_errors.Reason(error)
         if session.step > self._furthest_failure:  # Only progress earns more tries.
             self._furthest_failure, self._retries = session.step, 0
         if self._retries == len(_RETRY_SECONDS):
@@ -199,7 +201,7 @@ class Trainer:
                 raise checkpointer.CheckpointMismatchError(
                     f"{prefix} does not fit the model:\n  {strangers[0]} is not in the model"
                 )
-            checkpointer.Assign(model.NetworkVariables() | model.TrainerVariables(), *newest)
+            checkpointer.Assign(checkpointer.Restorable(model, tensors), *newest)
             self._SetHookStates(tensors)
         else:
             tensors = warm_start.WarmStart(model, start_from)

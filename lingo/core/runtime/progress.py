@@ -35,6 +35,7 @@ class Progress(Hook):
 
     def SessionStarted(self, session: Session) -> None:
         self._line_step = session.step
+        self._recent.clear()
         if sys.stderr.isatty() and session.step < self._max_steps:
             self._bar = _MakeBar()
             self._bar.add_task("", total=self._max_steps, completed=session.step, figures="")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,7 +41,7 @@ _RECORD_TYPES = {
 
 
 class RunFolder:
-    """The folder that `--logdir` names. No file in it mentions where the folder itself lies."""
+    """The folder that `--logdir` names. Nothing in it depends on where it lies."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -89,10 +88,16 @@ class RunFolder:
         files.WriteText(self._record_file, json.dumps(fields, indent=2) + "\n")
         files.WriteText(self.params_file, params_text)
 
+    @property
+    def latest_archive(self) -> Path | None:
+        """Where `Archive` last moved this run, if it has."""
+        numbered = [path for path in self.path.glob("earlier/*") if path.name.isdecimal()]
+        return max(numbered, key=lambda path: int(path.name), default=None)
+
     def Archive(self) -> Path:
         """Moves the run to `earlier/<n>`, to make way for a new one, and returns that folder."""
-        numbered = (self.path / "earlier" / str(n) for n in itertools.count(1))
-        target = next(folder for folder in numbered if not folder.exists())
+        latest = self.latest_archive
+        target = self.path / "earlier" / str(int(latest.name) + 1 if latest else 1)
         (target / "control").mkdir(parents=True)
         jobs = [self.train, *self.path.glob("eval_*"), *self.path.glob("decoder_*")]
         for path in [*jobs, self._record_file, self.params_file, self.analysis_file]:

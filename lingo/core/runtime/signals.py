@@ -6,10 +6,9 @@ import contextlib
 import os
 import signal
 import socket
-import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ECHO_SECONDS = 0.02  # A wrapper such as `timeout` passes on a signal that we have had already.
@@ -45,12 +44,10 @@ class StopSignals:
         watcher = threading.Thread(target=_Watch, args=(reader,), daemon=True)
         watcher.start()
         old_socket = signal.set_wakeup_fd(writer.fileno())
-        old_handlers = {number: signal.signal(number, self._Note) for number in _SIGNALS}
         try:
-            yield
+            with _HandledBy(self._Note):
+                yield
         finally:
-            for number, handler in old_handlers.items():
-                signal.signal(number, handler)
             signal.set_wakeup_fd(old_socket)
             writer.close()
             watcher.join()
@@ -70,20 +67,31 @@ def _Watch(reader: socket.socket) -> None:
             _Say("Stopping after this step. Press Ctrl-C again to leave at once, without saving.")
         elif data[0] == signal.SIGINT and time.monotonic() - first > _ECHO_SECONDS:
             show_cursor = "\x1b[?25h\n" if os.isatty(2) else ""  # The progress bar hides it.
-            os.write(2, f"{show_cursor}Left at once. The last checkpoint is whole.\n".encode())
+            _Say(f"{show_cursor}Left at once. The last checkpoint is whole.")
             os._exit(128 + signal.SIGINT)
 
 
 def _Say(message: str) -> None:
     with contextlib.suppress(OSError):  # Ctrl-C may have ended the reader of a pipe.
-        print(message, file=sys.stderr, flush=True)
+        # Not through sys.stderr, whose lock the main thread may hold.
+        os.write(2, (("\r\x1b[K" if os.isatty(2) else "") + f"{message}\n").encode())
 
 
-def RaiseOnSignals() -> None:
+def Raising() -> contextlib.AbstractContextManager[None]:
     """Makes both signals raise Interrupted, outside `StopSignals.Deferred`."""
 
     def Raise(number: int, frame: object) -> None:
         raise Interrupted(number)
 
-    for number in _SIGNALS:
-        signal.signal(number, Raise)
+    return _HandledBy(Raise)
+
+
+@contextlib.contextmanager
+def _HandledBy(handler: Callable[[int, object], None]) -> Iterator[None]:
+    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    old_handlers = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, old in old_handlers.items():
+            signal.signal(number, old)

@@ -31,6 +31,7 @@ class Evaluation(Hook):
         self._history = self._early_stop.params.metric_history
         # Decoding is slow, so it waits for the end unless it picks the best checkpoint.
         self._jobs = [j for j in jobs if isinstance(j, Evaler) or j.name == self._history.jobname]
+        self._all_jobs = jobs
         self._evaluated_at = 0
         if not IsWatched(params):
             return
@@ -44,7 +45,7 @@ class Evaluation(Hook):
             raise ParamsError("train.early_stop needs evaluations: set train.eval_interval_steps.")
 
     def SessionStarted(self, session: Session) -> None:
-        for job in self._jobs:
+        for job in self._all_jobs:
             job.Rewind(session.step)
         # A signal may have cut this step's evaluation short.
         self.IterationFinished(session)
@@ -108,10 +109,8 @@ class Summaries(Hook):
     def __init__(self, params: RunParams) -> None:
         self._interval = params.summary_interval_steps
         self._unshown = False
-        self._written_step = 0
 
     def SessionStarted(self, session: Session) -> None:
-        self._written_step = session.step
         last = session.journal.Rewind(session.step) or {}
         session.task_name = last.pop("task", "")
         session.metrics = {name: value for name, value in last.items() if name != "step"}
@@ -119,13 +118,11 @@ class Summaries(Hook):
     def IterationFinished(self, session: Session) -> None:
         task = {"task": session.task_name} if session.task_name else {}
         session.journal.Line(session.step, task | session.metrics)
-        self._written_step, self._unshown = session.step, True
+        self._unshown = True
         if session.step % self._interval == 0 or session.step == 1:
             self._Show(session)
 
     def SessionFinished(self, session: Session) -> None:
-        if self._written_step < session.step:  # A hook before this one has failed.
-            self.IterationFinished(session)
         if self._unshown:
             self._Show(session)
 

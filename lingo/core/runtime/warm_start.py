@@ -57,7 +57,7 @@ def WarmStart(model: BaseModel, source: Path | None = None) -> dict[str, np.ndar
 
 
 def _LoadAll(model: BaseModel, prefix: Path, tensors: dict[str, np.ndarray]) -> set[str]:
-    variables = model.NetworkVariables() | model.TrainerVariables()
+    variables = checkpointer.Restorable(model, tensors)
     try:
         checkpointer.Assign(variables, prefix, tensors)
     except CheckpointMismatchError as error:

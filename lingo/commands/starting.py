@@ -1,0 +1,50 @@
+"""What `--init_from` and `--reset_trainer` mean in a folder that has a run already."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lingo.core.params import values
+from lingo.core.params.settings import Setting
+from lingo.core.runtime.run_folder import RunFolder
+from lingo.errors import UserError
+
+_log = logging.getLogger(__name__)
+_RESET = "reset_trainer"
+_SOURCES = ("init_from_checkpoint_override", "init_from_checkpoint_rules")
+
+
+def OwnNetwork(run: RunFolder, params: Any, recorded: Sequence[Setting]) -> Path | None:
+    """The folder to take the network from, if the run is to start over from its own end.
+
+    The same command again, as after a crash, resumes what the first began. Any other way of
+    starting would have no effect on a run under way, and is refused.
+    """
+    train = params.train
+    has_source = any(train.Get(name) for name in _SOURCES)
+    if not run.has_checkpoints:
+        # A reset moves the run away before it saves step 0, and may have been cut short there.
+        return run.latest_archive if train.reset_trainer and not has_source else None
+    before = {setting.key: setting.text for setting in recorded}
+    new = [
+        name
+        for name in (*_SOURCES, _RESET)
+        if train.Get(name)
+        and before.get(params._Home(f"train.{name}")) != values.Format(train.Get(name))
+    ]
+    if new and not has_source:
+        return run.path
+    if new:
+        raise UserError(
+            f"train.{new[0]} has no effect: it says how a run starts, and {run} has started.\n"
+            "Choose a new --logdir (--init_from may name this one), or resume with --logdir alone."
+        )
+    if train.reset_trainer:
+        _log.info(
+            "This run began with --reset_trainer, so it resumes. To reset it again, give it "
+            "as --init_from to a new --logdir."
+        )
+    return None

@@ -1,0 +1,28 @@
+"""TensorFlow's errors, cut down to what went wrong. Needs no TensorFlow."""
+
+from __future__ import annotations
+
+import re
+
+_NODE = re.compile(r"Detected at node (\S+) defined at .*\n(?:(?:  File .*|<stack.*)?\n)*")
+_WRAPPING = re.compile(
+    r"Graph execution error:|\[\[.*\]\]$|\[\[\{\{.*?\]\]|\{\{.*?\}\}|\[Op:.*", re.M
+)
+
+
+def Cause(error: Exception) -> str:
+    """The message, without the Python stack that made the op and the marks around it."""
+    text = getattr(error, "message", None) or getattr(error, "strerror", None) or str(error)
+    lines = _WRAPPING.sub("", _NODE.sub("", str(text))).splitlines()
+    return "\n".join(line for line in lines if line.strip()).strip()
+
+
+def Reason(error: Exception) -> str:
+    """The first line of that."""
+    return Cause(error).partition("\n")[0]
+
+
+def Explain(error: Exception) -> str:
+    """The cause, after the error's type and the op, whose name starts with its layer's path."""
+    node = _NODE.search(str(error))
+    return f"{type(error).__name__}{f' in {node[1]}' if node else ''}: {Cause(error)}"
