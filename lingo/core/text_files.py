@@ -61,29 +61,28 @@ def Pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
     block = next(blocks, b"")
     form = _Detect(path, block)
     decoder = codecs.getincrementaldecoder(encoding or form.encoding)()
-    line, held = 1, "\n"  # A line end before the text, so that the first line is like any other.
-    skip = 1
+    line, held, starts_line = 1, "", True
     while block:
         following = next(blocks, b"")
         try:
             text = held + decoder.decode(block, final=not following)
         except UnicodeDecodeError as error:
             name = encoding or form.encoding
-            before = held[skip:] + error.object[: error.start].decode(name, "replace")
+            before = held + error.object[: error.start].decode(name, "replace")
             raise EncodingError(
                 f"{path}, line {line + before.count(form.newline)}: not {name.upper()} text "
                 f"(byte 0x{error.object[error.start]:02X}). Save it as UTF-8."
             ) from None
         if "\0" in text:
-            line += text.count(form.newline, skip, text.index("\0"))
+            line += text.count(form.newline, 0, text.index("\0"))
             raise DataError(f"{path}, line {line}: a NUL byte. The file is damaged or not text.")
-        # A line end, and what follows it, is judged whole, so it waits for the next block.
-        tail = text[-8:]
-        cut = len(text) - len(tail) + len(tail.rstrip("\r\n\ufeff\x1a")) if following else None
-        text, held = (text.removesuffix("\x1a"), "") if cut is None else (text[:cut], text[cut:])
-        if text:
-            text, skip = _Tidy(text, form.newline)[skip:], 0
-            line += text.count("\n")
+        if following:  # Returns at the end wait to see whether a line feed comes next.
+            cut = len(text.removesuffix("\r").removesuffix("\r"))
+            text, held = text[:cut], text[cut:]
+        else:
+            text = text.removesuffix("\x1a")  # The end of a file, under DOS.
+        if text := _Tidy(text.lstrip("\ufeff") if starts_line else text, form.newline):
+            line, starts_line = line + text.count("\n"), text.endswith("\n")
             yield text
         block = following
 

@@ -7,7 +7,7 @@ import os
 import unicodedata
 from pathlib import Path
 
-from lingo.core.data.readers import splits, table
+from lingo.core.data.readers import folders, splits, table
 from lingo.core.data.readers.problems import Problems
 from lingo.errors import DataError
 from lingo.tasks.image import pictures
@@ -78,7 +78,7 @@ def List(location: Path) -> Listing:
 def _Tables(location: Path) -> dict[str, Path]:
     if not location.is_dir():
         return {splits.TRAIN: location}
-    files = [Path(entry) for entry in pictures.Entries(location) if table.IsTable(Path(entry))]
+    files = [Path(entry) for entry in folders.Entries(location) if table.IsTable(Path(entry))]
     if splits.TRAIN in (named := splits.BySplit(files)):
         return named
     # A table of any other name may be a stray, so it must show that it lists the pictures.
@@ -130,16 +130,16 @@ def _CheckRepeats(listing: Listing) -> None:
 
 
 def _AddFolders(listing: Listing, root: Path) -> None:
-    folders = [Path(entry) for entry in pictures.Entries(root) if Path(entry).is_dir()]
-    named = splits.BySplit(folders)
-    if splits.TRAIN in named and _IsClass(named[splits.TRAIN]) and len(named) < len(folders):
+    children = [Path(entry) for entry in folders.Entries(root) if Path(entry).is_dir()]
+    named = splits.BySplit(children)
+    if splits.TRAIN in named and _IsClass(named[splits.TRAIN]) and len(named) < len(children):
         named = {}  # The vehicle, beside `car/` and `ship/`.
     if named and splits.TRAIN not in named and not all(map(_IsClass, named.values())):
         raise DataError(f"{root} has {min(named.values()).name}/, but no train/ beside it.")
     if splits.TRAIN not in named:
         return _AddClasses(listing, root, splits.TRAIN, root)
     listing.PassOver(
-        "not named train, dev or test", [f for f in folders if f not in named.values()]
+        "not named train, dev or test", [f for f in children if f not in named.values()]
     )
     for split, folder in named.items():
         _AddClasses(listing, root, split, folder)
@@ -148,16 +148,16 @@ def _AddFolders(listing: Listing, root: Path) -> None:
 
 def _IsClass(folder: Path) -> bool:
     """Whether a folder holds files alone, as a class's does and a set's does not."""
-    return not any(Path(entry).is_dir() for entry in pictures.Entries(folder))
+    return not any(Path(entry).is_dir() for entry in folders.Entries(folder))
 
 
 def _AddClasses(listing: Listing, root: Path, split: str, folder: Path) -> None:
-    for child in map(Path, pictures.Entries(folder)):
+    for child in map(Path, folders.Entries(folder)):
         if not child.is_dir():
             reason = "in no class's folder" if pictures.IsPicture(child) else "not pictures"
             listing.PassOver(reason, [child])
             continue
-        found, strays = pictures.Find(child)
+        found, strays = folders.Find(child, pictures.IsPicture)
         listing.PassOver("not pictures", strays)
         listing.PassOver("folders without pictures", [] if found else [child])
         label, depth = _Label(child.name), len(root.parts)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
+import hashlib
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +17,7 @@ from lingo.core.base import random_streams
 from lingo.core.base.layer import BaseLayer
 from lingo.core.data import order
 from lingo.core.data.generators import BaseInputGenerator
+from lingo.core.data.readers.problems import Problems
 from lingo.core.params import Count, ParamsError, Probability, Size
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
@@ -100,9 +104,11 @@ class PictureInput(BaseInputGenerator):
 
     def Fingerprint(self) -> str:
         classes = self.params.class_names
+        labels = ascii([classes, [x.label for x in self.examples]]).encode()
+        digest = hashlib.sha256(self._pictures.digest + labels).hexdigest()[:16]
         return (
             f"{len(self._indices):,} pictures of {len(classes):,} classes ({Some(classes, 10)}), "
-            f"sha256 {self._pictures.digest}"
+            f"sha256 {digest}"
         )
 
     def Summary(self) -> str:
@@ -142,6 +148,18 @@ class PictureInput(BaseInputGenerator):
             return position + number * p.batch_size + tf.size(ids, tf.int64), batch
 
         return batches.enumerate().map(Batch).prefetch(2)
+
+    @contextlib.contextmanager
+    def ExplainingErrors(self) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.OpError as error:
+            is_from_input = "IteratorGetNext" in error.message
+            if is_from_input and not isinstance(error, tf.errors.OutOfRangeError):
+                problems = Problems()  # A file has changed since the check, which finds it now.
+                PictureSet(self.examples, self.params.data_shape, problems, keep=False)
+                problems.Raise()
+            raise
 
     def _PreprocessInputBatch(self, batch: NestedMap) -> NestedMap:
         batch.raw = tf.cast(batch.raw, tf.float32)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import hashlib
 import logging
 import os
@@ -35,6 +34,8 @@ class PictureSet:
         self.examples: list[Example] = []
         self.sizes: collections.Counter[tuple[int, int]] = collections.Counter()
         """How many pictures have each width and height."""
+        self.digest = b""
+        """Of the files' contents, in their order."""
         is_native = []
         tick = _Ticker("Read the headers of", len(examples))
         for done, example in enumerate(examples):
@@ -59,43 +60,39 @@ class PictureSet:
         """`(indices, uint8 pixels)` for each batch that `batch` makes."""
         if self._pixels is not None:
             return batch(indices).map(lambda ids: (ids, tf.gather(self._pixels, ids)))
-        return batch(self._Decoded(indices))
+        return batch(_InParallel(indices, lambda index: self._Load(index)[:2]))
 
-    def _Decoded(self, indices: tf.data.Dataset) -> tf.data.Dataset:
-        def Load(index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            path = tf.gather(self._paths, index)
-            encoded = tf.cond(
-                tf.gather(self._is_native, index),
-                lambda: tf.io.read_file(path),
-                lambda: tf.reshape(tf.numpy_function(_Convert, [path], tf.string), []),
-            )
-            return index, pictures.Decode(encoded, self._shape)
-
-        return indices.map(Load, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+    def _Load(self, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The index, the pixels and a hash of the file."""
+        path = tf.gather(self._paths, index)
+        encoded = tf.cond(
+            tf.gather(self._is_native, index),
+            lambda: tf.io.read_file(path),
+            lambda: tf.reshape(tf.numpy_function(_Convert, [path], tf.string), []),
+        )
+        return index, pictures.Decode(encoded, self._shape), tf.fingerprint(encoded[None])
 
     def _DecodeAll(self, problems: Problems, keep: bool) -> None:
         """Decodes as training will, which alone finds a file that is cut short."""
         count = len(self.examples)
         pixels = np.zeros([count if keep else 0, *self._shape], np.uint8)
-        decoded = self._Decoded(tf.data.Dataset.range(count)).ignore_errors().batch(64)
-        is_good = np.zeros(count, bool)
+        is_good, digest = np.zeros(count, bool), hashlib.sha256()
+        decoded = _InParallel(tf.data.Dataset.range(count), self._Load).ignore_errors()
         tick = _Ticker("Checked", count)
-        for ids, batch in decoded.as_numpy_iterator():
+        for ids, batch, hashes in decoded.batch(64).as_numpy_iterator():
             tick(ids[-1])
             is_good[ids] = True
+            digest.update(hashes.tobytes())
             if keep:
                 pixels[ids] = batch
         for index in np.flatnonzero(~is_good):
             problems.Add(self.examples[index].Fault(_Diagnose(self.examples[index].path)))
         self._pixels = tf.constant(pixels) if keep else None
+        self.digest = digest.digest()
 
-    @functools.cached_property
-    def digest(self) -> str:
-        """Of the names, labels and file sizes, in their order."""
-        digest = hashlib.sha256()
-        for x in self.examples:
-            digest.update(ascii((x.name, x.label, x.path.stat().st_size)).encode())
-        return digest.hexdigest()[:16]
+
+def _InParallel(indices: tf.data.Dataset, load: Callable[[tf.Tensor], object]) -> tf.data.Dataset:
+    return indices.map(load, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
 
 
 def _Convert(path: bytes) -> bytes:

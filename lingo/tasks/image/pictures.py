@@ -1,11 +1,10 @@
-"""Picture files: finds them among strays, checks their headers, and reads them for `Decode`."""
+"""Picture files: tells them from strays, checks their headers, and reads them for `Decode`."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import io
-import os
 import stat
 import warnings
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from PIL import Image, ImageFile, ImageOps
 from lingo.errors import DataError
 from lingo.tasks.image.decoding import Decode
 
-__all__ = ["MAX_PIXELS", "Decode", "Find", "Read"]
+__all__ = ["MAX_PIXELS", "Decode", "IsPicture", "Read"]
 
 MAX_PIXELS = 120_000_000
 """Above a 108-megapixel camera's pictures."""
@@ -30,7 +29,6 @@ _SUFFIXES = {
     *(".pbm", ".pgm", ".ppm", ".pnm"),
     *(".heic", ".heif", ".avif", ".jxl", ".jp2"),  # Refused by name, rather than passed over.
 }
-_CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -43,35 +41,6 @@ class Header:
     is_grey: bool
     is_native: bool
     """Whether `Decode` takes the file's own bytes."""
-
-
-def Entries(folder: Path) -> list[os.DirEntry[str]]:
-    """A folder's entries by name, without hidden ones and those that file managers leave."""
-    try:
-        with os.scandir(folder) as entries:
-            kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _CLUTTER]
-    except OSError as error:
-        raise DataError(f"Cannot read {folder}: {error.strerror}.") from None
-    return sorted(kept, key=lambda entry: entry.name)
-
-
-def Find(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The pictures in a folder and its subfolders, in order of name, and the other files there."""
-    found: list[Path] = []
-    strays: list[Path] = []
-
-    def Walk(here: Path, above: frozenset[Path]) -> None:
-        if (real := here.resolve()) in above:  # A link to a folder that holds it.
-            return
-        for entry in Entries(here):
-            path = here / entry.name
-            if os.path.isdir(path) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
-                Walk(path, above | {real})
-            else:
-                (found if IsPicture(path) else strays).append(path)
-
-    Walk(folder, frozenset(folder.resolve().parents))
-    return found, strays
 
 
 def IsPicture(path: Path) -> bool:

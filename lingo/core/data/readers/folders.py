@@ -36,5 +36,5 @@ def Find(folder: Path, is_wanted: Callable[[Path], bool]) -> tuple[list[Path], l
             else:
                 (found if is_wanted(path) else strays).append(path)
 
-    Walk(folder, frozenset([folder.parent.resolve()]) - {folder.resolve()})
+    Walk(folder, frozenset(folder.resolve().parents))
     return found, strays

@@ -77,7 +77,8 @@ def ReadTable(
         raise DataError(f"{path} is empty.")
     if re.match(r"\s*(\[\s*(\{|$)|\{\s*$)", first):
         raise DataError(f"{path} is one JSON document. Save it as JSON Lines: an object a line.")
-    read = _JsonRecords if re.match(r'\s*\{\s*"', first) else _DelimitedRecords
+    is_json = re.match(r'\s*\{\s*"', first) or path.name.lower().endswith((".jsonl", ".ndjson"))
+    read = _JsonRecords if is_json else _DelimitedRecords
     faults = Problems() if problems is None else problems
     needed = [column.name for column in wanted if not column.may_be_blank]
     for line, cells in read(path, lines, wanted, faults):

@@ -1,0 +1,182 @@
+"""A table's rows must come back the same however it was saved, or be refused with the cause."""
+
+import csv
+import gzip
+import io
+import itertools
+import json
+import logging
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lingo.core.data.readers.table import Column, ReadTable
+from lingo.errors import DataError
+
+COLUMNS = [Column("path", ("file", "file_name")), Column("label", ("class",))]
+QUICK = settings(max_examples=200, derandomize=True, deadline=None)
+CELL = st.text("ab1 ,;|\"'\\#é猫\n", min_size=1, max_size=8).map(str.strip).filter(bool)
+ROWS = st.lists(st.tuples(CELL, CELL), max_size=5)
+PETS = [("a.png", "cat"), ("b.png", "dog")]
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("table") / "list.csv"
+
+    def Read(data, columns=COLUMNS):
+        path.write_bytes(data.encode() if isinstance(data, str) else data)
+        return list(ReadTable(path, columns))
+
+    return Read
+
+
+def _Cells(rows):
+    return [tuple(row.cells.values()) for row in rows]
+
+
+@QUICK
+@given(
+    ROWS,
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from([[], [["Pets, 2024"], []]]),
+)
+def test_rows_survive_any_way_of_saving(read, rows, separator, quoting, newline, encoding, title):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=separator, quoting=quoting, lineterminator=newline)
+    writer.writerows([*title, ["", " Class ", "File Name"]])
+    writer.writerows([index, label, path] for index, (path, label) in enumerate(rows))
+    assert _Cells(read(text.getvalue().encode(encoding))) == rows
+
+
+@QUICK
+@given(ROWS.filter(bool), st.booleans())
+def test_json_lines(read, rows, is_ascii):
+    objects = [{"Label": label, "path": path, "box": [1]} for path, label in rows]
+    assert _Cells(read("\n\n".join(json.dumps(x, ensure_ascii=is_ascii) for x in objects))) == rows
+
+
+@QUICK
+@given(
+    st.sampled_from(["", "path,label\n", "path\tlabel\n", '{"path":', "sep="]),
+    st.text('ab,\t;"\r\n{}[]: \\', max_size=30),
+)
+def test_any_text_is_read_or_refused(read, start, rest):
+    try:
+        assert all(path and label for path, label in _Cells(read(start + rest)))
+    except DataError as error:
+        assert "list.csv" in str(error)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "sep=:\npath:label\na.png:cat\nb.png:dog",
+        "Pets;;\n;;\npath;label;\na.png;cat;\n;;\n  \nb.png;dog;;\n",
+        'path , label\r a.png , "cat"\rb.png,dog\r',
+        "path,label,note\na.png,cat\n\ufeffpath,label,note\nb.png,dog,old\n",
+        "file,path,label\nx,a.png,cat\ny,b.png,dog\n",
+        "[Pets]\n# of 2024\npath,label\na.png,cat\nb.png,dog\n",
+        gzip.compress(b"path,label\na.png,cat\nb.png,dog\n"),
+    ],
+    ids=itertools.count(),
+)
+def test_ordinary_files(read, data):
+    assert _Cells(read(data)) == PETS
+
+
+def test_rows_keep_their_lines(read):
+    rows = read('Title\npath,label\n\na,"two\nlines"\nb,c\n')
+    assert [row.line for row in rows] == [4, 6]
+
+
+def test_a_corpus_keeps_its_quotes(read):
+    rows = [("a", '"Go," he said.'), ("b", '"Gone"'), ("c", '"never closed')]
+    assert _Cells(read("path\tlabel\n" + "\n".join(map("\t".join, rows)))) == rows
+
+
+def test_numbers_stay_as_written(read):
+    assert _Cells(read('{"path": 1.50, "label": 0}\n{"path": "007", "label": false}')) == [
+        ("1.50", "0"),
+        ("007", "false"),
+    ]
+
+
+def test_optional_and_blank_columns(read):
+    columns = [Column("id"), Column("text", may_be_blank=True), Column("split", optional=True)]
+    assert read("id,text\n1,\n", columns)[0].cells == {"id": "1", "text": ""}
+
+
+def test_a_cell_may_be_a_whole_document(read):
+    assert _Cells(read("path,label\na," + "x" * 500_000)) == [("a", "x" * 500_000)]
+
+
+def test_windows_1252_is_read_with_a_warning(read):
+    with mock.patch.object(logging.getLogger(ReadTable.__module__), "warning") as warning:
+        assert _Cells(read("path;label\na;Größe\n".encode("cp1252"))) == [("a", "Größe")]
+    assert "Größe" in warning.call_args.args
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("\n \n", "is empty"),
+        ("a.png,cat\nb.png,dog\n", r"line 1: no column is named path \(or file.*'a.png', 'cat'"),
+        ("Pets\npath,lable\n", "line 2: no column is named label.*'lable'"),
+        ("path,label,Label\n", r"columns 2 \('label'\) and 3 \('Label'\) could each be the label"),
+        ("file,file name,label\n", "could each be the path"),
+        ('path,label\na,"cat\nb,dog\n', "line 2: a quote is never closed"),
+        ('path\tlabel\na\t"Go\nb\tnow"\n', "line 2: a quote opens here and closes on line 3"),
+        ("path,label\na,b\rc,d\ne,f\n", "line 2: a carriage return"),
+        ('[{"path": "a", "label": "b"}]', "one JSON document"),
+        ('{"path": "a", "label": "b", "label": "c"}', "line 1: .*could each be the label"),
+        ('{"path": ' + "[" * 100_000, "line 1: it is nested too deeply"),
+        ("path,label\na,кошка\n".encode("cp1251"), "line 2: not UTF-8"),
+        ("path,label\na,é\n".encode() + b"b,\xe9\n", "line 3: not UTF-8"),
+    ],
+    ids=itertools.count(),
+)
+def test_what_is_ambiguous_is_refused(read, data, message):
+    with pytest.raises(DataError, match=rf"list\.csv.*{message}"):
+        read(data)
+
+
+@pytest.mark.parametrize(
+    ("data", "faults"),
+    [
+        ("path,label\na,big,cat\nb,dog\nc\n,dog\n", {2: "3 cells", 4: "no label", 5: "no path"}),
+        (
+            '{"path":"a","label":null}\n{"path":"a"}\n7\n{"path"\n{"path":"a","label":[1]}',
+            {1: "no label", 2: "named label", 3: "an? JSON object", 4: "not JSON", 5: "a list"},
+        ),
+    ],
+    ids=["csv", "json"],
+)
+def test_every_bad_row_is_named(read, data, faults):
+    with pytest.raises(DataError, match=f"has {len(faults)} faults") as caught:
+        read(data)
+    for line, cause in faults.items():
+        caught.match(f"line {line}: .*{cause}")
+
+
+def test_a_flood_of_faults_is_cut_short(read):
+    with pytest.raises(DataError, match=r"(?s)has 1,000 faults.*line 201: [^\n]*\n  and 800 more"):
+        read("path,label\n" + "a\n" * 1000)
+
+
+def test_paths_start_from_the_table(tmp_path):
+    (tmp_path / "pics").mkdir()
+    (picture := tmp_path / "pics" / "cafe\u0301.png").touch()
+    cells = ["pics/cafe\u0301.png", ".\\pics\\caf\u00e9.png", picture, "pics", "x" * 5000]
+    text = "path,label\n" + "".join(f"{cell},x\n" for cell in cells)
+    (tmp_path / "list.csv").write_text(text, "utf-8")
+    rows = list(ReadTable(tmp_path / "list.csv", COLUMNS))
+    assert all(row.File("path").samefile(picture) for row in rows[:3])
+    for row in rows[3:]:
+        with pytest.raises(DataError, match=f"line {row.line}: there is no file"):
+            row.File("path")

@@ -1,0 +1,171 @@
+"""Pictures in every mode and format must come out as Pillow shows them."""
+
+import io
+import os
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+
+from lingo.core.data.readers import folders
+from lingo.errors import DataError
+from lingo.tasks.image import pictures
+
+SHAPE = (24, 40, 3)
+_ROWS, _COLUMNS = np.mgrid[:24, :40]
+RGB = np.uint8(np.stack([_ROWS * 10, _COLUMNS * 6, 250 - _ROWS * 4 - _COLUMNS * 3], -1))
+
+
+def _Decoder(shape):
+    spec = [tf.TensorSpec([], tf.string)]
+    graph = tf.function(lambda x: pictures.Decode(x, shape), spec, autograph=False)
+    return lambda data: graph(data).numpy().astype(int)
+
+
+DECODE = _Decoder(SHAPE)
+
+
+def _Bytes(image, kind, **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def _AsShown(data):
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGBA")
+    return np.asarray(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image))[..., :3]
+
+
+def _InMode(mode):
+    image = Image.fromarray(RGB).convert(mode)
+    if mode.endswith("A"):
+        image.putalpha(Image.fromarray(np.uint8(_COLUMNS * 6)))
+    return image
+
+
+MODES = {
+    "PNG": ["1", "L", "LA", "P", "RGB", "RGBA"],
+    "JPEG": ["L", "RGB", "CMYK"],
+    "GIF": ["L", "P"],
+    "BMP": ["1", "L", "P", "RGB", "RGBA"],
+    "WEBP": ["RGB", "RGBA"],
+    "TIFF": ["1", "L", "P", "RGBA", "CMYK"],
+    "PPM": ["1", "L", "RGB"],
+}
+
+
+@pytest.mark.parametrize(("kind", "mode"), [(k, m) for k, modes in MODES.items() for m in modes])
+def test_every_mode_and_format(tmp_path, kind, mode):
+    data = _Bytes(_InMode(mode), kind)
+    (tmp_path / "misnamed.jpg").write_bytes(data)
+    assert np.abs(DECODE(pictures.Read(tmp_path / "misnamed.jpg")) - _AsShown(data)).max() <= 2
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGBA"])
+def test_an_export_reads_the_bmps_that_training_converts(mode):
+    data = _Bytes(_InMode(mode), "BMP")
+    np.testing.assert_array_equal(DECODE(data), _AsShown(data))
+
+
+@pytest.mark.parametrize(("mode", "clear"), [("P", 40), ("L", 100), ("RGB", (0, 0, 250))])
+def test_a_transparent_colour_becomes_white(mode, clear):
+    image = _InMode(mode)
+    image.putpixel((0, 0), clear)
+    data = _Bytes(image, "PNG", transparency=clear)
+    assert DECODE(data)[0, 0].tolist() == [255, 255, 255]
+    np.testing.assert_array_equal(DECODE(data), _AsShown(data))
+
+
+@pytest.mark.parametrize("options", [{}, {"transparency": 1}])
+@pytest.mark.parametrize("bits", [1, 2, 4])
+def test_a_png_of_few_colours(bits, options):
+    data = _Bytes(_InMode("RGB").quantize(2**bits), "PNG", bits=bits, **options)
+    np.testing.assert_array_equal(DECODE(data), _AsShown(data))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "PPM"])
+def test_sixteen_bits_are_scaled_and_not_clipped(tmp_path, kind):
+    Image.fromarray(RGB[..., 0].astype(np.uint16) * 257).save(tmp_path / "deep", kind)
+    np.testing.assert_array_equal(DECODE(pictures.Read(tmp_path / "deep"))[..., 1], RGB[..., 0])
+
+
+@pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG"])
+def test_an_animation_gives_its_first_frame(tmp_path, kind):
+    first = _InMode("RGB")
+    data = _Bytes(first, kind, save_all=True, append_images=[ImageOps.invert(first)])
+    (tmp_path / "film").write_bytes(data)
+    assert np.abs(DECODE(pictures.Read(tmp_path / "film")) - _AsShown(data)).max() <= 2
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_turns_a_picture_upright(tmp_path, kind, orientation):
+    stored = Image.fromarray(RGB.transpose(1, 0, 2) if orientation > 4 else RGB)
+    exif = Image.Exif()
+    exif.endian = "<>"[orientation % 2]
+    exif.update({0x010F: "A camera", 0x0112: orientation})
+    data = _Bytes(stored, kind, exif=exif)
+    (tmp_path / "photo").write_bytes(data)
+    assert np.abs(DECODE(pictures.Read(tmp_path / "photo")) - _AsShown(data)).max() <= 2
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.sampled_from([b"", b"II*\0\x08\0\0\0", b"MM\0*"]), st.binary(max_size=40))
+def test_damaged_exif_is_passed_over(start, rest):
+    data = _Bytes(_InMode("RGB"), "JPEG")
+    block = b"Exif\0\0" + start + rest
+    damaged = data[:2] + b"\xff\xe1" + struct.pack(">H", len(block) + 2) + block + data[2:]
+    np.testing.assert_array_equal(DECODE(damaged), DECODE(data))
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"), [("JPEG", (1600, 960)), ("PNG", (333, 50)), ("PNG", (1, 1))]
+)
+def test_resizing_and_grey_agree_with_pillow(kind, size):
+    image = Image.fromarray(RGB).resize(size)
+    expected = image.resize((20, 12), Image.Resampling.BILINEAR).convert("L")
+    assert np.abs(_Decoder((12, 20, 1))(_Bytes(image, kind))[..., 0] - expected).max() <= 2
+
+
+@pytest.mark.parametrize("side", [11_000, 60_000])
+def test_a_huge_picture_is_refused_from_its_header(tmp_path, side):
+    small = _Bytes(_InMode("L"), "PNG")
+    header = b"IHDR" + struct.pack(">II", side, side) + small[24:29]
+    path = tmp_path / "huge.png"
+    path.write_bytes(small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:])
+    with pytest.raises(DataError, match=r"huge\.png.*limit of 120,000,000 pixels"):
+        pictures.Read(path)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "empty"),
+        (b"<html>404</html>", "not a JPEG"),
+        (_Bytes(_InMode("RGB"), "TIFF")[:-200], "damaged"),
+        (_Bytes(_InMode("F"), "TIFF"), "floats"),
+    ],
+    ids=["empty", "html", "truncated", "floats"],
+)
+def test_a_bad_file_is_named_with_its_cause(tmp_path, data, cause):
+    (tmp_path / "bad.png").write_bytes(data)
+    with pytest.raises(DataError, match=rf"bad\.png: .*{cause}"):
+        pictures.Read(tmp_path / "bad.png")
+
+
+def test_find_tells_pictures_from_strays(tmp_path):
+    folder = tmp_path / "cats"
+    (folder / "more").mkdir(parents=True)
+    (folder / "more" / "loop").symlink_to(folder)
+    os.mkfifo(folder / "pipe")
+    for name in ["a [1]*.PNG", "no suffix", "more/ü.jpg", "._a.png", ".DS_Store", "Thumbs.db"]:
+        _InMode("L").save(folder / name, "PNG")
+    (folder / "notes.txt").write_text("P1 is the best of them")
+    found, strays = folders.Find(folder, pictures.IsPicture)
+    assert found == [folder / "a [1]*.PNG", folder / "more/ü.jpg", folder / "no suffix"]
+    assert strays == [folder / "notes.txt", folder / "pipe"]
