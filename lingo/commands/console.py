@@ -111,7 +111,7 @@ def StartTensorFlow(*, verbose: bool, device: str | None = None) -> None:
     """Imports TensorFlow and opens its devices, without its noise unless `verbose`."""
     if not verbose:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    with contextlib.nullcontext() if verbose else _SilencedStderr():
+    with contextlib.nullcontext() if verbose else SilencedStderr():
         import tensorflow as tf
 
         if device == "cpu":
@@ -124,7 +124,7 @@ def StartTensorFlow(*, verbose: bool, device: str | None = None) -> None:
 
 
 @contextlib.contextmanager
-def _SilencedStderr() -> Iterator[None]:
+def SilencedStderr() -> Iterator[None]:
     """TensorFlow's C++ prints some lines before it reads its log level."""
     sys.stderr.flush()
     saved = os.dup(2)

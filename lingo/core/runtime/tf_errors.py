@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 
-_NODE = re.compile(r"Detected at node (\S+) defined at .*\n(?:(?:  File .*|<stack.*)?\n)*")
+_NODE = re.compile(
+    r"Detected at node '?([^\s']+)'? defined at .*\n(?:(?:  +\S.*|<stack.*|Node: .*)?\n)*"
+)
 _WRAPPING = re.compile(
     r"Graph execution error:|\[\[.*\]\]$|\[\[\{\{.*?\]\]|\{\{.*?\}\}|\[Op:.*", re.M
 )

@@ -1,0 +1,60 @@
+"""Runs that Lingvo wrote, or an earlier lingo."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lingo.core import checkpointer
+from lingo.core.nested_map import NestedMap
+from lingo.core.params import settings, text
+
+FORMAT_1 = Path(__file__).with_name("run_format_1")
+"""Never made anew: it stands for the runs that users have. A new format gets a folder beside it."""
+
+
+def Copied(new_run, source, model=None):
+    run = new_run(model)
+    shutil.copytree(source, run.path, copy_function=shutil.copyfile)
+    for path in [run.path, *run.path.rglob("*")]:
+        path.chmod(0o755)
+    return run
+
+
+@pytest.fixture
+def lingvo_run(shared):
+    return shared / "conformance/lingvo_runs/mnist_v2"
+
+
+def test_a_run_of_format_1_scores_as_it_did_and_resumes(new_run):
+    run = Copied(new_run, FORMAT_1)
+    (scores,), unbroken = run.Lines("eval_test"), run.Lines(name="unbroken.jsonl")
+    result = run("--job=evaler_test").result
+    assert {"step": result["step"], **result["eval_test"]} == pytest.approx(scores, rel=1e-4)
+    assert run("--max_steps=6", "--job=trainer").result["start_step"] == 3
+    assert run.Column("loss") == pytest.approx([line["loss"] for line in unbroken], rel=1e-4)
+
+
+def test_lingvos_params_and_checkpoint_give_its_logits(lingvo_run):
+    p = text.Build(settings.ReadFile(lingvo_run / "control/params.txt"))
+    model = p.Instantiate()
+    checkpointer.Checkpointer(lingvo_run / "train", model).Restore()
+    task, io = model.GetTask(), np.load(lingvo_run / "io.npz")
+    logits = task.ComputePredictions(task.theta, NestedMap(data=io["data"])).logits
+    np.testing.assert_allclose(logits, io["logits"], atol=1e-5)
+
+
+def test_lingvos_run_is_scored_and_resumed(lingvo_run, new_run):
+    run = Copied(new_run, lingvo_run)
+    alone = run("--job=evaler_test", "input.ckpt:None").result
+    named = run.As("test.MnistV2")("--job=evaler_test").result
+    assert (alone["step"], alone["model"]) == (3, None)
+    assert alone["eval_test"] == pytest.approx(named["eval_test"])
+    run(status=2).Says("Add --model")
+
+    outcome = run.As("test.MnistV2")("--max_steps=4", "--job=trainer").Says("no input position")
+    assert (outcome.result["start_step"], run.Steps()) == (3, [3, 4])
+    assert run.Tensors(4)["beta1_power"] == pytest.approx(0.9 * run.Tensors(3)["beta1_power"])
+    original = (lingvo_run / "control/params.txt").read_text()
+    assert (run.path / "control/params.original.txt").read_text() == original
