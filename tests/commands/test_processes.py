@@ -21,16 +21,18 @@ def NetworkSockets(pid):
     return [row for row in rows if f"socket:[{row.split()[9]}]" in held]
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_a_signal_finishes_the_step_and_saves(finished, new_run, number, status):
-    run = new_run(MODEL)
+@pytest.mark.parametrize(
+    ("number", "status", "model"), [(signal.SIGINT, 130, "toy.Plain"), (signal.SIGTERM, 143, MODEL)]
+)
+def test_a_signal_finishes_the_step_and_saves(finished, new_run, number, status, model):
+    run = new_run(model)
     process = run.Start(pause="IterationStarted 4")
     process.popen.send_signal(number)
     outcome = process.WaitFor("Stopping after this step").Finish(status)
     outcome.Says(f"Stopped by {number.name}. Step 5 is saved")
     assert outcome.result["step"] == run.Steps()[-1] == 5
     run()
-    run.AssertSameAs(finished(MODEL))
+    run.AssertSameAs(finished(model))
 
 
 def test_a_signal_during_the_last_save_is_not_lost(new_run, toy):

@@ -15,9 +15,10 @@ from lingo.errors import RunError
 @contextlib.contextmanager
 def Writing(path: Path, *other_errors: type[Exception]) -> Iterator[None]:
     """Turns a failure of the disk into an error that names `path` and the cure."""
+    failures: tuple[type[Exception], ...] = (OSError, *other_errors)
     try:
         yield
-    except (OSError, *other_errors) as error:
+    except failures as error:
         raise RunError(
             f"Cannot write {path}: {tf_errors.Reason(error)}\nEarlier checkpoints are whole. "
             "Make room or mend the folder, and run the same command again."
