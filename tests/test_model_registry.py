@@ -163,3 +163,6 @@ def test_each_model_builds_in_a_graph_as_lingvos_model_tests_ask(name, get):
     for input_params in inputs:
         for one in model.InputsOf(input_params).values():
             assert issubclass(one.cls, base_input_generator.BaseInputGenerator)
+            is_sequence = issubclass(one.cls, base_input_generator.BaseSequenceInputGenerator)
+            if is_sequence and one.num_samples and one != p.input:
+                assert one.num_batcher_threads == 1

@@ -155,10 +155,15 @@ class _Writer:
 
     def _UpdatedItems(self, container: Any, hint: Any, node: _Node) -> Any:
         declared = next((o for o in hints.Alternatives(hint) if hints.Container(o)), Any)
-        is_dict = hints.Container(declared) is dict or any(map(_QUOTED_INDEX.match, node.children))
-        if not isinstance(container, (list, tuple, dict)) or (
-            self._is_whole and is_dict and not isinstance(container, dict)
-        ):
+        parts = node.children.keys()
+        is_dict = hints.Container(declared) is dict or any(map(_QUOTED_INDEX.match, parts))
+        if self._is_whole and isinstance(container, dict):
+            # [0] is a list's index, unless this dict has such a key.
+            is_kept = is_dict or not parts.isdisjoint(dict(keys.Items(container)))
+        else:
+            is_kept = isinstance(container, (list, tuple, dict))
+            is_kept = is_kept and not (self._is_whole and is_dict)
+        if not is_kept:
             container = {} if is_dict else []
         before, stated, is_whole = dict(keys.Items(container)), {}, self._is_whole
         for part, child in node.children.items():

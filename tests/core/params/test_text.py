@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import settings as profile
 from hypothesis import strategies as st
 
@@ -57,6 +57,7 @@ TREES = st.recursive(
 
 
 @given(TREES, TREES)
+@example(*(LingvoNode.Params().Set(anything=value) for value in ([Node.Params()], {})))
 @profile(max_examples=200)
 def test_text_turns_any_tree_into_the_one_that_wrote_it(written, other):
     loaded = Node.Params(child=other.Copy()).FromText(Node.Params(child=written).ToText()).child

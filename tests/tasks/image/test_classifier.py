@@ -49,6 +49,11 @@ def test_lenet5_has_lingvos_variables():
         "lenet5/softmax/weight_0/var": [300, 10],
         "lenet5/softmax/bias_0/var": [10],
     }
+    assert {weight.name for weight in LeNet(batch_norm=True).Weights()} - found.keys() == {
+        f"lenet5/conv{block}/{name}/var"
+        for block in (0, 1)
+        for name in ("beta", "gamma", "moving_mean", "moving_variance")
+    }
 
 
 def test_lenet5_evaluates_as_numpy_does():
