@@ -102,7 +102,10 @@ class LogFile(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self._lines.append(self.format(record) + "\n")
         if self._path:
-            with contextlib.suppress(OSError), self._path.open("a", encoding="utf-8") as file:
+            with (
+                contextlib.suppress(OSError),
+                self._path.open("a", encoding="utf-8", errors="backslashreplace") as file,
+            ):
                 file.writelines(self._lines)
                 self._lines.clear()
 
