@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import unicodedata
 from pathlib import Path
 
@@ -132,18 +133,27 @@ def _CheckRepeats(listing: Listing) -> None:
 def _AddFolders(listing: Listing, root: Path) -> None:
     children = [Path(entry) for entry in folders.Entries(root) if Path(entry).is_dir()]
     named = splits.BySplit(children)
-    if splits.TRAIN in named and _IsClass(named[splits.TRAIN]) and len(named) < len(children):
-        named = {}  # The vehicle, beside `car/` and `ship/`.
-    if named and splits.TRAIN not in named and not all(map(_IsClass, named.values())):
-        raise DataError(f"{root} has {min(named.values()).name}/, but no train/ beside it.")
-    if splits.TRAIN not in named:
-        return _AddClasses(listing, root, splits.TRAIN, root)
-    listing.PassOver(
-        "not named train, dev or test", [f for f in children if f not in named.values()]
-    )
-    for split, folder in named.items():
-        _AddClasses(listing, root, split, folder)
-    return None
+    if splits.TRAIN in named and not _IsClass(named[splits.TRAIN]):
+        others = [child for child in children if child not in named.values()]
+        listing.PassOver("not named train, dev or test", others)
+        for split, folder in named.items():
+            _AddClasses(listing, root, split, folder)
+        return
+    # Classes may be `train` and `car`, or `test` and `control`, but not `seg_train` and `test1`.
+    like_sets = {
+        meant: child
+        for child in children
+        for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", child.name)
+        if (meant := splits.Named(word))
+    }
+    is_pair = splits.TRAIN in like_sets and len(set(like_sets.values())) > 1
+    if is_pair or not all(map(_IsClass, like_sets.values())):
+        raise DataError(
+            f"{root} holds {' and '.join(sorted(f'{x.name}/' for x in like_sets.values()))}, which "
+            "could be sets or classes. Lay the pictures out as train/<class>/<picture>, with dev/ "
+            "or test/ beside train/."
+        )
+    _AddClasses(listing, root, splits.TRAIN, root)
 
 
 def _IsClass(folder: Path) -> bool:

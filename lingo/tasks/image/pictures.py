@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from lingo.errors import DataError
 from lingo.tasks.image.decoding import Decode
@@ -111,7 +111,7 @@ def _Opened(path: Path) -> Iterator[Image.Image]:
         raise
     except Image.DecompressionBombError:
         raise DataError(f"{path}: it is {too_large}") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise DataError(
             f"{path}: it is damaged, or not a JPEG, PNG, GIF, BMP, WebP, TIFF or PNM picture."
         ) from None

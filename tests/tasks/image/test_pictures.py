@@ -81,6 +81,12 @@ def test_a_transparent_colour_becomes_white(mode, clear):
     np.testing.assert_array_equal(DECODE(data), _AsShown(data))
 
 
+def test_a_gif_is_transparent_on_black():
+    image = _InMode("P")
+    image.putpixel((0, 0), 40)
+    assert DECODE(_Bytes(image, "GIF", transparency=40))[0, 0].tolist() == [0, 0, 0]
+
+
 @pytest.mark.parametrize("options", [{}, {"transparency": 1}])
 @pytest.mark.parametrize("bits", [1, 2, 4])
 def test_a_png_of_few_colours(bits, options):

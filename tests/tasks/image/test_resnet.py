@@ -3,6 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
+from lingo.core import layer_contract
 from lingo.tasks.image.resnet import ResidualBlock, ResNet
 
 IMAGES = np.random.default_rng(0).normal(size=[2, 17, 32, 3]).astype(np.float32)
@@ -12,6 +13,12 @@ def test_a_block_with_no_weights_passes_its_input_on():
     block = ResidualBlock.Params(name="block", input_dim=3, output_dim=3).Instantiate()
     outputs = block.FProp(block.theta.Transform(tf.zeros_like), IMAGES)
     np.testing.assert_array_equal(outputs, np.maximum(IMAGES, 0))
+
+
+def test_it_keeps_the_layer_contract():
+    p = ResNet.Params(input_dim=1, stem_dim=2, stage_dims=[2])
+    p.conv_tpl.activation = "SWISH"  # Smooth, for the finite differences.
+    layer_contract.Check(layer_contract.Example(p, [layer_contract.Floats("batch", 4, 3, 1)]))
 
 
 def test_strides_and_sizes():
