@@ -1,9 +1,15 @@
-"""The order in which the examples of an indexed data set are read."""
+"""The order in which examples are read: a function of a seed and a position."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import tensorflow as tf
+
+from lingo.errors import DataError
+
+_STRETCH = 2**36  # A position is this times a stretch's number, plus the batches read from it.
 
 
 def LingvoOrder(count: int, seed: int) -> np.ndarray:
@@ -19,6 +25,60 @@ def LingvoOrder(count: int, seed: int) -> np.ndarray:
     return np.array(order[::-1], np.int64)
 
 
+def Permutation(count: int | tf.Tensor, seed: int, number: tf.Tensor) -> tf.Tensor:
+    """The `number`th of a seed's shuffles of the indices below `count`."""
+    key = tf.stack([tf.constant(seed, tf.int64), number])
+    noise = tf.random.stateless_uniform([count], key, dtype=tf.float64, alg="philox")
+    return tf.cast(tf.argsort(noise, stable=True), tf.int64)
+
+
+def Shuffle(
+    dataset: tf.data.Dataset, buffer_size: int, seed: int, number: tf.Tensor
+) -> tf.data.Dataset:
+    """As `dataset.shuffle`, whose order would also depend on TensorFlow's global seed."""
+    shuffled = tf.raw_ops.ShuffleDataset(
+        input_dataset=tf.data.experimental.to_variant(dataset),
+        buffer_size=buffer_size,
+        seed=seed,
+        seed2=number + 1,  # Two zeros would ask for a random seed.
+        reshuffle_each_iteration=False,
+        **dataset._flat_structure,  # No public name says how ragged and sparse tensors travel.
+    )
+    return tf.data.experimental.from_variant(shuffled, dataset.element_spec)
+
+
+def Stretches(
+    batches: Callable[[tf.Tensor], tf.data.Dataset], position: int, count: int | None
+) -> tf.data.Dataset:
+    """`(position after it, batch)` from `batches(0)`, `batches(1)` and so on, from `position`.
+
+    Nothing is carried from one stretch to the next, so resuming replays only the one that
+    `position` lies in. There are `count` of them, or no end.
+    """
+    first, used = divmod(position, _STRETCH)
+
+    def Stretch(number: tf.Tensor) -> tf.data.Dataset:
+        numbered = batches(number).enumerate(start=number * _STRETCH + 1)
+        return numbered.skip(tf.cast(tf.equal(number, first), tf.int64) * used)
+
+    return tf.data.Dataset.range(first, count or 2**63 // _STRETCH).flat_map(Stretch)
+
+
+def RequireAny(probe: tf.data.Dataset, stream: tf.data.Dataset, fault: str) -> tf.data.Dataset:
+    """`stream`, which would search for ever if `probe` were empty: that is an error, `fault`."""
+    if tf.executing_eagerly():
+        if not list(probe.take(1)):
+            raise DataError(fault)
+        return stream
+
+    def Checked(_: tf.Tensor) -> tf.data.Dataset:
+        found = probe.take(1).reduce(False, lambda *_: True)
+        with tf.control_dependencies([tf.Assert(found, [fault])]):
+            return stream.skip(tf.identity(tf.constant(0, tf.int64)))
+
+    return tf.data.Dataset.range(1).flat_map(Checked)
+
+
 def ShuffledIndices(
     count: int, seed: int, position: int, *, repeat: bool, first_epoch: np.ndarray | None = None
 ) -> tf.data.Dataset:
@@ -28,9 +88,7 @@ def ShuffledIndices(
     """
 
     def Epoch(number: tf.Tensor) -> tf.data.Dataset:
-        key = tf.stack([tf.constant(seed, tf.int64), number])
-        noise = tf.random.stateless_uniform([count], key, dtype=tf.float64, alg="philox")
-        order = tf.cast(tf.argsort(noise, stable=True), tf.int64)
+        order = Permutation(count, seed, number)
         if first_epoch is not None:
             order = tf.where(tf.equal(number, 0), first_epoch, order)
         return tf.data.Dataset.from_tensor_slices(order[tf.maximum(position - number * count, 0) :])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, ClassVar
 
 import tensorflow as tf
@@ -15,9 +16,10 @@ from lingo.core.params.nested_map import NestedMap
 class BaseInputGenerator(BaseLayer):
     """Makes batches, as NestedMaps of tensors. Its constructor reads no data.
 
-    A subclass implements one of three methods:
+    Most inputs derive from `BaseArrayInput`, `BaseDatasetInput` or `BaseInputGeneratorFromFiles`.
+    A direct subclass implements one of three methods:
 
-    - `Dataset()`, a `tf.data.Dataset` of batches. Resuming skips the batches already used.
+    - `Dataset()`, a `tf.data.Dataset` of batches, used as it is. Resuming skips all those used.
     - `Stream(position, once)`, for data that can be entered anywhere, so that resuming is instant.
     - `_InputBatch()`, ops that give a batch each time they run. It has no position to resume from.
     """
@@ -62,9 +64,7 @@ class BaseInputGenerator(BaseLayer):
         return self.Dataset().enumerate(start=1).skip(position)
 
     def _InputBatch(self) -> NestedMap:
-        if not self._cursor.is_open:
-            self._cursor.Open(self._BuildStream(0, once=False), 0)
-        batch: NestedMap = NestedMap.FromNestedDict(self._cursor.Next())
+        batch: NestedMap = NestedMap.FromNestedDict(self._Next())
         return batch
 
     def _PreprocessInputBatch(self, batch: NestedMap) -> NestedMap:
@@ -95,8 +95,7 @@ class BaseInputGenerator(BaseLayer):
     @property
     def is_seekable(self) -> bool:
         """Whether it has a position, which one that only implements `_InputBatch` has not."""
-        cls = type(self)
-        return (cls.Dataset, cls.Stream) != (BaseInputGenerator.Dataset, BaseInputGenerator.Stream)
+        return self._Implements(BaseInputGenerator, "Dataset", "Stream")
 
     @property
     def position(self) -> int:
@@ -112,6 +111,10 @@ class BaseInputGenerator(BaseLayer):
         """Goes to `position`. Functions that are traced already read from there too."""
         if self.is_seekable:
             self._cursor.Open(self._BuildStream(position, once), position)
+
+    def ExplainingErrors(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, TensorFlow's error about a bad record becomes a DataError that names it."""
+        return contextlib.nullcontext()
 
     def Close(self) -> None:
         """Stops the threads that read ahead. `Seek` starts them again."""
@@ -131,6 +134,15 @@ class BaseInputGenerator(BaseLayer):
             return tf.math.count_nonzero(weight, dtype=tf.int32)
         rows = [x for x in tf.nest.flatten(batch) if len(getattr(x, "shape", None) or ())]
         return tf.shape(rows[0])[0] if rows else tf.constant(1)
+
+    def _Implements(self, base: type, *methods: str) -> bool:
+        """Whether it overrides any of these methods of `base`."""
+        return any(getattr(type(self), name) is not getattr(base, name) for name in methods)
+
+    def _Next(self) -> Any:
+        if not self._cursor.is_open:
+            self._cursor.Open(self._BuildStream(0, once=False), 0)
+        return self._cursor.Next()
 
     def _BuildStream(self, position: int, once: bool) -> tf.data.Dataset:
         with tf.init_scope():  # The first batch may be asked for inside a tf.function.

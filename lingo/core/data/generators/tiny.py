@@ -23,6 +23,8 @@ class BaseTinyDatasetInput(BaseInputGenerator):
     A batch has `raw` and `data` `[batch, *data_shape]` (before and after `_Preprocess`), and
     `label`, `weight` and `sample_ids` `[batch]`. A last batch that is short is filled with zeros,
     of weight 0. The position counts examples, so a run can resume with another batch size.
+
+    These are Lingvo's conventions for labelled images. `BaseArrayInput` takes any arrays.
     """
 
     class Params(BaseInputGenerator.Params):
@@ -83,7 +85,8 @@ class BaseTinyDatasetInput(BaseInputGenerator):
             )
         if examples.dtype != p.data_dtype.as_numpy_dtype:
             raise DataError(
-                f"{where} is {examples.dtype}, not input.data_dtype={p.data_dtype.name}."
+                f"{where} is {examples.dtype}, not input.data_dtype={p.data_dtype.name}. Set that, "
+                "or derive from BaseArrayInput, which takes any arrays."
             )
         if (labels != labels.astype(p.label_dtype.as_numpy_dtype)).any():
             raise DataError(

@@ -1,0 +1,165 @@
+"""From records to batches: the user's processor, then packing or bucketing, and padding."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from lingo.core.data import inline, packing
+from lingo.core.data.options import Options
+from lingo.core.params import ParamsError
+from lingo.core.params.nested_map import NestedMap
+
+Processor = Callable[..., tuple[Any, Any]]
+"""Gives `(example, bucket key)` for a `record`, and its `source_id` if it has such an argument."""
+
+
+class Verdict(NamedTuple):
+    """What becomes of a record."""
+
+    is_kept: tf.Tensor
+    is_long: tf.Tensor
+    bucket: tf.Tensor
+    key: tf.Tensor
+    example: Any
+
+
+class Batcher:
+    """Turns datasets of records, or of `(record, source_id)` pairs, into `(keys, batch)` pairs."""
+
+    def __init__(self, processor: Processor, options: Options) -> None:
+        self._processor, self._options = processor, options
+        self.wants_source_id = "source_id" in inspect.signature(processor).parameters
+        spec = (tf.TensorSpec([], tf.string), tf.TensorSpec([], tf.int32))
+        self._judge = inline.Map(self._Judge, spec[: 1 + self.wants_source_id])
+
+    def Verdicts(self, records: tf.data.Dataset) -> tf.data.Dataset:
+        """A `Verdict` for each record."""
+        return self._judge(records)
+
+    def Batches(
+        self, records: tf.data.Dataset, dropped: tf.Variable | None, *, fill_up: bool
+    ) -> tf.data.Dataset:
+        """The batches of finitely many records.
+
+        Args:
+            records: What the processor is called on.
+            dropped: Counts those that are too long.
+            fill_up: Repeats the rows of a short batch up to its bucket's limit.
+        """
+        o = self._options
+        verdicts = self._judge(records, o.num_threads)
+        if dropped is not None:
+            verdicts = inline.Map(functools.partial(_Count, dropped), verdicts.element_spec)(
+                verdicts
+            )
+        # tf.data calls no function that only returns its arguments, so these lambdas cost little.
+        kept = verdicts.filter(lambda verdict: verdict.is_kept)
+        if o.packed_length:
+            padding = self._Padding(kept.element_spec.example)
+            rows = packing.Pack(kept.map(_KeyAndExample), o.packed_length, padding)
+            batches = rows.batch(o.bucket_batch_limit[0])
+        elif len(o.bucket_batch_limit) == 1:
+            batches = self._Stack(kept)
+        else:
+            batches = kept.group_by_window(
+                key_func=lambda verdict: verdict.bucket,
+                reduce_func=lambda _, window: self._Stack(window),
+                window_size_func=self._Limit,
+            )
+        return inline.Map(self._FillUp, batches.element_spec)(batches) if fill_up else batches
+
+    def _Judge(self, record: tf.Tensor, source_id: tf.Tensor | None = None) -> Verdict:
+        o = self._options
+        if self.wants_source_id:
+            result = self._processor(source_id=source_id, record=record)
+        else:
+            result = self._processor(record)
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise ParamsError("The processor must return a pair: an example, and its bucket key.")
+        example = tf.nest.map_structure(tf.convert_to_tensor, _Tuples(result[0]))
+        key = tf.convert_to_tensor(result[1])
+        if not key.dtype.is_integer or key.shape.rank not in (0, None):
+            raise ParamsError(f"The processor's bucket key must be one whole number, but is {key}.")
+        key = tf.cast(key, tf.int32)
+        key = key if key.shape.rank == 0 else tf.reshape(key, [])
+        is_long = key > min(o.bucket_upper_bound[-1], tf.int32.max)
+        if o.packed_length:
+            _RequireRanks(example, least=1)
+            is_long |= (key >= 0) & tf.reduce_any(packing.Lengths(example) > o.packed_length)
+        return Verdict((key >= 0) & ~is_long, is_long, self._Bucket(key), key, example)
+
+    def _Bucket(self, key: tf.Tensor) -> tf.Tensor:
+        bounds = tf.constant(self._options.bucket_upper_bound[:-1], tf.int32)
+        return tf.reduce_sum(tf.cast(key > bounds, tf.int64))
+
+    def _Limit(self, bucket: tf.Tensor) -> tf.Tensor:
+        return tf.gather(tf.constant(self._options.bucket_batch_limit, tf.int64), bucket)
+
+    def _Stack(self, verdicts: tf.data.Dataset) -> tf.data.Dataset:
+        examples = verdicts.map(_KeyAndExample)
+        size, spec = max(self._options.bucket_batch_limit), examples.element_spec[1]
+        if (axes := self._PerTensor("dynamic_padding_dimensions", spec)) is None:
+            return examples.batch(size)
+        _RequireRanks(spec, least=0)
+        for axis, leaf in zip(axes, tf.nest.flatten(spec), strict=True):
+            if not -1 <= axis < max(leaf.shape.rank, 1):
+                raise ParamsError(f"dynamic_padding_dimensions has axis {axis} for a {leaf}.")
+        return examples.padded_batch(size, padding_values=(0, self._Padding(spec)))
+
+    def _FillUp(self, keys: tf.Tensor, batch: Any) -> tuple[tf.Tensor, Any]:
+        size = tf.size(keys, tf.int64)
+        rows = tf.range(self._Limit(self._Bucket(keys[0]))) % size
+        return tf.nest.map_structure(lambda x: tf.gather(x, rows), (keys, batch))  # type: ignore[no-any-return]
+
+    def _Padding(self, spec: Any) -> Any:
+        """A scalar of the right dtype for each of an example's tensors."""
+        leaves = tf.nest.flatten(spec)
+        constants = self._PerTensor("dynamic_padding_constants", spec) or [0] * len(leaves)
+        scalars = []
+        for constant, leaf in zip(constants, leaves, strict=True):
+            is_text = isinstance(constant, (str, bytes))
+            if leaf.dtype == tf.string:  # Lingvo's constants are all numbers.
+                scalars.append(tf.constant(constant if is_text else ""))
+            elif is_text:
+                raise ParamsError(f"dynamic_padding_constants has {constant!r} for a {leaf}.")
+            else:
+                scalars.append(tf.constant(np.array(constant).astype(leaf.dtype.as_numpy_dtype)))
+        return tf.nest.pack_sequence_as(spec, scalars)
+
+    def _PerTensor(self, name: str, spec: Any) -> list[Any] | None:
+        values, count = self._options.Get(name), len(tf.nest.flatten(spec))
+        if values and len(values) != count:
+            raise ParamsError(f"{name} has {len(values)} entries, for {count} tensors an example.")
+        return values or None
+
+
+def _Count(dropped: tf.Variable, verdict: Verdict) -> Verdict:
+    dropped.assign_add(tf.cast(verdict.is_long, tf.int64), read_value=False)
+    return verdict
+
+
+def _KeyAndExample(verdict: Verdict) -> tuple[tf.Tensor, Any]:
+    return verdict.key, verdict.example
+
+
+def _Tuples(tree: Any) -> Any:
+    """Lists become tuples, as tf.data would stack a list into one tensor."""
+    if isinstance(tree, dict):
+        return NestedMap({name: _Tuples(item) for name, item in tree.items()})
+    return tuple(map(_Tuples, tree)) if isinstance(tree, (list, tuple)) else tree
+
+
+def _RequireRanks(example: Any, least: int) -> None:
+    for leaf in tf.nest.flatten(example):
+        if leaf.shape.rank is None:
+            raise ParamsError(
+                f"Padding needs the rank of {leaf}. Set it in the processor, by tf.ensure_shape."
+            )
+        if leaf.shape.rank < least:
+            raise ParamsError(f"Packing needs [time, ...] tensors, but {leaf} is a scalar.")

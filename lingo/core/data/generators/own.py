@@ -1,0 +1,122 @@
+"""Input generators for a user's own `tf.data.Dataset` or NumPy arrays."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+
+from lingo.core.base import random_streams
+from lingo.core.data import order
+from lingo.core.data.generators.base import BaseInputGenerator
+from lingo.core.params import ParamsError, Size
+from lingo.core.params.nested_map import NestedMap
+from lingo.errors import DataError
+
+
+class BaseDatasetInput(BaseInputGenerator):
+    """Shuffles, batches and repeats the dataset of examples that a subclass's `Examples` gives.
+
+    An epoch's last batch may be short. Resuming replays at most one epoch.
+    """
+
+    class Params(BaseInputGenerator.Params):
+        batch_size: Size = 0
+        shuffle_buffer_size: Size = 10000
+        """How many examples are held for shuffling. 1 keeps their order."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        self._seed = random_streams.HostSeed(self.params.random_seed)
+
+    def Examples(self) -> tf.data.Dataset:
+        """One pass over the data, as dicts of tensors, in an order that is always the same."""
+        raise NotImplementedError(f"{type(self).__name__} does not implement Examples.")
+
+    def Stream(self, position: int, once: bool) -> tf.data.Dataset:
+        p, examples = self.params, self.Examples()
+        where = f"{type(self).__name__}.Examples"
+        if not isinstance(getattr(examples, "element_spec", None), dict):
+            raise ParamsError(f"{where} must return a tf.data.Dataset of dicts, not {examples}.")
+        if tf.get_static_value(examples.cardinality()) == tf.data.INFINITE_CARDINALITY:
+            raise ParamsError(f"{where} must end. Leave out its repeat().")
+        examples = examples.take(p.num_samples or -1)
+
+        @tf.autograph.experimental.do_not_convert
+        def Epoch(number: tf.Tensor) -> tf.data.Dataset:
+            size = 1 if once else p.shuffle_buffer_size
+            return order.Shuffle(examples, size, self._seed, number).batch(p.batch_size)
+
+        stream = order.Stretches(Epoch, position, 1 if once else None).prefetch(2)
+        return order.RequireAny(examples, stream, f"{where} has no examples.")
+
+
+class BaseArrayInput(BaseInputGenerator):
+    """Shuffled batches of the rows of the arrays that a subclass's `Arrays` gives.
+
+    Names, shapes and dtypes are kept, except that float64 becomes the layer's dtype. The position
+    counts examples, so a run resumes at once, and can with another batch size.
+    """
+
+    class Params(BaseInputGenerator.Params):
+        batch_size: Size = 0
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        self._seed = random_streams.HostSeed(self.params.random_seed)
+
+    def Arrays(self) -> Mapping[str, npt.ArrayLike]:
+        """Arrays by name, each with a row for every example. It is called once."""
+        raise NotImplementedError(f"{type(self).__name__} does not implement Arrays.")
+
+    @functools.cached_property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        p, given = self.params, self.Arrays()
+        where = f"{type(self).__name__}.Arrays"
+        if not isinstance(given, Mapping):
+            raise ParamsError(f"{where} must return a dict, not a {type(given).__name__}.")
+        arrays = {name: np.asarray(given[name]) for name in sorted(given)}
+        shapes = {name: array.shape for name, array in arrays.items()}
+        counts = {shape[0] if shape else 0 for shape in shapes.values()}
+        if len(counts) != 1 or 0 in counts:
+            raise DataError(
+                f"{where} gives the shapes {shapes}. Each array must have one row for each "
+                "example, and at least one."
+            )
+        for name, array in arrays.items():
+            rows = array[: p.num_samples or None]
+            arrays[name] = rows.astype(p.dtype.as_numpy_dtype) if rows.dtype == float else rows
+        return arrays
+
+    @property
+    def _count(self) -> int:
+        return len(next(iter(self._arrays.values())))
+
+    def Fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for array in self._arrays.values():
+            is_text = array.dtype.kind in "OSU"  # The bytes of objects are their addresses.
+            digest.update(repr(array.tolist()).encode() if is_text else array.tobytes())
+        return f"{self._count:,} examples, sha256 {digest.hexdigest()[:16]}"
+
+    def Summary(self) -> str:
+        fields = (f"{name} {x.dtype.name}{list(x.shape[1:])}" for name, x in self._arrays.items())
+        return f"{self._count:,} examples of {', '.join(fields)}"
+
+    def Stream(self, position: int, once: bool) -> tf.data.Dataset:
+        size, tensors = self.params.batch_size, NestedMap(self._arrays).Transform(tf.constant)
+        if once:
+            indices = tf.data.Dataset.range(position, self._count)
+        else:
+            indices = order.ShuffledIndices(self._count, self._seed, position, repeat=True)
+
+        def Batch(number: tf.Tensor, ids: tf.Tensor) -> tuple[tf.Tensor, Any]:
+            batch = tensors.Transform(lambda x: tf.gather(x, ids))
+            return position + number * size + tf.size(ids, tf.int64), batch
+
+        return indices.batch(size).enumerate().map(Batch).prefetch(2)

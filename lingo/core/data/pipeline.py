@@ -1,0 +1,214 @@
+"""The whole way from a file pattern to batches that can be resumed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from lingo.core.base import random_streams
+from lingo.core.data import inline, order
+from lingo.core.data.batching import Batcher, Processor
+from lingo.core.data.options import Options
+from lingo.core.data.records import mixing, patterns
+from lingo.core.data.records.source import Source
+from lingo.core.params import ParamsError
+from lingo.errors import DataError
+
+_log = logging.getLogger(__name__)
+
+_SAMPLED_RECORDS = 1000
+# Each stretch ends with up to one batch for each bucket that had to be filled up, so it is long.
+_LEAST_STRETCH_RECORDS = 4096
+_LEAST_STRETCH_BATCHES = 128
+_RECORDS_TO_A_PACKED_ROW = 16
+
+
+class Pipeline:
+    """Checks the files when it is made, and then gives streams of `(keys, batch)`."""
+
+    def __init__(self, file_pattern: str, processor: Processor, options: Options) -> None:
+        options.Check()
+        parts, weights = patterns.Parse(file_pattern), options.input_source_weights
+        if weights and len(weights) != len(parts):
+            raise ParamsError(
+                f"There are {len(weights)} weights for the {len(parts)} comma-separated patterns "
+                f"of {file_pattern}."
+            )
+        self._options = options
+        self._batcher = Batcher(processor, options)
+        self._seed = random_streams.HostSeed(options.file_random_seed or None)
+        groups = [[part] for part in parts] if weights else [parts]
+        # Each has a seed of its own, or parallel files would be shuffled alike.
+        self._sources = [
+            Source(group, options, self._seed ^ (i + 1) << 40) for i, group in enumerate(groups)
+        ]
+        self._weights = {i: weight for i, weight in enumerate(weights or [1.0]) if weight}
+
+    # Reading.
+
+    @tf.autograph.experimental.do_not_convert
+    def Stream(
+        self, position: int, once: bool, dropped: tf.Variable | None = None
+    ) -> tf.data.Dataset:
+        """As `BaseInputGenerator.Stream`. It counts the examples that are too long in `dropped`.
+
+        One pass is in the order of the files, and is not mixed.
+        """
+        o = self._options
+        is_endless = not once and o.repeat_count < 0
+        if not once:
+            self._CheckRepeatable()
+
+        def Batches(number: tf.Tensor) -> tf.data.Dataset:
+            records = self._InOrder() if once else self._Stretch(number)
+            return self._batcher.Batches(records, dropped, fill_up=is_endless)
+
+        count = 1 if once else None if is_endless else -(-o.repeat_count // self._StretchSize())
+        stream = order.Stretches(Batches, position, count).prefetch(4)
+        return inline.Keep(self._RequireAnyKept(stream) if is_endless else stream)
+
+    def _RequireAnyKept(self, stream: tf.data.Dataset) -> tf.data.Dataset:
+        kept = self._batcher.Verdicts(self._InOrder()).filter(lambda verdict: verdict.is_kept)
+        fault = (
+            f"Every record of {self._Names()} is dropped: it has a negative bucket key, or is too "
+            f"long for {self._Limits()}."
+        )
+        with self.ExplainingErrors():
+            return order.RequireAny(inline.Keep(kept), stream, fault)
+
+    def _CheckRepeatable(self) -> None:
+        o = self._options
+        if len(self._weights) > 1 and o.repeat_count > 0:
+            raise ParamsError("Sources that are mixed by weight never end: set repeat_count to -1.")
+        for source in (self._sources[i] for i in self._weights):
+            if not source.count:
+                raise DataError(
+                    f"{source.name} has too few {source.format.UNIT} for each of "
+                    f"{o.num_input_replicas} input replicas to have one."
+                )
+
+    def _StretchSize(self) -> int:
+        """The epochs of one source in a stretch, or the blocks of a mixture.
+
+        A stretch is no shorter than the data, as a mixture starts each by skipping into its epochs.
+        """
+        o = self._options
+        records = sum(self._sources[i].count for i in self._weights)
+        rows = _LEAST_STRETCH_BATCHES * sum(o.bucket_batch_limit)
+        wanted = rows * (_RECORDS_TO_A_PACKED_ROW if o.packed_length else 1)
+        unit = mixing.BLOCK if len(self._weights) > 1 else records
+        return -(-max(records, wanted, _LEAST_STRETCH_RECORDS) // unit)
+
+    def _Stretch(self, number: tf.Tensor) -> tf.data.Dataset:
+        size = self._StretchSize()
+        if len(self._weights) > 1:
+            sources = [functools.partial(self._From, i) for i in self._weights]
+            weights = list(self._weights.values())
+            return mixing.Mix(sources, weights, self._seed, number * size, size)
+        (index,) = self._weights
+        epochs = tf.data.Dataset.range(number * size, (number + 1) * size)
+        if self._options.repeat_count > 0:
+            epochs = epochs.take(self._options.repeat_count - number * size)
+        return self._Tagged(index, self._sources[index].Epochs(epochs))
+
+    def _From(self, index: int, start: tf.Tensor) -> tf.data.Dataset:
+        return self._Tagged(index, self._sources[index].From(start))
+
+    def _InOrder(self, width: int = 1, most: int = -1) -> tf.data.Dataset:
+        parts = (self._Tagged(i, self._sources[i].InOrder(width).take(most)) for i in self._weights)
+        return functools.reduce(tf.data.Dataset.concatenate, parts)
+
+    def _Tagged(self, index: int, records: tf.data.Dataset) -> tf.data.Dataset:
+        if not self._batcher.wants_source_id:
+            return records
+        return tf.data.Dataset.zip(records, tf.data.Dataset.from_tensors(index).repeat())
+
+    # What the user is told.
+
+    def Fingerprint(self) -> str:
+        return "; ".join(source.Fingerprint() for source in self._sources)
+
+    @tf.autograph.experimental.do_not_convert
+    def Summary(self) -> str:
+        """The files and counts and, unless in a graph, what the processor makes of a sample."""
+        total = sum(self._weights.values())
+        parts = [
+            (f"{weight / total:.3g} from " if weight < total else "") + self._sources[i].Summary()
+            for i, weight in self._weights.items()
+        ]
+        if not tf.executing_eagerly():
+            return "; ".join(parts)
+        records = self._InOrder(self._options.file_parallelism, _SAMPLED_RECORDS)
+        measured = inline.Keep(self._batcher.Verdicts(records).map(lambda v: (v.key, v.is_long)))
+        with self.ExplainingErrors():
+            sample = list(measured.batch(_SAMPLED_RECORDS * len(parts)).as_numpy_iterator())
+        for keys, is_long in sample:
+            is_whole = len(keys) == sum(self._sources[i].count for i in self._weights)
+            among = "" if is_whole else f" in a sample of {len(keys):,}"
+            if len(lengths := keys[keys >= 0]) and lengths.min() < lengths.max():
+                span = f"{lengths.min():,} to {lengths.max():,}"
+                parts.append(f"lengths {span}, median {np.median(lengths):,.0f}{among}")
+            if is_long.any():
+                parts.append(f"{is_long.sum():,}{among} too long for {self._Limits()}")
+        return "; ".join(parts)
+
+    def WarnOfDropped(self, count: int) -> None:
+        message = "Dropped %s examples of %s as too long for %s."
+        _log.warning(message, f"{count:,}", self._Names(), self._Limits())
+
+    def _Names(self) -> str:
+        return ",".join(source.name for source in self._sources)
+
+    def _Limits(self) -> str:
+        o = self._options
+        packed = f" or packed_length {o.packed_length:,}" if o.packed_length else ""
+        return f"bucket_upper_bound {o.bucket_upper_bound[-1]:,}{packed}"
+
+    @contextlib.contextmanager
+    def ExplainingErrors(self) -> Iterator[None]:
+        """TensorFlow does not say which record it failed on, so this goes and finds it."""
+        try:
+            yield
+        except tf.errors.OutOfRangeError:
+            raise
+        except tf.errors.OpError as error:
+            if "IteratorGetNext" in error.message and tf.executing_eagerly():
+                for source in self._sources:
+                    source.CheckAgain()
+                if "Cannot batch tensors with different shapes" in error.message:
+                    raise ParamsError(
+                        f"The examples of {self._Names()} differ in shape. Give GenericInput "
+                        "dynamic_padding_dimensions, or pad them in the processor."
+                    ) from None
+                for index in self._weights:
+                    self._FindRejectedRecord(index)
+            raise
+
+    @tf.autograph.experimental.do_not_convert
+    def _FindRejectedRecord(self, index: int) -> None:
+        source = self._sources[index]
+        for file in source.files:
+            records, passed = self._Tagged(index, source.Records(file)), 0
+            for step in (1024, 1):  # Quickly to the neighbourhood, and then to the record.
+                keys = self._batcher.Verdicts(records.skip(passed)).map(lambda v: v.key)
+                try:
+                    for _ in inline.Keep(keys.batch(step)):
+                        passed += step
+                    break
+                except tf.errors.OpError as error:
+                    cause = _Cause(error)
+            else:
+                place = source.format.Place(file.path, passed)
+                raise DataError(f"{place}: the processor fails on it: {cause}") from None
+
+
+def _Cause(error: tf.errors.OpError) -> str:
+    """The op's own words, without the names of the nodes and iterators around it."""
+    text = re.split(r"\n\t \[\[| \[Op:", error.message)[0].rpartition("with iterator: ")[2]
+    return re.sub(r"^(\{\{.*?\}\} ?|Iterator::\S+ )+", "", text.strip())[:300]

@@ -1,0 +1,71 @@
+"""The examples of docs/input.md, as a user's file, through the command."""
+
+import gzip
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lingo import model_registry
+from lingo.commands import user_code
+from lingo.core.data.records import source
+
+PAGE = (Path(__file__).parents[2] / "docs" / "input.md").read_text(encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def page(tmp_path_factory):
+    path = tmp_path_factory.mktemp("page") / "bigrams.py"
+    path.write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", PAGE)), encoding="utf-8")
+    user_code.Import([str(path)])
+    yield sys.modules["bigrams"]
+    del sys.modules["bigrams"], model_registry._registered["bigrams.Model"]
+
+
+@pytest.fixture
+def run(page, new_run, tmp_path, monkeypatch):
+    """Makes runs that stand in a folder of text, where every tenth line is too long."""
+    rng = np.random.default_rng(0)
+
+    def Text(count):
+        lengths = [90 if i % 10 == 0 else rng.integers(2, 60) for i in range(count)]
+        return "".join("".join(rng.choice(list("abc "), n)) + "\n" for n in lengths).encode()
+
+    monkeypatch.chdir(tmp_path)
+    for name, count in {"news-1.txt": 70, "news-2.txt": 30, "test.txt": 50}.items():
+        Path(name).write_bytes(Text(count))
+    Path("chat.txt.gz").write_bytes(gzip.compress(Text(20)))
+    return lambda: new_run("bigrams.Model")
+
+
+def test_the_small_generators_give_batches(page):
+    assert (
+        page.Points.Params(batch_size=32).Instantiate().GetPreprocessedInputBatch().x.shape[0] == 32
+    )
+    batch = page.Squares.Params(batch_size=4).Instantiate().GetPreprocessedInputBatch()
+    assert (batch.n.numpy() ** 2 == batch.square.numpy()).all()
+
+
+def test_a_mixed_bucketed_shuffled_run_resumes_exactly(page, run):
+    flags = [f"--model_imports={page.__file__}", "train.summary_interval_steps:1"]
+    whole, broken = run(), run()
+    outcome = whole(*flags).Says("0.8 from 100 lines in 2 files", "12 too long")
+    outcome.Says("Warning: Dropped 5 examples of test.txt as too long for bucket_upper_bound 80")
+    assert outcome.result["eval_test"]["num_samples"] == 45
+    broken(*flags, "--max_steps=7", "--job=trainer")
+    broken(*flags, "--max_steps=20")
+    broken.AssertSameAs(whole)
+    Path("news-2.txt").write_text("other\n")
+    broken(*flags, "--max_steps=30", status=2).Says("trained on other data")
+
+
+def test_damage_that_shows_only_in_training_is_the_users_to_mend(page, run, monkeypatch):
+    monkeypatch.setattr(source, "VERIFIED_BYTES", 0)
+    with page.tf.io.TFRecordWriter("a.rec") as writer:
+        for i in range(2000):
+            writer.write(b"%04d" % i)
+    Path("a.rec").write_bytes(Path("a.rec").read_bytes().replace(b"1900", b"1901"))
+    flags = [f"--model_imports={page.__file__}", "input.file_pattern:'tfrecord:a.rec'"]
+    run()(*flags, status=2).Says("a.rec, record 1901 at byte 38000: fails its checksum")

@@ -1,0 +1,89 @@
+"""A user's own Dataset or arrays."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from lingo.core import base_input_generator
+from lingo.errors import UserError
+
+ARRAYS = {"id": np.arange(10), "x": np.arange(20).reshape(10, 2) / 2, "word": list("abcdefghij")}
+
+
+def Arrays(arrays=ARRAYS, **params):
+    class Input(base_input_generator.BaseArrayInput):
+        def Arrays(self):
+            return arrays
+
+    return Input.Params(batch_size=4, random_seed=0, **params).Instantiate()
+
+
+def Dataset(change=lambda rows: rows, **params):
+    class Input(base_input_generator.BaseDatasetInput):
+        def Examples(self):
+            return change(tf.data.Dataset.from_tensor_slices(ARRAYS))
+
+    return Input.Params(batch_size=4, random_seed=0, **params).Instantiate()
+
+
+def Read(generator, count, position=0):
+    generator.Seek(position)
+    return [
+        (generator.GetPreprocessedInputBatch().id.numpy().tolist(), generator.position)
+        for _ in range(count)
+    ]
+
+
+def OnePass(generator):
+    return [batch["id"].tolist() for _, batch in generator.Stream(0, True).as_numpy_iterator()]
+
+
+@pytest.mark.parametrize("make", [Arrays, Dataset])
+def test_epochs_are_shuffled_anew_and_resume_anywhere(make):
+    whole = Read(make(), 8)
+    ids = [i for batch, _ in whole for i in batch]
+    assert sorted(ids[:10]) == sorted(ids[10:20]) == list(range(10))
+    assert ids[:10] != ids[10:20]
+    for i in (1, 3, 4):
+        assert Read(make(), 8 - i, whole[i - 1][1]) == whole[i:]
+    assert Read(make(), 1, 10**6 * whole[3][1]), "It should not replay all that came before."
+
+
+@pytest.mark.parametrize("make", [Arrays, Dataset])
+def test_one_pass_is_in_order_with_a_short_last_batch(make):
+    assert OnePass(make()) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+    assert OnePass(make(num_samples=5)) == [[0, 1, 2, 3], [4]]
+
+
+def test_a_buffer_of_one_keeps_the_order_and_ragged_examples_pass():
+    def Ragged(row):
+        return row | {"ragged": tf.ragged.range([row["id"]])}
+
+    generator = Dataset(lambda rows: rows.map(Ragged), shuffle_buffer_size=1)
+    assert Read(generator, 1)[0][0] == [0, 1, 2, 3]
+
+
+def test_arrays_keep_their_names_and_types():
+    batch = Arrays().GetPreprocessedInputBatch()
+    assert (batch.id.dtype, batch.x.dtype) == (tf.int64, tf.float32)
+    assert batch.x.numpy().tolist() == ARRAYS["x"][batch.id.numpy()].tolist()
+    assert batch.word.numpy().tolist() == [ARRAYS["word"][i].encode() for i in batch.id.numpy()]
+    assert Arrays().Summary().startswith("10 examples of id int64[], word")
+    assert Arrays().Fingerprint() == Arrays(dict(reversed(ARRAYS.items()))).Fingerprint()
+    assert Arrays().Fingerprint() != Arrays(ARRAYS | {"word": list("abcdefghiz")}).Fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("make", "given", "message"),
+    [
+        (Arrays, {"x": [1, 2], "y": [1]}, "one row for each example"),
+        (Arrays, {"x": []}, "at least one"),
+        (Arrays, ([1], [2]), "must return a dict"),
+        (Dataset, lambda rows: rows.repeat(), "Leave out its repeat"),
+        (Dataset, lambda rows: rows.take(0), "has no examples"),
+        (Dataset, lambda rows: rows.enumerate(), "Dataset of dicts"),
+    ],
+)
+def test_data_that_cannot_be_batched_is_refused(make, given, message):
+    with pytest.raises(UserError, match=message):
+        make(given).GetPreprocessedInputBatch()
