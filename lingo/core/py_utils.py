@@ -1,5 +1,7 @@
 """The helpers that Lingvo keeps in `py_utils`. This module only re-exports."""
 
+import tensorflow as tf
+
 from lingo.core.base.initializers import (
     SKIP_LP_REGULARIZATION,
     DefaultParamInit,
@@ -18,8 +20,10 @@ from lingo.core.base.tensors import ApplyPadding, SumSquared, WeightedMean
 from lingo.core.base.updates import ApplyUpdates, CollectUpdates, UpdateMovingAverage
 from lingo.core.layers.recurrent.cell import RNNCellStateInit
 from lingo.core.model.optimizer.base import VarGrad
-from lingo.core.params.nested_map import Flatten, NestedMap, Pack, Transform
+from lingo.core.params.nested_map import NestedMap
 from lingo.core.runtime.loop import transient_tf_errors
+
+Flatten, Pack, Transform = tf.nest.flatten, tf.nest.pack_sequence_as, tf.nest.map_structure
 
 __all__ = [
     "SKIP_LP_REGULARIZATION",

@@ -78,5 +78,52 @@ def ShouldFuse(x: tf.Tensor) -> bool:
 
 
 def Kernel(fn: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Decorates a function of tensors to run as one fused loop, compiled once for each shape."""
-    return functools.wraps(fn)(tf.function(fn, jit_compile=True, autograph=False))
+    """Decorates a function of tensors to run as one fused loop, compiled once for each shape.
+
+    It has no gradient: call it within a `tf.custom_gradient`.
+    """
+    compiled = tf.function(fn, jit_compile=True, autograph=False)
+
+    @functools.wraps(fn)
+    def Run(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        # If a tape watched its inputs, the function would also return all its intermediate values.
+        stopped = tf.nest.map_structure(
+            lambda x: tf.stop_gradient(x) if tf.is_tensor(x) else x, args
+        )
+        result: _T = compiled(*stopped, **kwargs)
+        return result
+
+    return Run
+
+
+def Fused(fn: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    """Decorates `fn(*tensors, **options)`, a run of element-wise maths and small sums.
+
+    Where `ShouldFuse` holds for the first tensor, it is one kernel, and its gradient another, which
+    computes it again and so needs only the inputs kept. Arguments may be None.
+    """
+    forward = Kernel(fn)
+
+    @Kernel
+    def Backward(args: list[Any], gradient: tf.Tensor, **options: Any) -> list[Any]:
+        floats = [x for x in args if x is not None and x.dtype.is_floating]
+        with tf.GradientTape() as tape:
+            tape.watch(floats)
+            result = fn(*args, **options)
+        return list(tape.gradient(result, floats, gradient, "zero"))
+
+    @functools.wraps(fn)
+    def Run(*given: Any, **options: Any) -> tf.Tensor:
+        args = [None if x is None else tf.convert_to_tensor(x) for x in given]
+        if not ShouldFuse(args[0]):
+            return fn(*args, **options)
+
+        @tf.custom_gradient
+        def Call(*floats: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+            return forward(*args, **options), lambda dy: Backward(
+                args, tf.convert_to_tensor(dy), **options
+            )
+
+        return Call(*(x for x in args if x is not None and x.dtype.is_floating))
+
+    return Run

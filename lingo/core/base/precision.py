@@ -42,11 +42,11 @@ def IsCpu(device: str = "") -> bool:
 
 def ForProduct(x: tf.Tensor) -> tf.Tensor:
     """`x` in a dtype that its device multiplies quickly, and sums in without losing precision."""
+    x = tf.convert_to_tensor(x)
     return x if IsNative(x.dtype, x.device) else tensors.Widen(x)
 
 
 def MatMul(a: tf.Tensor, b: tf.Tensor, **options: bool) -> tf.Tensor:
     """`tf.matmul`, by way of float32 where the dtype would be emulated."""
-    a, b = tf.convert_to_tensor(a), tf.convert_to_tensor(b)
-    wide = ForProduct(a)
-    return tf.cast(tf.matmul(wide, b if wide is a else tensors.Widen(b), **options), a.dtype)
+    a = tf.convert_to_tensor(a)
+    return tf.cast(tf.matmul(ForProduct(a), ForProduct(b), **options), a.dtype)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from lingo.core.base import shapes, tensors
+from lingo.core.base import precision, shapes, tensors
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
@@ -30,9 +30,11 @@ def Project(
     x = tf.convert_to_tensor(x)
     is_matrix = x.shape.rank == 2
     a, b = shapes.GetShape(w, 2)[:: -1 if transpose else 1]
-    y = tf.matmul(x if is_matrix else tf.reshape(x, [-1, a]), w, transpose_b=transpose)
+    rows = precision.ForProduct(x if is_matrix else tf.reshape(x, [-1, a]))
+    y = tf.matmul(rows, precision.ForProduct(w), transpose_b=transpose)
     if bias is not None:
-        y = tf.nn.bias_add(y, bias)
+        y = tf.nn.bias_add(y, precision.ForProduct(bias))
+    y = tf.cast(y, x.dtype)
     return y if is_matrix else tf.reshape(y, [*shapes.GetShape(x)[:-1], b])
 
 

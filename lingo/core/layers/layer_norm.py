@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from lingo.core.base import tensors
+from lingo.core.base import compilation, tensors
 from lingo.core.base.initializers import SKIP_LP_REGULARIZATION, WeightInit, WeightParams
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
@@ -23,6 +23,21 @@ def Normalize(x: tf.Tensor, epsilon: float, *, center: bool = True) -> tf.Tensor
         wide -= tf.reduce_mean(wide, axis=-1, keepdims=True)
     variance = tf.reduce_mean(tf.square(wide), axis=-1, keepdims=True)
     return tf.cast(wide * tf.math.rsqrt(variance + epsilon), x.dtype)
+
+
+@compilation.Fused
+def _LayerNorm(
+    x: tf.Tensor,
+    scale: tf.Tensor,
+    bias: tf.Tensor | None,
+    *,
+    epsilon: float,
+    center: bool,
+    direct_scale: bool,
+) -> tf.Tensor:
+    y = Normalize(tensors.Widen(x), epsilon, center=center)
+    y *= tf.cast(scale, y.dtype) + (0 if direct_scale else 1)
+    return tf.cast(y if bias is None else y + tf.cast(bias, y.dtype), x.dtype)
 
 
 class LayerNorm(BaseLayer):
@@ -64,9 +79,8 @@ class LayerNorm(BaseLayer):
         """`[..., input_dim]` to the same shape."""
         p = self.params
         x = self.CheckInput(inputs, "inputs", [..., "input_dim"])
-        scale = tf.cast(theta.scale, x.dtype)  # Weights that are not trained arrive uncast.
-        y = Normalize(x, p.epsilon, center=p.center) * (scale if p.direct_scale else 1 + scale)
-        return y + tf.cast(theta.bias, x.dtype) if p.bias else y
+        options = {"epsilon": p.epsilon, "center": p.center, "direct_scale": p.direct_scale}
+        return _LayerNorm(x, theta.scale, theta.get("bias"), **options)
 
     @classmethod
     def FPropMeta(cls, p: Params, inputs: Shape) -> NestedMap:

@@ -24,10 +24,6 @@ class LossScale:
         """Its variables, under their checkpoint names."""
         return {"loss_scale": self.value, "loss_scale_good_steps": self._good_steps}
 
-    def CanShrink(self) -> tf.Tensor:
-        """Whether an overflow may be the scale's fault. At 1, it is the model's."""
-        return self.value > 1
-
     def Update(self, overflowed: bool) -> tf.Operation:
         if overflowed:
             return tf.group(self.value.assign(self.value / 2), self._good_steps.assign(0))

@@ -15,7 +15,7 @@ from lingo.core.model.averages import WeightAverages
 from lingo.core.model.learner import Learner, LearningParams
 from lingo.core.model.metrics import NUM_SAMPLES, BaseMetric, Metric, Metrics
 from lingo.core.model.train_params import EvalParams, TrainParams
-from lingo.core.model.training import DIVERGED, Training
+from lingo.core.model.training import Training
 from lingo.core.params import CopyFieldsTo, ParamsError
 from lingo.core.params.nested_map import NestedMap
 
@@ -61,7 +61,7 @@ class BaseTask(BaseLayer):
             )
         if self.params.input is not None:
             self.CreateChild("input", self.params.input)
-        self.CreateChildren("learners", _LearnerParams(train))
+        self.CreateChildren("learners", _LearnerParams(train, type(params)().train))
         self.global_step = _MakeGlobalStep()
         self.ema: WeightAverages | None = None
         self._latest: dict[str, Any] = {}
@@ -191,20 +191,20 @@ class BaseTask(BaseLayer):
         """
         if input_batch is None:
             read = self.input_generator.GetPreprocessedInputBatch
-            metrics = self.training.Step(read, self.params.train.accumulation_steps)
+            step = self.training.Take(read, self.params.train.accumulation_steps)
         else:
-            metrics = self.training.Step(lambda: input_batch, 1)
+            step = self.training.Take(lambda: input_batch, 1)
         self._latest = {"per_example": self.training.per_example}
-        return self._KeepStep(metrics)
+        return self._KeepStep(*step)
 
     def BProp(self) -> None:
         """In a graph, makes `train_op` from the pass that `FPropDefaultTheta` built."""
         if tf.executing_eagerly() or self.params.train.accumulation_steps > 1:
             raise ParamsError("BProp needs a graph and one batch a step. Call TrainStep instead.")
-        self._KeepStep(self.training.StepFrom(self.eval_metrics, self._latest["updates"]))
+        self._KeepStep(*self.training.TakeFrom(self.eval_metrics, self._latest["updates"]))
 
-    def _KeepStep(self, metrics: Metrics) -> Metrics:
-        self._latest |= {"metrics": metrics, "train_op": tf.group(metrics[DIVERGED][0])}
+    def _KeepStep(self, metrics: Metrics, train_op: tf.Operation) -> Metrics:
+        self._latest |= {"metrics": metrics, "train_op": train_op}
         return metrics
 
     # The tensors of the latest pass, for those who build a graph and run it in a session.
@@ -232,11 +232,16 @@ class BaseTask(BaseLayer):
         return self._latest[name]
 
 
-def _LearnerParams(train: TrainParams) -> list[Learner.Params]:
+def _LearnerParams(train: TrainParams, defaults: TrainParams) -> list[Learner.Params]:
     if train.learner is None:
         others = set(train.GetKeys()) - set(LearningParams().GetKeys())
         return [CopyFieldsTo(train, Learner.Params(name="loss"), skip=others)]
-    if changed := train_params.Changed(train, LearningParams):
+    changed = [
+        name
+        for name in train_params.Changed(train, LearningParams)
+        if train.Get(name) != defaults.Get(name)
+    ]
+    if changed:
         raise ParamsError(
             f"train.{changed[0]} has no effect, because train.learner is set. Set it on a learner, "
             f"as in train.learner[0].{changed[0]}."

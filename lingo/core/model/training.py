@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 DIVERGED = "has_nan_or_inf"
 """A step's metric: 1 if the step was not taken because something was not finite."""
 
+Step = tuple[Metrics, tf.Operation]
+"""A step's metrics, and the op that takes it. In a session, fetching the metrics does not."""
+
 _Change = Callable[[], tf.Operation]
 
 
@@ -55,7 +58,7 @@ class Training:
             state |= {prefix + name: var for name, var in learner.optimizer.state.items()}
         return state
 
-    def Step(self, read_batch: Callable[[], NestedMap], count: int) -> Metrics:
+    def Take(self, read_batch: Callable[[], NestedMap], count: int) -> Step:
         """One step on `count` batches."""
         self.Prepare()
         task = self._task
@@ -65,7 +68,7 @@ class Training:
         ):
             return self._Apply(gradients.Accumulate(lambda: self._Backward(read_batch()), count))
 
-    def StepFrom(self, metrics: Metrics, moves: list[updates.Update]) -> Metrics:
+    def TakeFrom(self, metrics: Metrics, moves: list[updates.Update]) -> Step:
         """One step from a forward pass that is in the graph already."""
         self.Prepare()
 
@@ -107,7 +110,7 @@ class Training:
             results.append(LossGradients(reached, dense, loss_weight))
         return results
 
-    def _Apply(self, backward: Backward) -> Metrics:
+    def _Apply(self, backward: Backward) -> Step:
         task, metrics = self._task, dict(backward.metrics)
         changes: list[_Change] = []
         values, norms = [update.value for update in backward.updates], []
@@ -123,32 +126,35 @@ class Training:
             changes.append(functools.partial(task.ema.Update, random_streams.GetGlobalStep()))
         count_step = functools.partial(task.global_step.assign_add, 1, read_value=False)
 
-        def Refuse() -> tf.Tensor:
-            return tf.constant(1.0)
-
-        otherwise: Callable[[], tf.Tensor] = Refuse
+        is_finite = _AreFinite(values + norms)
+        outcomes = [(is_finite, [*changes, count_step])]
         if scale := self._loss_scale:
             metrics["loss_scale"] = Metric("loss_scale", (scale.value + 0, 1))
-            norms.append(metrics["loss_scale"][0])  # So that it is read before it changes.
-            changes.append(functools.partial(scale.Update, overflowed=False))
-            skip = [functools.partial(scale.Update, overflowed=True), count_step]
-            may_skip = _AreFinite(values) & scale.CanShrink()
-            otherwise = functools.partial(tf.cond, may_skip, lambda: _InOrder(skip), Refuse)
-        # The test depends on every gradient, so no weight changes while one is being computed.
-        is_finite = _AreFinite(values + norms)
-        diverged = tf.cond(is_finite, lambda: _InOrder([*changes, count_step]), lambda: otherwise())
-        return metrics | {DIVERGED: Metric(DIVERGED, (diverged, 1))}
+            outcomes[0][1].append(functools.partial(scale.Update, overflowed=False))
+            # At a scale of 1, an overflow is the model's own.
+            is_overflow = ~is_finite & _AreFinite(values) & (metrics["loss_scale"][0] > 1)
+            skip = functools.partial(scale.Update, overflowed=True)
+            outcomes.append((is_overflow, [skip, count_step]))
+        diverged = Metric(DIVERGED, (~tf.reduce_any([test for test, _ in outcomes]), 1))
+        # That depends on every gradient, so no weight changes while one is being computed.
+        with tf.control_dependencies([diverged[0]]):
+            done = [_When(test, changes) for test, changes in outcomes]
+        return metrics | {DIVERGED: diverged}, tf.group(done)
 
 
 def _AreFinite(tensors: Iterable[tf.Tensor]) -> tf.Tensor:
     return functools.reduce(operator.and_, (tf.reduce_all(tf.math.is_finite(x)) for x in tensors))
 
 
-def _InOrder(changes: Iterable[_Change]) -> tf.Tensor:
-    """Makes each change after the last, which a graph does not do by itself, and returns 0."""
-    done: list[tf.Operation] = []
-    for change in changes:
+def _When(test: tf.Tensor, changes: Iterable[_Change]) -> tf.Tensor:
+    """If `test` holds, makes each change after the last, which a graph does not do by itself."""
+
+    def InOrder() -> tf.Tensor:
+        done: list[tf.Operation] = []
+        for change in changes:
+            with tf.control_dependencies(done):
+                done = [change()]
         with tf.control_dependencies(done):
-            done = [change()]
-    with tf.control_dependencies(done):
-        return tf.identity(0.0)
+            return tf.identity(True)
+
+    return tf.cond(tf.identity(test), InOrder, lambda: tf.constant(False))

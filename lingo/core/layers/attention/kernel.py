@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from lingo.core.base import shapes, tensors
+from lingo.core.base import compilation, precision, shapes, tensors
 from lingo.core.base.tshape import Dim
-from lingo.core.layers.attention.masks import Mask
+from lingo.core.layers.attention.masks import HiddenLogit, Mask
 
 Dropout = Callable[[tf.Tensor], tf.Tensor]
 
@@ -62,16 +62,27 @@ def Pool(
     dropout: Dropout | None = None,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The second half of `Attend`, for `[batch, heads, target, source]` logits of any origin."""
-    logits = mask.Apply(tensors.Widen(logits))
-    if extra_logit is None:
-        probs = tf.nn.softmax(logits)
-    else:
-        extended = tf.pad(logits, [[0, 0], [0, 0], [0, 0], [0, 1]], constant_values=extra_logit)
-        probs = tf.nn.softmax(extended)[..., :-1]
-    probs = tf.cast(probs, value.dtype)
+    if mask.segment_mask is not None:
+        logits = tensors.Widen(logits)
+        logits += tf.cast(mask.segment_mask, logits.dtype)
+    hidden = mask.Hidden(*shapes.GetShape(logits)[2:])
+    probs = _Probabilities(logits, hidden, extra_logit=extra_logit, dtype=value.dtype)
     if dropout:
         probs = dropout(probs)
     return _GroupedProduct(probs, mask.Scrub(value)), probs
+
+
+@compilation.Fused
+def _Probabilities(
+    logits: tf.Tensor, hidden: tf.Tensor | None, *, extra_logit: float | None, dtype: tf.DType
+) -> tf.Tensor:
+    logits = tensors.Widen(logits)
+    if hidden is not None:  # Selecting, unlike adding, also stops a NaN in a hidden key.
+        logits = tf.where(hidden, HiddenLogit(logits.dtype), logits)
+    if extra_logit is None:
+        return tf.cast(tf.nn.softmax(logits), dtype)
+    extended = tf.pad(logits, [[0, 0], [0, 0], [0, 0], [0, 1]], constant_values=extra_logit)
+    return tf.cast(tf.nn.softmax(extended)[..., :-1], dtype)
 
 
 def ScaleQuery(query: tf.Tensor, per_dim_scale: tf.Tensor | None = None) -> tf.Tensor:
@@ -92,8 +103,8 @@ def _GroupedProduct(x: tf.Tensor, shared: tf.Tensor, transpose: bool = False) ->
     batch, heads, rows, inner = shapes.GetShape(x)
     kv_heads = shared.shape[1]
     if kv_heads == heads:
-        return tf.matmul(x, shared, transpose_b=transpose)
+        return precision.MatMul(x, shared, transpose_b=transpose)
     # The heads of a group become more rows, so that `shared` is never copied.
     x = tf.reshape(x, [batch, kv_heads, heads // kv_heads * rows, inner])
-    product = tf.matmul(x, shared, transpose_b=transpose)
+    product = precision.MatMul(x, shared, transpose_b=transpose)
     return tf.reshape(product, [batch, heads, rows, shapes.GetShape(product)[-1]])

@@ -30,24 +30,17 @@ class Mask:
     query_position: tf.Tensor | None = None
     """`[batch or 1, target]`, where the queries lie among the keys. None is 0, 1, 2..."""
 
-    def Apply(self, logits: tf.Tensor) -> tf.Tensor:
-        """Masks `[batch, heads, target, source]` logits."""
+    def Hidden(self, target: int | tf.Tensor, source: int | tf.Tensor) -> tf.Tensor | None:
+        """`[batch or 1, 1, target or 1, source]`: true for what all but `segment_mask` hide."""
         hidden = []
-        if self.segment_mask is not None:
-            logits += tf.cast(self.segment_mask, logits.dtype)
-        elif self.padding is not None:
+        if self.padding is not None and self.segment_mask is None:
             hidden.append(self.padding[:, None, :] > 0)
         if self.per_step_padding is not None:
             hidden.append(self.per_step_padding > 0)
         if self.causal:
-            _, _, target, source = shapes.GetShape(logits)
             position = Positions(target) if self.query_position is None else self.query_position
             hidden.append(position[:, :, None] < tf.range(source))
-        if not hidden:
-            return logits
-        # Selecting, unlike adding, also stops a NaN in a hidden key.
-        is_hidden = functools.reduce(tf.logical_or, hidden)[:, None]
-        return tf.where(is_hidden, HiddenLogit(logits.dtype), logits)
+        return functools.reduce(tf.logical_or, hidden)[:, None] if hidden else None
 
     def Scrub(self, x: tf.Tensor) -> tf.Tensor:
         """`[batch, heads, source, dim]` without padded junk, since 0 times NaN is NaN."""

@@ -98,6 +98,10 @@ class RNNCell(BaseLayer):
         return Recurrent(theta, state0, inputs, self.FProp, accumulator_layer=self)
 
 
+def Clip(c: tf.Tensor, cap: float | None) -> tf.Tensor:
+    return c if cap is None else tf.clip_by_value(c, -cap, cap)
+
+
 class GatedCell(RNNCell):
     """A cell with a memory `c` and an output `m`, whose gates are linear in the input.
 
@@ -165,7 +169,13 @@ class GatedCell(RNNCell):
         if type(self).FProp is not GatedCell.FProp:  # A user's subclass has changed the step.
             return super().FPropSequence(theta, state0, inputs)
         prepared = self._Prepare(theta, state0, inputs, ["time"])
-        return Recurrent(*prepared, self._Step, accumulator_layer=self)
+        return self._Scan(*prepared)
+
+    def _Scan(
+        self, weights: NestedMap, state0: NestedMap, inputs: NestedMap
+    ) -> tuple[NestedMap, NestedMap]:
+        """`_Step` for each slice of `inputs`."""
+        return Recurrent(weights, state0, inputs, self._Step, accumulator_layer=self)
 
     def _Prepare(
         self, weights: NestedMap, state0: NestedMap, inputs: NestedMap, leading: list[Axis]
@@ -216,10 +226,6 @@ class GatedCell(RNNCell):
         if self.do_eval:
             return chance * old + (1 - chance) * new
         return tf.where(Bernoulli(tf.shape(new), self.NextSeed(), chance), old, new)
-
-    def _Clip(self, c: tf.Tensor) -> tf.Tensor:
-        cap = self.params.cell_value_cap
-        return c if cap is None else tf.clip_by_value(c, -cap, cap)
 
     @classmethod
     @abc.abstractmethod

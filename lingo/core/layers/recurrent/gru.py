@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from lingo.core.base import precision
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.layers.dense import Project
 from lingo.core.layers.layer_norm import Normalize
-from lingo.core.layers.recurrent.cell import GatedCell
+from lingo.core.layers.recurrent.cell import Clip, GatedCell
 from lingo.core.params import Positive
 from lingo.core.params.nested_map import NestedMap
 
@@ -63,13 +64,16 @@ class GRUCell(GatedCell):
         p = self.params
 
         def Gate(gate: str, m: tf.Tensor) -> tf.Tensor:
-            value = share[gate] + tf.matmul(m, weights[f"w_{gate}"])
+            value = share[gate] + precision.MatMul(m, weights[f"w_{gate}"])
             if p.apply_layer_norm:
                 normal = Normalize(value, p.layer_norm_epsilon)
                 value = normal * (1 + weights[f"b{gate}_ln_scale"])
             return tf.nn.bias_add(value, weights[f"b_{gate}"]) if p.enable_gru_bias else value
 
         reset, update = tf.sigmoid(Gate("r", state0.m)), tf.sigmoid(Gate("u", state0.m))
-        c = self._Clip((1 - update) * state0.c + update * tf.tanh(Gate("n", reset * state0.m)))
+        c = Clip(
+            (1 - update) * state0.c + update * tf.tanh(Gate("n", reset * state0.m)),
+            self.params.cell_value_cap,
+        )
         m = Project(c, weights.w_proj, weights.get("b_proj")) if p.num_hidden_nodes else c
         return NestedMap(c=c, m=m)

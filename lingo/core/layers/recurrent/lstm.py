@@ -2,14 +2,41 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import tensorflow as tf
 
+from lingo.core.base import compilation, precision, tensors
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.layers.dense import Project
 from lingo.core.layers.layer_norm import Normalize
-from lingo.core.layers.recurrent.cell import GatedCell
+from lingo.core.layers.recurrent import fused_loop
+from lingo.core.layers.recurrent.cell import Clip, GatedCell
+from lingo.core.layers.recurrent.scan import UnpaddedSpan
 from lingo.core.params import Positive
 from lingo.core.params.nested_map import NestedMap
+
+
+@dataclasses.dataclass(frozen=True)
+class _Gating:
+    """The element-wise part of a step. Cells with equal options share its compiled loops."""
+
+    num_gates: int
+    forget_gate_bias: float
+    cell_value_cap: float | None
+    output_nonlinearity: bool
+
+    def __call__(self, mixed: tf.Tensor, state0: NestedMap, masks: NestedMap) -> NestedMap:
+        candidate, *input_gate, forget, output = tf.split(mixed, self.num_gates, 1)
+        kept = tf.sigmoid(forget + self.forget_gate_bias if self.forget_gate_bias else forget)
+        let_in = tf.sigmoid(input_gate[0]) if input_gate else 1 - kept
+        c = Clip(kept * state0.c + let_in * tf.tanh(candidate), self.cell_value_cap)
+        state1 = NestedMap(
+            c=c, m=tf.sigmoid(output) * (tf.tanh(c) if self.output_nonlinearity else c)
+        )
+        if "padding" not in masks:
+            return state1
+        return state1.TransformWithKey(lambda key, new: tf.where(masks.padding, state0[key], new))
 
 
 class LSTMCellSimple(GatedCell):
@@ -70,14 +97,37 @@ class LSTMCellSimple(GatedCell):
         return mixed
 
     def _Advance(self, weights: NestedMap, state0: NestedMap, share: NestedMap) -> NestedMap:
+        mixed = self._Gates(weights, share.gates + precision.MatMul(state0.m, weights.wm))
+        state1 = self._gating(mixed, state0, NestedMap())
+        if self.params.num_hidden_nodes:
+            state1.m = precision.MatMul(state1.m, weights.w_proj)
+        return state1
+
+    @property
+    def _gating(self) -> _Gating:
         p = self.params
-        gates = self._Gates(weights, share.gates + tf.matmul(state0.m, weights.wm))
-        candidate, *input_gate, forget, output = tf.split(gates, self.num_gates, 1)
-        kept = tf.sigmoid(forget + p.forget_gate_bias if p.forget_gate_bias else forget)
-        let_in = tf.sigmoid(input_gate[0]) if input_gate else 1 - kept
-        c = self._Clip(kept * state0.c + let_in * tf.tanh(candidate))
-        m = tf.sigmoid(output) * (tf.tanh(c) if p.output_nonlinearity else c)
-        return NestedMap(c=c, m=tf.matmul(m, weights.w_proj) if p.num_hidden_nodes else m)
+        return _Gating(self.num_gates, p.forget_gate_bias, p.cell_value_cap, p.output_nonlinearity)
+
+    def _Scan(
+        self, weights: NestedMap, state0: NestedMap, inputs: NestedMap
+    ) -> tuple[NestedMap, NestedMap]:
+        p, shares = self.params, inputs.share.gates
+        is_plain = type(self) is LSTMCellSimple and not p.num_hidden_nodes and not p.zo_prob
+        if not (is_plain and compilation.ShouldFuse(shares)):
+            return super()._Scan(weights, state0, inputs)
+        masks = NestedMap({key: inputs[key] for key in inputs if key != "share"})
+        is_run = None
+        if "padding" in masks:  # `Recurrent` skips the steps at either end that are all padding.
+            begin, end = UnpaddedSpan(masks.padding)
+            steps = tf.range(shares.shape[0])[:, None, None]
+            is_run = (begin <= steps) & (steps < end)
+            if "reset" in masks:
+                masks.reset &= is_run
+        states = fused_loop.Run(self._gating, weights.wm, shares, state0, masks)
+        final = states.Transform(lambda x: x[-1])
+        if is_run is not None:
+            states = states.Transform(lambda x: tensors.ApplyPadding(~is_run, x))
+        return states, final
 
 
 class LayerNormalizedLSTMCellSimple(LSTMCellSimple):

@@ -162,7 +162,7 @@ def _OverTime(
         inputs,
         length=_Length(inputs),
         outputs_like=outputs_like,
-        span=_UnpaddedSpan(inputs["padding"]) if "padding" in inputs else None,
+        span=UnpaddedSpan(inputs["padding"]) if "padding" in inputs else None,
         stop=stop,
         accumulators=accumulators,
     )
@@ -184,7 +184,7 @@ def _Length(inputs: NestedMap) -> tf.Tensor | int:
     return known.pop() if known else shapes.GetShape(leaves[0], 1)[0]
 
 
-def _UnpaddedSpan(padding: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def UnpaddedSpan(padding: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """The first step of `[time, ...]` with an unpadded entry, and the step after the last."""
     time = tf.shape(padding)[0]
     is_live = tf.reduce_any(tf.cast(tf.reshape(padding, [time, -1]), tf.float32) < 1, 1)

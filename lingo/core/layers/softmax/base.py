@@ -13,6 +13,7 @@ from lingo.core.base import shapes, tensors
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.shapes import InputError
 from lingo.core.base.tshape import Shape
+from lingo.core.layers.softmax.cross_entropy import SparseCrossEntropy
 from lingo.core.params import Count, NonNegative, Positive, Size
 from lingo.core.params.nested_map import NestedMap
 
@@ -155,7 +156,7 @@ class SoftmaxLayer(BaseLayer):
     def _Xent(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         """Each example's loss, for labels that are ids or probabilities."""
         if labels.dtype.is_integer:
-            return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+            return SparseCrossEntropy(logits, labels)
         return tf.nn.softmax_cross_entropy_with_logits(labels, logits)
 
     def _Join(self, inputs: Inputs) -> tf.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import tensorflow as tf
@@ -11,6 +12,7 @@ from lingo.core.base.shapes import InputError
 from lingo.core.base.tshape import Shape
 from lingo.core.layers.attention.batch_major.transformer import TransformerLayer
 from lingo.core.layers.attention.residual import Meta
+from lingo.core.layers.combinators.rematerialization import Rematerialize
 from lingo.core.layers.dropout import DropoutRate
 from lingo.core.layers.layer_norm import LayerNorm
 from lingo.core.params import REQUIRED, ParamsError, Size
@@ -47,6 +49,8 @@ class StackedTransformerLayers(BaseLayer):
         """Normalises the outputs."""
         layernorm_tpl: BaseLayer.Params = LayerNorm.Params()
         """That norm."""
+        remat: bool = False
+        """Recomputes each layer's activations for the gradient, so as not to keep them."""
 
         _UNSUPPORTED = {
             **dict.fromkeys(["funnel_pool_begin_intacts", "funnel_pool_strides", "splits"]),
@@ -83,17 +87,15 @@ class StackedTransformerLayers(BaseLayer):
             outputs of each layer.
         """
         x, each = self.CheckInput(query_vec, "query_vec", ["batch", "time", "mdl_dim"]), []
+        others = paddings, aux_vec, aux_paddings
+        masks = {
+            "per_step_padding_override": per_step_padding_override,
+            "segment_mask": segment_mask,
+            "aux_segment_mask": aux_segment_mask,
+        }
         for layer, weights in zip(self.x_layers, theta.x_layers, strict=True):
-            x, _ = layer.FProp(
-                weights,
-                x,
-                paddings,
-                aux_vec,
-                aux_paddings,
-                per_step_padding_override=per_step_padding_override,
-                segment_mask=segment_mask,
-                aux_segment_mask=aux_segment_mask,
-            )
+            run, args = functools.partial(_Outputs, layer), ((weights, x, *others), masks)
+            x = Rematerialize(run, *args, layer=layer) if self.params.remat else run(*args)
             each.append(x)
         outputs = self._Finish(theta, x), paddings
         return (*outputs, each) if collect_per_layer_output else outputs
@@ -151,6 +153,11 @@ class StackedTransformerLayers(BaseLayer):
         if p.final_layer_norm:
             flops += Meta(_FinalNorm(p), inputs).flops
         return NestedMap(flops=flops, out_shapes=(inputs, paddings))
+
+
+def _Outputs(layer: TransformerLayer, args: tuple[Any, ...], masks: dict[str, Any]) -> tf.Tensor:
+    """Without the attention's probabilities, which are what takes the memory."""
+    return layer.FProp(*args, **masks)[0]
 
 
 def _Layers(p: StackedTransformerLayers.Params) -> list[TransformerLayer.Params]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from lingo.core.base import shapes
+from lingo.core.base import precision, shapes
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.tshape import Shape
 from lingo.core.layers.attention.batch_major.multi_headed import MultiHeadedAttention
@@ -54,9 +54,9 @@ class MultiHeadedAttentionXL(MultiHeadedAttention):
         sinusoids = self.pos_emb.FPropWithPosition(theta.pos_emb, distance)
         r = tf.transpose(self.pos_proj.FProp(theta.pos_proj, sinusoids), [0, 2, 3, 1])
         if self.params.skip_term_b:
-            by_distance = tf.tile(tf.matmul(theta.v[:, None], r), [1, 1, target, 1])
+            by_distance = tf.tile(precision.MatMul(theta.v[:, None], r), [1, 1, target, 1])
         else:
-            by_distance = tf.matmul(tf.transpose(query + theta.v, [0, 2, 1, 3]), r)
+            by_distance = precision.MatMul(tf.transpose(query + theta.v, [0, 2, 1, 3]), r)
         bias = _Skew(by_distance, source_length)
         return query + theta.u, bias if other_bias is None else bias + other_bias
 

@@ -1,0 +1,130 @@
+"""Fused kernels give the outputs and gradients of the plain ops, which are tested against NumPy."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from lingo.core import batch_major_attention, layers, rnn_cell, rnn_layers
+from lingo.core.base import compilation
+from lingo.core.py_utils import NestedMap
+
+RNG = np.random.default_rng(0)
+
+
+def Normal(*shape):
+    return tf.constant(RNG.normal(size=shape), tf.float32)
+
+
+def Traced(layer, run, inputs, fuse):
+    """`run(theta, inputs)` and the gradients of a projection of it, as a graph."""
+
+    @tf.function(autograph=False)
+    def Step(inputs):
+        with compilation.Fusing(fuse), tf.GradientTape() as tape:
+            tape.watch(inputs)
+            outputs = [tf.cast(x, tf.float32) for x in tf.nest.flatten(run(layer.theta, inputs))]
+            loss = sum(
+                tf.reduce_sum(x * tf.random.stateless_normal(x.shape, [1, 2])) for x in outputs
+            )
+        return outputs + tape.gradient(loss, tf.nest.flatten(inputs) + layer.vars.Flatten())
+
+    return Step.get_concrete_function(inputs)
+
+
+def HasKernels(function):
+    return any(f.attr["_XlaMustCompile"].b for f in function.graph.as_graph_def().library.function)
+
+
+def AssertFusedEqualsPlain(params, run, inputs, tolerance=2e-5):
+    layer = params.Set(name="layer").Instantiate()
+    for variable in layer.vars.Flatten():
+        variable.assign(0.2 * Normal(*variable.shape))
+    fused, plain = (
+        Traced(layer, lambda theta, x: run(layer, theta, x), inputs, fuse) for fuse in (True, False)
+    )
+    assert HasKernels(fused) and not HasKernels(plain)
+    for got, want in zip(fused(inputs), plain(inputs), strict=True):
+        assert np.isfinite(want).all() and np.abs(want).max() > 0
+        np.testing.assert_allclose(got, want, atol=tolerance * np.abs(want).max())
+
+
+@pytest.mark.parametrize("cls", [layers.LayerNorm, layers.RMSNorm])
+def test_norm(cls):
+    AssertFusedEqualsPlain(cls.Params(input_dim=64), cls.FProp, 3 + Normal(4, 64, 64))
+
+
+def test_cross_entropy_also_of_large_logits():
+    ids, weights = RNG.integers(256, size=(8, 8)), RNG.random((8, 8))
+    AssertFusedEqualsPlain(
+        layers.SimpleFullSoftmax.Params(input_dim=8, num_classes=256),
+        lambda layer, theta, x: layer.FProp(theta, x, weights, ids).per_example_xent,
+        Normal(8, 8, 8) * tf.constant([1.0] * 7 + [300.0])[:, None],
+    )
+
+
+@pytest.mark.parametrize("bad", [-1, 256])
+def test_cross_entropy_refuses_a_class_out_of_range(bad):
+    layer = layers.SimpleFullSoftmax.Params(name="s", input_dim=8, num_classes=256).Instantiate()
+    x, ids = Normal(64, 8), tf.fill([64], bad)
+    step = Traced(layer, lambda theta, x: layer.FProp(theta, x, tf.ones(64), ids).avg_xent, x, True)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        step(x)
+
+
+@pytest.mark.parametrize("options", [{}, {"atten_extra_logit": 0.5, "num_kv_heads": 2}])
+def test_attention(options):
+    paddings = 1 - tf.sequence_mask([32, 20, 5, 1], 32, tf.float32)
+    AssertFusedEqualsPlain(
+        batch_major_attention.MultiHeadedAttention.Params(
+            input_dim=8, hidden_dim=8, num_heads=4, use_bias=False, **options
+        ),
+        lambda layer, theta, x: layer.FProp(theta, x, x, x, paddings, causal=True),
+        Normal(4, 32, 8),
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "masked"),
+    [
+        ({}, False),
+        ({"forget_gate_bias": 1.0, "cell_value_cap": 0.4, "output_nonlinearity": False}, True),
+        ({"couple_input_forget_gates": True, "enable_lstm_bias": False}, True),
+    ],
+)
+def test_lstm(options, masked):
+    time, batch, width = 12, 16, 32
+    padded = RNG.random((time, batch, 1)) < 0.3
+    padded[[0, -2, -1]] = True  # Steps that the plain loop skips.
+    segments = np.cumsum(RNG.random((time, batch, 1)) < 0.3, axis=0)
+    cell = rnn_cell.LSTMCellSimple.Params(num_input_nodes=5, num_output_nodes=width, **options)
+
+    def Run(layer, theta, inputs):
+        if not masked:
+            return layer.FProp(theta, inputs.x, None, inputs.state0)
+        x = tf.where(padded, np.nan, inputs.x)
+        return layer.FProp(theta, x, padded, inputs.state0, segments)
+
+    state0 = NestedMap(c=Normal(batch, width), m=Normal(batch, width))
+    inputs = NestedMap(x=Normal(time, batch, 5), state0=state0)
+    AssertFusedEqualsPlain(rnn_layers.FRNN.Params(cell=cell, packed_input=masked), Run, inputs)
+
+
+def test_lstm_in_bfloat16():
+    cell = rnn_cell.LSTMCellSimple.Params(num_input_nodes=5, num_output_nodes=32)
+    AssertFusedEqualsPlain(
+        rnn_layers.FRNN.Params(cell=cell, fprop_dtype=tf.bfloat16),
+        lambda layer, theta, x: layer.FProp(theta, x, None),
+        Normal(8, 16, 5),
+        tolerance=2**-5,  # A few roundings of bfloat16's 8 bits.
+    )
+
+
+def test_what_is_small_or_of_unknown_shape_is_not_fused():
+    layer = layers.LayerNorm.Params(name="ln", input_dim=64).Instantiate()
+
+    def Run(x):
+        with compilation.Fusing():
+            return layer.FPropDefaultTheta(x)
+
+    for shape, is_fused in (([1024, 64], True), ([4, 64], False), ([None, 64], False)):
+        assert HasKernels(tf.function(Run).get_concrete_function(tf.TensorSpec(shape))) == is_fused
