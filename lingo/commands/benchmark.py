@@ -28,7 +28,7 @@ def Run(args: argparse.Namespace) -> None:
     run = TimedRun(chosen.params, build, count)
     result = {"model": chosen.name or None, **benchmark.Measure(run)}
     _log.info("%s", _Summary(result))
-    if getattr(args, "tune", False):
+    if args.tune:
         as_given = benchmark.Trial.Of("", run.steps)
         del run  # Its weights and optimiser state may take most of the memory.
         others = list(benchmark.Tune(chosen.params, build, count))

@@ -68,7 +68,7 @@ class TimedRun:
         for task in self.model.tasks:
             self._TimeReads(task.input_generator)
         with tempfile.TemporaryDirectory(prefix="lingo-") as folder, self._open_step:
-            session = Trainer(self.model, Path(folder)).Run()
+            session = Trainer(self.model, Path(folder), show_progress=False).Run()
         if session.error:
             raise session.error
         if not self.steps:

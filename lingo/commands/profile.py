@@ -1,0 +1,52 @@
+"""`--mode=profile`: tables of a training step by layer and by op, and a trace for TensorBoard."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import shlex
+from typing import Any
+
+from lingo.commands import benchmark, console, experiment
+from lingo.errors import UserError
+
+_log = logging.getLogger(__name__)
+_PRINTED_OPS = 15
+
+
+def Run(args: argparse.Namespace) -> None:
+    chosen = experiment.ForInspection(args)
+    from lingo.core.runtime import files, journal, profile, profile_trace
+    from lingo.core.runtime.benchmark_run import TimedRun
+
+    count = benchmark.StepCount(args, chosen, profile.TRACED_STEPS)
+    folder = experiment.FolderFor(args).path / "profile"
+
+    def Build(params: Any) -> Any:
+        model = benchmark.Build(args, chosen, params)
+        try:  # Now, so that a model that cannot be built leaves nothing behind.
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {folder}: {error.strerror}. Check --logdir."
+            ) from None
+        return model
+
+    with profile_trace.Recorder(folder, count) as recorder:
+        run = TimedRun(chosen.params, Build, count, recorder.Step)
+    tables = profile.Profile(run, profile_trace.Read(recorder.path))
+    files.WriteText(folder / "profile.txt", tables.Report())
+    console.Print(tables.Report(_PRINTED_OPS))
+    _log.info(
+        "Every op is in %s. To see the trace: pip install xprof, and tensorboard --logdir=%s",
+        folder / "profile.txt",
+        shlex.quote(str(folder)),
+    )
+    result = {
+        "model": chosen.name or None,
+        "steps": len(run.steps),
+        "traced_step_ms": round(run.fastest.seconds * 1e3, 3),
+        "table": str(folder / "profile.txt"),
+        "trace": str(recorder.path),
+    }
+    console.Print(journal.ToJson(result))
