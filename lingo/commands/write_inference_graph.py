@@ -24,7 +24,7 @@ def Run(args: argparse.Namespace) -> None:
     step = served_run.Load(live, run)
     dtype: Literal["float32", "int8"] = "int8" if args.int8 else "float32"
     # LiteRT's converter and interpreter heed no log level.
-    with contextlib.nullcontext() if args.logtostderr else console._SilencedStderr():
+    with contextlib.nullcontext() if args.logtostderr else console.SilencedStderr():
         report = export.Export(live, run.path, dtype if args.export_format == "litert" else None)
     for name, cause in report["unchecked"].items():
         _log.warning(

@@ -50,14 +50,18 @@ def Convert(saved_model: Path, signatures: Sequence[str], *, int8: bool) -> byte
     try:
         return bytes(converter.convert())
     except Exception as error:  # The converter's own class of errors is not public.
-        ops = sorted(set(re.findall(r"'tf\.(\w+)' op is neither a custom op", str(error))))
-        first_error = re.search(r"error: (.*)|$", str(error))
-        assert first_error is not None
-        cause = f"it has no builtin op for {', '.join(ops)}" if ops else first_error[1] or error
         raise UserError(
-            f"This model cannot be a LiteRT file: {str(cause)[:500]}.\nLeave out "
+            f"This model cannot be a LiteRT file: {_Cause(str(error))}.\nLeave out "
             "--export_format=litert, and serve the SavedModel."
         ) from None
+
+
+def _Cause(message: str) -> str:
+    """The gist of the converter's pages of diagnostics."""
+    if ops := set(re.findall(r"'tf\.(\w+)' op is neither a custom op", message)):
+        return f"it has no builtin op for {', '.join(sorted(ops))}"
+    first = re.search(r"error: (?:loc\(.*?\): )?(.*)", message)
+    return (first[1] if first else message)[:500]
 
 
 def Open(path: Path) -> Runner:

@@ -25,6 +25,8 @@ def Write(live: LiveModel, folder: Path) -> None:
         }
         first = next(iter(signatures.values()))
         signatures.setdefault(tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY, first)
+        for key in (_v1.saved_model.MAIN_OP_KEY, _v1.saved_model.ASSETS_KEY):
+            live.graph.clear_collection(key)  # The builder of an earlier export has filled it.
         _ListOnlySavedVariables(live)
         builder = _v1.saved_model.Builder(str(folder))
         builder.add_meta_graph_and_variables(

@@ -180,7 +180,7 @@ class ModelV1(BaseClassifier):
 
     def _FlatSize(self) -> int:
         p = self.params
-        shape = p.input.Get("data_shape") if p.input and "data_shape" in p.input else ()
+        shape: Any = p.input.Get("data_shape") if p.input and "data_shape" in p.input else ()
         if len(shape) != 3 or not all(shape):
             raise ParamsError("it needs an input whose data_shape is (height, width, channels).")
         height, width, channels = shape

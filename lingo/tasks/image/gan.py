@@ -174,7 +174,7 @@ class GanTask(BaseTask):
             return _ToBytes(_ToPixels(self._Generate(self.theta, count)))
 
     def Inference(self) -> Subgraphs:
-        """`encoded` draws a PNG for each of `seeds`; `default`, pixels for each row of `noise`."""
+        """`default` draws pixels for each row of `noise`; `encoded`, a PNG for each of `seeds`."""
         size = self.params.generator.noise_dim
         seeds = tf.compat.v1.placeholder(tf.int64, [None], "seeds")
         noise = tf.compat.v1.placeholder(tf.float32, [None, size], "noise")
@@ -187,8 +187,8 @@ class GanTask(BaseTask):
 
         drawn = Draw(tf.map_fn(Noise, seeds, fn_output_signature=tf.float32))
         return {
-            "encoded": ({"image_bytes": tf.io.encode_png(_ToBytes(drawn))}, {"seeds": seeds}),
             "default": ({"pixels": Draw(noise)}, {"noise": noise}),
+            "encoded": ({"image_bytes": tf.io.encode_png(_ToBytes(drawn))}, {"seeds": seeds}),
         }
 
     def _Generate(self, theta: NestedMap, count: tf.Tensor | int) -> tf.Tensor:

@@ -1,0 +1,163 @@
+import contextlib
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from lingo.core import predictor
+from lingo.core.serving import export, litert, saved_model, staging
+from lingo.core.serving.agreement import Reference
+from lingo.core.serving.live_model import LiveModel
+from lingo.errors import RunError, UserError
+
+W = np.arange(6, dtype=np.float32).reshape(2, 3)
+X = np.array([[1.0, 2.0]], np.float32)
+placeholder = tf.compat.v1.placeholder
+
+
+def Through(fn):
+    """An `Inference` whose one subgraph gives `fn(x @ w)`."""
+
+    def Inference(task):
+        x = placeholder(tf.float32, [None, 2])
+        return {"default": ({"y": fn(x @ task.theta.w)}, {"x": x})}
+
+    return Inference
+
+
+def Served(run, name="serving_default", **feeds):
+    loaded = tf.saved_model.load(str(run / "export" / "saved_model"))
+    outputs = loaded.signatures[name](**{key: tf.constant(x) for key, x in feeds.items()})
+    return {key: value.numpy() for key, value in outputs.items()}
+
+
+def Contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("can_swap", [True, False])
+def test_an_export_replaces_the_earlier_one(make_live, tmp_path, monkeypatch, can_swap):
+    if not can_swap:
+        monkeypatch.setattr(staging, "_Swap", lambda *_: False)
+    export.Export(make_live(Through(tf.identity)), tmp_path)
+    before = Contents(tmp_path)
+    (tmp_path / "export" / "saved_model" / "stale").touch()
+    export.Export(make_live(Through(tf.identity), w=-W), tmp_path)
+    np.testing.assert_allclose(Served(tmp_path, x=X)["y"], -X @ W)
+    assert Contents(tmp_path).keys() == before.keys()
+
+
+def test_an_export_that_disagrees_replaces_nothing(make_live, tmp_path, monkeypatch):
+    export.Export(make_live(Through(tf.identity)), tmp_path)
+    before, write = Contents(tmp_path), saved_model.Write
+    other = make_live(Through(tf.identity), w=1.01 * W)
+    monkeypatch.setattr(saved_model, "Write", lambda _, folder: write(other, folder))
+    with pytest.raises(RunError, match=r"saved_model does not agree.*y of the subgraph default"):
+        export.Export(make_live(Through(tf.identity)), tmp_path)
+    assert Contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("quantized", "wrong", "agrees"),
+    [
+        (False, {}, True),
+        (False, {"id": 2}, False),
+        (False, {"b": np.nan}, False),
+        (False, {"b": np.ones((1, 1, 1))}, False),
+        (True, {"id": 2, "a": 1.1, "b": 2}, True),
+        (True, {"a": 2, "b": np.nan}, False),
+    ],
+)
+def test_what_counts_as_agreeing(make_live, quantized, wrong, agrees):
+    def Inference(task):
+        x = placeholder(tf.float32, [None, 2])
+        return {"f": ({"a": x, "b": x @ task.theta.w, "id": tf.shape(x)}, {"x": x})}
+
+    def Run(name, feeds):
+        return {key: x * wrong.get(key, 1) for key, x in live.Run(name, feeds).items()}
+
+    live = make_live(Inference)
+    with contextlib.nullcontext() if agrees else pytest.raises(RunError, match="does not agree"):
+        Reference(live).Check("It", Run, ["f"], quantized=quantized)
+
+
+def test_a_model_that_decodes_text_in_a_loop(make_live, tmp_path):
+    vocabulary = tmp_path / "vocabulary.txt"
+    vocabulary.write_text("a\nb\n")
+
+    def Inference(task):
+        words = placeholder(tf.string, [None])
+        steps = tf.compat.v1.placeholder_with_default(2, [])
+        index = tf.lookup.TextFileIndex
+        lines = tf.lookup.TextFileInitializer(
+            str(vocabulary), tf.string, index.WHOLE_LINE, tf.int64, index.LINE_NUMBER
+        )
+        ids = tf.compat.v1.lookup.StaticHashTable(lines, 0).lookup(words)
+        _, total = tf.while_loop(
+            lambda i, _: i < steps,
+            lambda i, total: (i + 1, total + tf.gather(task.theta.w, ids)[:, 1]),
+            (0, tf.zeros_like(ids, tf.float32)),
+        )
+        fetches = {"text": tf.as_string(total, 0), "luck": tf.random.normal([]), "same": words}
+        return {"decode": (fetches, {"words": words, "steps": steps})}
+
+    live = make_live(Inference)
+    assert not export.Export(live, tmp_path / "run")["unchecked"]
+    with pytest.raises(UserError, match="each of its subgraphs takes strings"):
+        export.Export(live, tmp_path / "run", "float32")
+    vocabulary.unlink()
+    moved = shutil.move(tmp_path / "run", tmp_path / "moved")
+    assert Served(moved, words=["b", "a"], steps=3)["text"].tolist() == [b"12", b"3"]
+
+
+def test_a_model_without_weights(make_live, tmp_path):
+    def Inference(task):
+        x = placeholder(tf.float32, [None, 2])
+        return {"default": ({"y": -x}, {"x": x})}
+
+    export.Export(make_live(Inference), tmp_path)
+    np.testing.assert_allclose(Served(tmp_path, x=X)["y"], -X)
+    np.testing.assert_allclose(predictor.Predictor(tmp_path).Run("y", x=X), -X)
+
+
+def test_feeds_that_cannot_be_made_up(make_live, tmp_path):
+    def Inference(task):
+        text = placeholder(tf.string, [None])
+        return {"parse": ({"y": tf.strings.to_number(text) * task.theta.w[0, 1]}, {"text": text})}
+
+    report = export.Export(make_live(Inference), tmp_path)
+    assert "could not correctly convert" in report["unchecked"]["parse"]
+    live = make_live(Inference, lambda task, name, size: {"text": ["1.5"] * size})
+    assert not export.Export(live, tmp_path)["unchecked"]
+    with pytest.raises(UserError, match="parse does not run on its task's InferenceExample"):
+        export.Export(make_live(Inference, lambda *_: {"text": ["x"]}), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("fn", "cause"),
+    [
+        (lambda y: tf.numpy_function(np.sin, [y], tf.float32), "calls Python"),
+        (lambda y: tf.linalg.det(tf.linalg.diag(y)), "no builtin op for .*MatrixDeterminant"),
+    ],
+)
+def test_what_cannot_be_exported_says_why(make_live, tmp_path, fn, cause):
+    with pytest.raises(UserError, match=cause):
+        export.Export(make_live(Through(fn)), tmp_path, "float32")
+    assert not any(Contents(tmp_path).values())
+
+
+def test_the_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
+    with pytest.raises(UserError, match="extra litert"):
+        litert.Interpreter()
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [({}, "does not implement Inference"), ({"a": ({"y": 1}, {})}, r"a must be \(fetches, feeds")],
+)
+def test_a_bad_inference_method(make_params, result, message):
+    with pytest.raises(UserError, match=message):
+        LiveModel(make_params(lambda task: result))

@@ -1,0 +1,112 @@
+from pathlib import Path
+
+import pytest
+
+from lingo.core.predict_handler import OutputFile, PredictHandler
+from lingo.core.serving.prediction import Prediction
+from lingo.errors import DataError, RunError, UserError
+
+
+class Shouter(PredictHandler):
+    """Each file's text in capitals."""
+
+    suffixes = (".txt", ".gz", ".txt.gz")
+    batch_size = 2
+    output_files = "optional"
+
+    def __init__(self):
+        self.events = []
+
+    def Read(self, path):
+        self.events.append(path.name)
+        if not (text := path.read_text()):
+            raise DataError(f"{path}: it is empty.")
+        yield str(path), text
+
+    def Predict(self, examples, run):
+        self.events.append(len(examples))
+        if "poison" in examples:
+            raise DataError("it is poison.")
+        for text in examples:
+            file = OutputFile(".txt", lambda path, text=text: path.write_text(text.upper()))
+            yield {"length": len(text), "output": file}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def Write(*names):
+    """Each file holds its own name."""
+    for name in names:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(name)
+    return [*map(Path, names)]
+
+
+def Outputs(inputs, output_dir):
+    prediction = Prediction(Shouter(), [*map(Path, inputs)], (), Path(output_dir))
+    lines = list(prediction.Lines(None))
+    for line in lines:
+        assert Path(line["output"]).read_text() == line["input"].upper()
+        assert Path(line["input"]).read_text() == line["input"]
+    return [line["output"] for line in lines]
+
+
+def test_streams_in_batches_and_passes_over_strays():
+    Write("in/b.txt", "in/a.TXT", "in/sub/c.txt", "in/notes.md", "in/._a.txt", "named.md")
+    handler = Shouter()
+    lines = Prediction(handler, [Path("in"), Path("named.md")]).Lines(None)
+    assert next(lines) == {"input": "in/a.TXT", "length": 8}
+    assert handler.events == ["a.TXT", "b.txt", 2]
+    assert [line["input"] for line in lines] == ["in/b.txt", "in/sub/c.txt", "named.md"]
+
+
+def test_bad_inputs_are_named_and_the_rest_go_on(caplog):
+    empty, poison, *good = Write("in/a.txt", "in/b.txt", "in/c.txt", "in/d.txt")
+    empty.write_text(""), poison.write_text("poison"), Write("other/x.md")
+    prediction = Prediction(Shouter(), [Path("missing.txt"), Path("other"), Path("in")])
+    assert [line["input"] for line in prediction.Lines(None)] == [*map(str, good)]
+    assert prediction.failures == 4
+    assert caplog.messages == [
+        "other: it holds no file of a kind that this model reads.",
+        "missing.txt: No such file or directory.",
+        "in/a.txt: it is empty.",
+        "in/b.txt: it is poison.",
+    ]
+
+
+def test_no_two_inputs_share_an_output():
+    Write("x/a-2.txt", "x/a.txt", "x/a.txt.gz", "x/sub/a.txt", "y/A.txt", "y/b.1.txt")
+    names = ["a-2", "a", "a-3", "sub/a", "A-4", "b.1"]
+    assert Outputs(["x", "y"], "out") == [f"out/{name}.txt" for name in names]
+    assert len([path for path in Path("out").rglob("*") if path != Path("out/sub")]) == 6
+
+
+def test_no_output_overwrites_an_input():
+    Write("x/a.txt", "x/a-2.txt")
+    assert Outputs(["x"], "x") == ["x/a-2-2.txt", "x/a-3.txt"]
+
+
+def test_outputs_within_the_inputs_are_not_read_again():
+    Write("x/a.txt")
+    assert Outputs(["x"], "x/out") == Outputs(["x"], "x/out") == ["x/out/a.txt"]
+
+
+def test_a_failed_write_names_its_file():
+    Write("a.txt", "out")
+    with pytest.raises(RunError, match=r"Cannot write out/a\.txt"):
+        Outputs(["a.txt"], "out")
+
+
+def test_flags_that_do_not_suit_the_handler():
+    handler = Shouter()
+    with pytest.raises(UserError, match="does not read text"):
+        Prediction(handler, [], ["hello"])
+    handler.output_files = "required"
+    with pytest.raises(UserError, match="Name their folder with --output_dir"):
+        Prediction(handler, [])
+    handler.output_files = "never"
+    with pytest.raises(UserError, match="--output_dir has no effect"):
+        Prediction(handler, [], (), Path("out"))
