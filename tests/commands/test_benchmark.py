@@ -147,7 +147,8 @@ def test_a_profile_leaves_a_run_alone_and_learns_sizes_from_the_data(finished, t
     run = finished("toy.OwnDataset").CopyTo(tmp_path).As(None)
     before = run.Contents()
     layers = _Rows(run(PROFILE, "--max_steps=2").out, "By layer")
-    assert {row["layer"]: row["input shapes"] for row in layers}["head"] == "[4,5]"
+    # The first step after the warm-up has the short batch that ends an epoch.
+    assert {row["layer"]: row["input shapes"] for row in layers}["head"] == "[2,5]"
     assert {k: v for k, v in run.Contents().items() if k in before} == before
     assert {k.relative_to(run.path).parts[0] for k in run.Contents().keys() - before} == {"profile"}
 

@@ -79,7 +79,9 @@ class _Event(NamedTuple):
 def Read(path: Path) -> list[list[OpRun]]:
     """For each recorded step, the ops that began within it."""
     space = xplane_pb2.XSpace.FromString(path.read_bytes())
-    steps, on_host, on_devices = [], [], []
+    steps: list[_Event] = []
+    on_host: list[OpRun] = []
+    on_devices: list[OpRun] = []
     for plane in space.planes:
         events = list(_Events(plane))
         if plane.name.startswith("/device:"):
