@@ -65,13 +65,15 @@ class Batcher:
             rows = packing.Pack(kept.map(_KeyAndExample), o.packed_length, padding)
             batches = rows.batch(o.bucket_batch_limit[0])
         elif len(o.bucket_batch_limit) == 1:
-            batches = self._Stack(kept)
+            batches = self._Stack(kept.map(_KeyAndExample))
         else:
-            batches = kept.group_by_window(
-                key_func=lambda verdict: verdict.bucket,
+            # A map within each window would be set up anew for each batch.
+            windows = kept.map(lambda v: (v.bucket, v.key, v.example)).group_by_window(
+                key_func=lambda bucket, *_: bucket,
                 reduce_func=lambda _, window: self._Stack(window),
                 window_size_func=self._Limit,
             )
+            batches = windows.map(lambda _, keys, batch: (keys, batch))
         return inline.Map(self._FillUp, batches.element_spec)(batches) if fill_up else batches
 
     def _Judge(self, record: tf.Tensor, source_id: tf.Tensor | None = None) -> Verdict:
@@ -101,16 +103,17 @@ class Batcher:
     def _Limit(self, bucket: tf.Tensor) -> tf.Tensor:
         return tf.gather(tf.constant(self._options.bucket_batch_limit, tf.int64), bucket)
 
-    def _Stack(self, verdicts: tf.data.Dataset) -> tf.data.Dataset:
-        examples = verdicts.map(_KeyAndExample)
-        size, spec = max(self._options.bucket_batch_limit), examples.element_spec[1]
+    def _Stack(self, examples: tf.data.Dataset) -> tf.data.Dataset:
+        """Batches tuples of some scalars and an example."""
+        size, (*scalars, spec) = max(self._options.bucket_batch_limit), examples.element_spec
         if (axes := self._PerTensor("dynamic_padding_dimensions", spec)) is None:
             return examples.batch(size)
         _RequireRanks(spec, least=0)
         for axis, leaf in zip(axes, tf.nest.flatten(spec), strict=True):
             if not -1 <= axis < max(leaf.shape.rank, 1):
                 raise ParamsError(f"dynamic_padding_dimensions has axis {axis} for a {leaf}.")
-        return examples.padded_batch(size, padding_values=(0, self._Padding(spec)))
+        padding = (*[None] * len(scalars), self._Padding(spec))
+        return examples.padded_batch(size, padding_values=padding)
 
     def _FillUp(self, keys: tf.Tensor, batch: Any) -> tuple[tf.Tensor, Any]:
         size = tf.size(keys, tf.int64)

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-_CHUNK = 32
+_CHUNK = 256  # Records that a thread takes at once: starting on them costs as much as dozens do.
 
 
 class Map:

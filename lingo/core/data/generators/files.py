@@ -99,6 +99,7 @@ class BaseInputGeneratorFromFiles(BaseInputGenerator):
         batch: NestedMap = super()._InputBatch() if is_own else self._BuildDataSource()
         return batch
 
+    @tf.autograph.experimental.do_not_convert
     def _BuildDataSource(self) -> Any:
         """Calls `_DataSourceFromFilePattern`, for a subclass that has its own `_InputBatch`."""
         if not self.params.IsImmutable() and tf.executing_eagerly():
