@@ -7,14 +7,16 @@ is imported only when one of its models is asked for.
 from __future__ import annotations
 
 import ast
+import contextlib
 import copy
 import dataclasses
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 from lingo import datasets
 from lingo.core.params import symbols
@@ -40,15 +42,20 @@ class UnknownModelError(UserError, LookupError):
 
 @dataclasses.dataclass(frozen=True)
 class _Registrar:
-    """A class decorator, used bare or as `@Register...(name="my.Name")`."""
+    """A class decorator, used bare or with options.
+
+    `name` replaces the name that the class would get. `onednn=True` has the trainer switch on
+    oneDNN's CPU kernels, which are faster for most 2D convolutions. TensorFlow fixes that as it is
+    imported, so the trainer reads this option from the file's source, before it runs the file.
+    """
 
     base_name: str
 
     @overload
     def __call__(self, cls: _C) -> _C: ...
     @overload
-    def __call__(self, *, name: str) -> Callable[[_C], _C]: ...
-    def __call__(self, cls: Any = None, *, name: str | None = None) -> Any:
+    def __call__(self, *, name: str = "", onednn: bool = False) -> Callable[[_C], _C]: ...
+    def __call__(self, cls: Any = None, *, name: str = "", onednn: bool = False) -> Any:
         if cls is None:
             return functools.partial(self, name=name)
         if self.base_name not in (base.__name__ for base in inspect.getmro(cls)):
@@ -58,7 +65,7 @@ class _Registrar:
         # The same class again is a notebook's cell run twice, or a module reloaded.
         if (known.__module__, known.__qualname__) != (cls.__module__, cls.__qualname__):
             raise UserError(f"{name} is registered already, by {known.__module__}.")
-        if name in _Catalog() and _Catalog()[name][0] != cls.__module__:
+        if name in _Catalog() and _Catalog()[name].module != cls.__module__:
             raise UserError(f"{name} is the name of one of lingo's models. Choose another.")
         _registered[name] = cls
         symbols.TrustModule(cls.__module__)
@@ -78,7 +85,7 @@ def GetClass(name: str) -> Any:
         if is_test and name == f"test.{cls.__name__}":
             return cls
     if name not in _registered and name in _Catalog():
-        importlib.import_module(_Catalog()[name][0])
+        importlib.import_module(_Catalog()[name].module)
     if name not in _registered:
         raise UnknownModelError(
             f"There is no model {name}.{Suggest(name, ListModels())} --mode=list shows them all, "
@@ -101,7 +108,7 @@ def GetParams(name: str, dataset: str) -> Any:
 
 def ListModels() -> dict[str, str]:
     """Every model's name, with the first line of its docstring. It imports none of them."""
-    docs = {name: doc for name, (_, doc) in _Catalog().items()}
+    docs = {name: entry.doc for name, entry in _Catalog().items()}
     docs |= {name: cls.__doc__ or "" for name, cls in _registered.items()}
     return {name: docs[name].strip().partition("\n")[0] for name in sorted(docs)}
 
@@ -116,22 +123,44 @@ def _NameFor(module: str, class_name: str) -> str:
     return ".".join([*([part for part in parts if part != "params"] or parts), class_name])
 
 
+def WantsOneDnn(name: str, files: Iterable[Path] = ()) -> bool:
+    """Whether lingo or one of these files registers `name` with `onednn=True`. It runs no code."""
+    entries = dict(_Catalog())
+    for path in files:
+        with contextlib.suppress(OSError, SyntaxError, ValueError):  # Importing it will say so.
+            entries |= _Registrations(path, path.stem)
+    return name in entries and entries[name].onednn
+
+
+class _Entry(NamedTuple):
+    """What the source of a registration says."""
+
+    module: str
+    doc: str
+    onednn: bool
+
+
 @functools.cache
-def _Catalog() -> dict[str, tuple[str, str]]:
-    """The module and docstring of each of lingo's own models."""
+def _Catalog() -> dict[str, _Entry]:
+    """lingo's own models."""
     package = Path(__file__).parent
-    catalog = {}
+    catalog: dict[str, _Entry] = {}
     for path in sorted(package.glob("tasks/*/params/*.py")):
         parts = path.relative_to(package.parent).with_suffix("").parts
-        module = ".".join(parts).removesuffix(".__init__")
-        for name, doc in _Registrations(ast.parse(path.read_bytes()), module):
-            catalog[name] = (module, doc)
+        catalog |= _Registrations(path, ".".join(parts).removesuffix(".__init__"))
     return catalog
 
 
-def _Registrations(source: ast.Module, module: str) -> Iterator[tuple[str, str]]:
-    for cls in (node for node in source.body if isinstance(node, ast.ClassDef)):
+def _Registrations(path: Path, module: str) -> dict[str, _Entry]:
+    found = {}
+    for cls in ast.parse(path.read_bytes()).body:
+        if not isinstance(cls, ast.ClassDef):
+            continue
         for decorator in cls.decorator_list:
-            if "model_registry.Register" in ast.unparse(decorator):
-                names = [ast.literal_eval(k.value) for k in getattr(decorator, "keywords", ())]
-                yield (names or [_NameFor(module, cls.name)])[0], ast.get_docstring(cls) or ""
+            if re.search(r"Register(Single|Multi)TaskModel", ast.unparse(decorator)):
+                given = {
+                    k.arg: ast.literal_eval(k.value) for k in getattr(decorator, "keywords", ())
+                }
+                entry = _Entry(module, ast.get_docstring(cls) or "", given.get("onednn", False))
+                found[given.get("name") or _NameFor(module, cls.name)] = entry
+    return found

@@ -127,7 +127,7 @@ def test_reading_the_source_finds_what_importing_registers():
         if cls.__module__.startswith("lingo.")
     }
     listed = model_registry.ListModels()
-    assert imported == {name: (model_registry._Catalog()[name][0], listed[name]) for name in OURS}
+    assert imported == {name: (model_registry._Catalog()[name].module, listed[name]) for name in OURS}
     assert all(listed[name] for name in OURS)
     assert model_registry.GetAllRegisteredClasses().keys() == listed.keys()
 
@@ -166,3 +166,16 @@ def test_each_model_builds_in_a_graph_as_lingvos_model_tests_ask(name, get):
             is_sequence = issubclass(one.cls, base_input_generator.BaseSequenceInputGenerator)
             if is_sequence and one.num_samples and one != p.input:
                 assert one.num_batcher_threads == 1
+
+
+def test_onednn_is_read_from_the_source_without_running_it(tmp_path):
+    path = tmp_path / "mine.py"
+    path.write_text(
+        "raise SystemExit\n"
+        "@RegisterSingleTaskModel(onednn=True)\nclass Convs: pass\n"
+        "@model_registry.RegisterSingleTaskModel\nclass Plain: pass\n"
+    )
+    files = [tmp_path / "absent.py", path]
+    names = ["mine.Convs", "mine.Plain", "image.mnist.LeNet5", "bench.Lstm", "unknown"]
+    wanted = [model_registry.WantsOneDnn(name, files) for name in names]
+    assert wanted == [True, False, True, False, False]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import platform
 import sys
 import sysconfig
 import traceback
@@ -110,8 +111,10 @@ class LogFile(logging.Handler):
                 self._lines.clear()
 
 
-def StartTensorFlow(*, verbose: bool, device: str | None = None) -> None:
+def StartTensorFlow(*, verbose: bool, device: str | None = None, onednn: bool = False) -> None:
     """Imports TensorFlow and opens its devices, without its noise unless `verbose`."""
+    if onednn and platform.machine() == "x86_64" and "tensorflow" not in sys.modules:
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if not verbose:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with contextlib.nullcontext() if verbose else SilencedStderr():

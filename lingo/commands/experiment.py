@@ -59,10 +59,10 @@ class Experiment:
         """
         record = run.ReadRecord() if run else None
         name, seed = _Identify(args, run, record)
-        imports = user_code.Locate(args.model_imports) or (record.imports if record else [])
+        imports = _Imports(args, record)
         if name and not imports and name not in model_registry.ListModels():
             model_registry.GetClass(name)  # It fails now, before TensorFlow's slow import.
-        console.StartTensorFlow(verbose=args.logtostderr, device=args.run_locally)
+        StartTensorFlow(args, record)
         _SetSeeds(seed)
         user_code.Import(imports)
 
@@ -147,6 +147,17 @@ class Experiment:
                 except ParamNameError:
                     continue  # A param that only the training input has.
         return params.input
+
+
+def StartTensorFlow(args: argparse.Namespace, record: Record | None) -> None:
+    """Imports TensorFlow, set up as the flags and the model's registration ask."""
+    name = record.model if record else args.model
+    onednn = model_registry.WantsOneDnn(name, map(Path, _Imports(args, record)))
+    console.StartTensorFlow(verbose=args.logtostderr, device=args.run_locally, onednn=onednn)
+
+
+def _Imports(args: argparse.Namespace, record: Record | None) -> list[str]:
+    return user_code.Locate(args.model_imports) or (record.imports if record else [])
 
 
 def _Identify(

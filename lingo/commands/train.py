@@ -50,7 +50,7 @@ def _Train(
 
 
 def _Follow(args: argparse.Namespace, run: RunFolder, scoring: list[tuple[str, str]]) -> None:
-    console.StartTensorFlow(verbose=args.logtostderr, device=args.run_locally)
+    experiment.StartTensorFlow(args, run.ReadRecord())
     from lingo.commands import scoring_jobs
     from lingo.core.runtime import follower
 

@@ -80,7 +80,7 @@ def ShouldFuse(x: tf.Tensor) -> bool:
 def Kernel(fn: Callable[_P, _T]) -> Callable[_P, _T]:
     """Decorates a function of tensors to run as one fused loop, compiled once for each shape.
 
-    It has no gradient: call it within a `tf.custom_gradient`.
+    It has no gradient: call it within a `CustomGradient`.
     """
     compiled = tf.function(fn, jit_compile=True, autograph=False)
 
@@ -94,6 +94,23 @@ def Kernel(fn: Callable[_P, _T]) -> Callable[_P, _T]:
         return result
 
     return Run
+
+
+def CustomGradient(fn: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
+    """`tf.custom_gradient`, with the gradient's ops named after their layer, for the profiler."""
+
+    def Scoped(*args: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
+        scope = tf.get_current_name_scope()
+        result, gradient = fn(*args)
+
+        def Gradient(*incoming: Any) -> Any:
+            with tf.name_scope(f"gradient_tape/{scope}/"):
+                return gradient(*map(tf.convert_to_tensor, incoming))
+
+        return result, Gradient
+
+    wrapped: Callable[..., Any] = tf.custom_gradient(Scoped)
+    return wrapped
 
 
 def Fused(fn: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
@@ -118,11 +135,9 @@ def Fused(fn: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
         if not ShouldFuse(args[0]):
             return fn(*args, **options)
 
-        @tf.custom_gradient
+        @CustomGradient
         def Call(*floats: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
-            return forward(*args, **options), lambda dy: Backward(
-                args, tf.convert_to_tensor(dy), **options
-            )
+            return forward(*args, **options), lambda dy: Backward(args, dy, **options)
 
         return Call(*(x for x in args if x is not None and x.dtype.is_floating))
 

@@ -127,7 +127,7 @@ class Training:
         count_step = functools.partial(task.global_step.assign_add, 1, read_value=False)
 
         is_finite = _AreFinite(values + norms)
-        outcomes = [(is_finite, [*changes, count_step])]
+        outcomes: list[tuple[tf.Tensor, list[_Change]]] = [(is_finite, [*changes, count_step])]
         if scale := self._loss_scale:
             metrics["loss_scale"] = Metric("loss_scale", (scale.value + 0, 1))
             outcomes[0][1].append(functools.partial(scale.Update, overflowed=False))

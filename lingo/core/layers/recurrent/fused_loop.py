@@ -32,13 +32,13 @@ def Run(
         masks: Booleans `[time, batch, 1]` for `gates`. Where `reset` is set, a step starts at zero.
     """
 
-    @tf.custom_gradient
+    @compilation.CustomGradient
     def Loop(w: tf.Tensor, shares: tf.Tensor, c0: tf.Tensor, m0: tf.Tensor) -> Any:
         start = NestedMap(c=c0, m=m0)
         mixed, states = _Forward(gates, w, shares, start, masks)
 
         def Gradient(dc: tf.Tensor, dm: tf.Tensor) -> Any:
-            dstates = NestedMap(c=tf.convert_to_tensor(dc), m=tf.convert_to_tensor(dm))
+            dstates = NestedMap(c=dc, m=dm)
             dmixed, dstart, m = _Backward(gates, w, mixed, start, states, masks, dstates)
             rows = [tf.reshape(x, [-1, x.shape[-1]]) for x in (m, dmixed)]
             return precision.MatMul(*rows, transpose_a=True), dmixed, dstart.c, dstart.m

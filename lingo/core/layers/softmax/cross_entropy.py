@@ -15,10 +15,10 @@ def SparseCrossEntropy(logits: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         return tf.nn.sparse_softmax_cross_entropy_with_logits(ids, logits)
     ids = tf.gather(tf.range(logits.shape[-1]), ids)  # XLA would let an id out of range pass.
 
-    @tf.custom_gradient
+    @compilation.CustomGradient
     def Loss(logits: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
         loss, top, total = _Forward(logits, ids)
-        return loss, lambda dloss: _Backward(logits, ids, top, total, tf.convert_to_tensor(dloss))
+        return loss, lambda dloss: _Backward(logits, ids, top, total, dloss)
 
     return Loss(logits)
 

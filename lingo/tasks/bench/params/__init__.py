@@ -20,7 +20,7 @@ def _Briefly(p: _P) -> _P:
     return p
 
 
-@model_registry.RegisterSingleTaskModel
+@model_registry.RegisterSingleTaskModel(onednn=True)
 class LeNet5(SingleTaskModelParams):
     """For timing: LeNet-5 without dropout, on batches of 256 random images."""
 

@@ -24,7 +24,7 @@ class Base(SingleTaskModelParams):
         return input_generator.MnistTestInput.Params()
 
 
-@model_registry.RegisterSingleTaskModel
+@model_registry.RegisterSingleTaskModel(onednn=True)
 class LeNet5(Base):
     """LeNet-5, which reads over 99% of MNIST's test digits right after a minute or two."""
 
@@ -54,7 +54,7 @@ class LeNet5(Base):
         return p
 
 
-@model_registry.RegisterSingleTaskModel(name="test.MnistV2")
+@model_registry.RegisterSingleTaskModel(name="test.MnistV2", onednn=True)
 class MnistV2(Base):
     """One convolution and a softmax. It exists for its golden values, and reads digits poorly."""
 
@@ -74,7 +74,7 @@ class MnistV2(Base):
         return p
 
 
-@model_registry.RegisterSingleTaskModel
+@model_registry.RegisterSingleTaskModel(onednn=True)
 class Gan(Base):
     """Draws digits: two learners in one task. Its samples are train/samples-<step>.png."""
 
