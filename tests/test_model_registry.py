@@ -127,7 +127,9 @@ def test_reading_the_source_finds_what_importing_registers():
         if cls.__module__.startswith("lingo.")
     }
     listed = model_registry.ListModels()
-    assert imported == {name: (model_registry._Catalog()[name].module, listed[name]) for name in OURS}
+    assert imported == {
+        name: (model_registry._Catalog()[name].module, listed[name]) for name in OURS
+    }
     assert all(listed[name] for name in OURS)
     assert model_registry.GetAllRegisteredClasses().keys() == listed.keys()
 

@@ -113,8 +113,12 @@ class LogFile(logging.Handler):
 
 def StartTensorFlow(*, verbose: bool, device: str | None = None, onednn: bool = False) -> None:
     """Imports TensorFlow and opens its devices, without its noise unless `verbose`."""
-    if onednn and platform.machine() == "x86_64" and "tensorflow" not in sys.modules:
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    if "tensorflow" not in sys.modules:  # It reads these once.
+        if onednn and platform.machine() == "x86_64":
+            os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+        # malloc hands each large tensor back to the system, which zeroes it anew at every step.
+        os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+        os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(1 << 22))  # Else it is 64 GB.
     if not verbose:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with contextlib.nullcontext() if verbose else SilencedStderr():

@@ -31,7 +31,7 @@ class LeNet5(SingleTaskModelParams):
         return _Briefly(mnist.LeNet5().Task().Set(dropout_prob=0))
 
 
-@model_registry.RegisterSingleTaskModel
+@model_registry.RegisterSingleTaskModel(onednn=True)
 class Transformer(SingleTaskModelParams):
     """For timing: four causal Transformer layers of width 256, on 16 x 128 random tokens."""
 
