@@ -22,8 +22,11 @@ MODES = {
 }
 """Each mode's module, whose `Run(args)` is imported only when it is wanted."""
 
+_STARTING_MODES = ["sync", "inspect_params", "inspect_model", "profile", "benchmark"]
 _MODES_OF_FLAG = {
     "job": ["sync"],
+    "init_from": _STARTING_MODES,
+    "reset_trainer": _STARTING_MODES,
     "tune": ["benchmark"],
     "inputs": ["predict"],
     "prompt": ["predict"],

@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import logging
 import random
+import re
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from lingo.errors import DatasetError, Suggest, UserError
 
 _log = logging.getLogger(__name__)
 TRAIN = "Train"
+_WHERE_IT_RAN = re.compile(r"cluster\..*|.*\.metric_history\.logdir")
 
 
 def FolderFor(args: argparse.Namespace) -> RunFolder:
@@ -69,7 +71,7 @@ class Experiment:
         earlier = []
         if not name:
             assert run is not None
-            params = text.Build(settings.ReadFile(run.params_file))
+            params = _LingvoParams(run)
         else:
             params = model_registry.GetParams(name, TRAIN)
         if run and record and as_recorded:
@@ -105,7 +107,12 @@ class Experiment:
 
     def HeldOutSets(self) -> dict[str, Any]:
         """The input params of each data set but `Train`."""
-        if not self.name:  # Lingvo's params.txt has one input, and does not say which set it is.
+        if not self.name:
+            _log.warning(
+                "params.txt has only one input, a %s, and it may be the training set. It stands "
+                "for every set. Add --model for that model's own sets.",
+                self.params.input.cls.__name__,
+            )
             return {"Test": self.params.input}
         found = {}
         for dataset in datasets.GetDatasets(model_registry.GetClass(self.name)):
@@ -178,6 +185,12 @@ def _Identify(
                 f"or leave out --{flag} to use that run."
             )
     return record.model, record.seed
+
+
+def _LingvoParams(run: RunFolder) -> Any:
+    """What a run without a record was, less the machines and the folder that it ran in."""
+    lines = settings.ReadFile(run.params_file)
+    return text.Build([line for line in lines if not _WHERE_IT_RAN.fullmatch(line.key)])
 
 
 def _ApplyProposals(name: str, params: Any, given: list[Setting]) -> list[Setting]:

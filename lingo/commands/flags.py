@@ -47,6 +47,8 @@ def Folder(text: str) -> Path:
     """An absolute path. The shell leaves a `~` after `=` as it is."""
     if not text:
         raise argparse.ArgumentTypeError("expected a path, but it is empty")
+    if "://" in text:  # Or gs://bucket would quietly become a local folder named `gs:`.
+        raise argparse.ArgumentTypeError(f"expected a local path, not {text!r}. Mount it first.")
     return Path(os.path.normpath(Path(text).expanduser().absolute()))
 
 

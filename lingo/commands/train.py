@@ -50,6 +50,11 @@ def _Train(
 
 
 def _Follow(args: argparse.Namespace, run: RunFolder, scoring: list[tuple[str, str]]) -> None:
+    if args.init_from or args.reset_trainer:
+        raise UserError(
+            f"--init_from and --reset_trainer have no effect with --job={args.job}. To score "
+            "another checkpoint, set task.eval.load_checkpoint_from."
+        )
     experiment.StartTensorFlow(args, run.ReadRecord())
     from lingo.commands import scoring_jobs
     from lingo.core.runtime import follower

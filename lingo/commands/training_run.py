@@ -24,6 +24,7 @@ from lingo.core.runtime.run_folder import Record, RunFolder
 from lingo.errors import UserError
 
 _log = logging.getLogger(__name__)
+_NOT_THE_NETWORK = re.compile(r"(^|\.)(train|eval|input|cluster)\.")
 
 
 def Train(
@@ -61,13 +62,19 @@ def Train(
         trainer = Trainer(model, run.path, jobs, start_from=start_from)
     except CheckpointMismatchError as error:
         raise _WithCause(error, run, changes) if run.has_checkpoints else error from None
+    is_finished = trainer.resumed_from and trainer.start_step >= model.run_params.max_steps
+    if is_finished:
+        _CheckSameNetwork(run, recorded, chosen)
     if resets_in_place:
         _log.info("The run so far is now in %s.", run.Archive())
     elif changes:
         _log.warning("Params have changed since this run was last trained:\n%s", changes)
     log.Open(run.log_file)
-    run.WriteRecord(record, chosen.params.ToText())
-    files.WriteText(run.analysis_file, trainer.analysis.Report(model))
+    if is_finished and changes and args.model:  # The record alone says how it was trained.
+        _log.info("No step is left to take with them, so they are not recorded.")
+    else:
+        run.WriteRecord(record, chosen.params.ToText())
+        files.WriteText(run.analysis_file, trainer.analysis.Report(model))
     if write_only:
         _log.info("Wrote %s.", run.control)
         scoring_jobs.PrintResult(chosen, model, trainer.start_step, {})
@@ -113,6 +120,8 @@ def _Announce(run: RunFolder, chosen: Experiment, model: BaseModel, jobs: list[H
     sets += [(job.dataset, generator) for job in jobs for _, generator in job.inputs]
     for line in dict.fromkeys(f"{name}: {s}" for name, g in sets if (s := g.Summary())):
         _log.info("%s", line)
+    if not any(learner.params.learning_rate for task in model.tasks for learner in task.learners):
+        _log.warning("The learning rate is 0, so nothing is learnt. Set train.learning_rate.")
 
 
 def _WithWatchedJob(
@@ -136,6 +145,21 @@ def _CheckSameData(run: RunFolder, earlier: Record, record: Record) -> None:
                 f"{run} was trained on other data ({earlier.data[task]}; now {fingerprint}).\n"
                 "Choose another --logdir, or give --logdir alone to resume on the data that it had."
             )
+
+
+def _CheckSameNetwork(
+    run: RunFolder, recorded: Sequence[settings.Setting], chosen: Experiment
+) -> None:
+    """Finished weights must not be scored, or recorded, as a network that they never were."""
+    now = {line.key: line for line in settings.Split(chosen.params.ToText())}
+    then = [line for line in recorded if line.key in now and not _NOT_THE_NETWORK.search(line.key)]
+    old_text, new_text = "\n".join(map(str, then)), "\n".join(str(now[x.key]) for x in then)
+    if changes := experiment.Changes(old_text, new_text, limit=4):
+        raise UserError(
+            f"{run} has already finished, and was trained with other params:\n{changes}\n"
+            "Choose another --logdir, raise --max_steps to train on with these, or give --logdir "
+            "alone for the run as it was."
+        )
 
 
 def _WithCause(error: Exception, run: RunFolder, changes: str) -> UserError:

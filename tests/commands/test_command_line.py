@@ -104,6 +104,7 @@ def test_precision_reaches_each_task(new_run):
         ("train.ema_decay:1.5", ["train.ema_decay"]),
         ("train.early_stop.window:5", ["metric_history.jobname", "eval_test"]),
         ("--max_steps=-1", ["--max_steps"]),
+        ("--logdir=gs://bucket/run", ["--logdir", "a local path"]),
         ("--seed=x", ["--seed", "'x'"]),
         ("--precision=int4", ["--precision", "bfloat16"]),
         ("--max_step=3", ["Did you mean --max_steps"]),
@@ -243,3 +244,8 @@ def test_main_leaves_its_callers_signals_and_logging_as_they_were(new_run):
     before = State()
     new_run()("--max_steps=0", "--job=trainer")
     assert State() == before
+
+
+def test_a_learning_rate_of_zero_is_pointed_out(finished, new_run):
+    new_run()("train.learning_rate:0", "--job=controller").Says("Warning: The learning rate is 0")
+    assert "learning rate" not in finished().outcome.err

@@ -26,6 +26,7 @@ def test_the_hook_and_the_early_stopping_settings(new_run, toy, monkeypatch):
     run = new_run()
     run(Block("runs.md", "early_stop.window")).Says("Finished at step 1: the loss is low enough")
     assert "mean_loss" in run.Lines()[0]
+    run.As(None)().Says("already finished, at step 1")
 
 
 def test_the_overrides(main):

@@ -58,3 +58,15 @@ def test_lingvos_run_is_scored_and_resumed(lingvo_run, new_run):
     assert run.Tensors(4)["beta1_power"] == pytest.approx(0.9 * run.Tensors(3)["beta1_power"])
     original = (lingvo_run / "control/params.txt").read_text()
     assert (run.path / "control/params.original.txt").read_text() == original
+
+
+def test_where_lingvo_ran_does_not_stop_its_run_from_being_scored(lingvo_run, new_run):
+    run = Copied(new_run, lingvo_run)
+    with (run.path / "control/params.txt").open("a") as file:
+        file.write(
+            "cluster.job : 'controller'\ncluster.logdir : '/logs'\ncluster.worker.replicas : 8\n"
+            "cluster.worker.name : '/job:local'\ncluster.worker.gpus_per_replica : 4\n"
+            "task.train.early_stop.metric_history.logdir : '/logs'\n"
+        )
+    outcome = run("--job=evaler_test", "input.ckpt:None").Says("may be the training set")
+    assert (outcome.result["step"], outcome.result["replicas"]) == (3, 1)

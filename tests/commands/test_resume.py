@@ -176,6 +176,7 @@ def test_one_seed_fixes_the_run(finished, new_run):
         ("toy.Plain", "input.count:23", ["other data", "22 examples", "23 examples"]),
         ("toy.Plain", "task.hidden:7", ["task.hidden: 5 -> 7", "toy/body/w/var is [4, 7]"]),
         ("toy.Plain", "train.ema_decay:0.9", ["train.ema_decay: 0.0 -> 0.9", "MovingAverage"]),
+        ("toy.Plain", "task.body.activation:RELU", ["already finished", "'TANH' -> 'RELU'"]),
         (None, "task.body.has_bias:no", ["task.body.has_bias", "toy/body/b/var is not in the"]),
         (None, "--init_from=elsewhere", ["init_from_checkpoint_override has no effect"]),
     ],
@@ -195,6 +196,14 @@ def test_changed_params_are_shown_used_and_recorded(finished, tmp_path):
     assert run.Column("learning_rate")[-2:] == pytest.approx([0.05, 0.25])
     assert "task.train.learning_rate : 0.25\n" in (run.path / "control/params.txt").read_text()
     assert "0.05 -> 0.25" in (run.path / "control/log.txt").read_text()
+
+
+def test_a_finished_run_keeps_the_record_of_how_it_was_trained(new_run):
+    run = new_run()
+    run("train.learning_rate:0.25", "--job=trainer")
+    run("--job=trainer").Says("0.25 -> 0.05", "not recorded", "already finished")
+    run.As(None)("--max_steps=7", "--job=trainer")
+    assert run.Column("learning_rate") == [0.25] * 7
 
 
 def test_keeps_the_last_few_and_the_best(new_run):

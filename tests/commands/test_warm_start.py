@@ -106,3 +106,9 @@ def test_a_start_from_nothing_is_refused(finished, new_run, tmp_path):
     run("--reset_trainer", status=2).Says("--init_from")
     flags = (f"--init_from={finished().path}", "--reset_trainer", "task.name:new")
     run(*flags, status=2).Says("No weight", "init_from_checkpoint_rules")
+
+
+@pytest.mark.parametrize("flag", ["--job=evaler_test", "--mode=write_inference_graph"])
+def test_a_source_that_would_not_be_loaded_is_refused(finished, flag):
+    run = finished()
+    run(flag, f"--init_from={run.Prefix(2)}", status=2).Says("--init_from", "no effect")
