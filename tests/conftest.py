@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -19,3 +20,10 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the reference data in ../shared, which is not part of the repository")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    """No test's weights depend on which tests ran before it in its process."""
+    if tf := sys.modules.get("tensorflow"):
+        tf.random.set_seed(0)

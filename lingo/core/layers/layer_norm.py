@@ -80,7 +80,7 @@ class LayerNorm(BaseLayer):
         p = self.params
         x = self.CheckInput(inputs, "inputs", [..., "input_dim"])
         options = {"epsilon": p.epsilon, "center": p.center, "direct_scale": p.direct_scale}
-        return _LayerNorm(x, theta.scale, theta.get("bias"), **options)
+        return _LayerNorm(x, theta.scale, theta.bias if p.bias else None, **options)
 
     @classmethod
     def FPropMeta(cls, p: Params, inputs: Shape) -> NestedMap:
