@@ -97,12 +97,18 @@ def GetClass(name: str) -> Any:
 def GetParams(name: str, dataset: str) -> Any:
     """The params of the model `name`, with those of `dataset`, such as `Train`, as its input."""
     experiment = GetClass(name)()
-    params = experiment.Model().Copy()  # A class may hand out the same params each time.
+    try:
+        params = experiment.Model().Copy()  # A class may hand out the same params each time.
+    except NotImplementedError as error:
+        raise UserError(f"{name} has no model: {error}") from error
     try:
         params.input = copy.copy(experiment.GetDatasetParams(dataset))
     except DatasetError:
-        known = ", ".join(datasets.GetDatasets(experiment)) or "none"
-        raise DatasetError(f"{name} has no data set {dataset}. It has {known}.") from None
+        known = datasets.GetDatasets(experiment)
+        cure = f"It has {', '.join(known) or 'none'}."
+        if dataset in known:
+            cure = f"{dataset}() must return an input's params."
+        raise DatasetError(f"{name} has no data set {dataset}. {cure}") from None
     return params.Set(model=name)
 
 

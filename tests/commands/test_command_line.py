@@ -249,3 +249,10 @@ def test_main_leaves_its_callers_signals_and_logging_as_they_were(new_run):
 def test_a_learning_rate_of_zero_is_pointed_out(finished, new_run):
     new_run()("train.learning_rate:0", "--job=controller").Says("Warning: The learning rate is 0")
     assert "learning rate" not in finished().outcome.err
+
+
+def test_a_model_that_lacks_a_part_is_told_which(new_run, toy, monkeypatch):
+    monkeypatch.setattr(toy.Plain, "Train", lambda self: None)
+    new_run()(status=2).Says("Train() must return an input's params")
+    monkeypatch.delattr(toy.Plain, "Task")
+    new_run()(status=2).Says("Plain does not implement Task()")
