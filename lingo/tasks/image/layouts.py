@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
 import re
 import unicodedata
@@ -13,6 +14,7 @@ from lingo.core.data.readers.problems import Problems
 from lingo.errors import DataError
 from lingo.tasks.image import pictures
 
+_log = logging.getLogger(__name__)
 _COLUMNS = (
     table.Column(
         "path",
@@ -90,11 +92,21 @@ def _Tables(location: Path) -> dict[str, Path]:
 
 
 def _ListsPictures(path: Path) -> bool:
+    """Whether any row names a file. If not, the folders give the classes, so it says why."""
+    cause = None
     try:
-        next(table.ReadTable(path, _COLUMNS)).File("path")
-    except (DataError, StopIteration):
-        return False
-    return True
+        for row in table.ReadTable(path, _COLUMNS):
+            try:
+                row.File("path")
+            except DataError as error:
+                cause = cause or error
+            else:
+                return True
+    except DataError as error:
+        cause = cause or error
+    if cause:
+        _log.warning("Not taking the labels from %s. %s", path.name, cause)
+    return False
 
 
 def _AddTables(listing: Listing, tables: dict[str, Path]) -> None:
@@ -106,7 +118,7 @@ def _AddTables(listing: Listing, tables: dict[str, Path]) -> None:
                 listing.problems.Add(error)
                 continue
             name = Path(os.path.relpath(file, path.parent)).as_posix()
-            stated = row.cells.get("split", split) if len(tables) == 1 else split
+            stated = row.cells.get("split", split) if split == splits.TRAIN else split
             if chosen := splits.Named(stated):
                 listing.Add(
                     chosen, path, Example(file, name, _Label(row.cells["label"]), row.where)
@@ -116,6 +128,15 @@ def _AddTables(listing: Listing, tables: dict[str, Path]) -> None:
                     f"{row.where}: the split {stated!r} is not train, dev or test."
                 )
     _CheckRepeats(listing)
+    _WarnOfOverlap(listing)
+
+
+def _WarnOfOverlap(listing: Listing) -> None:
+    trained = {example.name for example in listing.sets.get(splits.TRAIN, [])}
+    for split, examples in listing.sets.items():
+        if split != splits.TRAIN and (both := [x for x in examples if x.name in trained]):
+            message = "%s %s picture(s), as at %s, are trained on too, which flatters the scores."
+            _log.warning(message, f"{len(both):,}", split, both[0].row)
 
 
 def _CheckRepeats(listing: Listing) -> None:

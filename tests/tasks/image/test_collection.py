@@ -60,6 +60,13 @@ def test_bare_folders_for_classes(tmp_path, classes):
             },
             "",
         ),
+        (
+            {
+                "train.csv": "path,label,split\np/1.png,a,train\np/2.png,b,train\np/3.png,a,val",
+                "dev.csv": "path,label",
+            },
+            "",
+        ),
         ({"all.csv": "image;label;split\np/1.png;a;train\np/2.png;b;train\np/3.png;a;val"}, ""),
         ({"x.txt": "path,label,set\n./p/1.png,a,train\np/2.png,b,Train\np/3.png,a,dev"}, "x.txt"),
     ],
@@ -70,6 +77,39 @@ def test_tables(tmp_path, tables, location):
         "train": {"p/1.png": "a", "p/2.png": "b"},
         "dev": {"p/3.png": "a"},
     }
+
+
+def test_a_table_whose_first_file_is_missing_still_gives_the_labels(tmp_path):
+    _Write(tmp_path, ["monday/1.png", "tuesday/2.png"])
+    _Write(tmp_path, {"labels.csv": "path,label\ngone.png,a\nmonday/1.png,a\ntuesday/2.png,b"})
+    data = Collection(tmp_path, 0, 0)
+    assert data.classes == ["a", "b"]
+    with pytest.raises(DataError, match="line 2: there is no file 'gone"):
+        data.Checked((8, 8, 1), 0)
+
+
+@pytest.mark.parametrize(
+    ("tables", "warning"),
+    [
+        ({"labels.csv": "path,label\n1.png,x"}, "line 2: there is no file '1.png'"),
+        ({"labels.csv": "path,breed\na/1.png,x"}, "line 1: no column is named label"),
+        (
+            {"train.csv": "path,label\na/1.png,a\nb/2.png,b", "test.csv": "img,class\nb/2.png,b"},
+            "test.csv, line 2, are trained on too",
+        ),
+    ],
+)
+def test_a_doubtful_table_brings_a_warning(tmp_path, caplog, tables, warning):
+    _Write(_Write(tmp_path, ["a/1.png", "b/2.png"]), tables)
+    assert Collection(tmp_path, 0, 0).classes == ["a", "b"]
+    assert warning in caplog.text
+
+
+@pytest.mark.parametrize("mark", ["params.txt", "lock"])
+def test_a_run_among_the_data_is_no_class(tmp_path, mark):
+    _Write(tmp_path, ["a/1.png", "b/1.png", "runs/x/decoder_dev/confusion-300.png"])
+    _Write(tmp_path, {f"runs/x/control/{mark}": ""})
+    assert Collection(tmp_path, 0, 0).classes == ["a", "b"]
 
 
 def test_the_split_keeps_its_share_and_stays_put(tmp_path):

@@ -9,6 +9,7 @@ from pathlib import Path
 from lingo.errors import DataError
 
 _CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
+_MARKS_OF_A_RUN = ("control/params.txt", "control/lock")  # One that is starting has only the lock.
 
 
 def Entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -29,6 +30,8 @@ def Find(folder: Path, is_wanted: Callable[[Path], bool]) -> tuple[list[Path], l
     def Walk(here: Path, above: frozenset[Path]) -> None:
         if (real := here.resolve()) in above:  # A link to a folder that holds it.
             return
+        if any(os.path.isfile(here / mark) for mark in _MARKS_OF_A_RUN):  # noqa: PTH113
+            return  # With --data_dir=. it lies among the data, and its results are pictures too.
         for entry in Entries(here):
             path = here / entry.name
             if os.path.isdir(path) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
