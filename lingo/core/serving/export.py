@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
+from lingo.core.data import arrays
 from lingo.core.runtime import files
 from lingo.core.serving import inference_graph, litert, saved_model
 from lingo.core.serving.agreement import Reference, Runner
@@ -36,8 +37,8 @@ def Export(
         error = reference.Check(path.name, runner, subgraphs, quantized=quantized)
         report[key] = {"path": str(run / path), "error": error}
 
-    with Staging() as stage:
-        folder, text = stage(run / SAVED_MODEL), stage(run / inference_graph.FILE)
+    with Staging() as stage, arrays.WithoutWildcards(stage(run / SAVED_MODEL)) as literal:
+        folder, text = Path(literal), stage(run / inference_graph.FILE)
         with files.Writing(run / SAVED_MODEL, tf.errors.OpError):
             saved_model.Write(live, folder)
         with saved_model.Opened(folder) as runner:

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from lingo.core.data import arrays
 from lingo.core.params.nested_map import NestedMap
 from lingo.core.runtime import checkpoint_folder, checkpointer
 from lingo.core.serving.inference_graph import INIT_TABLES, LoadInferenceGraph
@@ -82,8 +83,9 @@ class Predictor:
         del tensors
         session = self._NewSession()
         if self._weights:
-            feeds = {self._saver_def.filename_tensor_name: str(prefix)}
-            session.run(self._saver_def.restore_op_name, feeds)
+            with arrays.WithoutWildcards(prefix) as literal:
+                feeds = {self._saver_def.filename_tensor_name: literal}
+                session.run(self._saver_def.restore_op_name, feeds)
         self._session = session  # The old one closes when its last user lets go of it.
 
     def Run(

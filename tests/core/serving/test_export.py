@@ -49,6 +49,13 @@ def test_an_export_replaces_the_earlier_one(make_live, tmp_path, monkeypatch, ca
     assert Contents(tmp_path).keys() == before.keys()
 
 
+def test_a_folder_may_be_named_like_a_pattern(make_live, tmp_path):
+    run = tmp_path / "pets [1]"
+    export.Export(make_live(Through(tf.identity)), run)
+    weights = run / "export" / "saved_model" / "variables" / "variables"
+    np.testing.assert_allclose(predictor.Predictor(run, checkpoint=weights).Run("y", x=X), X @ W)
+
+
 def test_an_export_that_disagrees_replaces_nothing(make_live, tmp_path, monkeypatch):
     export.Export(make_live(Through(tf.identity)), tmp_path)
     before, write = Contents(tmp_path), saved_model.Write
