@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from lingo.core.base import shapes, tensors
+from lingo.core.base import precision, shapes, tensors
 from lingo.core.base.shapes import Axis, InputError
 
 DataFormat = Literal["NWC", "NHWC", "NDHWC", "NCW", "NCHW", "NCDHW"]
@@ -59,12 +59,7 @@ def ToKernelDtype(x: tf.Tensor) -> tf.Tensor:
 
     The CPU's half-precision window kernels are missing, or sum in half precision.
     """
-    if x.dtype.size >= 4:
-        return x
-    if device_type := tf.DeviceSpec.from_string(x.device).device_type:
-        return tensors.Widen(x) if device_type == "CPU" else x
-    has_accelerator = any(d.device_type != "CPU" for d in tf.config.get_visible_devices())
-    return x if has_accelerator else tensors.Widen(x)
+    return tensors.Widen(x) if x.dtype.size < 4 and precision.IsCpu(x.device) else x
 
 
 def Spans(window: Sequence[int], dilations: Sequence[int]) -> list[int]:
