@@ -71,7 +71,10 @@ class BaseLayer(metaclass=building.LayerMeta):
         fprop_dtype: tf.DType | None = None
         """The dtype to compute in, if not `dtype`: `theta` and inputs are cast to it. Inherited."""
         random_seed: int | None = None
-        """Seeds this layer's draws. Inherited, so weights of equal shape then start equal."""
+        """Seeds this layer's draws, and its weights if `tf.random.set_seed` was called.
+
+        Inherited, so weights of equal shape then start equal.
+        """
         params_init: WeightInit = WeightInit()
         """How weights start. Inherited while it is the default."""
         is_eval: bool | None = None
