@@ -11,17 +11,19 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import tensorflow as tf
 
 from lingo.core.base import updates
 from lingo.core.base.accumulator import Accumulator
+from lingo.errors import UserError
 
 _T = TypeVar("_T")
 _P = ParamSpec("_P")
 
 _MIN_FUSED_SIZE = 1 << 14  # Below this, a kernel takes longer to compile than a run will save.
+_KERNEL = "LingoFusedKernel"  # What a gradient tape knows a `Kernel` as.
 
 _is_fusing = contextvars.ContextVar("fusing", default=False)
 
@@ -91,21 +93,38 @@ def Kernel(fn: Callable[_P, _T]) -> Callable[_P, _T]:
             lambda x: tf.stop_gradient(x) if tf.is_tensor(x) else x, args
         )
         result: _T = compiled(*stopped, **kwargs)
+        # Without this, a gradient through the kernel would silently be zero. It adds no op.
+        inputs = [x for x in tf.nest.flatten(args) if tf.is_tensor(x)]
+        tf.__internal__.record_gradient(_KERNEL, inputs, (), tf.nest.flatten(result))
         return result
 
     return Run
 
 
+def _RefuseGradient(*_: Any) -> NoReturn:
+    raise UserError(
+        "The loss has a gradient in it, which fused kernels cannot differentiate again. Set "
+        "task.train.fuse_kernels to False."
+    )
+
+
+tf.RegisterGradient(_KERNEL)(_RefuseGradient)
+
+
 def CustomGradient(fn: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
-    """`tf.custom_gradient`, with the gradient's ops named after their layer, for the profiler."""
+    """`tf.custom_gradient`, with the gradient's ops named after their layer, for the profiler.
+
+    The gradient function gets dense tensors or None, and `variables=` if `fn` closes over any.
+    """
 
     def Scoped(*args: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
         scope = tf.get_current_name_scope()
         result, gradient = fn(*args)
 
-        def Gradient(*incoming: Any) -> Any:
+        def Gradient(*incoming: Any, **variables: Any) -> Any:
             with tf.name_scope(f"gradient_tape/{scope}/"):
-                return gradient(*map(tf.convert_to_tensor, incoming))
+                dense = (None if dy is None else tf.convert_to_tensor(dy) for dy in incoming)
+                return gradient(*dense, **variables)
 
         return result, Gradient
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from lingo.core import batch_major_attention, layers, rnn_cell, rnn_layers
-from lingo.core.base import compilation
+from lingo.core import batch_major_attention, builder_layers, layers, rnn_cell, rnn_layers
+from lingo.core.base import compilation, random_streams
 from lingo.core.py_utils import NestedMap
+from lingo.errors import UserError
 
 RNG = np.random.default_rng(0)
 
@@ -117,6 +118,70 @@ def test_lstm_in_bfloat16():
         Normal(8, 16, 5),
         tolerance=2**-5,  # A few roundings of bfloat16's 8 bits.
     )
+
+
+def Repeat(body):
+    return builder_layers.RepeatLayer.Params(name="repeat", body=body, repeat=2)
+
+
+def Remat(body):
+    return builder_layers.RematerializationLayer.Params(name="remat", body=body)
+
+
+def NormAndLstm():
+    cell = rnn_cell.LSTMCellSimple.Params(num_input_nodes=64, num_output_nodes=64)
+    return builder_layers.SequentialLayer.Params(
+        name="body",
+        sub=[
+            layers.LayerNorm.Params(input_dim=64),
+            builder_layers.FnLayer.Params(fn=lambda x: (x, None)),
+            rnn_layers.FRNN.Params(cell=cell),
+            builder_layers.FirstNLayer.Params(n=1),
+        ],
+    )
+
+
+@pytest.mark.parametrize("wrap", [Repeat, lambda body: Repeat(Remat(body))])
+def test_kernels_within_a_loop_and_recomputed(wrap):
+    AssertFusedEqualsPlain(
+        wrap(NormAndLstm()), lambda layer, theta, x: layer.FProp(theta, x), Normal(4, 64, 64)
+    )
+
+
+def test_a_fused_loop_leaves_later_masks_as_they_were():
+    def Run(layer, theta, x):
+        with random_streams.GlobalStepContext(3):
+            return layer.FProp(theta, x)
+
+    p = NormAndLstm()
+    p.sub = [*p.sub, Repeat(layers.DropoutLayer.Params(keep_prob=0.5))]
+    AssertFusedEqualsPlain(p, Run, Normal(4, 64, 64))
+
+
+def test_cross_entropy_in_chunks():
+    ids, weights = RNG.integers(256, size=150), RNG.random(150)
+    AssertFusedEqualsPlain(
+        layers.SimpleFullSoftmax.Params(input_dim=8, num_classes=256, chunk_size=64),
+        lambda layer, theta, x: layer.FProp(theta, x, weights, ids).per_example_xent,
+        Normal(150, 8),
+    )
+
+
+def test_a_gradient_of_a_gradient_is_refused_unless_it_is_stopped():
+    layer = NormAndLstm().Instantiate()
+
+    def Penalty(between):
+        def Run(theta, x):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = layer.FProp(theta, x)
+            return layer.FProp(theta, x + between(tape.gradient(y, x)))
+
+        return Traced(layer, Run, Normal(4, 64, 64), fuse=True)
+
+    assert HasKernels(Penalty(tf.stop_gradient))
+    with pytest.raises(UserError, match="fuse_kernels"):
+        Penalty(tf.identity)
 
 
 def test_what_is_small_or_of_unknown_shape_is_not_fused():

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
-from lingo.core.base import random_streams, updates
+from lingo.core.base import compilation, random_streams, updates
 from lingo.core.base.layer import BaseLayer
 from lingo.core.layers import nests
 from lingo.core.layers.combinators.children import Meta
@@ -49,7 +49,7 @@ def Rematerialize(fn: Callable[..., Any], *args: Any, layer: BaseLayer | None = 
             vars(accumulator).update(state)
         return outputs
 
-    @tf.custom_gradient
+    @compilation.CustomGradient
     def Forward(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
         nonlocal result
         # An eager tape does not record, and so does not keep, what follows from a stopped tensor.
@@ -86,8 +86,8 @@ def _Gradients(
     incoming: Sequence[Any],
 ) -> tuple[list[Any], list[Any]]:
     """Runs `run(inputs)` once `incoming` is ready, and takes that back to inputs and variables."""
-    arrived = {i: tf.convert_to_tensor(g) for i, g in enumerate(incoming) if g is not None}
-    if tf.__internal__.get_enclosing_xla_context():  # XLA drops control dependencies.
+    arrived = {i: g for i, g in enumerate(incoming) if g is not None}
+    if compilation.IsCompiling():  # XLA drops control dependencies.
         held = gen_xla_ops.xla_optimization_barrier([*inputs, *arrived.values()])
         inputs, arrived = held[: len(inputs)], dict(zip(arrived, held[len(inputs) :], strict=True))
     with _After(list(arrived.values())):  # This also keeps Grappler from merging the two passes.

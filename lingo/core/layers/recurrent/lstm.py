@@ -6,7 +6,7 @@ import dataclasses
 
 import tensorflow as tf
 
-from lingo.core.base import compilation, precision, tensors
+from lingo.core.base import compilation, precision, random_streams, tensors
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.layers.dense import Project
 from lingo.core.layers.layer_norm import Normalize
@@ -115,6 +115,7 @@ class LSTMCellSimple(GatedCell):
         is_plain = type(self) is LSTMCellSimple and not p.num_hidden_nodes and not p.zo_prob
         if not (is_plain and compilation.ShouldFuse(shares)):
             return super()._Scan(weights, state0, inputs)
+        random_streams.Fork()  # As the plain loop does, or later loops would draw other masks.
         masks = NestedMap({key: inputs[key] for key in inputs if key != "share"})
         is_run = None
         if "padding" in masks:  # `Recurrent` skips the steps at either end that are all padding.

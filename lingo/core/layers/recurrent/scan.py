@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from lingo.core.base import shapes, updates
+from lingo.core.base import compilation, shapes, updates
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.shapes import InputError
 from lingo.core.layers import nests
@@ -231,18 +231,21 @@ def _WithGradient(
     def Call(*args: Any) -> Any:
         outputs: Any = None
 
-        @tf.custom_gradient
+        @compilation.CustomGradient
         def Flat(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
             nonlocal outputs
             # `fn` gets NestedMaps of its own, which it may change.
             outputs, extras = fn(*nests.WithTensors(args, tensors))
             flat = nests.Tensors(outputs)
 
-            def Backward(*incoming: Any) -> list[Any]:
+            def Backward(*incoming: Any, variables: Sequence[tf.Variable] = ()) -> list[Any]:
+                if variables:
+                    raise InputError(
+                        f"a cell with a hand-written gradient closes over {variables[0].name}, "
+                        "which would get no gradient. Pass it in theta."
+                    )
                 pairs = zip(flat, incoming, strict=True)
-                filled = (
-                    tf.zeros_like(y) if dy is None else tf.convert_to_tensor(dy) for y, dy in pairs
-                )
+                filled = (tf.zeros_like(y) if dy is None else dy for y, dy in pairs)
                 given = nests.WithTensors(args, tensors)
                 return _Matching(given, grad(given, extras, nests.WithTensors(outputs, filled)))
 

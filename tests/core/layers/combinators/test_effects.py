@@ -241,3 +241,10 @@ def test_rematerialization_at_least_halves_the_peak_memory():
     )
     recomputed, kept = map(int, done.stdout.split())
     assert recomputed < kept / 2
+
+
+def test_recomputed_ops_are_named_after_their_layer():
+    layer = Build(Remat(FC))
+    graph = MODES["function"](lambda: Train(layer, MODES["eager"])).get_concrete_function().graph
+    products = [op.name for op in graph.get_operations() if op.type == "MatMul"]
+    assert len(products) > 2 and all("top/fc/" in name for name in products)

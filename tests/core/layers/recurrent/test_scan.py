@@ -72,6 +72,31 @@ def test_cell_grad_replaces_the_gradient_and_gets_the_extras(compiled):
     assert RunSum(compiled, [0, 0], cell_grad=Grad)[2:] == [3, 102, [-102, -101]]
 
 
+def test_the_ops_of_cell_grad_are_named_after_the_loop():
+    scopes = []
+
+    def Grad(theta, state0, inputs, extras, dstate1):
+        scopes.append(tf.get_current_name_scope())
+        return theta, dstate1, None, None
+
+    RunSum(MODES["function"], [0, 0], cell_grad=Grad, cell_type="adder")
+    assert scopes and all(scope.startswith("gradient_tape/adder") for scope in scopes)
+
+
+def test_a_cell_with_cell_grad_may_not_close_over_a_variable():
+    gain = tf.Variable(2.0, name="gain")
+    with tf.GradientTape() as tape:
+        _, final = recurrent.Recurrent(
+            NestedMap(),
+            NestedMap(h=0.0),
+            NestedMap(x=tf.ones(2)),
+            lambda theta, state, inputs: Sum(NestedMap(w=gain), state, inputs),
+            cell_grad=lambda theta, state0, inputs, extras, dstate1: (None, dstate1, None, None),
+        )
+    with pytest.raises(InputError, match=r"closes over gain.*theta"):
+        tape.gradient(final.h, gain)
+
+
 def test_the_graph_does_not_grow_with_time():
     def Nodes(time):
         with tf.Graph().as_default() as graph:
