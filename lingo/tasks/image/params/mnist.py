@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
 import tensorflow as tf
 
 from lingo import model_registry
@@ -24,6 +27,10 @@ class Base(SingleTaskModelParams):
         return input_generator.MnistTestInput.Params()
 
 
+def _Cosine(steps: int) -> schedule.CosineSchedule.Params:
+    return schedule.CosineSchedule.Params(total_steps=steps, final_value=0.01)
+
+
 @model_registry.RegisterSingleTaskModel(onednn=True)
 class LeNet5(Base):
     """LeNet-5, which reads over 99% of MNIST's test digits right after a minute or two."""
@@ -31,6 +38,8 @@ class LeNet5(Base):
     BN = False
     DROPOUT = 0.2
     STEPS = 1400
+    SAMPLE_STEPS = 500
+    """For the embedded sample, of which that is already 16 passes."""
 
     def Train(self) -> input_generator.MnistTrainInput.Params:
         return super().Train().Set(batch_size=128)
@@ -47,11 +56,17 @@ class LeNet5(Base):
         p.softmax.num_classes = 10
         p.train.max_steps = self.STEPS
         p.train.learning_rate = 2e-3
-        p.train.lr_schedule = schedule.CosineSchedule.Params(
-            total_steps=self.STEPS, final_value=0.01
-        )
+        p.train.lr_schedule = _Cosine(self.STEPS)
         p.eval.samples_per_summary = 0
         return p
+
+    def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
+        is_sample = p.input.cls is input_generator.MnistTrainInput and not (
+            p.input.data_dir or p.input.ckpt
+        )
+        if is_sample and p.train.lr_schedule == _Cosine(LeNet5.STEPS):
+            yield "task.train.max_steps", self.SAMPLE_STEPS
+            yield "task.train.lr_schedule.total_steps", self.SAMPLE_STEPS
 
 
 @model_registry.RegisterSingleTaskModel(name="test.MnistV2", onednn=True)
