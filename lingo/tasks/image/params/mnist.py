@@ -38,8 +38,8 @@ class LeNet5(Base):
     BN = False
     DROPOUT = 0.2
     STEPS = 1400
-    SAMPLE_STEPS = 500
-    """For the embedded sample, of which that is already 16 passes."""
+    SAMPLE_STEPS = 400
+    """For the embedded sample, of which that is already 13 passes."""
 
     def Train(self) -> input_generator.MnistTrainInput.Params:
         return super().Train().Set(batch_size=128)
