@@ -14,6 +14,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+from lingo.commands import console
+
+console.StartTensorFlow(verbose=False)  # As the command line does, with its allocator.
+
+# ruff: noqa: E402
 import numpy as np
 import tensorflow as tf
 
