@@ -1,5 +1,10 @@
-"""public_names.txt lists what programs may rely on, so that no change to it goes unseen."""
+"""public_names.txt lists what programs may rely on, so that no change to it goes unseen.
 
+A name is public if the user docs show it, or if it is Lingvo's, as lingvo_names.txt says. Being
+exported is not enough, so all else stays free to change.
+"""
+
+import functools
 import importlib
 import inspect
 import pkgutil
@@ -13,11 +18,13 @@ from lingo.core.testing import goldens
 from tests.docs import pages
 
 LIST = Path(__file__).with_name("public_names.txt")
+LINGVO_LIST = Path(__file__).with_name("lingvo_names.txt")
 TOP = ["datasets", "errors", "model_registry", "models_test_helper"]
+DEVELOPER_PAGES = ["architecture.md"]
 
 
 def Exports():
-    """Each public name, with what it stands for."""
+    """Each exported name, with what it stands for."""
     tasks = [x.name for x in pkgutil.walk_packages(lingo.tasks.__path__, "lingo.tasks.")]
     for path in [*(f"lingo.{x}" for x in TOP), *(f"lingo.core.{x}" for x in dir(core)), *tasks]:
         module = importlib.import_module(path)
@@ -28,6 +35,43 @@ def Exports():
             own = [x for x in vars(module).values() if getattr(x, "__module__", "") == path]
             names = [x.__name__ for x in own if inspect.isclass(x) and x.__name__[0] != "_"]
         yield from ((f"{path}.{name}", getattr(module, name)) for name in sorted(names))
+
+
+def WordsOfCode(text):
+    """The words in a page's code blocks, code spans and headings such as `### layers.FCLayer`."""
+    block = r"(?ms)^```.*?^```"
+    prose = re.sub(block, "", text)
+    code = [
+        *re.findall(block, text),
+        *re.findall(r"`[^`]+`", prose),
+        *re.findall(r"(?m)^#+ \w+\.[\w.]+$", prose),
+        *re.findall(r"\[\w+\]\(#", prose),
+    ]
+    return set(re.findall(r"\w+", " ".join(code)))
+
+
+@functools.cache
+def UserPages():
+    return [WordsOfCode(pages.Text(page)) for page in pages.PATHS if page not in DEVELOPER_PAGES]
+
+
+def IsShown(*words):
+    """Whether one page of the user docs has all these words in its code."""
+    return any(page.issuperset(words) for page in UserPages())
+
+
+def LingvoNames():
+    """Maps each name in lingvo_names.txt to the members that are listed under it."""
+    text = re.sub(r"(?m)^#.*\n", "", LINGVO_LIST.read_text("utf-8"))
+    entries = [entry.split() for entry in re.split(r"\n(?=\S)", text.strip())]
+    return {name: set(members) for name, *members in entries}
+
+
+def IsDocumented(name):
+    *_, module, last = name.split(".")
+    if name.startswith("lingo.tasks."):  # Tasks share names such as `Base` and `Augmentation`.
+        return IsShown(module, last)
+    return IsShown(last)
 
 
 def Arguments(function):
@@ -47,22 +91,29 @@ def Members(cls, public):
         yield from (f"p.{x}" for x in params._class_fields if not any(x in y for y in inherited))
     for name in sorted({name for base in ours for name in vars(base) if name[0] != "_"}):
         if name != "Params" and not any(hasattr(base, name) for base in bases):
-            yield name + Arguments(inspect.unwrap(getattr(cls, name)))
+            yield name
+
+
+def IsDocumentedMember(name, member):
+    word = member.removeprefix("p.")
+    if name.startswith("lingo.tasks.") and word == member:
+        return IsShown(name.rpartition(".")[2], word)  # Many a task has a `Read` or a `Check`.
+    return IsShown(word)
 
 
 def Lines():
-    exports = dict(Exports())
+    lingvo = LingvoNames()
+    exports = {name: x for name, x in Exports() if name in lingvo or IsDocumented(name)}
     public = {x for x in exports.values() if inspect.isclass(x)}
-    words = {word for page in pages.PATHS for word in re.findall(r"\w+", pages.Text(page))}
     seen = set()
     for name, value in exports.items():
         yield name + Arguments(value)
-        if inspect.isclass(value) and value not in seen:
-            seen.add(value)
-            for member in Members(value, public):
-                is_documented = member.startswith("p.") or member.partition("(")[0] in words
-                if is_documented or not name.startswith("lingo.tasks."):
-                    yield f"  {member}"
+        if not inspect.isclass(value) or value in seen:
+            continue
+        seen.add(value)
+        for member in Members(value, public):
+            if member in lingvo.get(name, ()) or IsDocumentedMember(name, member):
+                yield f"  {member}{Arguments(inspect.unwrap(getattr(value, member, None)))}"
     names = model_registry.ListModels()
     ours = [x for x in names if model_registry.GetClass(x).__module__.startswith("lingo.")]
     yield from (f"--model={name}" for name in ours)
@@ -73,6 +124,20 @@ def test_the_list_is_current():
     if goldens.IsUpdating():
         LIST.write_text("".join(f"{line}\n" for line in lines), "utf-8")
     assert lines == LIST.read_text("utf-8").splitlines(), (
-        "The public surface has changed. Nothing may go from it, and what is added stays for good. "
-        "If that is meant, run this test with LINGO_UPDATE_GOLDENS=1."
+        "The public surface has changed, in the code or in what the docs show. Nothing may go from "
+        "it, and what is added stays for good. If that is meant, run this test with "
+        "LINGO_UPDATE_GOLDENS=1."
     )
+
+
+def test_lingvos_names_exist():
+    exports = dict(Exports())
+    for name, members in LingvoNames().items():
+        assert name in exports
+        if members:
+            assert members <= set(Members(exports[name], public=())), name
+
+
+def test_only_code_shows_a_name():
+    page = "# Read me\n\nCheck the `Sets` first.\n\n### layers.FCLayer\n\n```\nrun.Load()\n```\n"
+    assert WordsOfCode(page) == {"Sets", "layers", "FCLayer", "run", "Load"}
