@@ -55,6 +55,12 @@ def _Parser() -> argparse.ArgumentParser:
         "--logdir", type=flags.Folder, metavar="DIR", help="the run's folder (default runs/<model>)"
     )
     add("--data_dir", type=flags.Folder, metavar="DIR", help="the data, as its makers publish it")
+    add(
+        "--encoding",
+        type=flags.Encoding,
+        metavar="NAME",
+        help="of the data's text files, or for predict those of --inputs (default utf-8)",
+    )
     add("--download", **flags.SWITCH, help="fetch the data set or pretrained weights")
     add(
         "--init_from",

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 from lingo.commands import config_file
+from lingo.core import text_files
 from lingo.core.params import hints, values
 from lingo.errors import Suggest, UserError
 
@@ -76,6 +77,14 @@ def Count(text: str) -> int:
 
 def Seconds(text: str) -> float:
     return float(_Typed(text, hints.Positive))
+
+
+def Encoding(text: str) -> str:
+    """Python's own name for an encoding, so that two spellings of one are the same setting."""
+    try:
+        return text_files.CodecName(text)
+    except UserError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def Folder(text: str) -> Path:

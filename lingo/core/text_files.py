@@ -1,9 +1,12 @@
-"""Decodes the text that users hand in: params files, tables and corpora. No TensorFlow."""
+"""Decodes the text that users hand in: params files, tables and corpora. No TensorFlow.
+
+A file is UTF-8 unless the caller names another encoding. Nothing is guessed, because a wrong guess
+gives wrong letters and no error.
+"""
 
 from __future__ import annotations
 
 import codecs
-import dataclasses
 import gzip
 import io
 import re
@@ -11,16 +14,19 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from lingo.errors import DataError
+from lingo.errors import DataError, UserError
 
 _BLOCK_BYTES = 1 << 16
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+# The codecs that can read a file with each byte-order mark, of which a message suggests the first.
+_CODECS_OF_MARK = {
+    codecs.BOM_UTF32_LE: ("utf-32", "utf-32-le"),  # It begins with UTF-16's, so it comes first.
+    codecs.BOM_UTF32_BE: ("utf-32", "utf-32-be"),
+    codecs.BOM_UTF16_LE: ("utf-16", "utf-16-le"),
+    codecs.BOM_UTF16_BE: ("utf-16", "utf-16-be"),
+    codecs.BOM_UTF8: ("utf-8", "utf-8-sig"),
+}
+# Python counts these as text encodings, but they interpret escapes or host names.
+_NOT_FOR_FILES = ("idna", "punycode", "raw-unicode-escape", "unicode-escape")
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file",
@@ -33,73 +39,148 @@ class EncodingError(DataError):
     """A file's bytes are not text in the encoding that it was read in."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Format:
-    """How a text file is saved, as far as its start shows."""
+def CodecName(encoding: str | None) -> str:
+    """Python's own name for an encoding. Raises UserError if it is not an encoding of text.
 
-    encoding: str
-    has_mark: bool
-    """Whether it starts with a byte-order mark."""
-    newline: str
-    """A line feed, with or without carriage returns before it; or a carriage return alone."""
+    >>> CodecName("Windows-1250"), CodecName(None)
+    ('cp1250', 'utf-8')
+    """
+    try:
+        name = codecs.lookup("utf-8" if encoding is None else encoding).name
+        "a".encode(name)  # This fails for codecs such as base64, which do not encode text.
+    except (LookupError, ValueError):
+        name = None
+    if name is None or name in _NOT_FOR_FILES:
+        raise UserError(
+            f"{encoding!r} is not an encoding of text. Name one such as utf-8, utf-16, cp1252 "
+            "(Western European), cp1250 (Central European), cp1251 (Cyrillic) or shift_jis."
+        )
+    return name
 
 
-def Detect(path: Path) -> Format:
-    """Finds the encoding and the line ends of a file, which may be gzipped."""
-    return _Detect(path, next(_Blocks(path), b""))
-
-
-def Pieces(
-    path: Path, encoding: str | None = None, *, content: bytes | None = None
-) -> Iterator[str]:
-    """The text of a file in bounded pieces, with line feeds for line ends and no byte-order marks.
+def Pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Streams the text of a data file, with line feeds for line ends and no byte-order marks.
 
     A stray carriage return does not end a line, so that lines number as `wc -l` counts them.
 
     Args:
         path: A file or a pipe, gzipped or not.
-        encoding: Overrides the UTF-8, UTF-16 or UTF-32 that the file's start shows.
+        encoding: What `--encoding` names. None means UTF-8.
+
+    Raises:
+        EncodingError: The bytes are not text in that encoding. It names the line and the flag.
+        DataError: The file cannot be read, or is of another kind.
+    """
+    try:
+        yield from _Pieces(path, _Blocks(path), CodecName(encoding))
+    except _Undecodable as fault:
+        raise EncodingError(f"{fault} Save it as UTF-8, or {fault.other_cure}.") from None
+
+
+def ReadText(path: Path, max_chars: int | None = None, *, content: bytes | None = None) -> str:
+    """The whole of a file of settings or a vocabulary. It is UTF-8, whatever `--encoding` says.
+
+    Args:
+        path: The file, gzipped or not.
+        max_chars: A longer file is refused before the rest of it is read.
         content: The file's bytes, if they are read already.
     """
-    blocks = _Blocks(path, content)
+    pieces, length = [], 0
+    try:
+        for piece in _Pieces(path, _Blocks(path, content), "utf-8"):
+            length += len(piece)
+            if max_chars is not None and length > max_chars:
+                raise DataError(f"{path} is over the limit of {max_chars:,} characters.")
+            pieces.append(piece)
+    except _Undecodable as fault:
+        raise EncodingError(f"{fault} Save it as UTF-8.") from None
+    return "".join(pieces)
+
+
+class _Undecodable(Exception):
+    """What is wrong with a file's bytes, and how `--encoding` would help if it applied."""
+
+    def __init__(self, fault: str, other_cure: str) -> None:
+        super().__init__(fault)
+        self.other_cure = other_cure
+
+
+def _Pieces(path: Path, blocks: Iterator[bytes], codec: str) -> Iterator[str]:
     block = next(blocks, b"")
-    form = _Detect(path, block)
-    decoder = codecs.getincrementaldecoder(encoding or form.encoding)()
-    line, held, starts_line = 1, "", True
+    _CheckStart(path, block, codec)
+    decoder = codecs.getincrementaldecoder(codec)()
+    line, held, starts_line, newline = 1, "", True, ""
     while block:
         following = next(blocks, b"")
-        try:
-            text = held + decoder.decode(block, final=not following)
-        except UnicodeDecodeError as error:
-            name = encoding or form.encoding
-            before = held + error.object[: error.start].decode(name, "replace")
-            raise EncodingError(
-                f"{path}, line {line + before.count(form.newline)}: not {name.upper()} text "
-                f"(byte 0x{error.object[error.start]:02X}). Save it as UTF-8."
-            ) from None
+        text, bad_byte = _Decode(decoder, block, is_last=not following)
+        text = held + text
+        newline = newline or _LineEnd(text)
         if "\0" in text:
-            line += text.count(form.newline, 0, text.index("\0"))
-            raise DataError(f"{path}, line {line}: a NUL byte. The file is damaged or not text.")
+            line += text.count(newline, 0, text.index("\0"))
+            raise _Undecodable(
+                f"{path}, line {line}: a NUL byte. The file is damaged, or not {codec.upper()} "
+                "text.",
+                "if it is UTF-16 without a byte-order mark, give --encoding=utf-16-le or utf-16-be",
+            )
+        if bad_byte is not None:
+            line += text.count(newline)
+            raise _Undecodable(
+                f"{path}, line {line}: not {codec.upper()} text (byte 0x{bad_byte:02X}).",
+                "name its encoding with --encoding, such as cp1252 for Western European Windows or "
+                "cp1250 for Central European",
+            )
         if following:  # Returns at the end wait to see whether a line feed comes next.
             cut = len(text.removesuffix("\r").removesuffix("\r"))
             text, held = text[:cut], text[cut:]
         else:
             text = text.removesuffix("\x1a")  # The end of a file, under DOS.
-        if text := _Tidy(text.lstrip("\ufeff") if starts_line else text, form.newline):
+        if text := _Tidy(text.lstrip("\ufeff") if starts_line else text, newline):
             line, starts_line = line + text.count("\n"), text.endswith("\n")
             yield text
         block = following
 
 
-def ReadText(path: Path, max_chars: int) -> str:
-    """The whole of a file that is meant to be small."""
-    pieces, length = [], 0
-    for piece in Pieces(path):
-        length += len(piece)
-        if length > max_chars:
-            raise DataError(f"{path} is over the limit of {max_chars:,} characters.")
-        pieces.append(piece)
-    return "".join(pieces)
+def _CheckStart(path: Path, head: bytes, codec: str) -> None:
+    """Refuses a file whose first bytes show that the codec would misread it."""
+    for magic, kind in _NOT_TEXT.items():
+        if head.startswith(magic):
+            raise DataError(f"{path} is {kind}. Save it as plain text or CSV, in UTF-8.")
+    fitting = next((names for mark, names in _CODECS_OF_MARK.items() if head.startswith(mark)), ())
+    if fitting and codec not in fitting:
+        fault = (
+            f"{path}, line 1: not {codec.upper()} text, since it starts with the byte-order mark "
+            f"of {fitting[0].upper()}."
+        )
+        if fitting[0] == "utf-8":
+            raise EncodingError(
+                f"{fault} --encoding is for every file, so save them all as UTF-8 and leave it out."
+            )
+        raise _Undecodable(fault, f"give --encoding={fitting[0]}")
+    if head and not fitting and codec in ("utf-16", "utf-32"):
+        raise EncodingError(
+            f"{path}, line 1: it lacks the byte-order mark that --encoding={codec} needs. If it is "
+            f"{codec.upper()} all the same, give --encoding={codec}-le or {codec}-be. Otherwise "
+            "save every file as UTF-8, and leave the flag out."
+        )
+
+
+def _Decode(
+    decoder: codecs.IncrementalDecoder, block: bytes, *, is_last: bool
+) -> tuple[str, int | None]:
+    """A block's text up to the first byte that cannot be decoded, and that byte if there is one."""
+    state = decoder.getstate()
+    try:
+        return decoder.decode(block, final=is_last), None
+    except UnicodeDecodeError as error:
+        rest = error.object[error.start :]
+        decoder.setstate(state)
+        return decoder.decode(block[: -len(rest)]), rest[0]
+
+
+def _LineEnd(text: str) -> str:
+    """A carriage return if most lines end in that alone, as on old Macs, or else a line feed."""
+    lone_returns = len(re.findall(r"\r(?!\r?\n)", text))
+    return "\r" if lone_returns > text.count("\n") else "\n"
 
 
 def _Tidy(text: str, newline: str) -> str:
@@ -108,25 +189,6 @@ def _Tidy(text: str, newline: str) -> str:
         text = re.sub(r"(?<!\r)\r++\n", "\n", text).replace(newline, "\n")
     # Files that were joined keep a mark at each seam.
     return re.sub("\n\ufeff+", "\n", text) if "\ufeff" in text else text
-
-
-def _Detect(path: Path, head: bytes) -> Format:
-    for magic, kind in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise DataError(f"{path} is {kind}. Save it as plain text or CSV, in UTF-8.")
-    marked = next((name for mark, name in _MARKS if head.startswith(mark)), None)
-    encoding = marked or _EncodingWithoutMark(head)
-    text = head.decode(encoding, "replace")
-    lone_returns = len(re.findall(r"\r(?!\r?\n)", text))
-    return Format(encoding, bool(marked), "\r" if lone_returns > text.count("\n") else "\n")
-
-
-def _EncodingWithoutMark(head: bytes) -> str:
-    """UTF-16 shows by the zeros that fill one half of each Latin character."""
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) * 4 >= len(head) > 1 and min(even, odd) * 10 < max(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
 
 
 def _Blocks(path: Path, content: bytes | None = None) -> Iterator[bytes]:

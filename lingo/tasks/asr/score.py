@@ -14,12 +14,15 @@ from lingo.tasks.asr import transcripts
 from lingo.tasks.asr.scoring import Scorer
 
 
-def _Score(reference: Path, hypothesis: Path) -> Scorer:
+def _Read(path: Path, problems: Problems, encoding: str | None) -> dict[str, tuple[str, str]]:
+    """Maps each id to its file and line, and its words."""
+    lines = transcripts.Read(path, problems, encoding=encoding)
+    return {key: (f"{path}, line {number}", words) for number, key, words in lines}
+
+
+def _Score(reference: Path, hypothesis: Path, encoding: str | None) -> Scorer:
     problems, scorer = Problems(), Scorer()
-    said, heard = (
-        {key: (f"{path}, line {n}", words) for n, key, words in transcripts.Read(path, problems)}
-        for path in (reference, hypothesis)
-    )
+    said, heard = _Read(reference, problems, encoding), _Read(hypothesis, problems, encoding)
     problems.Raise()
     if not any(words for _, words in said.values()):
         raise DataError(f"{reference} has no words. Each line must be an id, a tab and the text.")
@@ -53,9 +56,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("reference", type=Path, metavar="REF.tsv", help="what was said")
     parser.add_argument("hypothesis", type=Path, metavar="HYP.tsv", help="what was recognised")
     parser.add_argument("--errors", type=Path, metavar="FILE", help="gets the aligned errors")
+    parser.add_argument("--encoding", metavar="NAME", help="of both files (default utf-8)")
     args = parser.parse_args(argv)
     try:
-        scorer = _Score(args.reference, args.hypothesis)
+        scorer = _Score(args.reference, args.hypothesis, args.encoding)
         if args.errors:
             _WriteErrors(args.errors, scorer, [args.reference, args.hypothesis])
     except UserError as error:

@@ -25,10 +25,12 @@ def Normalize(transcript: str) -> str:
     return " ".join(unicodedata.normalize("NFC", transcript).split())
 
 
-def Read(path: Path, problems: Problems, separator: str = "\t") -> Iterator[tuple[int, str, str]]:
+def Read(
+    path: Path, problems: Problems, separator: str = "\t", *, encoding: str | None = None
+) -> Iterator[tuple[int, str, str]]:
     """`(line, id, transcript)` for each line that is not blank. A lone id has no words."""
     first_lines: dict[str, int] = {}
-    for number, line in enumerate(text.ReadLines(path, max_chars=MAX_CHARS), 1):
+    for number, line in enumerate(text.ReadLines(path, encoding=encoding, max_chars=MAX_CHARS), 1):
         if not line.strip():
             continue
         where = f"{path}, line {number}"

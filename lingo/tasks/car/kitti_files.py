@@ -135,10 +135,10 @@ class Calibration:
         return Objects(types, values)[(high > low).all(1) & (forward > 0)]
 
 
-def ReadObjects(path: Path, *, scored: bool = False) -> Objects:
+def ReadObjects(path: Path, *, scored: bool = False, encoding: str | None = None) -> Objects:
     """A label file, or with `scored` a result file. Blank lines and empty files are ordinary."""
     types, rows = [], []
-    for where, words in Words(path):
+    for where, words in Words(path, encoding=encoding):
         if not (16 if scored else 15) <= len(words) <= 16:
             names = _FIELDS if scored else _FIELDS[:-1]
             raise DataError(
@@ -150,10 +150,10 @@ def ReadObjects(path: Path, *, scored: bool = False) -> Objects:
     return Objects(np.array(types, str), np.array(rows, np.float64).reshape(-1, 15))
 
 
-def ReadCalibration(path: Path) -> Calibration:
+def ReadCalibration(path: Path, encoding: str | None = None) -> Calibration:
     """A file of `calib/`. Only its lines P2, R0_rect and Tr_velo_to_cam are needed."""
     found = {}
-    for where, (key, *words) in Words(path):
+    for where, (key, *words) in Words(path, encoding=encoding):
         if shape := _MATRICES.get(name := key.removesuffix(":")):
             if len(words) != math.prod(shape):
                 raise DataError(
@@ -212,9 +212,11 @@ def FilesByName(folder: Path, suffix: str) -> dict[str, Path]:
     return {path.stem: path for path in paths if path.suffix.lower() == suffix}
 
 
-def Words(path: Path) -> Iterator[tuple[str, list[str]]]:
+def Words(path: Path, encoding: str | None = None) -> Iterator[tuple[str, list[str]]]:
     """For each line that is not blank: its file and number, for errors, and its words."""
-    for number, line in enumerate(text.ReadLines(path, max_chars=_MAX_LINE_CHARS), 1):
+    for number, line in enumerate(
+        text.ReadLines(path, encoding=encoding, max_chars=_MAX_LINE_CHARS), 1
+    ):
         if words := line.split():
             yield f"{path}, line {number}", words
 

@@ -17,7 +17,9 @@ from lingo.tasks.car.kitti_files import Objects
 _log = logging.getLogger(__name__)
 
 
-def ReadFrames(label_dir: Path, result_dir: Path) -> tuple[list[Objects], list[Objects]]:
+def ReadFrames(
+    label_dir: Path, result_dir: Path, encoding: str | None = None
+) -> tuple[list[Objects], list[Objects]]:
     """The labels and the results of each frame that has a result file."""
     label_dir = _Within(label_dir, "training/label_2", "label_2")
     result_dir = _Within(result_dir, "data")
@@ -39,7 +41,8 @@ def ReadFrames(label_dir: Path, result_dir: Path) -> tuple[list[Objects], list[O
             continue
         for files, read in ((label_files, labels), (result_files, results)):
             try:
-                read.append(kitti_files.ReadObjects(files[name], scored=read is results))
+                scored = read is results
+                read.append(kitti_files.ReadObjects(files[name], scored=scored, encoding=encoding))
             except DataError as error:
                 problems.Add(error)
     problems.Raise()
@@ -67,10 +70,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         "result_dir", type=Path, metavar="RESULT_DIR", help="a file for each frame to score"
     )
     parser.add_argument("--output_dir", type=Path, help="also writes the curves and a plot there")
+    parser.add_argument(
+        "--encoding", metavar="NAME", help="of the labels and results (default utf-8)"
+    )
     args = parser.parse_args(argv)
     logging.basicConfig(format="Warning: %(message)s")
     try:
-        labels, results = ReadFrames(args.label_dir, args.result_dir)
+        labels, results = ReadFrames(args.label_dir, args.result_dir, args.encoding)
         scores = kitti_scores.Score(labels, results)
         if args.output_dir:
             _WriteCurves(scores, args.output_dir)

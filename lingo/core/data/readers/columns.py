@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 from lingo.errors import DataError
 
+MAX_LINES_ABOVE_HEADER = 100
+
 
 @dataclasses.dataclass(frozen=True)
 class Column:

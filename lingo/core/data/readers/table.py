@@ -1,26 +1,29 @@
-"""The one reader of tables: CSV, TSV or JSON Lines, as people and spreadsheets save them."""
+"""The one reader of tables: CSV, TSV, JSON Lines or a workbook, as people save them."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import json
-import logging
 import os
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from lingo.core import text_files
-from lingo.core.data.readers import columns, delimited, text
+from lingo.core.data.readers import columns, delimited, text, workbook
 from lingo.core.data.readers.columns import Column
 from lingo.core.data.readers.problems import Problems
 from lingo.errors import DataError
 
-__all__ = ["Column", "IsTable", "ReadTable", "Row"]
+__all__ = ["Column", "HasColumns", "IsTable", "ReadHeaderless", "ReadTable", "Row"]
 
-_log = logging.getLogger(__name__)
+_JSON_OBJECT = re.compile(r'\s*\{\s*"')
+# Numbers stay as they are written, and pairs show a key that is given twice.
+_JSON_DECODER = json.JSONDecoder(
+    object_pairs_hook=tuple, parse_int=str, parse_float=str, parse_constant=lambda _: None
+)
+
 _Records = Iterator[tuple[int, dict[str, str]]]
 
 
@@ -30,12 +33,14 @@ class Row:
 
     table: Path
     line: int
+    """The line on which it starts, or in a workbook its row number."""
     cells: Mapping[str, str]
     """It lacks the optional columns that the table lacks."""
 
     @property
     def where(self) -> str:
-        return f"{self.table}, line {self.line}"
+        unit = "row" if workbook.IsWorkbook(self.table) else "line"
+        return f"{self.table}, {unit} {self.line}"
 
     def File(self, column: str) -> Path:
         """The file that a cell names, relative to the table. Raises DataError if there is none."""
@@ -52,43 +57,135 @@ class Row:
 
 
 def IsTable(path: Path) -> bool:
-    """Whether a file's name is that of a table."""
+    """Whether a file's name is that of a table, even of a kind that `ReadTable` refuses."""
+    if workbook.IsWorkbook(path):
+        return not path.name.startswith("~$")  # Excel keeps such a file beside an open workbook.
     return bool(re.search(r"\.(csv|tsv|jsonl|ndjson)(\.gz)?$", path.name, re.IGNORECASE))
 
 
 def ReadTable(
-    path: Path, wanted: Sequence[Column], problems: Problems | None = None
+    path: Path,
+    wanted: Sequence[Column],
+    problems: Problems | None = None,
+    *,
+    encoding: str | None = None,
 ) -> Iterator[Row]:
-    """Streams the rows of a table. Its content tells its format, and other columns are ignored.
+    """Streams the rows of a table. Columns that are not wanted are ignored.
 
     Args:
-        path: The file, gzipped or not.
+        path: A workbook, or a text file whose content tells its format, gzipped or not.
         wanted: The columns to read. The header is the first line that names them.
         problems: Takes the bad rows. Without it they are raised together, after the last row.
+        encoding: What `--encoding` names. None means UTF-8. A workbook needs none.
 
     Raises:
         DataError: The table as a whole cannot be read, or could be read in two ways.
     """
-    if path.exists() and not path.is_file():
+    faults = Problems() if problems is None else problems
+    lines = _Lines(path, encoding)
+    if workbook.IsWorkbook(path):
+        records = workbook.Read(path, wanted, faults)
+    elif _IsJsonLines(path, lines):
+        records = _JsonRecords(path, lines, wanted, faults)
+    else:
+        records = _DelimitedRecords(path, lines, wanted, faults)
+    needed = [column.name for column in wanted if not column.may_be_blank]
+    yield from _CompleteRows(path, records, needed, faults)
+    if problems is None:
+        faults.Raise()
+
+
+def HasColumns(path: Path, wanted: Sequence[Column], *, encoding: str | None = None) -> bool:
+    """Whether a file has a header that names all the wanted columns that are not optional.
+
+    Only its start is read. In JSON Lines, the keys of the first object are the header.
+
+    Raises:
+        DataError: The file cannot be read, or is not text in that encoding.
+    """
+    lines = _Lines(path, encoding)
+    if workbook.IsWorkbook(path):
+        return workbook.HasColumns(path, wanted)
+    first = _FirstLine(lines)
+    if not _JSON_OBJECT.match(first):
+        return not columns.Missing(wanted, delimited.FindHeader(lines(), wanted).names)
+    try:
+        return not columns.Missing(wanted, [key for key, _ in _JSON_DECODER.decode(first)])
+    except (json.JSONDecodeError, RecursionError):
+        return False
+
+
+def ReadHeaderless(
+    path: Path, names: Sequence[str], problems: Problems, *, encoding: str | None = None
+) -> Iterator[Row]:
+    """Streams a table without a header: lines with tabs between their cells, or a workbook.
+
+    Args:
+        path: The file.
+        names: What to call the first cells of a row, none of which may be blank. Further cells
+            are ignored, but a line may not have more than the first line has.
+        problems: Takes the bad rows.
+        encoding: What `--encoding` names. None means UTF-8.
+    """
+    lines = _Lines(path, encoding)
+    if workbook.IsWorkbook(path):
+        records = workbook.ReadHeaderless(path, names, problems)
+    elif _IsJsonLines(path, lines):
+        raise DataError(f"{path} is JSON Lines. Give each object the keys {' and '.join(names)}.")
+    else:
+        records = _TabbedRecords(path, lines, names, problems)
+    yield from _CompleteRows(path, records, names, problems)
+
+
+def _Lines(path: Path, encoding: str | None) -> delimited.Lines:
+    if path.exists() and not path.is_file():  # A pipe could not be read twice.
         raise DataError(f"{path} is not a regular file, which a table must be.")
-    lines = functools.partial(text.ReadLines, path, encoding=_LegacyEncoding(path))
-    first = next((line for line in lines() if line.strip()), None)
-    if first is None:
+    return functools.partial(text.ReadLines, path, encoding=encoding)
+
+
+def _FirstLine(lines: delimited.Lines) -> str:
+    """The first line that is not blank, or "" if there is none."""
+    return next((line for line in lines() if line.strip()), "")
+
+
+def _IsJsonLines(path: Path, lines: delimited.Lines) -> bool:
+    """Tells JSON Lines from CSV and its relatives. Raises DataError for what is neither."""
+    first = _FirstLine(lines)
+    if not first:
         raise DataError(f"{path} is empty.")
     if re.match(r"\s*(\[\s*(\{|$)|\{\s*$)", first):
         raise DataError(f"{path} is one JSON document. Save it as JSON Lines: an object a line.")
-    is_json = re.match(r'\s*\{\s*"', first) or path.name.lower().endswith((".jsonl", ".ndjson"))
-    read = _JsonRecords if is_json else _DelimitedRecords
-    faults = Problems() if problems is None else problems
-    needed = [column.name for column in wanted if not column.may_be_blank]
-    for line, cells in read(path, lines, wanted, faults):
+    return bool(_JSON_OBJECT.match(first)) or path.name.lower().endswith((".jsonl", ".ndjson"))
+
+
+def _CompleteRows(
+    path: Path, records: _Records, needed: Sequence[str], problems: Problems
+) -> Iterator[Row]:
+    """The rows in which no needed cell is blank. The others are problems."""
+    for line, cells in records:
         row = Row(path, line, cells)
-        if blank := [name for name in needed if cells.get(name) == ""]:
-            faults.Add(f"{row.where}: it has no {' and no '.join(blank)}.")
+        if "" in cells.values() and (blank := [name for name in needed if cells.get(name) == ""]):
+            problems.Add(f"{row.where}: it has no {' and no '.join(blank)}.")
         else:
             yield row
-    if problems is None:
-        faults.Raise()
+
+
+def _TabbedRecords(
+    path: Path, lines: delimited.Lines, names: Sequence[str], problems: Problems
+) -> _Records:
+    no_header = delimited.Header(line=0, names=[], separator="\t", is_quoted=False)
+    width = 0
+    for line, record in delimited.Records(path, lines, no_header):
+        cells = _Trimmed(record)
+        if not cells:
+            continue
+        width = width or max(len(cells), len(names))
+        if len(cells) < len(names):
+            problems.Add(f"{path}, line {line}: it needs {', a tab and '.join(names)}.")
+        elif len(cells) > width:
+            problems.Add(f"{path}, line {line}: it has more tabs than the first line.")
+        else:
+            yield line, dict(zip(names, cells, strict=False))
 
 
 def _DelimitedRecords(
@@ -111,7 +208,7 @@ def _DelimitedRecords(
 
 def _Trimmed(record: list[str]) -> list[str]:
     """Without spaces around the cells, or the empty cells that spreadsheets leave at the end."""
-    cells = [cell.strip() for cell in record]
+    cells = list(map(str.strip, record))
     while cells and not cells[-1]:
         cells.pop()
     return cells
@@ -120,16 +217,12 @@ def _Trimmed(record: list[str]) -> list[str]:
 def _JsonRecords(
     path: Path, lines: delimited.Lines, wanted: Sequence[Column], problems: Problems
 ) -> _Records:
-    # Numbers stay as they are written, and pairs show a key that is given twice.
-    decoder = json.JSONDecoder(
-        object_pairs_hook=tuple, parse_int=str, parse_float=str, parse_constant=lambda _: None
-    )
     locate = functools.lru_cache(64)(functools.partial(columns.Locate, wanted, where=""))
     for number, line in enumerate(lines(), 1):
         if not line.strip():
             continue
         try:
-            pairs = decoder.decode(line)
+            pairs = _JSON_DECODER.decode(line)
             if not isinstance(pairs, tuple):
                 raise DataError(": it is not a JSON object.")
             indices = locate(tuple(key for key, _ in pairs))
@@ -148,39 +241,3 @@ def _JsonCell(key: str, value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return "" if value is None else str(value).strip()
-
-
-def _LegacyEncoding(path: Path) -> str | None:
-    """Windows-1252, as Excel saves plain "CSV", if the file reads as that and not as Unicode."""
-    try:
-        for _ in text_files.Pieces(path):
-            pass
-    except text_files.EncodingError:
-        if text_files.Detect(path).has_mark or not (sample := _WesternSample(path)):
-            raise
-        _log.warning(
-            "%s is not UTF-8, so it is read as Windows-1252, which gives %r. If that is wrong, "
-            "save it as UTF-8.",
-            path,
-            sample,
-        )
-        return "cp1252"
-    return None
-
-
-# Other scripts come out as long runs of accented letters, and UTF-8 as a lead and a trail byte.
-_NOT_WESTERN = re.compile(
-    rb"[\x80-\xff]{4}|[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\xbf]{2}|[\x81\x8d\x8f\x90\x9d]"
-)
-
-
-def _WesternSample(path: Path) -> str | None:
-    """A word with an accent, if the whole file looks like Western European text."""
-    sample = None
-    for line in text.ReadLines(path, encoding="latin-1"):
-        if not line.isascii():
-            data = line.encode("latin-1")
-            if _NOT_WESTERN.search(data):
-                return None
-            sample = sample or re.findall(r"\w{0,20}[^\0-\x7f]\w{0,20}", data.decode("cp1252"))[0]
-    return sample

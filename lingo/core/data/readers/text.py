@@ -1,4 +1,4 @@
-"""The one reader of text: a file's lines, streamed, whatever its encoding and line ends."""
+"""The one reader of text: a file's lines, streamed, whatever its line ends."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ def ReadLines(
     """Every line of a file without its line end, blank ones too: the nth is the file's line n.
 
     Args:
-        path: UTF-8, UTF-16 or UTF-32 text, gzipped or not.
-        encoding: Another encoding, if the file is known to have it.
+        path: A text file, gzipped or not.
+        encoding: What `--encoding` names. None means UTF-8.
         max_chars: A longer line is refused before the rest of it is read.
 
     Raises:
@@ -47,14 +47,19 @@ def ReadLines(
 
 
 def ReadExamples(
-    path: Path, parse: Callable[[str, str], _T], noun: str, *, keep_blank: bool = False
+    path: Path,
+    parse: Callable[[str, str], _T],
+    noun: str,
+    *,
+    encoding: str | None = None,
+    keep_blank: bool = False,
 ) -> Iterator[tuple[str, _T]]:
     """`("<path>:<number>", parse(line, where))` for each line, as a `PredictHandler` reads.
 
     The lines that `parse` refuses with a DataError are named together, after all the others.
     """
     problems, has_text = Problems(), False
-    for number, line in enumerate(ReadLines(path), 1):
+    for number, line in enumerate(ReadLines(path, encoding=encoding), 1):
         has_text |= bool(line.strip())
         if keep_blank or line.strip():
             try:

@@ -75,7 +75,7 @@ class VocabFileTokenizer(BaseTokenizer):
     @functools.cached_property
     def _ids(self) -> dict[str, int]:
         file, content = self._ReadFile()
-        lines = "".join(text_files.Pieces(Path(file), content=content)).split("\n")
+        lines = text_files.ReadText(Path(file), content=content).split("\n")
         ids: dict[str, int] = {}
         taken: set[int] = set()
         for number, line in enumerate(lines, 1):

@@ -5,14 +5,15 @@ import gzip
 import io
 import itertools
 import json
-import logging
-from unittest import mock
+import tracemalloc
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lingo.core.data.readers.table import Column, ReadTable
+from lingo.core.data.readers.problems import Problems
+from lingo.core.data.readers.table import Column, HasColumns, IsTable, ReadHeaderless, ReadTable
 from lingo.errors import DataError
 
 COLUMNS = [Column("path", ("file", "file_name")), Column("label", ("class",))]
@@ -26,9 +27,9 @@ PETS = [("a.png", "cat"), ("b.png", "dog")]
 def read(tmp_path_factory):
     path = tmp_path_factory.mktemp("table") / "list.csv"
 
-    def Read(data, columns=COLUMNS):
+    def Read(data, columns=COLUMNS, encoding=None):
         path.write_bytes(data.encode() if isinstance(data, str) else data)
-        return list(ReadTable(path, columns))
+        return list(ReadTable(path, columns, encoding=encoding))
 
     return Read
 
@@ -43,7 +44,7 @@ def _Cells(rows):
     st.sampled_from(",;\t|"),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     st.sampled_from(["\n", "\r\n"]),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "gb18030"]),
     st.sampled_from([[], [["Pets, 2024"], []]]),
 )
 def test_rows_survive_any_way_of_saving(read, rows, separator, quoting, newline, encoding, title):
@@ -51,7 +52,8 @@ def test_rows_survive_any_way_of_saving(read, rows, separator, quoting, newline,
     writer = csv.writer(text, delimiter=separator, quoting=quoting, lineterminator=newline)
     writer.writerows([*title, ["", " Class ", "File Name"]])
     writer.writerows([index, label, path] for index, (path, label) in enumerate(rows))
-    assert _Cells(read(text.getvalue().encode(encoding))) == rows
+    named = None if encoding.startswith("utf-8") else encoding
+    assert _Cells(read(text.getvalue().encode(encoding), encoding=named)) == rows
 
 
 @QUICK
@@ -116,10 +118,61 @@ def test_a_cell_may_be_a_whole_document(read):
     assert _Cells(read("path,label\na," + "x" * 500_000)) == [("a", "x" * 500_000)]
 
 
-def test_windows_1252_is_read_with_a_warning(read):
-    with mock.patch.object(logging.getLogger(ReadTable.__module__), "warning") as warning:
-        assert _Cells(read("path;label\na;Größe\n".encode("cp1252"))) == [("a", "Größe")]
-    assert "Größe" in warning.call_args.args
+@pytest.mark.parametrize(("word", "encoding"), [("Größe", "cp1252"), ("książka", "cp1250")])
+def test_another_encoding_is_read_only_when_it_is_named(read, word, encoding):
+    data = f"path;label\na;{word}\n".encode(encoding)
+    assert _Cells(read(data, encoding=encoding)) == [("a", word)]
+    with pytest.raises(DataError, match=r"list\.csv, line 2: not UTF-8.*--encoding"):
+        read(data)
+
+
+def test_a_table_is_streamed(tmp_path):
+    (path := tmp_path / "list.csv").write_text("path,label\n" + f"{'a' * 400},cat\n" * 10_000)
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in ReadTable(path, COLUMNS)) == 10_000
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 4
+    finally:
+        tracemalloc.stop()
+
+
+def test_which_names_are_tables():
+    tables = ["a.csv", "a.TSV.gz", "a.jsonl", "a.xlsx", "a.XLSX", "a.xls", "a.ods"]
+    others = ["a.txt", "a.json", "~$a.xlsx", "xlsx"]
+    assert [name for name in tables + others if IsTable(Path(name))] == tables
+
+
+@pytest.mark.parametrize(
+    ("text", "has_columns"),
+    [
+        ("Pets\n\nLabel;File\n", True),
+        ('\n{"label": "cat", "path": "a.png"}\n', True),
+        ("a.png\tcat\n", False),
+        ("path,name\n", False),
+        ('{"path": "a.png"}\n', False),
+        ('{"path" is a word\n', False),
+        ("", False),
+    ],
+    ids=itertools.count(),
+)
+def test_whether_a_file_has_the_columns(tmp_path, text, has_columns):
+    (path := tmp_path / "list.txt").write_text(text, "utf-16")
+    wanted = [*COLUMNS, Column("split", optional=True)]
+    assert HasColumns(path, wanted, encoding="utf-16") == has_columns
+    with pytest.raises(DataError, match="--encoding=utf-16"):
+        HasColumns(path, wanted)
+
+
+def test_a_table_without_a_header(tmp_path):
+    lines = ['"Go," I said.\tIdź\tCC-BY', "", "a\tb\t\t", "alone", "\tb", "a\tb\tc\td", "c\td"]
+    (path := tmp_path / "pairs.tsv").write_text("\n".join(lines), "cp1250")
+    problems = Problems()
+    rows = list(ReadHeaderless(path, ["source", "target"], problems, encoding="cp1250"))
+    assert _Cells(rows) == [('"Go," I said.', "Idź"), ("a", "b"), ("c", "d")]
+    assert [row.line for row in rows] == [1, 3, 7]
+    with pytest.raises(DataError, match="3 faults") as caught:
+        problems.Raise()
+    caught.match("(?s)line 4: it needs source, a tab and target.*5: .*no source.*6: .*more tabs")
 
 
 @pytest.mark.parametrize(
