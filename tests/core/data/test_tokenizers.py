@@ -1,5 +1,6 @@
 """Tokenizers: round trips, the graph against Python, and ids that Lingvo gives."""
 
+import collections
 import functools
 import io
 
@@ -161,6 +162,30 @@ def test_pieces_are_learned_alike_each_time_and_from_any_text(monkeypatch):
         tokenizer = Learned(params, lines)
         assert tokenizer.vocab_size <= 330
         assert tokenizer.Decode(tokenizer.Encode(lines[0])) == lines[0]
+
+
+@pytest.mark.parametrize("words", [("cat", "кот"), ("cat", "кот", "γάτα", "חתול")])
+def test_pieces_are_learned_from_each_of_the_languages_that_take_turns(monkeypatch, words):
+    monkeypatch.setattr(sentence_piece, "SAMPLE_CHARS", 2000)
+    lines = [f"{word} {word}" for word in words] * 5000
+    tokenizer = Learned(LOSSLESS["pieces"], lines)
+    assert [len(tokenizer.Encode(word)) for word in words] == [1] * len(words)
+    assert Learned(LOSSLESS["pieces"], lines).params.spm_model == tokenizer.params.spm_model
+
+
+def test_the_sample_is_the_whole_of_a_small_text_and_spans_a_large_one(monkeypatch):
+    lines = [f"{number:05d}" for number in range(100_000)]
+    monkeypatch.setattr(sentence_piece, "SAMPLE_CHARS", 500_000)
+    assert sentence_piece._Sample(iter(lines)) == lines
+    monkeypatch.setattr(sentence_piece, "SAMPLE_CHARS", 50_000)
+    sample = sentence_piece._Sample(iter(lines))
+    assert len(sample) == 10_000
+    assert sample == sorted(set(sample))
+    # The first digit is the place in the text, and the last the place in a period of ten. Each
+    # count has a mean of 1,000 and a standard deviation below 30.
+    for place in (0, -1):
+        counts = collections.Counter(line[place] for line in sample)
+        assert all(850 < counts[digit] < 1150 for digit in "0123456789")
 
 
 def test_a_given_unigram_model_is_run_by_its_library(tmp_path):

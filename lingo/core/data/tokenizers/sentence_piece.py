@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import functools
+import heapq
 import io
+import random
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,7 +20,7 @@ from lingo.core.params import Count, ParamsError, assets
 from lingo.errors import DataError
 
 SAMPLE_CHARS = 8 << 20
-"""A model is learned from at most this much of the text, drawn evenly from all of it."""
+"""A model is learned from at most this much of the text, drawn at random from all of it."""
 
 _SPACE = "\u2581"
 """How pieces spell a space. SentencePiece would turn this character itself into one."""
@@ -156,19 +158,24 @@ def _Import(module: str) -> Any:
 
 
 def _Sample(texts: Iterable[str]) -> list[str]:
-    """Every nth sentence, for the least power of two that keeps within SAMPLE_CHARS."""
+    """A random sample of the sentences that keeps within SAMPLE_CHARS, in their own order.
+
+    Each sentence draws a priority, and those with the highest stay. Taking every nth would not do,
+    because text can have a period: in a parallel corpus, two languages alternate.
+    """
     step = _SENTENCE_CHARS
     sentences = (text[i : i + step] for text in texts for i in range(0, len(text), step))
-    kept: list[str] = []
-    stride, chars = 1, 0
+    generator = random.Random(0)  # The same text gives the same vocabulary, in every run.
+    heap: list[tuple[float, int, str]] = []
+    chars = 0
     for number, sentence in enumerate(sentences):
-        if number % stride == 0:
-            kept.append(sentence)
-            chars += len(sentence)
-            if chars > SAMPLE_CHARS:
-                kept, stride = kept[::2], stride * 2
-                chars = sum(map(len, kept))
-    return kept
+        heapq.heappush(heap, (generator.random(), number, sentence))
+        chars += len(sentence)
+        while chars > SAMPLE_CHARS:
+            _, _, dropped = heapq.heappop(heap)
+            chars -= len(dropped)
+    in_order = sorted((number, sentence) for _, number, sentence in heap)
+    return [sentence for _, sentence in in_order]
 
 
 def _WithoutRareCharacters(sentences: list[str], limit: int) -> list[str]:
