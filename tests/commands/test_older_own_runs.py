@@ -1,0 +1,70 @@
+"""Runs on a user's own data, as lingo stored them in format 1.
+
+Each folder of `own_runs_format_1` holds:
+
+- `data`, which has no dev or test set, so that one was held out, and a few examples twice. A copy
+  of a held-out picture, recording, volume or line of text was trained on.
+- `run`, stopped at step 3 of 6. It names its data by the relative path `data`.
+- `recorded.json`: the command that began the run, and what the lingo that stored it gave when it
+  scored the run and when it resumed it.
+
+They are never made anew: they stand for what users have.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+SAMPLES = Path(__file__).with_name("own_runs_format_1")
+MODELS = [
+    "asr.own.Conformer",
+    "image.own.Classifier",
+    "lm.own.Transformer",
+    "mt.own.Transformer",
+    "volume.own.UNet",
+]
+
+
+@pytest.fixture(params=MODELS)
+def run(request, new_run, monkeypatch):
+    """A copy of a stored run, with its data in the working directory and what was `recorded`."""
+    run, sample = new_run(None), SAMPLES / request.param.partition(".")[0]
+    shutil.copytree(sample, run.path.parent, dirs_exist_ok=True)
+    monkeypatch.chdir(run.path.parent)
+    run.recorded = json.loads(Path("recorded.json").read_text("utf-8"))
+    return run
+
+
+def ScoreDev(run):
+    decodes = "decoder_dev" in run.recorded["figures_as_stored"]
+    return run("--job=evaler_dev,decoder_dev" if decodes else "--job=evaler_dev").result
+
+
+def AssertScored(run, result, figures):
+    """Checks the figures, and that they are of the examples that were held out at the start."""
+    for job, expected in figures.items():
+        found = {name: result[job][name] for name in expected}
+        assert found == pytest.approx(expected, rel=1e-3, abs=1e-5), job
+    if "decoder_dev" in figures:  # A language model names no examples. Its figures tell them.
+        scored = [line["key"] for line in run.Lines("decoder_dev", "predictions.jsonl")]
+        assert sorted(scored) == sorted(run.recorded["dev_examples"])
+
+
+def AssertResumed(run, result):
+    assert (result["start_step"], result["step"]) == (3, 6)
+    assert run.Column("loss") == pytest.approx(run.recorded["losses"], rel=1e-3)
+
+
+def test_it_scores_as_it_did_and_resumes_with_its_folder_alone(run):
+    AssertScored(run, ScoreDev(run), run.recorded["figures_as_stored"])
+    AssertResumed(run, run("--job=trainer").result)
+    AssertScored(run, ScoreDev(run), run.recorded["figures_after_resuming"])
+
+
+def test_it_resumes_with_the_command_that_began_it(run):
+    result = run(*run.recorded["command"]).result
+    AssertResumed(run, result)
+    AssertScored(run, result, run.recorded["figures_after_resuming"])
+    AssertScored(run, ScoreDev(run), run.recorded["figures_after_resuming"])
