@@ -14,6 +14,8 @@ def Run(args: argparse.Namespace) -> None:
         raise UserError("--mode=predict needs --inputs=FILE_OR_FOLDER, or --prompt=TEXT.")
     if "" in (args.inputs or []):
         raise UserError("--inputs is empty. Name a file or a folder.")
+    encoding = _EncodingOfInputs(args)
+    args.encoding = None  # Or it would also override the encoding of the run's own data.
     run = experiment.FolderFor(args)
     _, live = served_run.Build(args, run, to_predict=True)
     from lingo.core.runtime import journal
@@ -28,6 +30,7 @@ def Run(args: argparse.Namespace) -> None:
             f"{type(task).__name__} has no CreatePredictHandler(), so it reads no inputs. "
             "Export it with --mode=write_inference_graph, and run it with a Predictor."
         )
+    handler.encoding = encoding
     served_run.Load(live, run)
     inputs = [Path(text).expanduser() for text in args.inputs or []]
     prediction = Prediction(handler, inputs, args.prompt or [], args.output_dir)
@@ -37,3 +40,13 @@ def Run(args: argparse.Namespace) -> None:
         done += 1
     if prediction.failures:
         raise DataError(f"{prediction.failures:,} input(s), named above, failed; {done:,} did not.")
+
+
+def _EncodingOfInputs(args: argparse.Namespace) -> str | None:
+    """What `--encoding` says of `--inputs`. That of the training data says nothing about them."""
+    if "encoding" in args.config.flags and "inputs" not in args.config.flags:
+        return None  # The config file states it for its own data, and these inputs are typed.
+    if args.encoding and not args.inputs:
+        raise UserError("With --mode=predict, --encoding is that of --inputs, and there are none.")
+    encoding: str | None = args.encoding
+    return encoding

@@ -54,8 +54,18 @@ def test_keys_are_flags_and_paths_start_from_the_file(write, tmp_path):
         *(f"--model_imports={x}" for x in (here / "lib/my.py", here / "near.py", "some.package")),
         "--prompt=a/b",
     )
-    for saved, encoding in ((text, "utf-8"), (text.replace("\n", "\r\n"), "utf-16")):
+    for saved, encoding in ((text, "utf-8"), (text.replace("\n", "\r\n"), "utf-8-sig")):
         assert vars(Parsed(write(saved, encoding))) | {"config": expected.config} == vars(expected)
+
+
+def test_an_encoding_is_checked_and_gets_one_name(write, capsys):
+    assert Parsed().encoding is None
+    assert Parsed("--encoding=Windows-1250").encoding == "cp1250"
+    assert Parsed(write('encoding = "UTF16"')).encoding == "utf-16"
+    for flag in ("--encoding=base64", "--encoding=", write('encoding = "polish"')):
+        with pytest.raises(SystemExit, match="2"):
+            Parsed(flag)
+        assert "is not an encoding of text" in capsys.readouterr().err
 
 
 def test_a_new_flag_needs_no_more_code(write, tmp_path):

@@ -72,7 +72,12 @@ def test_predict_and_the_saved_model_translate_as_the_decoder_did(trained, moved
     file = tmp_path / "new.txt"
     file.write_text("\r\n".join([*sources[1:], "", "x " * 300, sources[0]]), encoding="utf-16")
     flags = "--mode=predict", f"--prompt={sources[0]}", f"--inputs={file}"
-    assert trainer.main([f"--logdir={moved.path}", *flags]) == 2
+    (config := tmp_path / "training.toml").write_text('encoding = "utf-16"')
+    assert trainer.main([f"--logdir={moved.path}", f"--config={config}", *flags]) == 2
+    assert f"{file}, line 1: not UTF-8 text" in capsys.readouterr().err
+    assert trainer.main([f"--logdir={moved.path}", *flags[:2], "--encoding=utf-16"]) == 2
+    assert "--encoding is that of --inputs" in capsys.readouterr().err
+    assert trainer.main([f"--logdir={moved.path}", *flags, "--encoding=utf-16"]) == 2
     out, err = capsys.readouterr()
     lines = [json.loads(line) for line in out.splitlines()]
     assert [line["translation"] for line in lines] == [*wanted, "", wanted[0]]

@@ -23,6 +23,7 @@ class Options(Params):
     """For each of an example's tensors, in `Flatten` order, the axis whose size varies, or -1."""
     dynamic_padding_constants: list[int | float | str | bytes] | None = None
     """For each of them, what to pad it with. By default that is 0, or the empty string."""
+    encoding: str | None = None
     file_random_seed: int = 301
     file_buffer_size: Size = 10000
     file_parallelism: Size = 16

@@ -38,6 +38,8 @@ class PredictHandler(abc.ABC):
     """The most examples that `Predict` gets at once."""
     output_files: Literal["never", "optional", "required"] = "never"
     """Whether results hold `OutputFile`s, and if so whether they are of use without them."""
+    encoding: str | None = None
+    """That of the inputs that are text, for `Read` to pass on. `--encoding` sets it."""
 
     def Inference(self) -> Subgraphs | None:
         """Just the subgraphs that `Predict` runs, if all of the task's are slow to build."""

@@ -149,7 +149,10 @@ class Continuer(PredictHandler):
 
     def Read(self, path: Path) -> Iterator[tuple[str, Any]]:
         return text_reader.ReadExamples(
-            path, lambda line, where: self._Encode(line, f"{where}: the prompt"), "prompt"
+            path,
+            lambda line, where: self._Encode(line, f"{where}: the prompt"),
+            "prompt",
+            encoding=self.encoding,
         )
 
     def ReadPrompt(self, text: str) -> tuple[str, list[int]]:

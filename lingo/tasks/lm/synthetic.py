@@ -93,7 +93,7 @@ class _IdsHandler(PredictHandler):
         self.batch_size = task.params.batch_size or self.batch_size
 
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
-        for number, line in enumerate(ReadLines(path), 1):
+        for number, line in enumerate(ReadLines(path, encoding=self.encoding), 1):
             if line.strip():
                 yield f"{path}:{number}", self._Parse(line, f"{path}, line {number}")
 

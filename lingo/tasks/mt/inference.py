@@ -80,7 +80,9 @@ class SentenceHandler(PredictHandler):
         return path.name.lower().removesuffix(".gz").endswith(".txt")
 
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
-        return text.ReadExamples(path, self._Example, "sentence", keep_blank=True)
+        return text.ReadExamples(
+            path, self._Example, "sentence", encoding=self.encoding, keep_blank=True
+        )
 
     def ReadPrompt(self, text: str) -> Any:
         return self._Example(text, "--prompt")

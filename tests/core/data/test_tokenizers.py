@@ -110,7 +110,7 @@ def WordsFrom(path, **settings):
     return params.Instantiate()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_vocabulary_file_gives_lingvos_ids(tmp_path, encoding):
     path = tmp_path / "vocab.txt"
     path.write_text("<s>\t0\n</s>\t1\n<unk>\t2\n\nthe\t4\ncat\t3", encoding, newline="\r\n")

@@ -163,7 +163,7 @@ def test_split(text, expected):
     assert [(setting.key, setting.text) for setting in settings.Split(text)] == expected
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_gives_each_setting_its_line(tmp_path, encoding):
     path = tmp_path / "over.txt"
     path.write_bytes("a:[1,\r\n2]\r\n\r\nb:é\r\n".encode(encoding))

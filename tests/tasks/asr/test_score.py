@@ -44,7 +44,7 @@ def test_errors_are_the_edit_distance(pairs):
 def run(tmp_path, capsys):
     def Run(ref, hyp, *flags, encoding="utf-8"):
         (tmp_path / "ref.tsv").write_text(ref, encoding)
-        (tmp_path / "hyp.tsv").write_text(hyp)
+        (tmp_path / "hyp.tsv").write_text(hyp, encoding)
         status = score.main([str(tmp_path / "ref.tsv"), str(tmp_path / "hyp.tsv"), *flags])
         out, err = capsys.readouterr()
         assert status == (2 if err else 0)
@@ -74,10 +74,16 @@ def test_figures_and_aligned_errors(run, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_as_people_save_them(run, encoding):
+def test_files_as_people_save_them(run):
     ref = "id\ttext\n" + REF.replace("\n", " \r\n\t\r\n").replace("é", "e\u0301").rstrip()
-    assert run(ref, HYP.replace("u3\t", "u3"), encoding=encoding) == run(REF, HYP)
+    assert run(ref, HYP.replace("u3\t", "u3"), encoding="utf-8-sig") == run(REF, HYP)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_read_only_when_it_is_named(run, encoding):
+    assert run(REF, HYP, f"--encoding={encoding}", encoding=encoding) == run(REF, HYP)
+    assert "--encoding" in run(REF, HYP, encoding=encoding)
+    assert "not an encoding of text" in run(REF, HYP, "--encoding=hex")
 
 
 def test_cells_that_a_csv_writer_has_quoted(run):

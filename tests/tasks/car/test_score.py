@@ -120,16 +120,23 @@ def test_every_class_and_view_agrees_with_the_protocol_one_box_at_a_time():
 def run(tmp_path, capsys):
     """`run(labels, results)` writes a file for each text, and gives the status and the output."""
 
-    def Run(labels, results, *flags):
+    def Run(labels, results, *flags, encoding="utf-8"):
         for folder, texts in (("labels", labels), ("results", results)):
             (tmp_path / folder).mkdir(exist_ok=True)
             for frame, text in enumerate(texts):
-                (tmp_path / folder / f"{frame:06d}.txt").write_text(text, "utf-8")
+                (tmp_path / folder / f"{frame:06d}.txt").write_text(text, encoding)
         status = score.main([str(tmp_path / "labels"), str(tmp_path / "results"), *flags])
         out, err = capsys.readouterr()
         return status, err if status else json.loads(out.splitlines()[-1])
 
     return Run
+
+
+def test_another_encoding_is_read_only_when_it_is_named(run):
+    files = [CAR] * 2, [f"{CAR} 0.9"] * 2
+    assert run(*files, "--encoding=utf-16", encoding="utf-16") == run(*files)
+    status, message = run(*files, encoding="utf-16")
+    assert status == 2 and "000000.txt, line 1: " in message and "--encoding=utf-16" in message
 
 
 def test_perfect_boxes_score_100_on_the_frames_that_have_a_result(run, caplog):

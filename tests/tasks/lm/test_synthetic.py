@@ -46,6 +46,7 @@ def test_prompts_are_ids(tmp_path):
     handler = Params("MoELmTiny").Instantiate().GetTask().CreatePredictHandler()
     path = tmp_path / "prompts.txt"
     path.write_text("3 5 7\r\n\r\n4", "utf-16")
+    handler.encoding = "utf-16"
     assert [ids for _, ids in handler.Read(path)] == [[3, 5, 7], [4]]
     for prompt, message in (("3 32", "'32' is not an id"), ("3 " * 32, "the limit is 31")):
         with pytest.raises(UserError, match=message):

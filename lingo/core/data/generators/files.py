@@ -35,6 +35,8 @@ class BaseInputGeneratorFromFiles(BaseInputGenerator):
     class Params(BaseInputGenerator.Params):
         file_pattern: str | list[str] | list[tuple[str, NonNegative]] = ""
         """A pattern such as `tfrecord:train-*`, a list of them, or `(pattern, weight)` pairs."""
+        encoding: str | None = None
+        """That of the files of a `text:` pattern, as `--encoding` names it. None means UTF-8."""
         use_within_batch_mixing: bool = False
         """Draws each example's source by weight. Patterns with weights need it."""
         file_random_seed: int = 301
@@ -83,7 +85,7 @@ class BaseInputGeneratorFromFiles(BaseInputGenerator):
         """The arguments of `GenericInput` that the params settle."""
         p = self.params
         same = ["file_random_seed", "file_buffer_size", "file_parallelism", "repeat_count"]
-        same += ["num_samples", "num_input_replicas", "input_replica_id"]
+        same += ["num_samples", "num_input_replicas", "input_replica_id", "encoding"]
         args = {name: p.Get(name) for name in same}
         return args | {"num_threads": p.num_batcher_threads} | self._InputOpBucketingArgs()
 

@@ -49,6 +49,10 @@ class Format(abc.ABC):
     UNIT: str
     """What its records are called."""
 
+    def WithEncoding(self, encoding: str | None) -> Format:
+        """The format that reads files in this encoding, which only text has."""
+        return self
+
     @abc.abstractmethod
     def Survey(self, path: Path) -> RecordFile:
         """Counts a file's records. Raises DataError if it is truncated or of another format."""
@@ -95,12 +99,18 @@ class _TfRecord(Format):
         return _RecordPlace(path, index, offset)
 
 
+@dataclasses.dataclass(frozen=True)
 class _Text(Format):
     UNIT = "lines"
 
+    encoding: str | None = None
+
+    def WithEncoding(self, encoding: str | None) -> Format:
+        return _Text(encoding)
+
     def Survey(self, path: Path) -> RecordFile:
         count = digest = 0
-        for lines in _LineBlocks(path):
+        for lines in _LineBlocks(path, self.encoding):
             count, digest = count + len(lines), zlib.crc32(b"\n".join([*lines, b""]), digest)
         # TensorFlow splits bytes at line feeds, and drops every carriage return.
         theirs, last = 0, b"\n"
@@ -116,7 +126,8 @@ class _Text(Format):
             return tf.data.TextLineDataset(path, compression)
 
         def Blocks(name: bytes) -> Iterator[np.ndarray]:
-            return (np.array(lines, object) for lines in _LineBlocks(Path(os.fsdecode(name))))
+            blocks = _LineBlocks(Path(os.fsdecode(name)), self.encoding)
+            return (np.array(lines, object) for lines in blocks)
 
         spec = tf.TensorSpec([None], tf.string)
         return tf.data.Dataset.from_generator(Blocks, args=[path], output_signature=spec).unbatch()
@@ -128,8 +139,8 @@ class _Text(Format):
 FORMATS: dict[str, Format] = {"tfrecord": _TfRecord(), "text": _Text()}
 
 
-def _LineBlocks(path: Path) -> Iterator[list[bytes]]:
-    lines = map(str.encode, text.ReadLines(path))
+def _LineBlocks(path: Path, encoding: str | None) -> Iterator[list[bytes]]:
+    lines = map(str.encode, text.ReadLines(path, encoding=encoding))
     while block := list(itertools.islice(lines, 256)):
         yield block
 

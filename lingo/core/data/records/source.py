@@ -28,9 +28,9 @@ class Source:
     """This replica's share of the first `num_samples` records of some files."""
 
     def __init__(self, patterns: Sequence[Pattern], options: Options, seed: int) -> None:
-        self.format = patterns[0].format
+        self.format = patterns[0].format.WithEncoding(options.encoding)
         self.name = ",".join(pattern.text for pattern in patterns)
-        if any(pattern.format is not self.format for pattern in patterns):
+        if any(pattern.format is not patterns[0].format for pattern in patterns):
             raise ParamsError(f"To mix the types of {self.name}, give each pattern a weight.")
         self._options, self._seed = options, seed
         paths = [path for pattern in patterns for path in pattern.Paths()]

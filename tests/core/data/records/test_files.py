@@ -77,6 +77,7 @@ SAVED = {
     "mark": PLAIN.encode("utf-8-sig"),
     "cr": PLAIN.replace("\n", "\r").encode(),
     "utf-16": gzip.compress(PLAIN.replace("\n", "\r\n").encode("utf-16")),
+    "gb18030": PLAIN.encode("gb18030"),
 }
 
 
@@ -84,9 +85,13 @@ SAVED = {
 def test_text_as_people_save_it(tmp_path, make, way):
     (tmp_path / "a").write_bytes(SAVED[way])
     (tmp_path / "b").write_bytes((PLAIN + "\n").encode())
-    generator = make(f"text:{tmp_path}/a", repeat_count=2)
+    encoding = way if way in ("utf-16", "gb18030") else None
+    generator = make(f"text:{tmp_path}/a", repeat_count=2, encoding=encoding)
     assert sorted(generator.Records()) == sorted(2 * [line.encode() for line in LINES])
     assert generator.Fingerprint() == make(f"text:{tmp_path}/b").Fingerprint()
+    if encoding:
+        with pytest.raises(DataError, match=r"line 1: not UTF-8 text.*--encoding"):
+            make(f"text:{tmp_path}/a").Fingerprint()
 
 
 @hypothesis.given(st.text("a\n\r\ufeff\x1a\x85é", max_size=8))
