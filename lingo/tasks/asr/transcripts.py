@@ -8,11 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lingo.core.data.readers import text
+from lingo.core.data.readers.columns import Column
 from lingo.core.data.readers.problems import Problems
 
 MAX_CHARS = 100_000
 """Of a line: about two hours of speech. Aligning two takes the product of their lengths."""
-_HEADER = re.compile(r"id\t(text|transcript)", re.IGNORECASE)
+# The names in a header. One that was taken for an utterance would count as a word that was heard.
+_ID = Column("id", ("utt", "utt_id", "utterance_id", "key", "path", "file", "filename", "audio"))
+_TEXT = Column("text", ("transcript", "transcription", "sentence", "reference", "hypothesis"))
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
@@ -39,7 +42,7 @@ def Read(
         # Quotes around the text are its own, unless the line shows a CSV writer's hand.
         if _QUOTED.fullmatch(key) or '""' in words:
             key, words = _Unquote(key), _Unquote(words)
-        if not first_lines and _HEADER.fullmatch(f"{key}{found}{words.strip()}"):
+        if separator == "\t" and _IsHeader(key, words):
             continue
         if not key or (not found and len(key.split()) > 1):
             between = "a tab" if separator == "\t" else "a space"
@@ -50,6 +53,10 @@ def Read(
             problems.Add(f"{where}: the id {key!r} is on line {first_lines[key]} too.")
         else:
             yield number, key, Normalize(words)
+
+
+def _IsHeader(key: str, words: str) -> bool:
+    return bool(_ID.Candidates([key]) and _TEXT.Candidates([words]))
 
 
 def _Unquote(cell: str) -> str:

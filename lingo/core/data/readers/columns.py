@@ -9,8 +9,6 @@ from collections.abc import Sequence
 
 from lingo.errors import DataError
 
-MAX_LINES_ABOVE_HEADER = 100
-
 
 @dataclasses.dataclass(frozen=True)
 class Column:

@@ -13,7 +13,7 @@ from pathlib import Path
 from lingo.core.data.readers import columns, text
 from lingo.errors import DataError
 
-MAX_LINES_ABOVE_HEADER = columns.MAX_LINES_ABOVE_HEADER
+MAX_LINES_ABOVE_HEADER = 100
 _SEPARATORS = ",\t;|"
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from lingo.core.data.readers import columns, delimited, text, workbook
@@ -18,7 +19,7 @@ from lingo.errors import DataError
 
 __all__ = ["Column", "HasColumns", "IsTable", "ReadHeaderless", "ReadTable", "Row"]
 
-_JSON_OBJECT = re.compile(r'\s*\{\s*"')
+_LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 # Numbers stay as they are written, and pairs show a key that is given twice.
 _JSON_DECODER = json.JSONDecoder(
     object_pairs_hook=tuple, parse_int=str, parse_float=str, parse_constant=lambda _: None
@@ -85,8 +86,8 @@ def ReadTable(
     lines = _Lines(path, encoding)
     if workbook.IsWorkbook(path):
         records = workbook.Read(path, wanted, faults)
-    elif _IsJsonLines(path, lines):
-        records = _JsonRecords(path, lines, wanted, faults)
+    elif _IsJsonLines(path, _CheckedFirstLine(path, lines)):
+        records = _JsonRecords(path, lines(), wanted, faults)
     else:
         records = _DelimitedRecords(path, lines, wanted, faults)
     needed = [column.name for column in wanted if not column.may_be_blank]
@@ -98,7 +99,7 @@ def ReadTable(
 def HasColumns(path: Path, wanted: Sequence[Column], *, encoding: str | None = None) -> bool:
     """Whether a file has a header that names all the wanted columns that are not optional.
 
-    Only its start is read. In JSON Lines, the keys of the first object are the header.
+    Only its start is read. In JSON Lines, the keys of an object stand for the header.
 
     Raises:
         DataError: The file cannot be read, or is not text in that encoding.
@@ -106,13 +107,10 @@ def HasColumns(path: Path, wanted: Sequence[Column], *, encoding: str | None = N
     lines = _Lines(path, encoding)
     if workbook.IsWorkbook(path):
         return workbook.HasColumns(path, wanted)
-    first = _FirstLine(lines)
-    if not _JSON_OBJECT.match(first):
-        return not columns.Missing(wanted, delimited.FindHeader(lines(), wanted).names)
-    try:
-        return not columns.Missing(wanted, [key for key, _ in _JSON_DECODER.decode(first)])
-    except (json.JSONDecodeError, RecursionError):
-        return False
+    if _IsJsonLines(path, _FirstLine(lines)):
+        top = itertools.islice(lines(), delimited.MAX_LINES_ABOVE_HEADER)
+        return any(_JsonRecords(path, top, wanted, Problems()))
+    return not columns.Missing(wanted, delimited.FindHeader(lines(), wanted).names)
 
 
 def ReadHeaderless(
@@ -130,7 +128,7 @@ def ReadHeaderless(
     lines = _Lines(path, encoding)
     if workbook.IsWorkbook(path):
         records = workbook.ReadHeaderless(path, names, problems)
-    elif _IsJsonLines(path, lines):
+    elif _IsJsonLines(path, _CheckedFirstLine(path, lines)):
         raise DataError(f"{path} is JSON Lines. Give each object the keys {' and '.join(names)}.")
     else:
         records = _TabbedRecords(path, lines, names, problems)
@@ -148,14 +146,19 @@ def _FirstLine(lines: delimited.Lines) -> str:
     return next((line for line in lines() if line.strip()), "")
 
 
-def _IsJsonLines(path: Path, lines: delimited.Lines) -> bool:
-    """Tells JSON Lines from CSV and its relatives. Raises DataError for what is neither."""
+def _IsJsonLines(path: Path, first_line: str) -> bool:
+    is_named_so = path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
+    return is_named_so or bool(re.match(r'\s*\{\s*"', first_line))
+
+
+def _CheckedFirstLine(path: Path, lines: delimited.Lines) -> str:
+    """The first line that is not blank. Raises DataError if it shows that the file has no rows."""
     first = _FirstLine(lines)
     if not first:
         raise DataError(f"{path} is empty.")
     if re.match(r"\s*(\[\s*(\{|$)|\{\s*$)", first):
         raise DataError(f"{path} is one JSON document. Save it as JSON Lines: an object a line.")
-    return bool(_JSON_OBJECT.match(first)) or path.name.lower().endswith((".jsonl", ".ndjson"))
+    return first
 
 
 def _CompleteRows(
@@ -215,10 +218,10 @@ def _Trimmed(record: list[str]) -> list[str]:
 
 
 def _JsonRecords(
-    path: Path, lines: delimited.Lines, wanted: Sequence[Column], problems: Problems
+    path: Path, lines: Iterable[str], wanted: Sequence[Column], problems: Problems
 ) -> _Records:
     locate = functools.lru_cache(64)(functools.partial(columns.Locate, wanted, where=""))
-    for number, line in enumerate(lines(), 1):
+    for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:
@@ -240,4 +243,7 @@ def _JsonCell(key: str, value: object) -> str:
         raise DataError(f": {key} must be text or a number, not a list or an object.")
     if isinstance(value, bool):
         return str(value).lower()
-    return "" if value is None else str(value).strip()
+    cell = "" if value is None else str(value).strip()
+    if not cell.isascii() and _LONE_SURROGATE.search(cell):
+        raise DataError(f": {key} has an escape for half a character. The text was cut; mend it.")
+    return cell

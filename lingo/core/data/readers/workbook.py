@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lingo.core.data.readers import columns
+from lingo.core.data.readers import columns, delimited
 from lingo.core.data.readers.problems import Problems
 from lingo.errors import DataError
 
@@ -82,7 +82,7 @@ def _Headers(path: Path, book: Any, wanted: Sequence[columns.Column]) -> list[_H
             continue
         candidates = []
         rows = _FilledRows(path, sheet)
-        for number, cells in itertools.islice(rows, columns.MAX_LINES_ABOVE_HEADER + 1):
+        for number, cells in itertools.islice(rows, delimited.MAX_LINES_ABOVE_HEADER + 1):
             names = ["" if cell.value is None else str(cell.value).strip() for cell in cells]
             candidates.append(_Header(sheet, number, names))
         if candidates:
