@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -11,15 +12,15 @@ import tensorflow as tf
 from lingo.core.base.compilation import PYTHON_OPS
 from lingo.core.data import arrays
 from lingo.core.runtime import files
-from lingo.core.serving import inference_graph, litert, saved_model
+from lingo.core.serving import inference_graph, litert, saved_model, staging
 from lingo.core.serving.agreement import Reference, Runner
 from lingo.core.serving.live_model import LiveModel
 from lingo.core.serving.predictor import Predictor
-from lingo.core.serving.staging import Staging
 from lingo.errors import UserError
 
 SAVED_MODEL = Path("export", "saved_model")
 LITERT = {"float32": Path("export", "model.tflite"), "int8": Path("export", "model.int8.tflite")}
+_SAVED_MODEL_PARTS = ("saved_model.pb", "fingerprint.pb", "variables", "assets", "debug")
 
 
 def Export(
@@ -36,10 +37,13 @@ def Export(
         error = reference.Check(path.name, runner, subgraphs, quantized=quantized)
         report[key] = {"path": str(run / path), "error": error}
 
-    with Staging() as stage, arrays.WithoutWildcards(stage(run / SAVED_MODEL)) as literal:
+    for target in (SAVED_MODEL, inference_graph.FILE):
+        staging.ClearLeftovers(run / target.parent)
+    with staging.Staging() as stage, arrays.WithoutWildcards(stage(run / SAVED_MODEL)) as literal:
         folder, text = Path(literal), stage(run / inference_graph.FILE)
         with files.Writing(run / SAVED_MODEL, tf.errors.OpError):
             saved_model.Write(live, folder)
+            _CopyAdditions(run / SAVED_MODEL, folder)
         with saved_model.Opened(folder) as runner:
             Check("saved_model", SAVED_MODEL, runner, names)
 
@@ -56,6 +60,19 @@ def Export(
                 (file := stage(run / path)).write_bytes(content)
             Check("litert", path, litert.Open(file), signatures)
     return report
+
+
+def _CopyAdditions(earlier: Path, new: Path) -> None:
+    """Keeps what the user put in the earlier SavedModel, such as TF Serving's `assets.extra`."""
+    if not earlier.is_dir():
+        return
+    for path in earlier.iterdir():
+        if path.name in _SAVED_MODEL_PARTS:
+            continue
+        if path.is_dir():
+            shutil.copytree(path, new / path.name)
+        else:
+            shutil.copy2(path, new / path.name)
 
 
 def _RefusePython(graph_def: Any) -> None:

@@ -11,8 +11,12 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import filelock
+
 from lingo.core.runtime import files
 
+_PREFIX = ".partial-"
+_LOCK = ".lock"
 _AT_FDCWD = -100
 _SWAP = 2  # Linux's RENAME_EXCHANGE, and macOS's RENAME_SWAP.
 
@@ -26,8 +30,11 @@ def Staging() -> Iterator[Callable[[Path], Path]]:
         def Stage(target: Path) -> Path:
             with files.Writing(target):
                 target.parent.mkdir(parents=True, exist_ok=True)
-                aside = Path(tempfile.mkdtemp(prefix=".partial-", dir=target.parent))
+                aside = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=target.parent))
             cleanup.callback(shutil.rmtree, aside, ignore_errors=True)
+            # The lock tells ClearLeftovers that the folder is in use. Some disks have no locks.
+            with contextlib.suppress(OSError, NotImplementedError):
+                cleanup.enter_context(filelock.FileLock(aside / _LOCK))
             moves.append((aside / target.name, target))  # A writer may go by the suffix.
             return aside / target.name
 
@@ -37,6 +44,17 @@ def Staging() -> Iterator[Callable[[Path], Path]]:
                 for path in [*staged.rglob("*"), staged]:
                     files.Sync(path)
                 _Replace(staged, target)
+
+
+def ClearLeftovers(folder: Path) -> None:
+    """Deletes what killed processes had staged in `folder`, and spares what live ones have."""
+    for aside in folder.glob(f"{_PREFIX}*"):
+        if aside.is_dir() and not aside.is_symlink():
+            with (
+                contextlib.suppress(OSError, NotImplementedError),  # filelock.Timeout is one.
+                filelock.FileLock(aside / _LOCK, timeout=0),
+            ):
+                shutil.rmtree(aside)
 
 
 def _Replace(staged: Path, target: Path) -> None:

@@ -43,10 +43,29 @@ def test_an_export_replaces_the_earlier_one(make_live, tmp_path, monkeypatch, ca
         monkeypatch.setattr(staging, "_Swap", lambda *_: False)
     export.Export(make_live(Through(tf.identity)), tmp_path)
     before = Contents(tmp_path)
-    (tmp_path / "export" / "saved_model" / "stale").touch()
+    (tmp_path / "export" / "saved_model" / "variables" / "stale").touch()
     export.Export(make_live(Through(tf.identity), w=-W), tmp_path)
     np.testing.assert_allclose(Served(tmp_path, x=X)["y"], -X @ W)
     assert Contents(tmp_path).keys() == before.keys()
+
+
+def test_an_export_keeps_what_the_user_added_to_the_saved_model(make_live, tmp_path):
+    export.Export(make_live(Through(tf.identity)), tmp_path)
+    added = [tmp_path / "export/saved_model" / x for x in ("assets.extra/warmup", "README.md")]
+    for path in added:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    export.Export(make_live(Through(tf.identity), w=-W), tmp_path)
+    assert [path.read_text() for path in added] == ["mine", "mine"]
+
+
+def test_an_export_clears_what_a_killed_one_left(make_live, tmp_path):
+    for name in ("export/.partial-a1/saved_model/variables", "inference_graphs/.partial-b2"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "half").write_text("half")
+    export.Export(make_live(Through(tf.identity)), tmp_path)
+    left = sorted(path.name for path in tmp_path.glob("*/*"))
+    assert left == ["inference.pbtxt", "saved_model"]
 
 
 def test_a_folder_may_be_named_like_a_pattern(make_live, tmp_path):
