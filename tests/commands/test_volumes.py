@@ -48,6 +48,19 @@ def test_it_learns_and_records_what_it_took_from_the_data(study):
     assert result["best_step"] in (25, 50)
 
 
+def test_predictions_never_replace_the_ground_truth(main, study, tmp_path):
+    made_up.Save(tmp_path / "images/a.nii.gz", made_up.Arrays(0)[0])
+    made_up.Save(tmp_path / "images/b.nii.gz", made_up.Arrays(1)[0])
+    truth = made_up.Save(tmp_path / "labels/b.nii.gz", made_up.Arrays(1)[1])
+    content = truth.read_bytes()
+    flags = [f"--logdir={study[0]}/runs/first", "--mode=predict", f"--inputs={tmp_path}/images"]
+    main(*flags, f"--output_dir={truth.parent}", status=2).Says(f"would overwrite {truth}")
+    assert {path: path.read_bytes() for path in truth.parent.iterdir()} == {truth: content}
+    for _ in range(2):
+        lines = Lines(main(*flags, f"--output_dir={tmp_path}/out"))
+        assert [Path(line["output"]).name for line in lines] == ["a.nii.gz", "b.nii.gz"]
+
+
 def test_predictions_lie_over_the_originals_and_are_what_was_scored(main, study, tmp_path):
     run = shutil.copytree(study[0] / "runs/first", tmp_path / "moved")
     row = next(csv.DictReader((run / "decoder_dev/cases.csv").read_text().splitlines()))

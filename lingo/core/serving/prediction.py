@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from lingo.core.data.readers import folders
-from lingo.core.runtime import files, tf_errors
+from lingo.core.runtime import tf_errors
+from lingo.core.serving.outputs import OutputWriter
 from lingo.core.serving.predict_handler import OutputFile, PredictHandler, RunSubgraph
-from lingo.core.serving.staging import Staging
 from lingo.errors import DataError, UserError
 
 _log = logging.getLogger(__name__)
@@ -37,7 +37,8 @@ class Prediction:
         handler: The task's.
         inputs: Files and folders.
         prompts: Texts.
-        output_dir: Where results that are files go.
+        output_dir: Where results that are files go. If one would replace a file that lingo did not
+            write, `Lines` raises a UserError before it writes any.
     """
 
     def __init__(
@@ -65,6 +66,8 @@ class Prediction:
             with contextlib.suppress(UserError, OSError):  # Reading it will say what is wrong.
                 self._taken.update(map(_Identity, handler.OtherFiles(path)))
         self._tries: collections.Counter[Path] = collections.Counter()
+        self._writer = OutputWriter("--output_dir")
+        self._has_checked_outputs = False
 
     def Lines(self, run: RunSubgraph) -> Iterator[dict[str, Any]]:
         """A result for each good input, in order."""
@@ -106,6 +109,9 @@ class Prediction:
         name = Path(self._handler.OutputName(example) or "")
         if parts := [part for part in name.parts if part not in ("..", name.anchor)]:
             return path.parent.joinpath(*parts)
+        return self._WithoutSuffix(path)
+
+    def _WithoutSuffix(self, path: Path) -> Path:
         own = [suffix for suffix in self._handler.suffixes if path.name.lower().endswith(suffix)]
         length = max(map(len, own), default=len(path.suffix))
         return path.with_name(path.name[: len(path.name) - length] or path.name)
@@ -127,21 +133,43 @@ class Prediction:
         outputs = {key: value for key, value in result.items() if isinstance(value, OutputFile)}
         if not self._output_dir:
             return {key: value for key, value in result.items() if key not in outputs}
+        if outputs and not self._has_checked_outputs:
+            # Only a result shows which suffixes the model's files have.
+            self._CheckAllOutputs(self._output_dir, [file.suffix for file in outputs.values()])
+            self._has_checked_outputs = True
         paths = self._Claim(self._output_dir / example.stem, outputs)
-        with Staging() as stage:
-            for key, output in outputs.items():
-                with files.Writing(paths[key]):
-                    output.write(stage(paths[key]))
+        self._writer.Write({paths[key]: file.write for key, file in outputs.items()})
         return {**result, **{key: str(path) for key, path in paths.items()}}
 
+    def _CheckAllOutputs(self, folder: Path, suffixes: Sequence[str]) -> None:
+        """Refuses the folder if the output of any input has the name of a file of the user's."""
+        if not folder.is_dir():
+            return
+        stems = (folder / stem for stem in self._AllStems())
+        paths = (stem.with_name(stem.name + suffix) for stem in stems for suffix in suffixes)
+        # An output that has an input's name gets a number, and so replaces nothing.
+        self._writer.RefuseForeign(path for path in paths if _Identity(path) not in self._taken)
+
+    def _AllStems(self) -> Iterator[Path]:
+        """The stem of every example. It reads the inputs only if the names are inside them."""
+        yield from (prompt.stem for prompt in self._prompts)
+        names_its_outputs = type(self._handler).OutputName is not PredictHandler.OutputName
+        for path, relative in self._files:
+            if not names_its_outputs:
+                yield self._WithoutSuffix(relative)
+            elif path.is_file():  # A pipe can be read only once.
+                with contextlib.suppress(UserError, OSError):  # _Read will say what is wrong.
+                    yield from (self._Stem(relative, x) for _, x in self._handler.Read(path))
+
     def _Claim(self, stem: Path, outputs: Mapping[str, OutputFile]) -> dict[str, Path]:
-        """Paths that are neither an input's nor another output's: `a.txt`, or else `a-2.txt`."""
+        """Paths that are neither the user's nor another output's: `a.txt`, or else `a-2.txt`."""
         while True:
             self._tries[stem] += 1
             name = stem.name + (f"-{self._tries[stem]}" if self._tries[stem] > 1 else "")
             paths = {key: stem.with_name(name + file.suffix) for key, file in outputs.items()}
             identities = set(map(_Identity, paths.values()))
-            if self._taken.isdisjoint(identities):
+            is_foreign = any(map(self._writer.IsForeign, paths.values()))
+            if self._taken.isdisjoint(identities) and not is_foreign:
                 self._taken |= identities
                 return paths
 

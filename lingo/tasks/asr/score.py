@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lingo.core.data.readers.problems import Problems
-from lingo.errors import DataError, UserError
+from lingo.core.serving.outputs import OutputWriter
+from lingo.errors import DataError, RunError, UserError
 from lingo.tasks.asr import transcripts
 from lingo.tasks.asr.scoring import Scorer
 
@@ -38,13 +39,14 @@ def _Score(reference: Path, hypothesis: Path, encoding: str | None) -> Scorer:
     return scorer
 
 
-def _WriteErrors(path: Path, scorer: Scorer, inputs: Sequence[Path]) -> None:
-    try:
-        if path.exists() and any(map(path.samefile, inputs)):
-            raise UserError(f"--errors={path} would overwrite an input. Name another file.")
-        path.write_text(scorer.Alignments(), "utf-8")
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from None
+def _WriteErrors(path: Path, scorer: Scorer) -> None:
+    def Write(target: Path) -> None:
+        target.write_text(scorer.Alignments(), "utf-8")
+
+    if path.is_char_device() or path.is_fifo():  # Such as /dev/stdout.
+        Write(path)
+    else:
+        OutputWriter("--errors").Write({path: Write})
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,8 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         scorer = _Score(args.reference, args.hypothesis, args.encoding)
         if args.errors:
-            _WriteErrors(args.errors, scorer, [args.reference, args.hypothesis])
-    except UserError as error:
+            _WriteErrors(args.errors, scorer)
+    except (UserError, RunError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
     print(json.dumps(scorer.Figures()))

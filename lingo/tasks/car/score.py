@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from lingo.core.data.readers.problems import Problems
-from lingo.errors import DataError, UserError
+from lingo.core.serving.outputs import OutputWriter
+from lingo.errors import DataError, RunError, UserError
 from lingo.tasks.car import kitti_files, kitti_scores, plots
 from lingo.tasks.car.kitti_files import Objects
 
@@ -54,13 +56,12 @@ def _Within(folder: Path, *usual: str) -> Path:
 
 
 def _WriteCurves(scores: kitti_scores.Scores, folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, text in scores.CurveFiles().items():
-            (folder / name).write_text(text, "utf-8")
-        plots.KittiCurves(scores).save(folder / "curves.png")
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}.") from None
+    writers: dict[Path, Callable[[Path], object]] = {
+        folder / name: functools.partial(Path.write_text, data=text, encoding="utf-8")
+        for name, text in scores.CurveFiles().items()
+    }
+    writers[folder / "curves.png"] = plots.KittiCurves(scores).save
+    OutputWriter("--output_dir").Write(writers)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -80,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         scores = kitti_scores.Score(labels, results)
         if args.output_dir:
             _WriteCurves(scores, args.output_dir)
-    except UserError as error:
+    except (UserError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
     print(f"Frames with a result file: {len(labels):,}\n\n{scores.Table()}")

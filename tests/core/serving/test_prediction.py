@@ -81,7 +81,7 @@ def test_no_two_inputs_share_an_output():
     Write("x/a-2.txt", "x/a.txt", "x/a.txt.gz", "x/sub/a.txt", "y/A.txt", "y/b.1.txt")
     names = ["a-2", "a", "a-3", "sub/a", "A-4", "b.1"]
     assert Outputs(["x", "y"], "out") == [f"out/{name}.txt" for name in names]
-    assert len([path for path in Path("out").rglob("*") if path != Path("out/sub")]) == 6
+    assert len([path for path in Path("out").rglob("[!.]*") if path != Path("out/sub")]) == 6
 
 
 def test_no_output_overwrites_an_input():
@@ -92,6 +92,27 @@ def test_no_output_overwrites_an_input():
 def test_outputs_within_the_inputs_are_not_read_again():
     Write("x/a.txt")
     assert Outputs(["x"], "x/out") == Outputs(["x"], "x/out") == ["x/out/a.txt"]
+
+
+class Renamer(Shouter):
+    def OutputName(self, example):
+        return Path(example).stem
+
+
+@pytest.mark.parametrize("handler", [Shouter, Renamer])
+def test_a_clash_with_the_users_file_is_refused_before_anything_is_written(handler):
+    Write(*(f"x/{name}.txt" for name in "abcde"), "labels/e.txt")
+    with pytest.raises(UserError, match=r"would overwrite labels/e\.txt"):
+        next(Prediction(handler(), [Path("x")], (), Path("labels")).Lines(None))
+    assert [path.read_text() for path in Path("labels").iterdir()] == ["labels/e.txt"]
+
+
+def test_outputs_go_beside_the_users_files_and_numbering_steps_over_them():
+    Write("x/a.txt", "y/a.txt")
+    others = Write("out/a.json", "out/a-2.txt")
+    for _ in range(2):
+        assert Outputs(["x", "y"], "out") == ["out/a.txt", "out/a-3.txt"]
+    assert [path.read_text() for path in others] == ["out/a.json", "out/a-2.txt"]
 
 
 def test_a_failed_write_names_its_file():

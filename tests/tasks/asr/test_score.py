@@ -86,6 +86,11 @@ def test_another_encoding_is_read_only_when_it_is_named(run, encoding):
     assert "not an encoding of text" in run(REF, HYP, "--encoding=hex")
 
 
+@pytest.mark.parametrize("top", ["Utt ID\tSentence\n", "Results\t\n\npath\ttext\n"])
+def test_a_header_in_both_files_is_not_scored(run, top):
+    assert run(top + REF, top + HYP) == run(REF, HYP)
+
+
 def test_cells_that_a_csv_writer_has_quoted(run):
     plain = 'u1\t"no," I said\nu2\t"a" or "b"\nu3\t"yes"\nu4\t\n'
     for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL):
@@ -104,7 +109,19 @@ def test_faults_are_named(run, tmp_path):
     assert "has no words" in run("", "")
     assert "over the limit" in run("u1\t" + "a " * 60_000, HYP)
     assert "would overwrite" in run(REF, HYP, f"--errors={tmp_path / 'ref.tsv'}")
-    assert "Cannot write" in run(REF, HYP, f"--errors={tmp_path}")
+    assert "Cannot write" in run(REF, HYP, f"--errors={tmp_path}/ref.tsv/errors.txt")
+
+
+def test_errors_replace_only_earlier_errors(run, tmp_path):
+    errors = tmp_path / "errors.txt"
+    errors.write_text("my notes")
+    assert "would overwrite" in run(REF, HYP, f"--errors={errors}")
+    assert errors.read_text() == "my notes"
+    errors.unlink()
+    for word in ("first", "second"):
+        run(f"u1\t{word}", "u1\tother", f"--errors={errors}")
+        assert f"REF: {word}" in errors.read_text()
+    assert run(REF, HYP, "--errors=/dev/null")["errors"] == 3
 
 
 def test_the_published_example_without_tensorflow(shared):

@@ -139,6 +139,16 @@ def test_another_encoding_is_read_only_when_it_is_named(run):
     assert status == 2 and "000000.txt, line 1: " in message and "--encoding=utf-16" in message
 
 
+def test_curves_replace_only_earlier_curves(run, tmp_path):
+    flag, plot = f"--output_dir={tmp_path}/out", tmp_path / "out/curves.png"
+    for _ in range(2):
+        assert run([CAR], [f"{CAR} 1"], flag)[0] == 0
+    plot.write_text("my own plot")
+    status, message = run([CAR], [f"{CAR} 1"], flag)
+    assert status == 2 and f"would overwrite {plot}" in message
+    assert plot.read_text() == "my own plot"
+
+
 def test_perfect_boxes_score_100_on_the_frames_that_have_a_result(run, caplog):
     results = [f"\ufeff\r\n{CAR.lower()} {100 + i} \r\n\r\n" for i in range(41)]
     _, figures = run([CAR] * 60, results)
