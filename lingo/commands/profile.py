@@ -15,12 +15,14 @@ _PRINTED_OPS = 15
 
 
 def Run(args: argparse.Namespace) -> None:
+    run_folder = experiment.FolderFor(args)
+    run_folder.CheckIsSafeToWrite(args.data_dir)
     chosen = experiment.ForInspection(args)
     from lingo.core.runtime import engines, files, journal, profile, profile_trace
     from lingo.core.runtime.benchmark_run import TimedRun
 
     count = benchmark.StepCount(args, chosen, profile.TRACED_STEPS)
-    folder = experiment.FolderFor(args).path / "profile"
+    folder = run_folder.path / "profile"
 
     def Build(params: Any) -> Any:
         model = benchmark.Build(args, chosen, params)

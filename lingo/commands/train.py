@@ -84,6 +84,7 @@ def _Train(
     scoring: list[tuple[str, str]] | None,
     write_only: bool,
 ) -> None:
+    run.CheckIsSafeToWrite(args.data_dir)
     log = console.LogFile()
     # The lock comes before TensorFlow's slow import, so that an evaler started with us sees it.
     with run.Locked():

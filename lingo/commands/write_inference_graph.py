@@ -17,6 +17,7 @@ def Run(args: argparse.Namespace) -> None:
     if args.int8 and args.export_format != "litert":
         raise UserError("--int8 is for LiteRT files. Add --export_format=litert.")
     run = experiment.FolderFor(args)
+    run.CheckIsSafeToWrite(args.data_dir)
     chosen, live = served_run.Build(args, run)
     from lingo.core.runtime import journal
     from lingo.core.serving import export

@@ -120,9 +120,11 @@ def test_a_sweep_that_starts_anew_does_not_score_the_old_weights(new_run, monkey
     monkeypatch.setattr(process, "Train", process.TrainHere)
     run, flags = new_run(), (SWEEP, "--max_steps=2")
     run(*flags, "--sweep=train.learning_rate:[0.05]", "--minimize=lost", status=2)
+    (run.path / "trial_notes.txt").write_text("mine")
     score = run(*flags, "--sweep=train.learning_rate:[0]").result["best"]["score"]
     assert score == new_run()("train.learning_rate:0", flags[1]).result["eval_test"]["loss"]
     assert (run.path / "earlier/1/trial_000/train/checkpoint").exists()
+    assert (run.path / "trial_notes.txt").read_text() == "mine"
 
 
 def test_a_misspelt_metric_or_key_can_be_mended(new_run, monkeypatch):

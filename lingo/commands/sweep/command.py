@@ -15,11 +15,11 @@ from typing import Any
 import filelock
 
 from lingo.commands import console
-from lingo.commands.sweep import process, search, space
+from lingo.commands.sweep import process, record, search, space
 from lingo.commands.sweep.record import Sweep, Trial
 from lingo.core import tables
 from lingo.core.params import settings
-from lingo.core.runtime import files
+from lingo.core.runtime import files, logdirs
 from lingo.core.runtime.run_folder import RunFolder
 from lingo.errors import RunError, Suggest, UserError
 
@@ -28,12 +28,13 @@ _FAILURES_AT_START = 3  # After so many and no success, the fault is hardly in t
 _SAVING_SECONDS = 60  # The trial of a sweep that was killed may still be saving.
 _SAME_FLAGS = (
     *("model", "sweep", "minimize", "maximize", "max_steps", "precision", "seed"),
-    *("model_params_override", "data_dir", "init_from", "reset_trainer"),
+    *("model_params_override", "data_dir", "encoding", "init_from", "reset_trainer"),
 )
 _PARAM_OF_FLAG = {
     "max_steps": "train.max_steps",
     "precision": "task.fprop_dtype",
     "data_dir": "input.data_dir",
+    "encoding": "input.encoding",
     "init_from": "train.init_from_checkpoint_override",
     "reset_trainer": "train.reset_trainer",
 }
@@ -55,6 +56,7 @@ def Run(args: argparse.Namespace) -> None:
     else:
         searcher = search.Grid(axes)
     folder = args.logdir or Path.cwd() / "runs" / f"{Path(args.model).name}.sweep"
+    _CheckIsSafeToWrite(folder, args.data_dir)
     with _Locked(folder):
         sweep = Sweep.Open(folder, _Question(args))
         for number in range(searcher.count):
@@ -81,10 +83,17 @@ def _Question(args: argparse.Namespace) -> dict[str, str]:
     return question | {"the search": "optuna" if args.trials else "grid"}
 
 
-@contextlib.contextmanager
-def _Locked(folder: Path) -> Iterator[None]:
+def _CheckIsSafeToWrite(folder: Path, data_dir: Path | None) -> None:
     if RunFolder(folder).params_file.exists():
         raise UserError(f"{folder} holds a run. Give the sweep a --logdir of its own.")
+    is_new = not (folder / record.FILE_NAME).exists()
+    logdirs.CheckIsApartFromData(folder, data_dir, is_new=is_new)
+    if is_new:
+        logdirs.CheckHoldsNoForeignFiles(folder, own_patterns=["lock"])
+
+
+@contextlib.contextmanager
+def _Locked(folder: Path) -> Iterator[None]:
     with files.Writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import json
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -96,7 +97,8 @@ def _Archive(folder: Path) -> None:
     """Moves the trials' runs to `earlier/<n>`."""
     targets = (folder / "earlier" / str(number) for number in itertools.count(1))
     target = next(path for path in targets if not path.exists())
-    for run in list(folder.glob("trial_*")):
+    runs = [path for path in folder.iterdir() if re.fullmatch(r"trial_\d{3,}", path.name)]
+    for run in runs:
         with files.Writing(target):
             target.mkdir(parents=True, exist_ok=True)
             run.replace(target / run.name)

@@ -20,6 +20,7 @@ from lingo.core.model.metrics import NUM_SAMPLES, AverageMetric
 from lingo.core.model.models import BaseModel
 from lingo.core.model.task import BaseTask
 from lingo.core.runtime import engines, files, journal
+from lingo.core.runtime.manifests import Manifests
 from lingo.errors import DataError
 
 _log = logging.getLogger(__name__)
@@ -207,6 +208,9 @@ class Decoder(HeldOutJob):
         step = int(self._model.global_step.numpy())
         for name, report in reports.items():
             if isinstance(report, str):
-                files.WriteText(self._folder / key / name, report)
+                path = self._folder / key / name
+                files.WriteText(path, report)
+                with files.Writing(path):
+                    Manifests().Add(path)
             else:
                 self._Journal().Image(step, JoinNames(key, name), report)

@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from lingo.core.runtime import files
+from lingo.core.runtime.manifests import Manifests
 
 _Event, _Summary = tf.compat.v1.Event, tf.compat.v1.Summary
 _EVENTS = "events.out.tfevents"
@@ -46,6 +47,7 @@ class Journal:
         self.folder = folder
         self._path = folder / "metrics.jsonl"
         self._lines = self._path.open("a+b", buffering=0)
+        self._manifests = Manifests()
         self._has_events = any(folder.glob(f"{_EVENTS}.*"))
         self._events: tf.io.TFRecordWriter | None = None
 
@@ -95,6 +97,7 @@ class Journal:
         path = self.folder / f"{name.replace('/', '-')}-{step:08d}.png"
         with files.Writing(path):
             path.write_bytes(png)
+            self._manifests.Add(path)
         height, width, channels = pixels.shape
         image = _Summary.Image(
             height=height, width=width, colorspace=channels, encoded_image_string=png

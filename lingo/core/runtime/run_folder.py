@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,10 +14,18 @@ import filelock
 
 from lingo.core import formats
 from lingo.core.params import Params, assets, hints
-from lingo.core.runtime import files
+from lingo.core.runtime import files, logdirs, manifests
 from lingo.errors import DataError, UserError
 
 _LOCK_PATIENCE_SECONDS = 1.0  # An evaler holds the lock for an instant, to see if it is free.
+_WRITTEN_WITHOUT_A_RUN = (
+    *("control/lock", "control/log.txt", "control/assets/*"),
+    *("profile/profile.txt", "profile/plugins/profile/*", "profile/events.out.tfevents.*"),
+    *("export/saved_model/*", "export/model*.tflite", "inference_graphs/inference.pbtxt"),
+)
+"""What a start that was cut short, a profile or a pretrained model's export leaves in a folder."""
+_CHECKPOINT_FILE = re.compile(r"ckpt-(\d+)\.(index|meta|data-\d+-of-\d+)")
+_JOB_FILE = re.compile(r"checkpoint|(metrics|predictions)\.jsonl|events\.out\.tfevents\..*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +70,15 @@ class RunFolder:
     def has_checkpoints(self) -> bool:
         return any(self.train.glob("ckpt-*.index"))
 
+    def CheckIsSafeToWrite(self, data_dir: Path | None) -> None:
+        """Refuses the data's folder, and one that holds the user's files but no run."""
+        is_archived = self.latest_archive is not None and (self.latest_archive / "control").is_dir()
+        has_record = self._record_file.is_file() or self.params_file.is_file()
+        is_new = not (has_record or self.has_checkpoints or is_archived)
+        logdirs.CheckIsApartFromData(self.path, data_dir, is_new=is_new)
+        if is_new:
+            logdirs.CheckHoldsNoForeignFiles(self.path, _WRITTEN_WITHOUT_A_RUN)
+
     def ReadRecord(self) -> Record | None:
         """None for a new folder, or one that Lingvo wrote."""
         if not self._record_file.is_file():
@@ -100,12 +118,17 @@ class RunFolder:
         return max(numbered, key=lambda path: int(path.name), default=None)
 
     def Archive(self) -> Path:
-        """Moves the run to `earlier/<n>`, to make way for a new one, and returns that folder."""
+        """Moves the run to `earlier/<n>`, to make way for a new one, and returns that folder.
+
+        Files that lingo did not write stay where they are.
+        """
         latest = self.latest_archive
         target = self.path / "earlier" / str(int(latest.name) + 1 if latest else 1)
         (target / "control").mkdir(parents=True)
-        jobs = [self.train, *self.path.glob("eval_*"), *self.path.glob("decoder_*")]
-        for path in [*jobs, self._record_file, self.params_file, self.analysis_file]:
+        for job in [*self.path.glob("eval_*"), *self.path.glob("decoder_*"), self.train]:
+            _MoveJobFiles(job, target / job.name)
+        _MoveCheckpoints(self.train, target / self.train.name)
+        for path in [self._record_file, self.params_file, self.analysis_file]:
             if path.exists():
                 path.replace(target / path.relative_to(self.path))
         if self.assets.is_dir():  # The new run may need them too.
@@ -145,3 +168,42 @@ class RunFolder:
                 return False
         except filelock.Timeout:
             return True
+
+
+def _MoveJobFiles(folder: Path, target: Path) -> None:
+    """Moves a job's figures, pictures and reports, and removes its folder if that empties it."""
+    if not folder.is_dir():
+        return
+    listed = manifests.Manifests().Names(folder)
+    moved = [p for p in folder.iterdir() if p.name in listed or _JOB_FILE.fullmatch(p.name)]
+    if listed:
+        moved.append(folder / manifests.FILE_NAME)
+    for path in moved:
+        target.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, target / path.name)
+    for subfolder in list(folder.iterdir()):  # A model with several tasks has one for each.
+        if (subfolder / "predictions.jsonl").is_file():
+            _MoveJobFiles(subfolder, target / subfolder.name)
+    if moved and not folder.is_symlink() and not any(folder.iterdir()):
+        folder.rmdir()
+
+
+def _MoveCheckpoints(folder: Path, target: Path) -> None:
+    """Moves checkpoints so that, at any moment, the newest is whole in one of the two folders."""
+    if not folder.is_dir():
+        return
+    target.mkdir(exist_ok=True)
+    if any(folder.glob("damaged/ckpt-*")):
+        shutil.move(folder / "damaged", target / "damaged")
+    steps = {p: int(m[1]) for p in folder.iterdir() if (m := _CHECKPOINT_FILE.fullmatch(p.name))}
+    last_step = max(steps.values(), default=None)
+    # A checkpoint is found by its index, so that goes first.
+    paths = sorted(steps, key=lambda path: path.suffix != ".index")
+    newest = [path for path in paths if steps[path] == last_step]
+    for path in paths:
+        if path in newest:
+            shutil.copy2(path, target / path.name)
+        else:
+            shutil.move(path, target / path.name)
+    for path in newest:
+        path.unlink()
