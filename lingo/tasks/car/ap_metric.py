@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from lingo.core import tables
 from lingo.core.model.metrics import BaseMetric
 from lingo.core.params import InstantiableParams, ParamsError
 from lingo.errors import DataError, UserError
@@ -189,7 +190,7 @@ class APMetrics(BaseMetric):
             for class_name, columns in classes.items():
                 for label, *row in zip(labels, *columns.values(), strict=True):
                     lines.append([class_name, label, *(f"{x:.7g}" for x in row)])
-            reports[f"by_{name}.csv"] = "".join(",".join(line) + "\n" for line in lines)
+            reports[f"by_{name}.csv"] = tables.Csv(lines)
             reports[f"by_{name}"] = np.array(plots.Breakdown(kind.TITLE, labels, classes))
         return reports
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import collections
-import csv
-import io
 import unicodedata
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from lingo.core import tables
 from lingo.core.model.metrics import BaseMetric
 
 MAX_DRAWN = 40
@@ -46,8 +45,8 @@ class ConfusionMetric(BaseMetric):
         pairs = [["truth", "prediction", "pictures"]]
         pairs += [[names[t], names[p], str(count)] for (t, p), count in sorted(self._pairs.items())]
         return {
-            "classes.csv": _Csv(scores),
-            "confusion.csv": _Csv(pairs),
+            "classes.csv": tables.Csv(scores),
+            "confusion.csv": tables.Csv(pairs),
             "confusion": self._Draw(),
         }
 
@@ -71,12 +70,6 @@ class ConfusionMetric(BaseMetric):
             title += f" The {len(shown)} most confused of {len(self._names):,} classes."
         labels = [_Drawable(self._names[index], index) for index in shown]
         return _Grid(title, labels, counts, counts / np.maximum(actual[shown], 1)[:, None])
-
-
-def _Csv(rows: list[list[str]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue()
 
 
 def _Drawable(name: str, index: int) -> str:

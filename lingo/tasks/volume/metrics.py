@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from lingo.core import extras
+from lingo.core import extras, tables
 from lingo.core.model.metrics import BaseMetric
 from lingo.tasks.volume import overlays
 
@@ -98,16 +96,11 @@ class CaseTable(BaseMetric):
         return figures | {"dice": self}
 
     def Reports(self) -> dict[str, str | np.ndarray]:
-        text = io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(["case", "label", *Scores._fields])
+        rows: list[list[object]] = [["case", "label", *Scores._fields]]
         for case in zip(*self._rows.values(), strict=True):
             for label, (name, scores) in zip(self._rows, case, strict=True):
-                writer.writerow(
-                    [name, label, *("" if math.isnan(x) else f"{x:.4f}" for x in scores)]
-                )
-        table = text.getvalue().encode("utf-8", "backslashreplace").decode()
-        return {"cases.csv": table, **self.gallery.Pictures()}
+                rows.append([name, label, *("" if math.isnan(x) else f"{x:.4f}" for x in scores)])
+        return {"cases.csv": tables.Csv(rows), **self.gallery.Pictures()}
 
 
 class _Figure(BaseMetric):

@@ -40,3 +40,11 @@ def test_of_many_classes_the_confused_ones_are_drawn():
     picture = metric.Reports()["confusion"]
     assert max(picture.shape) < 1500
     assert _Centre(picture, 0)[0] > picture.shape[0] - 50
+
+
+def test_class_names_stay_text_in_a_spreadsheet():
+    metric = ConfusionMetric(["=SUM(A1)", "a\rb"])
+    metric.Update([0], [1])
+    reports = metric.Reports()
+    assert reports["confusion.csv"] == 'truth,prediction,pictures\n\'=SUM(A1),"a\rb",1\n'
+    assert reports["classes.csv"].split("\n")[1].startswith("'=SUM(A1),")

@@ -70,3 +70,9 @@ def test_losses_leave_out_voxels_without_a_class():
     dice = (2 * 1.0 + 1) / (1.3 + 2 + 1), 1 / (0.9 + 1)
     assert losses.SoftDice(probs, truth).numpy() == pytest.approx(1 - np.mean(dice))
     assert losses.CrossEntropy(np.log(probs), 0 * truth) == losses.SoftDice(probs, 0 * truth) == 0
+
+
+def test_a_cases_name_stays_text_in_a_spreadsheet():
+    table, labels = metrics.CaseTable([0, -1]), np.ones([2, 2, 2], int)
+    table.Update("@case", labels, labels, np.ones(3))
+    assert table.Reports()["cases.csv"].splitlines()[1].startswith("'@case,-1,1.0000,")
