@@ -87,3 +87,9 @@ def test_arrays_keep_their_names_and_types():
 def test_data_that_cannot_be_batched_is_refused(make, given, message):
     with pytest.raises(UserError, match=message):
         make(given).GetPreprocessedInputBatch()
+
+
+@pytest.mark.parametrize("column", [[0.0, 3.5, 0.0, 71.2], ["", "light", "heavy", ""]])
+def test_a_column_named_weight_is_data_like_any_other(column):
+    generator = Arrays({"id": np.arange(4), "weight": column})
+    assert generator.CountExamples(generator.GetPreprocessedInputBatch()) == 4

@@ -53,6 +53,7 @@ def test_the_test_set_comes_once_with_a_padded_last_batch(tmp_path, write):
     rows = tf.nest.map_structure(lambda *parts: np.concatenate(parts), *batches)
     ids = rows.sample_ids[:10]
     assert (sorted(ids), list(rows.weight)) == (list(range(10)), [1] * 10 + [0] * 2)
+    assert [int(generator.CountExamples(batch)) for batch in batches] == [4, 4, 2]
     assert not any(field[10:].any() for field in rows.Flatten())
     np.testing.assert_array_equal(rows.label[:10], LABELS[ids])
     images = IMAGES[ids, ..., None]

@@ -130,10 +130,9 @@ class BaseInputGenerator(BaseLayer):
 
     @staticmethod
     def CountExamples(batch: Any) -> tf.Tensor:
-        """A batch's first axis, less the rows that a `[batch]` field `weight` marks as filler."""
-        weight = batch.get("weight") if isinstance(batch, dict) else None
-        if weight is not None and tf.convert_to_tensor(weight).shape.rank == 1:
-            return tf.math.count_nonzero(weight, dtype=tf.int32)
+        """A batch's first axis, less any filler rows, in which the field `is_example` is false."""
+        if isinstance(batch, dict) and "is_example" in batch:
+            return tf.math.count_nonzero(batch["is_example"], dtype=tf.int32)
         rows = [x for x in tf.nest.flatten(batch) if len(getattr(x, "shape", None) or ())]
         return tf.shape(rows[0])[0] if rows else tf.constant(1)
 

@@ -21,8 +21,9 @@ class BaseTinyDatasetInput(BaseInputGenerator):
     """Shuffled batches from two arrays, which `_Load` reads from a checkpoint unless overridden.
 
     A batch has `raw` and `data` `[batch, *data_shape]` (before and after `_Preprocess`), and
-    `label`, `weight` and `sample_ids` `[batch]`. A last batch that is short is filled with zeros,
-    of weight 0. The position counts examples, so a run can resume with another batch size.
+    `label`, `weight`, `is_example` and `sample_ids` `[batch]`. A last batch that is short is filled
+    with zeros, so `weight` is 0 and `is_example` false in those rows. The position counts examples,
+    so a run can resume with another batch size.
 
     These are Lingvo's conventions for labelled images. `BaseArrayInput` takes any arrays.
     """
@@ -128,6 +129,7 @@ class BaseTinyDatasetInput(BaseInputGenerator):
                 raw=tf.cast(tf.gather(examples, ids), tf.float32),
                 label=tf.cast(tf.gather(labels, ids), tf.float32),
                 weight=tf.ones_like(ids, tf.float32),
+                is_example=tf.ones_like(ids, tf.bool),
                 sample_ids=ids,
             ).Transform(self._FillUp)
             batch.data = self._Preprocess(batch.raw)
