@@ -44,7 +44,9 @@ def Read(
             key, words = _Unquote(key), _Unquote(words)
         if separator == "\t" and _IsHeader(key, words):
             continue
-        if not key or (not found and len(key.split()) > 1):
+        if separator == "\t" and _IsHeader(words, key):
+            problems.Add(f"{where}: this header puts the text first. The id must come first.")
+        elif not key or (not found and len(key.split()) > 1):
             between = "a tab" if separator == "\t" else "a space"
             problems.Add(f"{where}: it must be an id, {between} and the text.")
         elif "\t" in words.strip():
@@ -55,8 +57,8 @@ def Read(
             yield number, key, Normalize(words)
 
 
-def _IsHeader(key: str, words: str) -> bool:
-    return bool(_ID.Candidates([key]) and _TEXT.Candidates([words]))
+def _IsHeader(first: str, second: str) -> bool:
+    return bool(_ID.Candidates([first]) and _TEXT.Candidates([second]))
 
 
 def _Unquote(cell: str) -> str:

@@ -106,6 +106,7 @@ def test_faults_are_named(run, tmp_path):
     assert "line 4: the id 'u1' is on line 2 too" in run(REF, HYP + "u1\tagain\n")
     assert "line 1: it must be an id, a tab" in run(REF.replace("\t", " "), HYP)
     assert "line 3: it has a third column" in run(REF.replace("yes", "yes\t0.4"), HYP)
+    assert "line 1: this header puts the text first" in run("text\tid\nyes\tu1", HYP)
     assert "has no words" in run("", "")
     assert "over the limit" in run("u1\t" + "a " * 60_000, HYP)
     assert "would overwrite" in run(REF, HYP, f"--errors={tmp_path / 'ref.tsv'}")
