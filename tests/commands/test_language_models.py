@@ -82,11 +82,11 @@ def test_a_damaged_vocabulary_is_refused(moved, fault):
     moved("--mode=predict", "--prompt=a", status=2).Says(path, fault)
 
 
-def test_another_vocabulary_of_the_same_size_is_refused(trained, new_run, tmp_path):
+def test_a_warm_start_says_how_to_keep_the_old_vocabulary(trained, new_run, tmp_path):
     [kept] = trained.path.glob("control/assets/*")
     start = Data(tmp_path, TEXT.replace("ï", "é")), TINY, ADAM, f"--init_from={trained.path}"
     run = new_run(OWN)
-    run(*start, "--reset_trainer", status=2).Says("does not match", f"input.tokenizer.vocab:{kept}")
+    run(*start, status=2).Says("other tokens", f"input.tokenizer.vocab:{kept}", "--reset_trainer")
     given = shutil.copy(kept, tmp_path / ".mine.json")
     run(*start, "--reset_trainer", f"input.tokenizer.vocab:{given}", "--job=controller")
     assert [p.read_bytes() for p in run.path.glob("control/assets/*")] == [kept.read_bytes()]

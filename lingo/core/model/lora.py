@@ -99,6 +99,11 @@ def IsAdapters(name: str) -> bool:
     return name.endswith(tuple(f"/{part}/var" for part in _PARTS))
 
 
+def HasAdapter(name: str, names: Container[str]) -> bool:
+    """Whether `names` include those of an adapter for the weight of this name."""
+    return f"{name.removesuffix('/var')}/{_PARTS[0]}/var" in names
+
+
 def Merged(tensors: Mapping[str, np.ndarray], keep: Container[str] = ()) -> dict[str, np.ndarray]:
     """A checkpoint with each adapter added to its weight, except those that `keep` names."""
     merged = dict(tensors)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -15,6 +15,7 @@ from lingo.core.model import lora, splits, train_params
 from lingo.core.model.averages import WeightAverages
 from lingo.core.model.learner import Learner, LearningParams
 from lingo.core.model.metrics import NUM_SAMPLES, BaseMetric, Metric, Metrics
+from lingo.core.model.named_axes import NamedAxis
 from lingo.core.model.train_params import EvalParams, TrainParams
 from lingo.core.model.training import Training
 from lingo.core.params import CopyFieldsTo, ParamsError
@@ -126,6 +127,14 @@ class BaseTask(BaseLayer):
         """Values, by variable name, that a new run starts from and that are served with no run."""
         return {}
 
+    def NamedAxes(self) -> Sequence[NamedAxis]:
+        """The axes of weights that are indexed by classes or tokens: see `named_axes.Of`.
+
+        Checkpoints record them. A warm start matches their rows by name, and a run whose names
+        have changed is not resumed, scored or served. It must read none of the data.
+        """
+        return []
+
     def CheckData(self, generator: BaseInputGenerator) -> None:
         """Raises DataError, before training starts, if a set does not suit this task."""
 
@@ -142,6 +151,13 @@ class BaseTask(BaseLayer):
             raise ParamsError(f"The task {self.path} has no input. Set p.input, or pass a batch.")
         generator: BaseInputGenerator = self.input
         return generator
+
+    def _TokenNames(self) -> list[str]:
+        """The name of each id of the input's tokenizer. There are none if it has no tokenizer."""
+        if self.params.input is None or "tokenizer" not in self.input.children:
+            return []
+        names: list[str] = self.input.tokenizer.TokenNames()
+        return names
 
     @property
     def theta(self) -> NestedMap:

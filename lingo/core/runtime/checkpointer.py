@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
-import json
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,18 +14,16 @@ import tensorflow as tf
 
 from lingo.core.model import lora
 from lingo.core.model.models import BaseModel
-from lingo.core.params import Params, ParamsError, assets
-from lingo.core.runtime import bundles, checkpoint_folder, engines
+from lingo.core.params import Params, ParamsError
+from lingo.core.runtime import bundles, checkpoint_folder, checkpoint_names, engines
 from lingo.core.runtime.checkpoint_folder import CheckpointFolder
 from lingo.errors import UserError
 
 __all__ = ["CheckpointMismatchError", "Checkpointer"]
 
-_ASSETS_KEY = f"{bundles.OWN_PREFIX}assets"
-
 
 class CheckpointMismatchError(UserError):
-    """A checkpoint lacks a variable that the model has, or has it in another shape."""
+    """A checkpoint lacks a variable that the model has, or has it in another shape or meaning."""
 
 
 class Checkpointer:
@@ -64,8 +62,7 @@ class Checkpointer:
         variables = self._Variables(sess)
         read = engines.Of(self._model).Read
         values = sess.run(variables) if sess else {k: read(v) for k, v in variables.items()}
-        if references := assets.References(self._model.params):
-            values[_ASSETS_KEY] = json.dumps(references, sort_keys=True)
+        values |= self._names
         p = self._model.run_params
 
         def Write() -> None:
@@ -85,7 +82,7 @@ class Checkpointer:
         """Loads the newest whole checkpoint and returns its prefix. With none, it initialises."""
         self._CheckMayRestore()
         if newest := self.folder.ReadNewest(set_aside=False):
-            CheckAssets(self._model, *newest)
+            CheckSameMeaning(self._model, *newest)
             Assign(self._Variables(sess), *newest, sess=sess)
             return str(newest[0])
         if sess:
@@ -107,8 +104,13 @@ class Checkpointer:
         """Loads one checkpoint, or the newest of a folder."""
         self._CheckMayRestore()
         checkpoint = checkpoint_folder.ReadFrom(Path(checkpoint_path))
-        CheckAssets(self._model, *checkpoint)
+        CheckSameMeaning(self._model, *checkpoint)
         Assign(self._Variables(sess), *checkpoint, sess=sess)
+
+    @functools.cached_property
+    def _names(self) -> dict[str, str]:
+        """Made once, since listing a large vocabulary would lengthen the pause at each save."""
+        return checkpoint_names.Entries(self._model)
 
     def _CheckMayRestore(self) -> None:
         if self._save_only:  # Lingvo's users catch this type.
@@ -126,19 +128,50 @@ def Restorable(model: BaseModel, tensors: Mapping[str, np.ndarray]) -> dict[str,
     return {k: v for k, v in variables.items() if k in tensors or not k.startswith("loss_scale")}
 
 
-def CheckAssets(model: BaseModel, prefix: Path, tensors: Mapping[str, np.ndarray]) -> None:
-    """Refuses weights that were trained with another vocabulary, even one of the same size."""
-    theirs = json.loads(tensors[_ASSETS_KEY].item()) if _ASSETS_KEY in tensors else {}
-    ours = assets.References(model.params)
-    for key, reference in theirs.items():
-        if key in ours and assets.Digest(ours[key]) != assets.Digest(reference):
-            path = prefix.parent.parent / "control" / "assets" / assets.FileName(reference)
+def CheckSameMeaning(model: BaseModel, prefix: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    """Refuses weights that were trained with other files, classes or tokens, even as many."""
+    CheckAssets(model, prefix, tensors)
+    if not (axes := checkpoint_names.AxesOf(model)):
+        return
+    stored = checkpoint_names.ReadAxes(model, prefix, tensors)
+    if stored is None:
+        # A run's own checkpoint goes with the params that it has, and Lingvo's with those given.
+        is_chosen = any(task.params.eval.load_checkpoint_from for task in model.tasks)
+        if is_chosen and bundles.VERSION_KEY in tensors:
+            raise UserError(
+                f"{prefix} does not say which {next(iter(axes.values())).kind} it was trained for. "
+                "Name it within its run's folder, where control/params.txt does."
+            )
+        return
+    for weight, ours in axes.items():
+        if (theirs := stored.get(weight)) and theirs.names != ours.names:
+            raise UserError(
+                f"{prefix} was trained with other {ours.kind}, or in another order: "
+                f"{checkpoint_names.Difference(ours, theirs)}.\nGo back to the run's params, or "
+                "match them by name in a new --logdir, with --init_from and --reset_trainer."
+            )
+
+
+def CheckAssets(
+    model: BaseModel,
+    prefix: Path,
+    tensors: Mapping[str, np.ndarray],
+    *,
+    any_vocabulary: bool = False,
+) -> None:
+    """Refuses weights that were trained with another vocabulary or file, even of the same size."""
+    changed = checkpoint_names.ChangedAssets(model, prefix, tensors)
+    for key in checkpoint_names.ReadAssets(tensors):
+        is_vocabulary = checkpoint_names.IsVocabulary(key)
+        if is_vocabulary and any_vocabulary:
+            continue
+        if key in changed:
             raise UserError(
                 f"{key} does not match {prefix}, which was trained with another vocabulary or "
-                f"file. To use that one, add:\n  --model_params_override='{key}:{path}'"
+                f"file. To use that one, add:\n  --model_params_override='{key}:{changed[key]}'"
             )
         owner, _, name = key.rpartition(".")
-        if owner.endswith("tokenizer") and _Lacks(model.params, owner, name):
+        if is_vocabulary and _Lacks(model.params, owner, name):
             raise UserError(
                 f"{owner} does not match {prefix}, which was trained with another kind of "
                 f"vocabulary: that of a tokenizer with the param {name}. Use the same {owner}.cls."

@@ -48,5 +48,5 @@ def Follow(
 def _Load(model: BaseModel, prefix: Path, tensors: dict[str, np.ndarray]) -> None:
     _log.debug("Loading %s.", prefix)
     variables = model.NetworkVariables() | {"global_step": model.global_step}
-    checkpointer.CheckAssets(model, prefix, tensors)
+    checkpointer.CheckSameMeaning(model, prefix, tensors)
     checkpointer.Assign(variables, prefix, tensors)

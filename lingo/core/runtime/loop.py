@@ -239,7 +239,7 @@ class Trainer:
             tensors = warm_start.WarmStart(model, start_from)
             return None, {k: v for k, v in tensors.items() if k.startswith(_INPUT)}
         prefix, tensors = newest
-        checkpointer.CheckAssets(model, prefix, tensors)
+        checkpointer.CheckSameMeaning(model, prefix, tensors)
         if strangers := warm_start.StrangeWeights(model, tensors):
             raise checkpointer.CheckpointMismatchError(
                 f"{prefix} does not fit the model:\n  {strangers[0]} is not in the model"

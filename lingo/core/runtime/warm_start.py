@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import tensorflow as tf
 
 from lingo.core.model import averages, lora
 from lingo.core.model.models import BaseModel
 from lingo.core.params import ParamsError
 from lingo.core.runtime import checkpoint_folder, checkpointer
 from lingo.core.runtime.checkpointer import CheckpointMismatchError
+from lingo.core.runtime.name_matching import NameMatcher
 from lingo.errors import Suggest
 
 _log = logging.getLogger(__name__)
@@ -36,7 +39,6 @@ def WarmStart(model: BaseModel, source: Path | None = None) -> dict[str, np.ndar
     carried: dict[str, np.ndarray] = {}
     if location:
         prefix, tensors = checkpoint_folder.ReadFrom(location)
-        checkpointer.CheckAssets(model, prefix, tensors)
         if p.reset_trainer:
             loaded |= _LoadNetwork(model, prefix, lora.Merged(tensors))
         else:
@@ -71,28 +73,57 @@ def Pretrained(model: BaseModel) -> dict[str, np.ndarray]:
 
 def _LoadAll(model: BaseModel, prefix: Path, tensors: dict[str, np.ndarray]) -> set[str]:
     variables = checkpointer.Restorable(model, tensors)
-    try:
-        checkpointer.Assign(variables, prefix, tensors)
-    except CheckpointMismatchError as error:
-        advice = "Add --reset_trainer to load the weights that fit, and start the rest afresh."
-        raise CheckpointMismatchError(f"{error}\n{advice}") from None
+    tensors = lora.Merged(tensors, keep=variables)
+    matcher = _Matcher(model, prefix, tensors)
+    with _AdvisingReset():
+        matcher.CheckOnlyOrderDiffers(variables)
+    values = _Values(matcher, variables, tensors)
+    with _AdvisingReset():
+        checkpointer.Assign(variables, prefix, values)
     _log.info("Loaded the network, the optimiser and the step from %s.", prefix)
+    matcher.Report()
     _Report("In it, but not in this model", StrangeWeights(model, tensors))
     return set(variables)
 
 
+@contextlib.contextmanager
+def _AdvisingReset() -> Iterator[None]:
+    try:
+        yield
+    except CheckpointMismatchError as error:
+        advice = "Add --reset_trainer to load the weights that fit, and start the rest afresh."
+        raise CheckpointMismatchError(f"{error}\n{advice}") from None
+
+
+def _Matcher(model: BaseModel, prefix: Path, tensors: dict[str, np.ndarray]) -> NameMatcher:
+    """Refuses a checkpoint that was trained with other files, but for a vocabulary to match."""
+    matcher = NameMatcher(model, prefix, tensors)
+    checkpointer.CheckAssets(model, prefix, tensors, any_vocabulary=matcher.matches_tokens)
+    return matcher
+
+
+def _Values(
+    matcher: NameMatcher, variables: dict[str, tf.Variable], tensors: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """The value for each variable that the checkpoint has under the same name."""
+    return {name: matcher.Value(name, v, name) for name, v in variables.items() if name in tensors}
+
+
 def _LoadNetwork(model: BaseModel, prefix: Path, tensors: dict[str, np.ndarray]) -> set[str]:
-    """Loads the weights that fit. A new head for other classes is the usual one that does not."""
+    """Loads the weights that fit, once their classes and tokens have been matched by name."""
     weights = {weight.name: weight.variable for weight in model.Weights()}
-    misfits = {name: checkpointer.Misfit(name, v, tensors.get(name)) for name, v in weights.items()}
+    matcher = _Matcher(model, prefix, tensors)
+    values = _Values(matcher, weights, tensors)
+    misfits = {name: checkpointer.Misfit(name, v, values.get(name)) for name, v in weights.items()}
     fitting = {name: variable for name, variable in weights.items() if not misfits[name]}
     if not fitting:
         raise CheckpointMismatchError(
             f"No weight in {prefix} fits this model: {next(iter(misfits.values()))}. If they have "
             f"other names, use {_RULES}."
         )
-    checkpointer.Assign(fitting, prefix, tensors)
+    checkpointer.Assign(fitting, prefix, values)
     _Report(f"Loaded from {prefix}", list(fitting))
+    matcher.Report()
     for name in sorted(weights.keys() & tensors.keys() - fitting.keys()):
         _log.warning("%s.", misfits[name])
     _Report("In it, but not in this model", StrangeWeights(model, tensors))
@@ -104,6 +135,7 @@ def _LoadByRules(
 ) -> set[str]:
     prefix, tensors = checkpoint_folder.ReadFrom(location)
     tensors = lora.Merged(tensors)
+    matcher = NameMatcher(model, prefix, tensors)
     variables, values, idle = {}, {}, dict(renames)
     for weight in model.Weights():
         matches = [(regex, template, _Match(regex, weight.name)) for regex, template in renames]
@@ -117,7 +149,11 @@ def _LoadByRules(
                     f"{_RULES} takes {weight.name} from {source}, which is not in {prefix}."
                     f"{Suggest(source, tensors)}"
                 )
-            variables[weight.name], values[weight.name] = weight.variable, tensors[source]
+            is_named_in_full = source == template.removesuffix(":0")
+            variables[weight.name] = weight.variable
+            values[weight.name] = matcher.Value(
+                weight.name, weight.variable, source, trust_order=is_named_in_full
+            )
     if idle or not variables:
         example = model.Weights()[0].name
         raise ParamsError(
@@ -125,6 +161,7 @@ def _LoadByRules(
         )
     checkpointer.Assign(variables, prefix, values)
     _Report(f"Loaded from {prefix}", list(variables))
+    matcher.Report()
     return set(variables)
 
 

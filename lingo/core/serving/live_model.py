@@ -78,7 +78,7 @@ class LiveModel:
 
     def Load(self, prefix: Path, tensors: Mapping[str, np.ndarray]) -> None:
         """Takes the weights of a checkpoint."""
-        checkpointer.CheckAssets(self.model, prefix, tensors)
+        checkpointer.CheckSameMeaning(self.model, prefix, tensors)
         checkpointer.Assign(self.variables, prefix, tensors, sess=self.session)
         self.session.run(self.init_tables)
 

@@ -18,6 +18,8 @@ from lingo.core.layers.dropout import DropoutLayer, DropoutRate
 from lingo.core.layers.embedding import SimpleEmbeddingLayer
 from lingo.core.layers.recurrent import loop
 from lingo.core.layers.recurrent.lstm import LSTMCellSimple
+from lingo.core.model import named_axes
+from lingo.core.model.named_axes import NamedAxis
 from lingo.core.params import Count, ParamsError, Probability, Size
 from lingo.core.params.nested_map import NestedMap
 
@@ -38,6 +40,10 @@ class BaseDecoder(BaseLayer):
     def FramesNeeded(self, labels: Sequence[int]) -> int:
         """The fewest encoded frames from which these labels can be learnt."""
         return 1
+
+    def NamedAxes(self, tokens: list[str]) -> list[NamedAxis]:
+        """The axes of its weights that are indexed by these tokens, of which each id has one."""
+        return named_axes.Of(self, "tokens", tokens)
 
     @abc.abstractmethod
     def FProp(
@@ -67,6 +73,10 @@ class CtcDecoder(BaseDecoder):
     def FramesNeeded(self, labels: Sequence[int]) -> int:
         blanks = sum(a == b for a, b in itertools.pairwise(labels))
         return max(-(-(len(labels) + blanks) // self.params.outputs_per_frame), 1)
+
+    def NamedAxes(self, tokens: list[str]) -> list[NamedAxis]:
+        outputs = [*tokens, "<blank>"] * self.params.outputs_per_frame
+        return named_axes.Of(self.output, "tokens", outputs)
 
     def Logits(self, theta: NestedMap, encoded: NestedMap) -> tuple[tf.Tensor, tf.Tensor]:
         """`[batch, outputs, vocab_size + 1]`, and `[batch]`: how many are not padding."""
@@ -142,6 +152,10 @@ class Speller(BaseDecoder):
         self.CreateChild("dropout", DropoutLayer.Params(keep_prob=1 - p.dropout_prob))
         output = FCLayer.Params(input_dim=p.rnn_dim + p.input_dim, output_dim=p.vocab_size)
         self.CreateChild("output", output.Set(activation="NONE"))
+
+    def NamedAxes(self, tokens: list[str]) -> list[NamedAxis]:
+        tables = (self.embedding, self.output)
+        return [axis for table in tables for axis in named_axes.Of(table, "tokens", tokens)]
 
     def FProp(
         self, theta: NestedMap, encoded: NestedMap, labels: tf.Tensor, lengths: tf.Tensor

@@ -10,7 +10,9 @@ import tensorflow as tf
 from lingo.core.base.layer import BaseLayer
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.layers.spectrum_augmenter import SpectrumAugmenter
+from lingo.core.model import named_axes
 from lingo.core.model.metrics import BaseMetric, Metrics
+from lingo.core.model.named_axes import NamedAxis
 from lingo.core.model.task import BaseTask, Subgraphs
 from lingo.core.params import ParamsError
 from lingo.core.params.nested_map import NestedMap
@@ -134,6 +136,12 @@ class AsrModel(BaseTask):
             metrics["wer"].Update(name, truth, text)
             predictions.append((name, {"text": text, "truth": truth, "log_prob": log_prob}))
         return predictions
+
+    def NamedAxes(self) -> list[NamedAxis]:
+        if not (tokens := self._TokenNames()):
+            return []
+        decoder: BaseDecoder = self.decoder
+        return decoder.NamedAxes(named_axes.Padded(tokens, decoder.params.vocab_size))
 
     def Inference(self) -> Subgraphs:
         return inference.Subgraphs(self)

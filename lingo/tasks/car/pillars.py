@@ -14,7 +14,9 @@ from lingo.core import layers
 from lingo.core.base import shapes, tensors
 from lingo.core.base.initializers import WeightInit
 from lingo.core.data.generators import BaseInputGenerator
+from lingo.core.model import named_axes
 from lingo.core.model.metrics import BaseMetric, Metrics
+from lingo.core.model.named_axes import NamedAxis
 from lingo.core.model.task import BaseTask, Subgraphs
 from lingo.core.params import Count, NonNegative, Probability, Size
 from lingo.core.params.nested_map import NestedMap
@@ -87,6 +89,8 @@ class PointPillars(BaseTask):
             for (low, _), count in zip(self._extent, self.pillars.shape, strict=True)
         )
         self.anchors = anchors.Anchors(p.classes, xs, ys)
+        for kind in p.classes:
+            kind._UseAll()  # Sizes are first read in a step, after overrides have been checked.
         head = layers.FCLayer.Params(activation="NONE", params_init=WeightInit.Gaussian(0.01))
         width = self.anchors.per_cell * sum(_OUTPUTS)
         self.CreateChild("head", head.Set(input_dim=self.backbone.output_dim, output_dim=width))
@@ -202,6 +206,12 @@ class PointPillars(BaseTask):
             (report.Update(scan, own), own.ToJson())
             for scan, own in zip(decode_out.scans, found, strict=True)
         ]
+
+    def NamedAxes(self) -> list[NamedAxis]:
+        """Each class has a block of the head's outputs. As in labels, letter case is ignored."""
+        block = self.anchors.per_cell // len(self.anchors.names) * sum(_OUTPUTS)
+        outputs = [name.lower() for name in self.anchors.names for _ in range(block)]
+        return named_axes.Of(self.head, "classes", outputs)
 
     def Inference(self) -> Subgraphs:
         points = tf.compat.v1.placeholder(tf.float32, [None, None, 4], "points")

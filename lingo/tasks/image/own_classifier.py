@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from lingo.core.data.generators import BaseInputGenerator
+from lingo.core.model import named_axes
 from lingo.core.model.metrics import BaseMetric
+from lingo.core.model.named_axes import NamedAxis
 from lingo.core.params import ParamsError
 from lingo.core.params.nested_map import NestedMap
 from lingo.tasks.image.classifier import ModelV2
@@ -42,3 +44,6 @@ class PictureClassifier(ModelV2):
             (name, found | {key: self._names[found[key]] for key in ("label", "truth")})
             for name, found in super().PostProcessDecodeOut(decode_out, metrics)
         ]
+
+    def NamedAxes(self) -> list[NamedAxis]:
+        return named_axes.Of(self.softmax, "classes", self._names) if self._names else []

@@ -12,8 +12,9 @@ from lingo.core import decoding
 from lingo.core.base import shapes
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.layers import experts
-from lingo.core.model import schedule, train_params
+from lingo.core.model import named_axes, schedule, train_params
 from lingo.core.model.metrics import Metrics
+from lingo.core.model.named_axes import NamedAxis
 from lingo.core.model.task import BaseTask, Subgraphs
 from lingo.core.params import Count, NonNegative, ParamsError
 from lingo.core.params.nested_map import NestedMap
@@ -139,6 +140,14 @@ class LanguageModel(BaseTask):
             seed=seed,
             row_axis=lm.STATE_ROW_AXIS,
         )
+
+    def NamedAxes(self) -> list[NamedAxis]:
+        if not (tokens := self._TokenNames()):
+            return []
+        names, children = named_axes.Padded(tokens, self.lm.params.vocab_size), self.lm.children
+        tables = [children[key] for key in ("emb", "softmax") if key in children]
+        layers = tables if "softmax" in children else [self.lm]
+        return [axis for layer in layers for axis in named_axes.Of(layer, "tokens", names)]
 
     def Inference(self) -> Subgraphs:
         return inference.Subgraphs(self)

@@ -10,7 +10,9 @@ import tensorflow as tf
 from lingo.core import decoding
 from lingo.core.base import shapes
 from lingo.core.data.generators import BaseInputGenerator
+from lingo.core.model import named_axes
 from lingo.core.model.metrics import NUM_SAMPLES, BaseMetric, Metrics
+from lingo.core.model.named_axes import NamedAxis
 from lingo.core.model.task import BaseTask, Subgraphs
 from lingo.core.params import Count, NonNegative, ParamsError
 from lingo.core.params.nested_map import NestedMap
@@ -138,6 +140,17 @@ class TransformerModel(BaseTask):
                 metric.Update(result["translation"], reference.decode())
             predictions.append((result.pop("source"), result | {"reference": reference.decode()}))
         return predictions
+
+    def NamedAxes(self) -> list[NamedAxis]:
+        if not (tokens := self._TokenNames()):
+            return []
+        tables = [
+            children[key]
+            for children in (self.enc.children, self.dec.children)
+            for key in ("token_emb", "softmax")
+            if key in children
+        ]
+        return [axis for table in tables for axis in named_axes.Of(table, "tokens", tokens)]
 
     def Inference(self) -> Subgraphs:
         return inference.TranslationSubgraphs(self)

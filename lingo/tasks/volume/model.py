@@ -12,7 +12,9 @@ import tensorflow as tf
 from lingo.core.base import tensors
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.devices import cluster_factory
+from lingo.core.model import named_axes
 from lingo.core.model.metrics import BaseMetric, Metrics
+from lingo.core.model.named_axes import NamedAxis
 from lingo.core.model.task import BaseTask, Subgraphs
 from lingo.core.params import Count, NonNegative, ParamsError, Range, Size
 from lingo.core.params.nested_map import NestedMap
@@ -64,6 +66,10 @@ class Segmenter(BaseTask):
         if not isinstance(generator, VolumeInput):
             raise ParamsError(f"its input must be a VolumeInput, not {type(generator).__name__}.")
         return generator
+
+    def NamedAxes(self) -> list[NamedAxis]:
+        labels = [str(value) for value in self.volumes.params.label_values]
+        return named_axes.Of(self.network.children.get("head", self.network), "classes", labels)
 
     def _CheckShapes(self) -> None:
         network, given = self.network, self.volumes.params

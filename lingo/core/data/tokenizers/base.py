@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
@@ -13,6 +15,8 @@ from lingo.core.base.layer import BaseLayer
 from lingo.core.params import Count, ParamsError, assets
 
 UNKNOWN = "\ufffd".encode()
+
+_SPECIAL_NAMES = {"unk": "<unk>", "sos": "<s>", "eos": "</s>"}
 
 
 class BaseTokenizer(BaseLayer):
@@ -90,6 +94,26 @@ class BaseTokenizer(BaseLayer):
     def encodes_in_graph(self) -> bool:
         """Whether `Tokenize` needs no Python, and so can be exported."""
         return type(self)._Tokenize is not BaseTokenizer._Tokenize
+
+    def TokenNames(self) -> list[str]:
+        """A name for each id, by which the same token is found in another vocabulary.
+
+        A token is named by its text in quotes, a special one as `<unk>`, `<s>` or `</s>`, and
+        bytes that make no text as `<0xC3>`. The list is empty while there is no vocabulary.
+        """
+        if self._FILE_PARAM and not self.params.Get(self._FILE_PARAM):
+            return []
+        names = [_NameOfSpelling(spelling) for spelling in self._spellings]
+        for kind, special_id in self._SpecialIds().items():
+            names[special_id] = _SPECIAL_NAMES[kind]
+        # Where a byte and a later piece are spelt alike, texts are encoded with the piece. So the
+        # last id keeps the plain name, and those before it are numbered.
+        seen: collections.Counter[str] = collections.Counter()
+        for token_id, name in reversed(list(enumerate(names))):
+            seen[name] += 1
+            if seen[name] > 1:
+                names[token_id] = f"{name} ({seen[name]})"
+        return names
 
     @functools.cached_property
     def _spellings(self) -> list[bytes]:
@@ -173,6 +197,13 @@ class BaseTokenizer(BaseLayer):
             start = len(lead) * tf.cast(has_lead, tf.int32)
             texts = tf.strings.substr(texts, start, tf.strings.length(texts))
         return tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8", errors="replace")
+
+
+def _NameOfSpelling(spelling: bytes) -> str:
+    try:
+        return json.dumps(spelling.decode(), ensure_ascii=False)
+    except UnicodeDecodeError:
+        return f"<0x{spelling.hex().upper()}>"
 
 
 def Propose(

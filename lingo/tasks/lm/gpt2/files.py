@@ -101,13 +101,18 @@ def ReadConfig(folder: Path) -> Config:
     return Config(**numbers, activation=_ACTIVATIONS[activation])
 
 
+def HasTokenizer(folder: Path) -> bool:
+    whole, vocab, merges = (folder / name for name in _FILES[2:])
+    return whole.is_file() or (vocab.is_file() and merges.is_file())
+
+
 def ReadTokenizer(folder: Path) -> bytes:
     """The content of a `tokenizer.json` for `Gpt2Tokenizer`."""
+    if not HasTokenizer(folder):
+        raise DataError(f"{folder} has no tokenizer.json, nor a vocab.json and a merges.txt.")
     whole, vocab, merges = (folder / name for name in _FILES[2:])
     if whole.is_file():
         return tokenizer.FromTokenizerJson(assets.Read(str(whole)), str(whole))
-    if not (vocab.is_file() and merges.is_file()):
-        raise DataError(f"{folder} has no tokenizer.json, nor a vocab.json and a merges.txt.")
     return tokenizer.FromVocabAndMerges(
         _ReadJson(vocab), text_files.ReadText(merges, _MAX_CHARS), str(vocab)
     )

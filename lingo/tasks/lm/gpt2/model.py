@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,11 @@ from lingo.core.layers.embedding import SimpleEmbeddingLayer
 from lingo.core.layers.layer_norm import LayerNorm
 from lingo.core.layers.softmax import SimpleFullSoftmax
 from lingo.core.model.task import Subgraphs
+from lingo.core.params import assets
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
 from lingo.tasks.lm.gpt2 import files
+from lingo.tasks.lm.gpt2.tokenizer import Gpt2Tokenizer
 from lingo.tasks.lm.inference import Continuer
 from lingo.tasks.lm.layers import DecoderLm
 from lingo.tasks.lm.model import LanguageModel
@@ -76,6 +79,7 @@ class Gpt2(LanguageModel):
 
     def PretrainedWeights(self) -> dict[str, np.ndarray]:
         folder = files.Find(self._source)
+        self._CheckPublishedTokens(folder)
         tensors, weights = files.ReadTensors(folder), {}
         names = {weight.variable.ref(): weight.name for weight in self.lm.Weights()}
         for key, variable, shape, convert in _Places(self.lm):
@@ -94,6 +98,20 @@ class Gpt2(LanguageModel):
             )
         _log.info("Read the weights of %s.", self._source)
         return weights
+
+    def _CheckPublishedTokens(self, folder: Path) -> None:
+        """Refuses a tokenizer whose ids stand for other tokens than those of the weights."""
+        if not (tokens := self._TokenNames()) or not files.HasTokenizer(folder):
+            return
+        file = assets.Put("tokenizer.json", files.ReadTokenizer(folder))
+        published = Gpt2Tokenizer.Params(tokenizer_json=file).Instantiate().TokenNames()
+        for token_id, (ours, theirs) in enumerate(zip(tokens, published, strict=False)):
+            if ours != theirs:
+                raise DataError(
+                    f"The weights in {folder} were trained with other tokens: id {token_id} is "
+                    f"{ours} in input.tokenizer, but {theirs} in theirs. Leave input.tokenizer as "
+                    "it is, or warm start from a run of this model, which matches tokens by name."
+                )
 
     def CheckData(self, generator: BaseInputGenerator) -> None:
         self._CheckVocabulary(generator)  # Missing files are named before missing text.

@@ -47,6 +47,9 @@ class Gpt2Tokenizer(BaseTokenizer):
         text = text.encode(errors="replace").decode()
         return list(self._encoder.encode(text, add_special_tokens=False).ids)
 
+    def TokenNames(self) -> list[str]:
+        return super().TokenNames() if self.params.tokenizer_json else []
+
     def _Spellings(self) -> list[bytes]:
         ids, _, added = self._vocabulary
         table = {ord(character): byte for byte, character in enumerate(ALPHABET)}
