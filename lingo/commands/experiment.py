@@ -86,6 +86,7 @@ class Experiment:
         tpu = _StartTpu(request.tpu, request.timeout) if request.tpu and request.trains else None
         _SetSeeds(seed)
         user_code.Import(imports)
+        from lingo.commands import data_sets
 
         earlier = []
         if not name:
@@ -93,14 +94,19 @@ class Experiment:
             params = _LingvoParams(run)
         else:
             params = model_registry.GetParams(name, TRAIN)
+        sets = datasets.GetDatasets(model_registry.GetClass(name)) if name else []
+
+        def IsOfModel(setting: Setting) -> bool:
+            return not overrides.HeldOutSet(setting, params, sets)
+
         if run and record and as_recorded:
             earlier = [Setting(key, value, "the run's record") for key, value in record.overrides]
-            _Rebuild(params, earlier, run)
+            _Rebuild(params, list(filter(IsOfModel, earlier)), run)
         new = overrides.InForce(overrides.FromFlags(args, params), params)
         # Naming the run's own class again swaps nothing, so what was recorded within it stays.
         classes = {str(old) for old in earlier if old.key.endswith(".cls")}
         new = [setting for setting in new if str(setting) not in classes]
-        receipts = {setting: Receipt() for setting in new}
+        receipts = {setting: Receipt() for setting in filter(IsOfModel, new)}
         for setting, receipt in receipts.items():
             text.Override(params, setting, receipt)
         kept = [old for old in earlier if not any(overrides.Replaces(s, old, params) for s in new)]
@@ -109,12 +115,22 @@ class Experiment:
         if run and record and as_recorded:
             assets.Load(params, run.assets)
         in_force = kept + new
+        data_sets.Attach(params, run, record)
         if name and not (record and as_recorded):
             if args.download:
                 proposals.Download(name, params)
-            in_force = proposals.Apply(name, params, new)
+            settled = (
+                _Settled(run, record) if run and record and data_sets.BeganInFormat1(params) else {}
+            )
+            in_force = proposals.Apply(name, params, new, settled)
         in_force = proposals.AdoptFiles(params, in_force)
-        return cls(name, imports, seed, params, in_force, receipts, request, joined, tpu)
+        chosen = cls(name, imports, seed, params, in_force, receipts, request, joined, tpu)
+        for setting in new:  # Their faults show now, whichever sets this command reads.
+            if (dataset := overrides.HeldOutSet(setting, params, sets)) and not chosen._InputParams(
+                dataset
+            ):
+                raise ParamsError(f"{setting.origin}: {setting.key}: {dataset} is no data set.")
+        return chosen
 
     def Build(self) -> Any:
         """The model. An override that nothing in it used is an error."""
@@ -173,12 +189,14 @@ class Experiment:
             f"{Suggest(name, known)}"
         )
 
-    def ToRecord(self, data: dict[str, str]) -> Record:
+    def ToRecord(self, data: dict[str, str], held_out: dict[str, str]) -> Record:
         pairs = [(setting.key, setting.text) for setting in self.overrides]
-        return Record(self.name, self.imports, pairs, self.seed, data)
+        return Record(self.name, self.imports, pairs, self.seed, data, held_out)
 
     def _InputParams(self, dataset: str) -> Any:
-        """A set's params under the overrides of `input`, or None if the method is only a helper."""
+        """A set's params under the overrides, or None if the method is only a helper."""
+        from lingo.commands import data_sets
+
         try:
             found = model_registry.GetClass(self.name)().GetDatasetParams(dataset)
         except DatasetError:
@@ -187,13 +205,37 @@ class Experiment:
         if not all(isinstance(p, InstantiableParams) and hasattr(p.cls, "Seek") for p in inputs):
             return None
         params = self.params.Copy().Set(input=found)
+        withheld = self._KeysOfTraining(found)
         for setting in self.overrides:
-            if params._Home(setting.key).startswith("input."):
+            key = params._Home(setting.key)
+            if key.startswith("input.") and key.partition("[")[0] not in withheld:
                 try:
                     text.Override(params, setting)
                 except ParamNameError:
                     continue  # A param that only the training input has.
+        for setting in self.overrides:
+            if overrides.HeldOutSet(setting, params, [dataset]):
+                key = f"input.{setting.key.partition('.')[2]}"
+                text.Override(
+                    params, Setting(key, setting.text, f"{setting.origin}, {setting.key}")
+                )
+        data_sets.Share(self.params, params.input)
         return params.input
+
+    def _KeysOfTraining(self, held_out: Any) -> set[str]:
+        """The keys under `input` whose overrides do not reach a held-out set."""
+        from lingo.commands import data_sets
+
+        default = model_registry.GetClass(self.name)().GetDatasetParams(TRAIN)
+        training = self.params.cls.InputsOf(default)
+        keys = {
+            ".".join(filter(None, ["input", task, name]))
+            for task, p in self.params.cls.InputsOf(held_out).items()
+            for name in p.GetKeys()
+            if overrides.ChoosesData(name, training.get(task, p), p)
+        }
+        # Such a run has scored only so many examples of each set, and goes on doing so.
+        return keys - {"input.num_samples"} if data_sets.BeganInFormat1(self.params) else keys
 
 
 def StartTensorFlow(args: argparse.Namespace, record: Record | None) -> cluster_flags.Request:
@@ -252,6 +294,13 @@ def _LingvoParams(run: RunFolder) -> Any:
     """What a run without a record was, less the machines and the folder that it ran in."""
     lines = settings.ReadFile(run.params_file)
     return text.Build([line for line in lines if not _WHERE_IT_RAN.fullmatch(line.key)])
+
+
+def _Settled(run: RunFolder, record: Record) -> dict[str, str]:
+    """What a run of format 1 took from its data, since today's lingo would sample that anew."""
+    for path in run.assets.glob("*"):
+        assets.Put(path.name, path.read_bytes())
+    return {key: value for key, value in record.overrides if not key.startswith("task.train.")}
 
 
 def _Brief(setting: Setting) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -45,7 +44,8 @@ def _ShortSettings(args: argparse.Namespace, defaults: Params) -> list[Setting]:
         "--reset_trainer": ("train.reset_trainer", "True" if args.reset_trainer else None),
     }
     found = [Setting(key, text, flag) for flag, (key, text) in short.items() if text is not None]
-    return found + _PrecisionSettings(args, defaults) + _DataDirSettings(args, defaults)
+    found += _PrecisionSettings(args, defaults) + _DataDirSettings(args, defaults)
+    return found + _EncodingSettings(args, defaults)
 
 
 def InForce(overrides: Iterable[Setting], params: Params) -> list[Setting]:
@@ -72,6 +72,32 @@ def Holds(swap: Setting, inner: Setting, params: Params) -> bool:
         return inner_key != key and isinstance(params.Get(key), Params)
     except ParamsError:
         return False
+
+
+def HeldOutSet(setting: Setting, params: Params, names: Iterable[str]) -> str | None:
+    """The held-out set whose input a setting such as `dev.batch_size` addresses, if any."""
+    head = setting.key.partition(".")[0]
+    if head in params or head in params._ALIASES:
+        return None
+    return next((name for name in names if name.lower() == head), None)
+
+
+def ChoosesData(name: str, training: Any, held_out: Any) -> bool:
+    """Whether a param of an input chooses examples, so that its override must stay in its set.
+
+    Besides those that the input declares, they are the ones that the model's code sets apart for
+    each set, unless they are among lingo's own sizes, such as `batch_size`.
+    """
+    if name in held_out.cls.CHOOSING_PARAMS:
+        return True
+    if name not in training or name not in held_out:
+        return False
+    ours, theirs = training._values[name], held_out._values[name]
+    if isinstance(ours, Params) or values.Format(ours) == values.Format(theirs):
+        return False
+    built_in = (c for c in type(held_out).__mro__ if c.__module__.startswith("lingo."))
+    is_built_in = any(name in vars(c)["_class_fields"] for c in built_in)
+    return not is_built_in or name.endswith("seed") or isinstance(ours or theirs, (str, type))
 
 
 def Changes(old_text: str, new_text: str, limit: int = 12) -> str:
@@ -108,11 +134,13 @@ def _PrecisionSettings(args: argparse.Namespace, defaults: Any) -> list[Setting]
 def _DataDirSettings(args: argparse.Namespace, defaults: Any) -> list[Setting]:
     if not args.data_dir and not args.download:
         return []
+    from lingo.core.data.catalogue import cache  # It imports TensorFlow.
+
     flag = "--data_dir" if args.data_dir else "--download"
     found = []
     for task, p in defaults.cls.InputsOf(defaults.input).items():
         if "data_dir" in p and (args.data_dir or p.cls.DOWNLOAD_FOLDER):
-            folder = args.data_dir or p.data_dir or _CacheFolder() / p.cls.DOWNLOAD_FOLDER
+            folder = args.data_dir or p.data_dir or cache.UserFolder() / p.cls.DOWNLOAD_FOLDER
             key = ".".join(filter(None, ["input", task, "data_dir"]))
             found.append(Setting(key, values.Format(str(folder)), flag))
     if not found and (args.data_dir or not _HasOwnDownload(defaults.model)):
@@ -121,14 +149,20 @@ def _DataDirSettings(args: argparse.Namespace, defaults: Any) -> list[Setting]:
     return found
 
 
+def _EncodingSettings(args: argparse.Namespace, defaults: Any) -> list[Setting]:
+    if not args.encoding:
+        return []
+    tasks = [task for task, p in defaults.cls.InputsOf(defaults.input).items() if "encoding" in p]
+    if not tasks:
+        raise UserError(f"--encoding has no effect: the input of {defaults.model} reads no text.")
+    keys = (".".join(filter(None, ["input", task, "encoding"])) for task in tasks)
+    return [Setting(key, values.Format(args.encoding), "--encoding") for key in keys]
+
+
 def _HasOwnDownload(model: str | None) -> bool:
     from lingo.core.model.model_params import BaseModelParams  # It imports TensorFlow.
 
     return bool(model and model_registry.GetClass(model).Download is not BaseModelParams.Download)
-
-
-def _CacheFolder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lingo"
 
 
 def _Quoted(path: Path | None) -> str | None:

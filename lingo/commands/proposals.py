@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from lingo import model_registry
@@ -10,16 +11,19 @@ from lingo.core.params import assets, text, values
 from lingo.core.params.settings import Setting
 
 
-def Apply(name: str, params: Any, given: list[Setting]) -> list[Setting]:
+def Apply(
+    name: str, params: Any, given: list[Setting], settled: Mapping[str, str]
+) -> list[Setting]:
     """Sets what the model derives from its data, where the user has not chosen.
 
     Returns those settings and the `given` ones, in an order that makes these params again.
+    Where `settled` has a value for a key, as text, that stands in for the model's.
     """
     before: list[Setting] = []
     after: list[Setting] = []
     declined: list[Setting] = []
     for key, value in model_registry.GetClass(name)().ProposeParams(params):
-        setting = Setting(key, values.Format(value), "the data")
+        setting = Setting(key, settled.get(key) or values.Format(value), "the data")
         over = [own for own in given + declined if overrides.Replaces(own, setting, params)]
         # To choose a class, such as a tokenizer, is not to choose its params.
         if any(own in declined or not overrides.Holds(own, setting, params) for own in over):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ from lingo.core.params.settings import Setting
 from lingo.core.runtime.run_folder import RunFolder
 from lingo.errors import UserError
 
-_log = logging.getLogger(__name__)
 _RESET = "reset_trainer"
 _SOURCES = ("init_from_checkpoint_override", "init_from_checkpoint_rules")
 
@@ -41,10 +39,5 @@ def OwnNetwork(run: RunFolder, params: Any, recorded: Sequence[Setting]) -> Path
         raise UserError(
             f"train.{new[0]} has no effect: it says how a run starts, and {run} has started.\n"
             "Choose a new --logdir (--init_from may name this one), or resume with --logdir alone."
-        )
-    if train.reset_trainer:
-        _log.info(
-            "This run began with --reset_trainer, so it resumes. To reset it again, give it "
-            "as --init_from to a new --logdir."
         )
     return None

@@ -101,7 +101,7 @@ def _Follow(args: argparse.Namespace, run: RunFolder, scoring: list[tuple[str, s
             "another checkpoint, set task.eval.load_checkpoint_from."
         )
     experiment.StartTensorFlow(args, run.ReadRecord())
-    from lingo.commands import scoring_jobs
+    from lingo.commands import data_sets, scoring_jobs
     from lingo.core.runtime import engines, follower
 
     while not run.has_checkpoints and run.has_live_trainer:
@@ -112,6 +112,9 @@ def _Follow(args: argparse.Namespace, run: RunFolder, scoring: list[tuple[str, s
     model = chosen.Build()
     jobs = scoring_jobs.Make(chosen, model, run, scoring)
     scoring_jobs.PrepareData(args, [pair for job in jobs for pair in job.inputs])
+    if earlier := run.ReadRecord():
+        data_sets.CheckTraining(run, earlier, model, trains=False)
+        data_sets.CheckHeldOut(run, earlier, chosen.ToRecord({}, data_sets.Fingerprints(jobs)))
     with contextlib.ExitStack() as cleanup, engines.Of(model).cluster.OneSplit():
         for job in jobs:
             cleanup.callback(job.Close)

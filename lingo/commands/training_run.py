@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import logging
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from lingo.commands import console, experiment, overrides, scoring_jobs, starting, workers
+from lingo.commands import (
+    console,
+    data_sets,
+    experiment,
+    overrides,
+    scoring_jobs,
+    starting,
+    workers,
+)
 from lingo.commands.experiment import Experiment
+from lingo.core import formats
 from lingo.core.model import schedule
 from lingo.core.model.models import BaseModel
 from lingo.core.params import settings
@@ -43,10 +53,14 @@ def Train(
         )
     earlier = run.ReadRecord()
     recorded = settings.ReadFile(run.params_file) if earlier and run.params_file.exists() else []
-    changes = overrides.Changes("\n".join(map(str, recorded)), chosen.params.ToText())
-    changes = changes if recorded else ""
+    changes = _Changes(recorded, chosen, earlier) if earlier and recorded else ""
     start_from = starting.OwnNetwork(run, chosen.params, recorded)
     resets_in_place = start_from == run.path
+    if chosen.params.train.reset_trainer and run.has_checkpoints and not start_from:
+        _log.info(
+            "This run began with --reset_trainer, so it resumes. To reset it again, give it "
+            "as --init_from to a new --logdir."
+        )
     workers.CheckSameParams(chosen)
     model = chosen.Build()
     if scoring != [] and any(task.params.eval.load_checkpoint_from for task in model.tasks):
@@ -57,9 +71,11 @@ def Train(
     jobs = scoring_jobs.Make(chosen, model, run, _WithWatchedJob(model, scoring))
     inputs = [(task, task.input_generator) for task in model.tasks]
     scoring_jobs.PrepareData(args, inputs + [pair for job in jobs for pair in job.inputs])
-    record = chosen.ToRecord(workers.SameData(model))
+    record = chosen.ToRecord(workers.SameData(model), data_sets.Fingerprints(jobs))
     if earlier and not start_from:
-        _CheckSameData(run, earlier, record)
+        data_sets.CheckTraining(run, earlier, model, trains=True)
+        data_sets.CheckHeldOut(run, earlier, record)
+        record = dataclasses.replace(record, held_out=earlier.held_out | record.held_out)
     _Announce(run, chosen, model, jobs)
 
     try:
@@ -73,6 +89,7 @@ def Train(
 
     def Write() -> None:
         run.WriteAssets(chosen.params)
+        data_sets.Write(run, chosen.params)
         run.WriteRecord(record, chosen.params.ToText())
         files.WriteText(run.analysis_file, trainer.analysis.Report(model))
 
@@ -179,13 +196,13 @@ def _WithWatchedJob(
     return list(dict.fromkeys(wanted))
 
 
-def _CheckSameData(run: RunFolder, earlier: Record, record: Record) -> None:
-    for task, fingerprint in record.data.items():
-        if earlier.data.get(task, fingerprint) != fingerprint:
-            raise UserError(
-                f"{run} was trained on other data ({earlier.data[task]}; now {fingerprint}).\n"
-                "Choose another --logdir, or give --logdir alone to resume on the data that it had."
-            )
+def _Changes(recorded: Sequence[settings.Setting], chosen: Experiment, earlier: Record) -> str:
+    """How the params differ from the recorded ones. Those new since its format do not count."""
+    now = settings.Split(chosen.params.ToText())
+    if earlier.format_version < formats.RUN:
+        common = {line.key for line in recorded} & {line.key for line in now}
+        recorded, now = ([x for x in side if x.key in common] for side in (recorded, now))
+    return overrides.Changes("\n".join(map(str, recorded)), "\n".join(map(str, now)))
 
 
 def _CheckSameNetwork(

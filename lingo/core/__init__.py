@@ -25,6 +25,7 @@ _HOMES = {
     "batch_major_attention": "layers.attention.batch_major",
     "bn_layers": "layers.normalization",
     "builder_layers": "layers.combinators",
+    "catalogue": "data.catalogue",
     "checkpointer": "runtime.checkpointer",
     "cluster": "devices.cluster",
     "cluster_factory": "devices.cluster_factory",
@@ -74,6 +75,7 @@ if TYPE_CHECKING:  # The same table, for type checkers. A test keeps the two in 
     from lingo.core import py_utils as py_utils
     from lingo.core.base import layer as base_layer
     from lingo.core.base import tshape as tshape
+    from lingo.core.data import catalogue as catalogue
     from lingo.core.data import feeder as feeder
     from lingo.core.data import generators as base_input_generator
     from lingo.core.data import generic_input as generic_input

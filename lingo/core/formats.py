@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from lingo.errors import DataError
 
-RUN = 1
+RUN = 2
 CHECKPOINT = 2
 CHARACTERS = 1
 SWEEP = 1

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+from lingo.core.data.catalogue import CatalogueInput
 from lingo.core.model.models import MultiTaskModel, SingleTaskModel
 from lingo.errors import DatasetError, GetAllDatasetParamsNotImplementedError, UserError
 
@@ -68,6 +69,9 @@ class BaseModelParams:
 
     def HasDataset(self, input_params: Any) -> bool:
         """Whether the user's data has the held-out set that `input_params` would read."""
+        p = input_params
+        if isinstance(p, CatalogueInput.Params) and p.data_dir:
+            return p.split in p.cls.Catalogue(p).splits
         return True
 
 

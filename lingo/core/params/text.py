@@ -127,8 +127,9 @@ class _Writer:
             shown = "a list or dict" if HoldsParams(params) else values.Format(params)[:80]
             raise ParamNameError(f"it is {shown}, which has no params inside.")
         for name, child in node.children.items():
+            home = params._Home(name)
             if name != "cls":
-                self._UpdateField(params, name, child)
+                self._UpdateField(params, home if home in params else name, child)
         return params
 
     def _UpdateField(self, params: Params, name: str, node: _Node) -> None:

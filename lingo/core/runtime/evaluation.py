@@ -102,6 +102,11 @@ class HeldOutJob(abc.ABC):
         """Each task that it scores, with that task's input."""
         return [(reader.task, reader.input) for reader in self._readers.values()]
 
+    @property
+    def inputs_by_task(self) -> dict[str, BaseInputGenerator]:
+        """The same inputs under their tasks' names, which is "" in a model of one task."""
+        return {key: reader.input for key, reader in self._readers.items()}
+
     def HasStarted(self, step: int) -> bool:
         """Whether it is asked to run at this step of training."""
         return any(step >= self._Settings(r.task)[1] for r in self._readers.values())

@@ -37,17 +37,28 @@ def Sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def Replacing(path: Path) -> Iterator[TextIO]:
-    """A text file that takes the place of `path` once the block ends without an error."""
+def _Staged(path: Path) -> Iterator[Path]:
+    """A file that takes the place of `path` once the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")  # Two jobs may write it.
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            yield file
+        yield partial
         Sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def Replacing(path: Path) -> Iterator[TextIO]:
+    """A text file that takes the place of `path` once the block ends without an error."""
+    with _Staged(path) as partial, partial.open("w", encoding="utf-8") as file:
+        yield file
+
+
+def WriteBytes(path: Path, content: bytes) -> None:
+    with Writing(path), _Staged(path) as partial:
+        partial.write_bytes(content)
 
 
 def WriteText(path: Path, text: str) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
-from lingo.core.data.readers import folders, splits
+from lingo.core.data.readers import folders, marks
 from lingo.errors import UserError
 
 _HARMLESS_NAMES = ("*.log", "*.out", "*.err", "log.txt", "stdout*", "stderr*", "*.toml")
@@ -29,9 +29,10 @@ def CheckIsApartFromData(logdir: Path, data_dir: Path | None, *, is_new: bool) -
         raise UserError(f"--logdir and --data_dir are both {logdir}.\n{_CURE}{other_cure}")
     if is_new and folder in data.parents:
         raise UserError(f"--logdir={logdir} holds --data_dir={data_dir}.\n{_CURE}")
-    if is_new and folder.parent == data and (split := splits.Named(folder.name)):
+    if is_new and folder.parent == data and (splits := marks.InName(folder.name)):
         raise UserError(
-            f"--logdir={logdir} would be read as the {split} set of --data_dir={data_dir}.\n{_CURE}"
+            f"--logdir={logdir} would be read as the {min(splits)} set of "
+            f"--data_dir={data_dir}.\n{_CURE}"
         )
 
 
@@ -51,7 +52,7 @@ def _Files(folder: Path) -> Iterator[Path]:
     for entry in folders.Entries(folder):
         if not entry.is_dir(follow_symlinks=False):
             yield Path(entry)
-        elif entry.name != "lost+found":  # An empty disk has it, and only root may look inside.
+        else:
             yield from _Files(Path(entry))
 
 

@@ -9,6 +9,7 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
+from lingo.core import progress_bar
 from lingo.core.model.metrics import NUM_SAMPLES
 from lingo.core.runtime.hooks import Hook, Session
 
@@ -16,8 +17,6 @@ if TYPE_CHECKING:
     import rich.progress
 
 _log = logging.getLogger(__name__)
-_BAR_SECONDS = 0.25
-_LINE_SECONDS = 10.0
 _SPEED_WINDOW_STEPS = 200
 
 
@@ -37,19 +36,18 @@ class Progress(Hook):
         self._line_step = session.step
         self._recent.clear()
         if sys.stderr.isatty() and session.step < self._max_steps:
-            self._bar = _MakeBar()
-            self._bar.add_task("", total=self._max_steps, completed=session.step, figures="")
-            self._bar.start()
+            label = "step {task.completed:,}/{task.total:,}"
+            self._bar = progress_bar.StartBar(label, self._max_steps, session.step)
 
     def IterationFinished(self, session: Session) -> None:
         now = time.monotonic()
         self._recent.append((now, session.metrics[NUM_SAMPLES]))
-        if self._bar and now - self._bar_at >= _BAR_SECONDS:
+        if self._bar and now - self._bar_at >= progress_bar.BAR_SECONDS:
             self._bar_at = now
             figures = self._Figures(session)
             self._bar.update(self._bar.task_ids[0], completed=session.step, figures=figures)
             self._bar.refresh()
-        if now - self._line_at >= _LINE_SECONDS:
+        if now - self._line_at >= progress_bar.LINE_SECONDS:
             self._line_at = now
             self._Line(session, logging.DEBUG if self._bar else logging.INFO)
 
@@ -73,20 +71,3 @@ class Progress(Hook):
             left = datetime.timedelta(seconds=round(min(seconds, 1e12)))
             text += f"  {speed:,.0f} examples/s  {left} left"
         return text
-
-
-def _MakeBar() -> rich.progress.Progress:
-    import rich.console
-    import rich.progress
-
-    console = rich.console.Console(stderr=True)
-    console.width -= 3  # Or the terminal's echo of Ctrl-C would wrap, and strand the bar above it.
-    return rich.progress.Progress(
-        "step {task.completed:,}/{task.total:,}",
-        rich.progress.BarColumn(bar_width=None),
-        "{task.fields[figures]}",
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-    )

@@ -19,7 +19,7 @@ from lingo.errors import DataError, UserError
 
 _LOCK_PATIENCE_SECONDS = 1.0  # An evaler holds the lock for an instant, to see if it is free.
 _WRITTEN_WITHOUT_A_RUN = (
-    *("control/lock", "control/log.txt", "control/assets/*"),
+    *("control/lock", "control/log.txt", "control/assets/*", "control/sets.npz"),
     *("profile/profile.txt", "profile/plugins/profile/*", "profile/events.out.tfevents.*"),
     *("export/saved_model/*", "export/model*.tflite", "inference_graphs/inference.pbtxt"),
 )
@@ -38,6 +38,9 @@ class Record:
     seed: int
     data: dict[str, str]
     """The fingerprint of each task's training data."""
+    held_out: dict[str, str] = dataclasses.field(default_factory=dict)
+    """That of each held-out set that the trainer has scored. Format 1 has none."""
+    format_version: int = formats.RUN
 
 
 _RECORD_TYPES = {
@@ -46,6 +49,8 @@ _RECORD_TYPES = {
     "overrides": list[tuple[str, str]],
     "seed": int,
     "data": dict[str, str],
+    "held_out": dict[str, str],
+    "format_version": int,
 }
 
 
@@ -59,6 +64,7 @@ class RunFolder:
         self.params_file = self.control / "params.txt"
         self.analysis_file = self.control / "model_analysis.txt"
         self.assets = self.control / "assets"
+        self.sets_file = self.control / "sets.npz"
         self.log_file = self.control / "log.txt"
         self._record_file = self.control / "run.json"
         self._lock_file = self.control / "lock"
@@ -86,6 +92,7 @@ class RunFolder:
         try:
             fields = json.loads(self._record_file.read_text("utf-8-sig"))
             formats.RefuseNewer(self, fields["format_version"], formats.RUN)
+            fields = {"held_out": {}} | fields
             return Record(**{k: hints.Check(fields[k], t) for k, t in _RECORD_TYPES.items()})
         except formats.NewerFormatError:
             raise
@@ -101,7 +108,7 @@ class RunFolder:
             files.WriteText(
                 self.control / "params.original.txt", self.params_file.read_text("utf-8")
             )
-        fields = {"format_version": formats.RUN, **dataclasses.asdict(record)}
+        fields = dataclasses.asdict(record)
         files.WriteText(self._record_file, json.dumps(fields, indent=2) + "\n")
         files.WriteText(self.params_file, params_text)
 
@@ -128,7 +135,7 @@ class RunFolder:
         for job in [*self.path.glob("eval_*"), *self.path.glob("decoder_*"), self.train]:
             _MoveJobFiles(job, target / job.name)
         _MoveCheckpoints(self.train, target / self.train.name)
-        for path in [self._record_file, self.params_file, self.analysis_file]:
+        for path in [self._record_file, self.params_file, self.analysis_file, self.sets_file]:
             if path.exists():
                 path.replace(target / path.relative_to(self.path))
         if self.assets.is_dir():  # The new run may need them too.

@@ -2,46 +2,43 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import hashlib
 import itertools
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
 
-from lingo.core.base import random_streams
 from lingo.core.data import tokenizers
-from lingo.core.data.generators import BaseInputGenerator
-from lingo.core.data.readers import splits
+from lingo.core.data.catalogue import CatalogueInput, Example, HoldOut, Inspection, Listing
 from lingo.core.params import Count, ParamsError, Probability, Size
-from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
-from lingo.tasks.asr import audio, corpus
+from lingo.tasks.asr import audio, layouts
 from lingo.tasks.asr.buckets import Buckets
-from lingo.tasks.asr.layouts import Utterance
 
 __all__ = ["SpeechInput"]
 
 _LENGTHS_PER_SECOND = 25  # Batches come in few lengths, since kernels are prepared for each.
-_EXPECTED = {
-    "table": "train.csv, with the columns path and text",
-    "fsdd": "the Free Spoken Digit Dataset's recordings/",
-    "librispeech": "LibriSpeech's subsets, as train-clean-100/ and test-clean/",
-}
-_FIELDS = {  # In the order in which `_Load` gives them.
-    "samples": tf.TensorSpec([None, None], tf.float32),
-    "lengths": tf.TensorSpec([None], tf.int32),
-    "labels": tf.TensorSpec([None, None], tf.int32),
-    "label_lengths": tf.TensorSpec([None], tf.int32),
-    "sample_ids": tf.TensorSpec([None], tf.string),
-    "transcripts": tf.TensorSpec([None], tf.string),
+_LAYOUTS = {
+    "table": (layouts.ListTables, "train.csv, with the columns path and text"),
+    "fsdd": (
+        layouts.ListDigits,
+        "the Free Spoken Digit Dataset's recordings/DIGIT_SPEAKER_INDEX.wav",
+    ),
+    "librispeech": (
+        layouts.ListLibriSpeech,
+        "LibriSpeech's subsets, as train-clean-100/SPEAKER/CHAPTER/. For recordings that a table "
+        "lists, use --model=asr.own.Conformer",
+    ),
 }
 
 
-class SpeechInput(BaseInputGenerator):
+def FactsOf(example: Example) -> audio.Facts:
+    frames, rate, digest = example.facts
+    return audio.Facts(frames, rate, bytes.fromhex(digest))
+
+
+class SpeechInput(CatalogueInput):
     """One set of a corpus, in batches of like length. Recordings are read as they are needed.
 
     A batch has `samples`, `[batch, time]` from -1 to 1, and `labels`, `[batch, tokens]` without
@@ -49,13 +46,9 @@ class SpeechInput(BaseInputGenerator):
     `sample_ids` and `transcripts`. The position counts batches, so a run resumes at once.
     """
 
-    class Params(BaseInputGenerator.Params):
-        data_dir: str | None = None
-        """The corpus's folder, or one table."""
-        layout: corpus.Layout = "table"
-        """How it is laid out."""
-        split: str = splits.TRAIN
-        """The set to read."""
+    class Params(CatalogueInput.Params):
+        layout: Literal["table", "fsdd", "librispeech"] = "table"
+        """How the corpus is laid out."""
         sample_rate: Size = 16000
         """Recordings are resampled to this."""
         tokenizer: tokenizers.BaseTokenizer.Params = tokenizers.AsciiTokenizer.Params()
@@ -67,13 +60,13 @@ class SpeechInput(BaseInputGenerator):
         batch_size: Count = 0
         """If positive, the most in a batch of any bucket, for all splits together."""
         dev_share: Probability = 0.0
-        """How much of the training set is held out as `dev`, if there is none."""
-        split_seed: Count = 0
-        """Decides which utterances those are. The run's seed does not, so that runs compare."""
         cache_megabytes: Count = 512
         """So much of a set's audio stays in memory once it is read."""
 
         _UNSUPPORTED = {"cur_iter_in_seed": False}
+
+    NOUN = "utterances"
+    LISTING_PARAMS = ("layout",)
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -90,17 +83,26 @@ class SpeechInput(BaseInputGenerator):
             raise ParamsError(f"sample_rate is in hertz, and cannot be {p.sample_rate:,}.")
         self.CreateChild("tokenizer", p.tokenizer)
         self._splits = self.cluster.num_splits_per_client
-        self._seed = random_streams.HostSeed(p.random_seed)
-        self._cache: dict[int, np.ndarray] = {}
+        self._cache: dict[str, np.ndarray] = {}
         self._cache_bytes = 0
-        self._failure: DataError | None = None
 
-    @staticmethod
-    def Corpus(p: Params) -> corpus.Corpus:
-        """All the sets at `p.data_dir`."""
-        if not p.data_dir:
-            raise DataError(f"Add --data_dir=DIR, where DIR holds {_EXPECTED[p.layout]}.")
-        return corpus.Open(Path(p.data_dir).expanduser(), p.layout, p.dev_share, p.split_seed)
+    @classmethod
+    def Layout(cls, p: Any) -> str:
+        return _LAYOUTS[p.layout][1]
+
+    @classmethod
+    def List(cls, listing: Listing) -> layouts.Utterances:
+        return _LAYOUTS[listing.params.layout][0](listing)
+
+    @classmethod
+    def Inspect(cls, example: Example, params: Any) -> Inspection:
+        facts = audio.Inspect(example.path)
+        return Inspection(facts.digest, [facts.frames, facts.rate, facts.digest.hex()])
+
+    @classmethod
+    def HoldOutRule(cls, p: Any) -> HoldOut:
+        # A tenth of fewer utterances would measure nothing, and be missed in training.
+        return HoldOut(fewest=50, beside_test=p.layout != "table")
 
     @property
     def infeed_bucket_batch_limit(self) -> list[int]:
@@ -120,102 +122,84 @@ class SpeechInput(BaseInputGenerator):
         """The longest that an utterance may be."""
         return self.params.bucket_upper_bound[-1] / 100
 
-    def Check(self, judge: Callable[[int, Utterance], str | None] = lambda *_: None) -> None:
-        """Raises DataError with every fault. Training's input names those of all the sets.
+    def Check(self, example: Example) -> None:
+        if (seconds := FactsOf(example).seconds) > self.max_seconds:
+            raise DataError(
+                f"{example.path}: it lasts {seconds:.2f} s, over the limit of "
+                f"{self.max_seconds:g}. Cut it up, or raise the last of input.bucket_upper_bound."
+            )
 
-        Args:
-            judge: Says what else, if anything, is wrong with an utterance of so many samples.
-        """
-        p, whole = self.params, self.Corpus(self.params)
-
-        def Fault(one: corpus.Checked) -> str | None:
-            if one.facts.seconds > self.max_seconds:
-                return (
-                    f"it lasts {one.facts.seconds:.2f} s, over the limit of {self.max_seconds:g}. "
-                    "Cut it up, or raise the last of input.bucket_upper_bound."
-                )
-            return judge(one.facts.SamplesAt(p.sample_rate), one.utterance)
-
-        others = whole.sets if p.split == splits.TRAIN else ()
-        whole.Check(dict.fromkeys([p.split, *others]), Fault)
-
-    @functools.cached_property
-    def _examples(self) -> list[corpus.Checked]:
-        p = self.params
-        self.Check()
-        return corpus.Spread(self.Corpus(p).Readable(p.split), p.num_samples)
-
-    def Fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for utterance, facts in self._examples:
-            digest.update(ascii([utterance.text, *facts]).encode())
-        return f"{len(self._examples):,} utterances, sha256 {digest.hexdigest()[:16]}"
-
-    def Summary(self) -> str:
-        seconds = [x.facts.seconds for x in self._examples]
-        words = sum(len(x.utterance.text.split()) for x in self._examples)
+    def Describe(self) -> str:
+        seconds = [FactsOf(example).seconds for example in self.examples]
+        words = sum(len(example.label.split()) for example in self.examples)
         return (
-            f"{len(seconds):,} utterances of {min(seconds):.2f} to {max(seconds):.2f} s, "
-            f"{sum(seconds) / 60:,.1f} minutes and {words:,} words in all, "
-            f"read at {self.params.sample_rate:,} Hz"
+            f"of {min(seconds):.2f} to {max(seconds):.2f} s, {sum(seconds) / 60:,.1f} minutes and "
+            f"{words:,} words in all, read at {self.params.sample_rate:,} Hz"
         )
 
-    def Stream(self, position: int, once: bool) -> tf.data.Dataset:
-        lengths = [100 * x.facts.seconds for x in self._examples]
+    def Order(self, position: int, once: bool) -> tf.data.Dataset:
+        lengths = [100 * FactsOf(example).seconds for example in self.examples]
         bounds = self.params.bucket_upper_bound
         buckets = Buckets(lengths, bounds, self.infeed_bucket_batch_limit, self._seed)
         one_pass = buckets.OnePass() if once else []
         stride = self._splits  # So that a position means about the same for any number of them.
 
-        def Load(number: np.int64) -> tuple[np.ndarray, ...]:
+        def Indices(number: np.int64) -> np.ndarray:
             if once:
-                return self._Load(one_pass[number])
+                return one_pass[number]
             indices = buckets.Batch(int(number))
-            return self._Load(np.resize(indices, max(len(indices), self._splits)))  # None idles.
+            return np.resize(indices, max(len(indices), self._splits))  # So that no split idles.
 
-        @tf.autograph.experimental.do_not_convert
-        def Batch(number: tf.Tensor) -> tuple[tf.Tensor, NestedMap]:
-            values = tf.numpy_function(Load, [number], [spec.dtype for spec in _FIELDS.values()])
-            pairs = zip(_FIELDS.items(), values, strict=True)
-            return (number + 1) * stride, NestedMap(
-                {k: tf.ensure_shape(x, s.shape) for (k, s), x in pairs}
-            )
+        def Batch(number: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            indices = tf.numpy_function(Indices, [number], tf.int64)
+            return (number + 1) * stride, tf.ensure_shape(indices, [None])
 
         numbers = tf.data.Dataset.range(position // stride, len(one_pass) if once else 2**62)
-        return numbers.map(Batch).prefetch(2)
+        return numbers.map(Batch)
 
-    def _Load(self, indices: np.ndarray) -> tuple[np.ndarray, ...]:
-        utterances = [self._examples[index].utterance for index in indices]
-        multiple = self.params.sample_rate // _LENGTHS_PER_SECOND
-        labels = [np.array(self.tokenizer.Encode(x.text), np.int32) for x in utterances]
-        return (
-            *audio.Stack([self._Samples(index) for index in indices], multiple),
-            *audio.Stack(labels),
-            np.array([x.name.encode("utf-8", "backslashreplace") for x in utterances], object),
-            np.array([x.text.encode("utf-8", "backslashreplace") for x in utterances], object),
-        )
+    def Spec(self) -> Mapping[str, tf.TensorSpec]:
+        return {
+            "samples": tf.TensorSpec([None], tf.float32),
+            "lengths": tf.TensorSpec([], tf.int32),
+            "labels": tf.TensorSpec([None], tf.int32),
+            "label_lengths": tf.TensorSpec([], tf.int32),
+            "sample_ids": tf.TensorSpec([], tf.string),
+            "transcripts": tf.TensorSpec([], tf.string),
+        }
 
-    def _Samples(self, index: int) -> np.ndarray:
-        if index in self._cache:
-            return self._cache[index]
-        p, (utterance, facts) = self.params, self._examples[index]
-        try:
-            samples = audio.Read(utterance.path, p.sample_rate)
-            if len(samples) != facts.SamplesAt(p.sample_rate):
-                raise DataError(f"{utterance.path}: it has changed since the run began.")
-        except DataError as error:
-            self._failure = error
-            raise
+    def Load(self, example: Example, number: int, once: bool) -> Mapping[str, Any]:
+        samples, labels = self._Samples(example), self.tokenizer.Encode(example.label)
+        filler = -len(samples) % (self.params.sample_rate // _LENGTHS_PER_SECOND)
+        return {
+            "samples": np.pad(samples, (0, filler)),
+            "lengths": len(samples),
+            "labels": labels,
+            "label_lengths": len(labels),
+            "sample_ids": example.name,
+            "transcripts": example.label,
+        }
+
+    def _Samples(self, example: Example) -> np.ndarray:
+        p, file = self.params, example.files[0]
+        if file in self._cache:
+            return self._cache[file]
+        samples = audio.Read(example.path, p.sample_rate)
+        if len(samples) != FactsOf(example).SamplesAt(p.sample_rate):
+            raise DataError(f"{file}: it has changed since the run began.")
         if self._cache_bytes + samples.nbytes <= p.cache_megabytes << 20:
-            self._cache[index] = samples
+            self._cache[file] = samples
             self._cache_bytes += samples.nbytes
         return samples
 
-    @contextlib.contextmanager
-    def ExplainingErrors(self) -> Iterator[None]:
-        try:
-            yield
-        except tf.errors.OpError as error:
-            if self._failure and "IteratorGetNext" in error.message:
-                raise self._failure from None
-            raise
+    def _ContentInFormat1(self) -> Iterator[bytes]:
+        """After a set's first ten hours, only the end of each recording counted."""
+        seconds, by_file = 0.0, {}
+        for example in self.catalogue.Set(self.params.split).Tracked("Matching utterances"):
+            is_late = seconds >= 10 * 3600
+            facts = audio.Inspect(example.path, whole=False) if is_late else FactsOf(example)
+            seconds, by_file[example.files] = seconds + facts.seconds, facts
+        return (ascii([x.label, *by_file[x.files]]).encode() for x in self.examples)
+
+    @staticmethod
+    def _SampleInFormat1(count: int, total: int) -> np.ndarray:
+        return np.arange(count) * total // count

@@ -2,101 +2,121 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 
-from lingo.core.data.readers import folders, splits
-from lingo.core.data.readers.problems import Problems
+from lingo.core.data.catalogue import Example, Listing, Origin
+from lingo.core.data.readers import Column, ReadLines, Row, delimited
 from lingo.errors import DataError
 from lingo.tasks.asr import audio, transcripts
 
+Utterances = Iterator[tuple[Origin, Example]]
+
+_PATH_NAMES = ("audio", "audio_path", "audio_file", "audio_filepath", "file", "filename")
+_COLUMNS = (
+    Column("path", (*_PATH_NAMES, "filepath", "wav", "wav_path", "wav_filename")),
+    Column("text", ("transcript", "transcription", "sentence"), may_be_blank=True),
+)
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _DIGIT_TEST_TAKES = 5
 _LIBRISPEECH_SETS = {
-    "train-": splits.TRAIN,
-    "dev-clean": splits.DEV,
+    "train-": "train",
+    "dev-clean": "dev",
     "dev-other": "devother",
-    "test-clean": splits.TEST,
+    "test-clean": "test",
     "test-other": "testother",
 }
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Utterance:
-    """One recording, and what is said in it."""
+def ListTables(listing: Listing) -> Utterances:
+    """The utterances in a user's tables of recordings and transcripts."""
+    splits = set()
+    for origin, row in listing.Rows(_COLUMNS, lists=audio.IsAudio, headerless=_RowsWithoutHeader):
+        splits.add(origin.split)
+        with listing.Noting():
+            file, words = _Recording(row), transcripts.Normalize(row.cells["text"])
+            listing.Use([file])
+            if not words:
+                raise DataError(f"{row.where}: {row.cells['path']} has no transcript.")
+            if len(words) > transcripts.MAX_CHARS:
+                limit = f"{transcripts.MAX_CHARS:,}"
+                raise DataError(f"{row.where}: its text is over {limit} characters.")
+            name = transcripts.Normalize(row.cells["path"]).replace("\\", "/")
+            yield origin, Example(name, (str(file),), label=words)
+    if splits and not listing.is_format_1:
+        for path in filter(audio.IsAudio, listing.Unused()):
+            if len(splits) > 1 or not listing.IsHeldOut(path):
+                listing.problems.Add(
+                    f"{path}: it has no transcript. Give it a row, or move it away."
+                )
 
-    path: Path
-    name: str
-    """Its id, which stays the same when the data is moved."""
-    text: str
-    row: str = ""
-    """The table and line that list it, if any."""
+
+def _RowsWithoutHeader(listing: Listing, path: Path) -> Iterator[Row] | None:
+    """The rows of a table in which a recording and a tab come before anything like a header."""
+    encoding = listing.params.encoding
+    with contextlib.suppress(DataError):  # Reading it as a table says what is wrong.
+        lines = ReadLines(path, encoding=encoding) if path.is_file() else []
+        for line in itertools.islice(lines, delimited.MAX_LINES_ABOVE_HEADER):
+            cells = line.split("\t")
+            if _COLUMNS[0].Candidates(cells[:100]):
+                return None
+            with contextlib.suppress(DataError):
+                if len(cells) == 2 and _Recording(Row(path, 0, {"path": cells[0].strip()})):
+                    rows = transcripts.Read(path, listing.problems, encoding=encoding)
+                    return (Row(path, n, {"path": key, "text": words}) for n, key, words in rows)
+    return None
 
 
-@dataclasses.dataclass
-class Listing:
-    """The utterances of each set, and the faults that the names and transcripts show."""
+def _Recording(row: Row) -> Path:
+    """The file that a row names, with or without its suffix."""
+    try:
+        return row.File("path")
+    except DataError:
+        for suffix in (*audio.SUFFIXES, *map(str.upper, audio.SUFFIXES)):
+            with contextlib.suppress(DataError):
+                return Row(row.table, row.line, {"path": row.cells["path"] + suffix}).File("path")
+        raise
 
-    sets: dict[str, list[Utterance]] = dataclasses.field(default_factory=dict)
-    problems: Problems = dataclasses.field(default_factory=Problems)
-    warnings: list[str] = dataclasses.field(default_factory=list)
 
-    def Add(self, split: str, utterance: Utterance) -> None:
-        self.sets.setdefault(split, []).append(utterance)
-
-
-def ListDigits(location: Path) -> Listing:
+def ListDigits(listing: Listing) -> Utterances:
     """The Free Spoken Digit Dataset: `recordings/DIGIT_SPEAKER_INDEX.wav`."""
-    listing = Listing()
-    folder = location / "recordings" if (location / "recordings").is_dir() else location
-    found, _ = folders.Find(folder, audio.IsAudio)
-    for path in found:
+    folder = _Within(listing.location, "recordings")
+    for path in listing.files:
+        if not audio.IsAudio(path) or not path.is_relative_to(folder):
+            continue
         if match := re.fullmatch(r"([0-9])_.+_([0-9]{1,9})", path.stem):
-            split = splits.TEST if int(match[2]) < _DIGIT_TEST_TAKES else splits.TRAIN
-            listing.Add(split, Utterance(path, path.stem, _DIGITS[int(match[1])]))
+            origin = Origin("test" if int(match[2]) < _DIGIT_TEST_TAKES else "train", str(folder))
+            yield origin, Example(path.stem, (str(path),), label=_DIGITS[int(match[1])])
         else:
             listing.problems.Add(f"{path}: it has no transcript: name it DIGIT_SPEAKER_INDEX.wav.")
-    if not listing.sets:
-        raise DataError(f"{location} has no recordings/DIGIT_SPEAKER_INDEX.wav. Check --data_dir.")
-    return listing
 
 
-def ListLibriSpeech(location: Path) -> Listing:
+def ListLibriSpeech(listing: Listing) -> Utterances:
     """`SUBSET/SPEAKER/CHAPTER/`, with a `.trans.txt` file beside the recordings. In lower case."""
-    listing = Listing()
-    root = location / "LibriSpeech" if (location / "LibriSpeech").is_dir() else location
-    for subset in map(Path, folders.Entries(root)):
+    root, origins = _Within(listing.location, "LibriSpeech"), {}
+    for path in listing.files:
+        subset = path.parts[len(root.parts)] if root in path.parent.parents else ""
         for start, split in _LIBRISPEECH_SETS.items():
-            if subset.name.startswith(start) and subset.is_dir():
-                recordings, others = folders.Find(subset, audio.IsAudio)
-                lists = [path for path in others if path.name.lower().endswith(".trans.txt")]
-                _AddChapters(listing, split, recordings, lists)
-    if not listing.sets:
-        listing.problems.Raise()
-        raise DataError(
-            f"{location} has none of LibriSpeech's subsets, as train-clean-100/SPEAKER/CHAPTER/. "
-            "For recordings that a table lists, use --model=asr.own.Conformer."
-        )
-    return listing
-
-
-def _AddChapters(
-    listing: Listing, split: str, recordings: Iterable[Path], lists: Iterable[Path]
-) -> None:
-    unclaimed = {(path.parent, path.stem): path for path in recordings}
-    for path in lists:
-        try:
-            for line, key, words in transcripts.Read(path, listing.problems, " "):
+            if subset.startswith(start):
+                origins[path] = Origin(split, str(root / subset))
+    unclaimed = {(path.parent, path.stem): path for path in origins if audio.IsAudio(path)}
+    for path in (path for path in origins if path.name.lower().endswith(".trans.txt")):
+        with listing.Noting():
+            lines = transcripts.Read(path, listing.problems, " ", encoding=listing.params.encoding)
+            for line, key, words in lines:
                 where = f"{path}, line {line}"
                 if not (recording := unclaimed.pop((path.parent, key), None)):
                     listing.problems.Add(f"{where}: there is no recording {key}.flac beside it.")
                 elif not words:
                     listing.problems.Add(f"{where}: {recording.name} has no transcript.")
                 else:
-                    listing.Add(split, Utterance(recording, key, words.lower()))
-        except DataError as error:
-            listing.problems.Add(error)
+                    yield origins[path], Example(key, (str(recording),), label=words.lower())
     for path in unclaimed.values():
         listing.problems.Add(f"{path}: it has no transcript in a .trans.txt file beside it.")
+
+
+def _Within(folder: Path, name: str) -> Path:
+    return folder / name if (folder / name).is_dir() else folder

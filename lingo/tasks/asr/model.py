@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from lingo.core.base.layer import BaseLayer
+from lingo.core.data.catalogue import Example
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.layers.spectrum_augmenter import SpectrumAugmenter
 from lingo.core.model import named_axes
@@ -17,12 +18,12 @@ from lingo.core.model.task import BaseTask, Subgraphs
 from lingo.core.params import ParamsError
 from lingo.core.params.nested_map import NestedMap
 from lingo.core.serving.predict_handler import PredictHandler
+from lingo.errors import DataError
 from lingo.tasks.asr import audio, inference, transcripts
 from lingo.tasks.asr.decoder import BaseDecoder, CtcDecoder, Speller
 from lingo.tasks.asr.encoder import BaseEncoder, ConformerEncoder
 from lingo.tasks.asr.frontend import MelAsrFrontend
-from lingo.tasks.asr.input_generator import SpeechInput
-from lingo.tasks.asr.layouts import Utterance
+from lingo.tasks.asr.input_generator import FactsOf, SpeechInput
 from lingo.tasks.asr.metrics import WerMetric
 
 __all__ = ["AsrModel"]
@@ -63,7 +64,9 @@ class AsrModel(BaseTask):
     def CheckData(self, generator: BaseInputGenerator) -> None:
         if not isinstance(generator, SpeechInput):
             return
-        generator.Corpus(generator.params)  # Without data, say so before asking for a vocabulary.
+        generator.Catalogue(
+            generator.params
+        )  # Without data, say so before asking for a vocabulary.
         tokenizer, rate = generator.tokenizer, generator.params.sample_rate
         agreed = {"frontend.sample_rate": rate, "decoder.vocab_size": tokenizer.vocab_size}
         if isinstance(self.decoder, Speller):
@@ -74,17 +77,16 @@ class AsrModel(BaseTask):
                     f"task.{key} is {self.params.Get(key)}, but the input's is {value}."
                 )
 
-        def Judge(samples: int, utterance: Utterance) -> str | None:
-            labels = tokenizer.Encode(utterance.text)
+        def CheckLength(utterance: Example) -> None:
+            samples, labels = FactsOf(utterance).SamplesAt(rate), tokenizer.Encode(utterance.label)
             frames = self.encoder.CountFrames(self.frontend.CountFrames(samples))
-            if frames >= (needed := self.decoder.FramesNeeded(labels)):
-                return None
-            return (
-                f"it is too short for its transcript: {samples / rate:.2f} s give {frames:,} "
-                f"frames, and its {len(labels):,} tokens need {needed:,}."
-            )
+            if frames < (needed := self.decoder.FramesNeeded(labels)):
+                raise DataError(
+                    f"{utterance.path}: it is too short for its transcript: {samples / rate:.2f} s "
+                    f"give {frames:,} frames, and its {len(labels):,} tokens need {needed:,}."
+                )
 
-        generator.Check(Judge)
+        generator.CheckAll(CheckLength)
         self.CreateDecoderMetrics()  # A missing library would otherwise show only after training.
 
     def ComputePredictions(self, theta: NestedMap, input_batch: NestedMap) -> NestedMap:

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
-import hashlib
 import os
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from lingo.core.base import random_streams
-from lingo.core.data import order
-from lingo.core.data.generators import BaseInputGenerator
-from lingo.core.params import Size
-from lingo.core.params.nested_map import NestedMap
-from lingo.errors import DataError
+from lingo.core import progress_bar
+from lingo.core.data.catalogue import CatalogueInput, Example, Inspection, Listing, Origin, Stack
+from lingo.core.data.catalogue.indexed_input import FileDigest
+from lingo.core.params import Probability, Size
 from lingo.tasks.car import kitti_files, kitti_layout
 from lingo.tasks.car.augmentation import Augmentation, Scene
 from lingo.tasks.car.kitti_layout import Frame
@@ -30,7 +25,7 @@ FAR = 1e9
 """Pads a scan, since a detector ignores the points outside its range."""
 
 
-class KittiInput(BaseInputGenerator):
+class KittiInput(CatalogueInput):
     """One set of KITTI's labelled frames.
 
     A batch has `points` `[batch, points, 4]`, `boxes` `[batch, objects, 7]` in the scan's frame,
@@ -39,107 +34,87 @@ class KittiInput(BaseInputGenerator):
     at once and exactly.
     """
 
-    class Params(BaseInputGenerator.Params):
+    class Params(CatalogueInput.Params):
         batch_size: Size = 2
-        data_dir: str | None = None
-        """The folder that holds `training/`, and the lists `train.txt` and `val.txt`."""
-        split: Literal["train", "dev"] = "train"
-        """The set to read."""
+        dev_share: Probability = 0.0
         augment: Augmentation.Params | None = Augmentation.Params()
         """Changes each frame in training."""
+
+    NOUN = "frames"
+    SHUFFLES_ONE_PASS = False
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params
         self._augment: Augmentation | None = p.augment.Instantiate() if p.augment else None
-        self._seed = random_streams.HostSeed(p.random_seed)
-        self._fault: DataError | None = None
+        self._is_augmented = False
 
-    @staticmethod
-    def Sets(p: Params) -> dict[str, list[Frame]]:
-        """All the sets at `p.data_dir`. The first call checks them."""
-        if not p.data_dir:
-            raise DataError(
-                "This model trains on KITTI's 3D object data, which its makers give to those who "
-                f"register. Add --data_dir=DIR, where DIR holds {kitti_layout.LAYOUT}."
-            )
-        return kitti_layout.Open(Path(p.data_dir).expanduser())
+    @classmethod
+    def Layout(cls, p: Any) -> str:
+        return f"KITTI's {kitti_layout.LAYOUT}. Its makers give it to those who register"
+
+    @classmethod
+    def List(cls, listing: Listing) -> Iterator[tuple[Origin, Example]]:
+        return kitti_layout.List(listing)
+
+    @classmethod
+    def Inspect(cls, example: Example, params: Any) -> Inspection:
+        kitti_files.CountPoints(example.path)
+        scan, labels = FileDigest(example.files[0]), Frame(example.path, params.encoding).labels
+        identity = scan + ascii(labels.types.tolist()).encode() + labels.values.tobytes()
+        return Inspection(scan, identity=identity)
 
     @functools.cached_property
-    def frames(self) -> list[Frame]:
-        p = self.params
-        if p.split not in (sets := self.Sets(p)):
-            raise DataError(f"{p.data_dir} has no held-out frames. List some in its val.txt.")
-        return sets[p.split][: p.num_samples or None]
+    def frames(self) -> dict[str, Frame]:
+        """Those in use, by name."""
+        return {x.name: Frame(x.path, self.params.encoding) for x in self.examples}
 
-    def Fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for frame in self.frames:
-            size = kitti_files.CountPoints(frame.scan)
-            digest.update(ascii([frame.name, size, frame.labels.types.tolist()]).encode())
-            digest.update(frame.labels.values.tobytes())
-        return f"{len(self.frames):,} frames, sha256 {digest.hexdigest()[:16]}"
-
-    def Summary(self) -> str:
-        counts = collections.Counter(name for frame in self.frames for name in frame.objects[0])
+    def Describe(self) -> str:
+        frames = progress_bar.Track(self.frames.values(), "Reading labels", len(self.frames))
+        counts = collections.Counter(name for frame in frames for name in frame.objects[0])
         objects = ", ".join(f"{name}: {count:,}" for name, count in counts.most_common(10))
-        return (
-            f"{len(self.frames):,} frames from {self.params.data_dir} ({objects or 'no objects'})"
-        )
+        return f"with {objects or 'no objects'}"
 
     @functools.cached_property
     def _cutouts(self) -> dict[str, list[Scene]]:
-        scenes = (Scene(frame.Points(), *frame.objects) for frame in self.frames)
+        frames = progress_bar.Track(self.frames.values(), "Cutting out objects", len(self.frames))
+        scenes = (Scene(frame.Points(), *frame.objects) for frame in frames)
         return self._augment.Cutouts(scenes) if self._augment else {}
 
     def Stream(self, position: int, once: bool) -> tf.data.Dataset:
-        frames, size = self.frames, self.params.batch_size
-        augment = None if once or self.do_eval else self._augment
-        cutouts = self._cutouts if augment else {}
+        self._is_augmented = bool(self._augment) and not (once or self.do_eval)
+        if self._is_augmented:
+            self._cutouts  # noqa: B018  Now, and not on the thread that loads.
+        return super().Stream(position, once)
 
-        def Load(number: np.ndarray, index: np.ndarray) -> tuple[np.ndarray, ...]:
-            frame = frames[int(index)]
-            try:
-                scene = Scene(frame.Points(), *frame.objects)
-            except DataError as error:  # The file has changed since the check.
-                self._fault = error
-                raise
-            if augment:
-                random = np.random.default_rng([self._seed % 2**64, int(number)])
-                scene = augment.Apply(scene, cutouts, random)
-            # As objects, because NumPy 1 encodes an empty array of text to floats.
-            types = np.array([name.encode() for name in scene.types], object)
-            return scene.points, scene.boxes.astype(np.float32), types
+    def Spec(self) -> Mapping[str, tf.TensorSpec]:
+        return {
+            "points": tf.TensorSpec([None, 4]),
+            "boxes": tf.TensorSpec([None, 7]),
+            "types": tf.TensorSpec([None], tf.string),
+            "scans": tf.TensorSpec([], tf.string),
+        }
 
-        paths = tf.constant([os.fsencode(frame.scan) for frame in frames])
+    def Load(self, example: Example, number: int, once: bool) -> Mapping[str, Any]:
+        frame = self.frames[example.name]
+        scene = Scene(frame.Points(), *frame.objects)
+        if self._augment and self._is_augmented and not once:
+            random = np.random.default_rng([self._seed % 2**64, number])
+            scene = self._augment.Apply(scene, self._cutouts, random)
+        return {
+            "points": scene.points,
+            "boxes": scene.boxes,
+            "types": scene.types,
+            "scans": os.fsencode(frame.scan),
+        }
 
-        def Example(number: tf.Tensor, index: tf.Tensor) -> dict[str, tf.Tensor]:
-            dtypes = [tf.float32, tf.float32, tf.string]
-            points, boxes, types = tf.numpy_function(Load, [number, index], dtypes, stateful=False)
-            return {
-                "points": tf.ensure_shape(points, [None, 4]),
-                "boxes": tf.ensure_shape(boxes, [None, 7]),
-                "types": tf.ensure_shape(types, [None]),
-                "scans": tf.gather(paths, index),
-            }
+    def Collate(self, loaded: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+        fills = dict.fromkeys(loaded[0], 0.0) | {"points": FAR}
+        return {name: Stack([x[name] for x in loaded], fill) for name, fill in fills.items()}
 
-        def Batch(number: tf.Tensor, batch: dict[str, tf.Tensor]) -> tuple[tf.Tensor, NestedMap]:
-            return position + number * size + tf.size(batch["scans"], tf.int64), NestedMap(batch)
-
-        if once:
-            indices = tf.data.Dataset.range(position, len(frames))
-        else:
-            indices = order.ShuffledIndices(len(frames), self._seed, position, repeat=True)
-        padding = {"points": FAR, "boxes": 0.0, "types": "", "scans": ""}
-        examples = indices.enumerate(position).map(Example)
-        batches = examples.padded_batch(size, padding_values=padding, drop_remainder=not once)
-        return batches.enumerate().map(Batch).prefetch(2)
-
-    @contextlib.contextmanager
-    def ExplainingErrors(self) -> Iterator[None]:
-        try:
-            yield
-        except tf.errors.OpError:
-            if self._fault:
-                raise self._fault from None
-            raise
+    def _ContentInFormat1(self) -> Iterator[bytes]:
+        for name, frame in self.frames.items():
+            yield ascii(
+                [name, kitti_files.CountPoints(frame.scan), frame.labels.types.tolist()]
+            ).encode()
+            yield frame.labels.values.tobytes()

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from lingo.core.data.readers.problems import Problems
+from lingo.core.data.catalogue import Example, Listing, Origin
 from lingo.errors import DataError
 from lingo.tasks.car import kitti_files
 from lingo.tasks.car.kitti_files import Calibration, Objects
-
-_log = logging.getLogger(__name__)
 
 FEWEST_TO_SPLIT = 50
 """Lists that were made for more data are set aside if they leave fewer frames to train on."""
@@ -27,6 +25,7 @@ class Frame:
     """A scan, with the files of the same name in the folders beside its own."""
 
     scan: Path
+    encoding: str | None = None
 
     @property
     def name(self) -> str:
@@ -39,7 +38,9 @@ class Frame:
 
     @functools.cached_property
     def calibration(self) -> Calibration:
-        calibration = kitti_files.ReadCalibration(self._Needed("calib", "calibration"))
+        calibration = kitti_files.ReadCalibration(
+            self._Needed("calib", "calibration"), self.encoding
+        )
         if path := self._Find("image_2", ".png"):
             try:
                 with Image.open(path) as image:
@@ -50,7 +51,7 @@ class Frame:
 
     @functools.cached_property
     def labels(self) -> Objects:
-        return kitti_files.ReadObjects(self._Needed("label_2", "labels"))
+        return kitti_files.ReadObjects(self._Needed("label_2", "labels"), encoding=self.encoding)
 
     @functools.cached_property
     def objects(self) -> tuple[np.ndarray, np.ndarray]:
@@ -85,38 +86,27 @@ class Frame:
         )
 
 
-@functools.lru_cache(maxsize=1)
-def Open(root: Path) -> dict[str, list[Frame]]:
-    """The checked frames of `train`, and of `dev` if any are held out."""
-    places = (root / "training" / "velodyne", root / "velodyne")
+def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
+    """The frames of `train`, and of `dev` if any are listed. One may be in both."""
+    places = (listing.location / "training" / "velodyne", listing.location / "velodyne")
     folder = next((place for place in places if place.is_dir()), None)
     scans = kitti_files.FilesByName(folder, ".bin") if folder else {}
-    if not scans:
-        raise DataError(f"{root} has no scans. --data_dir must hold KITTI's {LAYOUT}.")
-    frames = {name: Frame(path) for name, path in scans.items()}
-    sets = _Split(root, list(frames))
-    problems = Problems()
-    for name in sorted({name for names in sets.values() for name in names}):
-        for check in (_CheckScan, lambda frame: frame.calibration, lambda frame: frame.labels):
-            try:
-                check(frames[name])
-            except DataError as error:
-                problems.Add(error)
-    problems.Raise()
-    return {split: [frames[name] for name in names] for split, names in sets.items() if names}
+    for split, names in _Split(listing, list(scans)).items() if scans else ():
+        for name in names:
+            frame = Frame(scans[name], listing.params.encoding)
+            with listing.Noting():
+                frame.calibration  # noqa: B018  Reading it is the check.
+            yield Origin(split, str(listing.location)), Example(name, (str(frame.scan),))
 
 
-def _CheckScan(frame: Frame) -> object:
-    return kitti_files.CountPoints(frame.scan)
-
-
-def _Split(root: Path, names: list[str]) -> dict[str, list[str]]:
+def _Split(listing: Listing, names: list[str]) -> dict[str, list[str]]:
     """By train.txt and val.txt. Where one of them is missing, its set is the other frames."""
+    root, notes = listing.location, listing.notes
     listed: dict[str, set[str]] = {}
     gaps = []
     for split, file in (("train", "train.txt"), ("dev", "val.txt")):
         if path := next((p for p in (root / file, root / "ImageSets" / file) if p.is_file()), None):
-            wanted = _ReadList(path, set(names))
+            wanted = _ReadList(path, set(names), listing.params.encoding)
             listed[split] = wanted.intersection(names)
             if len(listed[split]) < len(wanted):
                 count = len(listed[split])
@@ -124,29 +114,24 @@ def _Split(root: Path, names: list[str]) -> dict[str, list[str]]:
     train = listed.get("train", set(names) - listed.get("dev", set()))
     dev = listed.get("dev", set(names) - train)
     if gaps and len(train) < FEWEST_TO_SPLIT:
-        _log.warning("%s That is too few to split, so the lists are set aside.", " ".join(gaps))
+        notes.append(f"{' '.join(gaps)} That is too few to split, so the lists are set aside.")
         train, dev = set(names), set()
     elif gaps:
-        _log.warning("%s The others are left out.", " ".join(gaps))
+        notes.append(f"{' '.join(gaps)} The others are left out.")
     if not train:
         raise DataError(f"The lists in {root} leave no frame to train on. Name some in train.txt.")
     if not dev:
-        _log.warning(
-            "No frame is held out: all %s are trained on, and scored as the set `fit`. That shows "
-            "whether the model learns, not how well it detects. To hold some out, list them in %s.",
-            f"{len(train):,}",
-            root / "val.txt",
-        )
-    elif both := len(train & dev):
-        _log.warning(
-            "%s frames are in both train.txt and val.txt, which flatters the scores.", both
+        notes.append(
+            "No frame is listed as held out. Without a dev set, the training frames are scored as "
+            "`fit`, which shows whether the model learns, not how well it detects. To hold some "
+            f"out, list them in {root / 'val.txt'}."
         )
     return {"train": sorted(train), "dev": sorted(dev)}
 
 
-def _ReadList(path: Path, known: set[str]) -> set[str]:
+def _ReadList(path: Path, known: set[str], encoding: str | None) -> set[str]:
     names = set()
-    for where, words in kitti_files.Words(path):
+    for where, words in kitti_files.Words(path, encoding):
         if len(words) > 1:
             raise DataError(f"{where}: it must be one frame's name, such as 000042.")
         # A spreadsheet drops the zeros in front.

@@ -25,7 +25,6 @@ from lingo.errors import DataError
 from lingo.tasks.car import (
     anchors,
     detection_decoder,
-    kitti_layout,
     kitti_report,
     plots,
     prediction,
@@ -79,7 +78,6 @@ class PointPillars(BaseTask):
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params
-        kitti_layout.Open.cache_clear()  # In a notebook, the files may have changed since a run.
         self.CreateChild("pillars", p.pillars)
         self.CreateChild("backbone", p.backbone.Copy().Set(input_dim=p.pillars.output_dim))
         self._extent = (p.pillars.x_range, p.pillars.y_range)
@@ -142,7 +140,7 @@ class PointPillars(BaseTask):
     def CheckData(self, generator: BaseInputGenerator) -> None:
         if not isinstance(generator, KittiInput):
             return
-        frames = generator.frames
+        frames = generator.frames.values()
         if self.params.input is None or generator is not self.input:
             plots.Require()  # Now, and not once training has ended.
             return
@@ -195,7 +193,11 @@ class PointPillars(BaseTask):
 
     def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
         p = self.params
-        return kitti_report.KittiReport(self.anchors.names, self._extent, p.num_pictures).Metrics()
+        encoding = p.input.encoding if isinstance(p.input, KittiInput.Params) else None
+        report = kitti_report.KittiReport(
+            self.anchors.names, self._extent, p.num_pictures, encoding
+        )
+        return report.Metrics()
 
     def PostProcessDecodeOut(
         self, decode_out: NestedMap, metrics: Mapping[str, Any]

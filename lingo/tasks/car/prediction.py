@@ -52,7 +52,7 @@ class ScanHandler(PredictHandler):
         self._has_warned = False
 
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
-        if (frame := Frame(path)).has_calibrations:
+        if (frame := Frame(path, self.encoding)).has_calibrations:
             yield str(path), (frame.Points(), frame.calibration)
             return
         points = kitti_files.ReadScan(path)

@@ -13,6 +13,7 @@ from lingo.core.params import ParamsError
 from lingo.core.params.nested_map import NestedMap
 from lingo.tasks.image.classifier import ModelV2
 from lingo.tasks.image.confusion import ConfusionMetric
+from lingo.tasks.image.own_input import PictureInput
 
 __all__ = ["PictureClassifier"]
 
@@ -31,7 +32,8 @@ class PictureClassifier(ModelV2):
             )
 
     def CheckData(self, generator: BaseInputGenerator) -> None:
-        generator.Fingerprint()  # Which reads every picture.
+        if isinstance(generator, PictureInput):
+            generator.pixels  # noqa: B018  Reading it decodes every picture.
 
     def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
         return super().CreateDecoderMetrics() | {"macro_f1": ConfusionMetric(self._names)}

@@ -3,59 +3,59 @@
 from __future__ import annotations
 
 import collections
-import contextlib
+import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from lingo.core.base import random_streams
+from lingo.core import progress_bar
 from lingo.core.base.layer import BaseLayer
-from lingo.core.data import order
-from lingo.core.data.generators import BaseInputGenerator
-from lingo.core.data.readers.problems import Problems
-from lingo.core.params import Count, ParamsError, Probability, Size
+from lingo.core.data.catalogue import CatalogueInput, Example, Inspection, Listing, Origin
+from lingo.core.data.catalogue.class_folders import ClassName
+from lingo.core.data.catalogue.indexed_input import FileDigest
+from lingo.core.data.readers import Column, Problems
+from lingo.core.params import Count, ParamsError, Size
 from lingo.core.params.nested_map import NestedMap
-from lingo.errors import DataError
-from lingo.tasks.image import collection
+from lingo.errors import DataError, Suggest
+from lingo.tasks.image import decoding, pictures
 from lingo.tasks.image.augmentation import Augmentation
-from lingo.tasks.image.collection import Some
-from lingo.tasks.image.layouts import Example
-from lingo.tasks.image.picture_set import PictureSet
 
 __all__ = ["PictureInput"]
 
+_PATH_NAMES = ("file", "filename", "filepath", "image", "image_path", "image_file", "image_name")
+_COLUMNS = (
+    Column("path", (*_PATH_NAMES, "img")),
+    Column("label", ("class", "class_name", "category", "labels", "target")),
+)
 
-class PictureInput(BaseInputGenerator):
+
+class PictureInput(CatalogueInput):
     """One set of the pictures in folders named for their classes, or listed in tables.
 
     A batch has `raw` (0 to 255) and `data` (-1 to 1) `[batch, *data_shape]`, and `label` and
-    `sample_ids`, the pictures' names, `[batch]`. The position counts examples, so a run resumes at
-    once, and with any batch size.
+    `sample_ids`, the pictures' names, `[batch]`.
     """
 
-    class Params(BaseInputGenerator.Params):
+    class Params(CatalogueInput.Params):
         batch_size: Size = 64
-        data_dir: str | None = None
-        """The folder, or one table."""
-        split: Literal["train", "dev", "test"] = "train"
-        """The set to read."""
         class_names: list[str] = []
         """The label of each of the softmax's outputs."""
         data_shape: tuple[Size, Size, Size] = (32, 32, 3)
         """The height and width to which pictures are stretched, and 1 (grey) or 3 channels."""
-        dev_share: Probability = 0.1
-        """How much is held out as `dev` when the data has no set but `train`."""
-        split_seed: Count = 0
-        """Decides which pictures those are. The run's seed does not, so that runs compare."""
         cache_megabytes: Count = 512
         """Decoded pictures stay in memory if all the sets together fit in this."""
         augment: BaseLayer.Params | None = Augmentation.Params()
         """Changes `raw` in training."""
+
+    NOUN = "pictures"
+    HAS_CLASSES = True
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -64,102 +64,108 @@ class PictureInput(BaseInputGenerator):
             raise ParamsError(f"data_shape is {p.data_shape}, but pictures have 1 or 3 channels.")
         if p.augment:
             self.CreateChild("augment", p.augment)
-        self._seed = random_streams.HostSeed(p.random_seed)
 
-    @staticmethod
-    def Collection(p: Params) -> collection.Collection:
-        """All the sets at `p.data_dir`."""
-        if not p.data_dir:
-            raise DataError(
-                "This model trains on your own pictures. Add --data_dir=DIR, where DIR holds "
-                "train/<class>/<picture>, or train.csv with the columns path and label."
-            )
-        return collection.Open(Path(p.data_dir).expanduser(), p.dev_share, p.split_seed)
+    @classmethod
+    def Layout(cls, p: Any) -> str:
+        return "pictures as train/<class>/<picture>, or train.csv with the columns path and label"
 
-    @functools.cached_property
-    def _pictures(self) -> PictureSet:
-        p = self.params
-        whole = self.Collection(p)
-        sets = whole.Checked(p.data_shape, p.cache_megabytes << 20)
-        if p.split not in sets:
-            raise DataError(f"{whole.location} has no {p.split} set.")
-        if unknown := sorted({x.label for x in sets[p.split].examples} - set(p.class_names)):
-            raise DataError(
-                f"{whole.sources[p.split]} has classes that the run's input.class_names lacks: "
-                f"{Some(unknown, 10)}. Train on it in a new --logdir."
-            )
-        return sets[p.split]
+    @classmethod
+    def List(cls, listing: Listing) -> Iterator[tuple[Origin, Example]]:
+        if not {None, "train"} & set(listing.Tables(_COLUMNS, lists=pictures.IsPicture).values()):
+            for origin, path, label in listing.ClassFolders(pictures.IsPicture):
+                yield origin, Example(listing.Name(path), (str(path),), label=label)
+        first_rows: dict[str, tuple[str, str]] = {}
+        for origin, row in listing.Rows(_COLUMNS, lists=pictures.IsPicture):
+            with listing.Noting():
+                path, label = row.File("path"), ClassName(row.cells["label"])
+                name = Path(os.path.normpath(listing.Name(path))).as_posix()
+                first_label, first_row = first_rows.setdefault(name, (label, row.where))
+                if label != first_label:  # A picture may be listed twice, to weigh more.
+                    raise DataError(
+                        f"{row.where}: {name} is labelled {label!r}, but {first_label!r} at "
+                        f"{first_row}. A picture has one class."
+                    )
+                yield origin, Example(name, (str(path),), label=label)
 
-    @property
-    def examples(self) -> list[Example]:
-        """Those in use. The first call checks all the data."""
-        return [self._pictures.examples[index] for index in self._indices]
+    @classmethod
+    def Inspect(cls, example: Example, params: Any) -> Inspection:
+        header, pixels = pictures.Inspect(example.path)
+        # Decoders differ in their last bit, so a run knows a picture by its file's bytes.
+        return Inspection(pixels, dataclasses.astuple(header), FileDigest(example.files[0]))
 
     @functools.cached_property
-    def _indices(self) -> list[int]:
-        """`num_samples` are taken evenly, because the list may be in order of class."""
-        total = len(self._pictures.examples)
-        count = min(total, self.params.num_samples or total)
-        return [index * total // count for index in range(count)]
+    def _class_numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.params.class_names)}
 
-    def Fingerprint(self) -> str:
-        classes = self.params.class_names
-        labels = ascii([classes, [x.label for x in self.examples]]).encode()
-        digest = hashlib.sha256(self._pictures.digest + labels).hexdigest()[:16]
-        return (
-            f"{len(self._indices):,} pictures of {len(classes):,} classes ({Some(classes, 10)}), "
-            f"sha256 {digest}"
-        )
+    def Check(self, example: Example) -> None:
+        if example.label not in self._class_numbers:
+            raise DataError(
+                f"{example.path}: its class {example.label!r} is not among input.class_names, the "
+                f"classes that there are pictures to train on."
+                f"{Suggest(example.label, self._class_numbers)}"
+            )
 
-    def Summary(self) -> str:
+    @functools.cached_property
+    def _listed(self) -> list[Example]:
+        return list(self.examples)
+
+    def Describe(self) -> str:
         p = self.params
-        counts = collections.Counter(x.label for x in self.examples)
+        counts = collections.Counter(example.label for example in self._listed)
         classes = [f"{name}: {counts[name]:,}" for name in p.class_names if name in counts]
-        sizes = sorted(self._pictures.sizes, key=math.prod)
-        extremes = dict.fromkeys(f"{width}x{height}" for width, height in (sizes[0], sizes[-1]))
+        more = f" and {len(classes) - 10:,} more" if len(classes) > 10 else ""
+        sizes = sorted({tuple(example.facts[:2]) for example in self._listed}, key=math.prod)
+        extremes = dict.fromkeys(f"{width}x{height}" for height, width in (sizes[0], sizes[-1]))
         height, width, channels = p.data_shape
         return (
-            f"{counts.total():,} pictures from {self.Collection(p).sources[p.split]}, "
             f"{' to '.join(extremes)}, read as {width}x{height} "
             f"{'grey' if channels == 1 else 'colour'}, in {len(counts):,} classes "
-            f"({Some(classes, 10)})"
+            f"({', '.join(classes[:10])}{more})"
         )
+
+    @functools.cached_property
+    def pixels(self) -> tf.Tensor | None:
+        """Every picture, if they fit in memory. The first call decodes each as training will."""
+        p, examples = self.params, self._listed
+        total = len(self.catalogue.inventory) * math.prod(p.data_shape)
+        fits = total <= p.cache_megabytes << 20
+
+        def DecodeAll() -> Iterator[dict[str, np.ndarray]]:
+            indices = tf.data.Dataset.range(len(examples))
+            decode = _Decoder(examples, p.data_shape)
+            decoded = indices.map(lambda i: (i, decode(i)), num_parallel_calls=tf.data.AUTOTUNE)
+            batches = decoded.ignore_errors().batch(100).as_numpy_iterator()
+            is_sound, problems = np.zeros(len(examples), bool), Problems()
+            for ids, batch in progress_bar.Track(batches, "Decoding pictures", len(examples), 100):
+                is_sound[ids] = True
+                yield {"pixels": batch} if fits else {}
+            for example in self.examples.Take(np.flatnonzero(~is_sound)):
+                problems.Add(example.Fault(f"{example.path}: it is damaged or cut short."))
+            problems.Raise()
+
+        with tf.init_scope(), tf.device("CPU"):
+            key = [list(p.data_shape), fits, tf.__version__]
+            flat = self.examples.Prepared(key, {"pixels": np.uint8}, DecodeAll)["pixels"]
+            return tf.constant(flat.reshape([-1, *p.data_shape])) if fits else None
 
     def Stream(self, position: int, once: bool) -> tf.data.Dataset:
-        p, examples = self.params, self._pictures.examples
-        numbers = {name: number for number, name in enumerate(p.class_names)}
-        labels = tf.constant([numbers[x.label] for x in examples])
+        examples, pixels = self._listed, self.pixels
+        labels = tf.constant([self._class_numbers[x.label] for x in examples])
         names = tf.constant([x.name.encode("utf-8", "backslashreplace") for x in examples])
-        used = tf.constant(self._indices, tf.int64)
-        # Held-out sets are shuffled too, so that a sample of one has every class.
-        shuffled = order.ShuffledIndices(len(self._indices), self._seed, position, repeat=not once)
-        batches = self._pictures.Batches(
-            shuffled.map(lambda index: tf.gather(used, index)),
-            lambda dataset: dataset.batch(p.batch_size, drop_remainder=not once),
-        )
+        decode = _Decoder(examples, self.params.data_shape) if pixels is None else None
 
-        def Batch(
-            number: tf.Tensor, pair: tuple[tf.Tensor, tf.Tensor]
-        ) -> tuple[tf.Tensor, NestedMap]:
-            ids, pixels = pair
+        def Batch(end: tf.Tensor, ids: tf.Tensor) -> tuple[tf.Tensor, NestedMap]:
+            if decode:
+                raw = tf.map_fn(decode, ids, fn_output_signature=tf.uint8)
+            else:
+                raw = tf.gather(pixels, ids)
             batch = NestedMap(
-                raw=pixels, label=tf.gather(labels, ids), sample_ids=tf.gather(names, ids)
+                raw=raw, label=tf.gather(labels, ids), sample_ids=tf.gather(names, ids)
             )
-            return position + number * p.batch_size + tf.size(ids, tf.int64), batch
+            return end, batch
 
-        return batches.enumerate().map(Batch).prefetch(2)
-
-    @contextlib.contextmanager
-    def ExplainingErrors(self) -> Iterator[None]:
-        try:
-            yield
-        except tf.errors.OpError as error:
-            is_from_input = "IteratorGetNext" in error.message
-            if is_from_input and not isinstance(error, tf.errors.OutOfRangeError):
-                problems = Problems()  # A file has changed since the check, which finds it now.
-                PictureSet(self.examples, self.params.data_shape, problems, keep=False)
-                problems.Raise()
-            raise
+        threads = tf.data.AUTOTUNE if decode else None
+        return self.Order(position, once).map(Batch, num_parallel_calls=threads).prefetch(2)
 
     def _PreprocessInputBatch(self, batch: NestedMap) -> NestedMap:
         batch.raw = tf.cast(batch.raw, tf.float32)
@@ -170,3 +176,34 @@ class PictureInput(BaseInputGenerator):
     def _Preprocess(self, raw: tf.Tensor) -> tf.Tensor:
         """Makes a batch's `data` from its float32 `raw`."""
         return raw / 127.5 - 1
+
+    def _ContentInFormat1(self) -> Iterator[bytes]:
+        digest = hashlib.sha256()
+        for example in self.catalogue.Set(self.params.split).Tracked("Matching pictures"):
+            digest.update(tf.fingerprint([pictures.Read(example.path)]).numpy().tobytes())
+        yield digest.digest()
+        yield ascii([self.params.class_names, [x.label for x in self.examples]]).encode()
+
+    @staticmethod
+    def _SampleInFormat1(count: int, total: int) -> np.ndarray:
+        return np.arange(count) * total // count
+
+
+def _Decoder(examples: Sequence[Example], shape: Sequence[int]) -> Callable[[tf.Tensor], tf.Tensor]:
+    """A function of an example's index, which gives its uint8 pixels."""
+    paths = tf.constant([os.fsencode(example.files[0]) for example in examples], tf.string)
+    is_native = tf.constant([pictures.Header(*example.facts).is_native for example in examples])
+
+    def Convert(path: bytes) -> bytes:
+        return pictures.Read(Path(os.fsdecode(path)))
+
+    def Decode(index: tf.Tensor) -> tf.Tensor:
+        path = tf.gather(paths, index)
+        encoded = tf.cond(
+            tf.gather(is_native, index),
+            lambda: tf.io.read_file(path),
+            lambda: tf.reshape(tf.numpy_function(Convert, [path], tf.string), []),
+        )
+        return decoding.Decode(encoded, shape)
+
+    return Decode

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import hashlib
 import io
 import stat
 import warnings
@@ -18,6 +19,9 @@ from lingo.errors import DataError
 MAX_PIXELS = 120_000_000
 """Above a 108-megapixel camera's pictures."""
 MAX_FILE_BYTES = 1 << 30
+
+_ORIENTATION = 0x0112  # EXIF's tag.
+_DRAFT_SIDE = 512  # A photograph is checked at no less than this, which is several times faster.
 
 # Not all that Pillow knows: some of its other formats run programs.
 _FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP", "TIFF", "PPM")
@@ -34,7 +38,6 @@ class Header:
 
     height: int
     width: int
-    """Both as stored, before any turn that EXIF asks for."""
     is_grey: bool
     is_native: bool
     """Whether `Decode` takes the file's own bytes."""
@@ -54,14 +57,20 @@ def IsPicture(path: Path) -> bool:
 def ReadHeader(path: Path) -> Header:
     """Raises DataError for a file that is no picture, or too large a one."""
     with _Opened(path) as image:
-        is_grey = image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
-        return Header(image.height, image.width, is_grey, _IsNative(image))
+        return _HeaderOf(image)
 
 
-def IsTurned(path: Path) -> bool:
-    """Whether EXIF swaps the picture's height and width."""
+def Inspect(path: Path) -> tuple[Header, bytes]:
+    """Decodes a picture. Returns its header, turned upright, and a digest of what it shows."""
     with _Opened(path) as image:
-        return image.format in ("JPEG", "MPO") and image.getexif().get(0x0112) in (5, 6, 7, 8)
+        header = _HeaderOf(image)
+        if image.format in ("JPEG", "MPO") and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
+            header = dataclasses.replace(header, height=header.width, width=header.height)
+        image.draft(None, (_DRAFT_SIDE, _DRAFT_SIDE))
+        _CheckPixels(path, image)
+        # The same picture in another format or mode has the same digest.
+        pixels = image if image.mode.startswith("I") else image.convert("RGBA")
+        return header, hashlib.sha256(repr(pixels.size).encode() + pixels.tobytes()).digest()
 
 
 def Read(path: Path) -> bytes:
@@ -69,9 +78,8 @@ def Read(path: Path) -> bytes:
     with _Opened(path) as image:
         if _IsNative(image):
             return path.read_bytes()
+        _CheckPixels(path, image)
         upright = ImageOps.exif_transpose(image)
-        if upright.mode == "F":
-            raise DataError(f"{path}: its pixels are floats, of no set range. Save it as PNG.")
         if upright.mode.startswith("I"):
             upright = Image.fromarray(np.clip(np.asarray(upright), 0, 65535).astype(np.uint16))
         else:
@@ -79,6 +87,16 @@ def Read(path: Path) -> bytes:
         png = io.BytesIO()
         upright.save(png, "PNG", compress_level=0)
         return png.getvalue()
+
+
+def _HeaderOf(image: Image.Image) -> Header:
+    is_grey = image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
+    return Header(image.height, image.width, is_grey, _IsNative(image))
+
+
+def _CheckPixels(path: Path, image: Image.Image) -> None:
+    if image.mode == "F":
+        raise DataError(f"{path}: its pixels are floats, of no set range. Save it as PNG.")
 
 
 def _IsNative(image: Image.Image) -> bool:

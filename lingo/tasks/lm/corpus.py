@@ -1,163 +1,113 @@
-"""Finds the text in a user's folder, and deals it into sets. It never holds a whole file."""
+"""Lists running text as passages, by which copies are found. It never holds a whole file."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from lingo.core import text_files
-from lingo.core.data.readers import folders, splits
+from lingo.core.data.catalogue import Example, HoldOut, Listing, Origin, division
+from lingo.core.data.catalogue.examples import Normalized
 from lingo.errors import DataError
 
-MAX_DEV_CHARS = 1 << 20
-"""Enough for a steady score. The rest of a large corpus is better spent on training."""
+HOLD_OUT = HoldOut(most=1 << 20, beside_test=True, from_end=True)
+"""A million characters give a steady score. The rest of a large corpus is for training."""
 MIN_CHARS = 10
 
-_CHUNK_CHARS = 1 << 20
-_TEXT_NAME = re.compile(r".*\.(txt|text|md|tokens|raw)(\.gz)?", re.IGNORECASE)
+_SHORTEST, _LONGEST = 64, 1000  # Shorter lines recur in any text, so they do not show a copy.
+_LINE_OR_PART = re.compile(
+    rf".{{0,{_LONGEST}}}+\n"  # A line.
+    rf"|.{{{_SHORTEST},{_LONGEST}}}?[.!?。](?= )"  # Or else some sentences,
+    rf"|.{{1,{_LONGEST}}}(?= )|.{{1,{_LONGEST}}}"  # some words, or some characters.
+)
 _ABOUT_NAME = re.compile(r"(readme|licen[cs]e|copying|(sha\d*|md5)sums)(\.\w+)?", re.IGNORECASE)
 
 
-class Part(NamedTuple):
-    """The characters of one file from `start` to `stop`."""
+def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
+    """The passages of every text file, each named for its file."""
+    encoding, present = listing.params.encoding, set(listing.files)
 
-    path: Path
-    start: int
-    stop: int
+    @functools.cache
+    def IsText(path: Path) -> bool:
+        is_unpacked = path.suffix == ".gz" and path.with_suffix("") in present
+        return not is_unpacked and listing.HoldsText(path)
 
-    def Chunks(self) -> Iterator[str]:
-        """The text, cut only at line ends if its lines are of any usual length."""
-        held, end = "", 0
-        for piece in _Pieces(self.path):
-            begin, end = end, end + len(piece)
-            held += piece[max(self.start - begin, 0) : self.stop - begin]
-            if end >= self.stop:
-                break
-            if len(held) >= _CHUNK_CHARS:
-                cut = held.rfind("\n") + 1 or max(held.rfind(" "), 0) or len(held)
-                yield held[:cut]
-                held = held[cut:]
-        if held:
-            yield held
+    def IsCorpus(path: Path) -> bool:
+        return not _ABOUT_NAME.fullmatch(path.name) and IsText(path)
 
-
-@dataclasses.dataclass(frozen=True)
-class Corpus:
-    """The parts of each set: `train`, and `dev` and `test` if there are any."""
-
-    sets: dict[str, list[Part]]
-    passed_over: list[Path]
-
-    def Lines(self, split: str) -> Iterator[str]:
-        for part in self.sets[split]:
-            for chunk in part.Chunks():
-                yield from chunk.split("\n")
-
-    def CountChars(self, split: str) -> int:
-        return sum(part.stop - part.start for part in self.sets[split])
+    files = listing.Files(IsCorpus if any(map(IsCorpus, listing.files)) else IsText, joined=True)
+    full = [
+        (origin, path) for origin, path in files if any(map(str.strip, _Pieces(path, encoding)))
+    ]
+    for origin, path in files:
+        if all(other.split != origin.split for other, _ in full):
+            raise DataError(f"{path} is empty: it has no {origin.split} text. Add some.")
+    cut = _CutInFormat1(listing, full) if listing.is_format_1 else -1
+    for origin, path in full:
+        name = listing.Name(path)
+        for text in _Passages(_Lines(_Pieces(path, encoding))):
+            parts = [text]
+            if origin.split == "train":
+                parts = [text[:cut], text[cut:]] if 0 < cut < len(text) else parts
+                cut -= len(text)
+            for part in parts:
+                yield origin, Example(name, text=part)
 
 
-def Open(location: Path, dev_fraction: float) -> Corpus:
-    """Reads a file, or every text file of a folder, to check and measure it.
+def Content(passage: str) -> bytes:
+    """What makes a passage a copy: its one long line if it has one, and else all of it."""
+    last = passage[passage.rfind("\n", 0, -1) + 1 :]
+    return Normalized(last if len(last) >= _SHORTEST else passage).encode()
 
-    Files or subfolders that are named for a set make that set. If none is named for `dev`, it is
-    the end of the training text.
+
+def _Passages(lines: Iterable[str]) -> Iterator[str]:
+    """A long line with the few short ones before it, or a run of short lines.
+
+    The text itself decides where a run ends, so a copy is cut alike wherever it starts.
     """
-    if not location.exists():
-        raise DataError(f"{location} does not exist. Name a folder of text files with --data_dir.")
-    files, others = _Find(location) if location.is_dir() else ([location], [])
-    by_split = _BySplit(files, location)
-    used = {path for paths in by_split.values() for path in paths}
-    sets = {}
-    for split, paths in by_split.items():
-        sets[split] = [part for path in paths if (part := _Whole(path)).stop]
-        if not sets[split]:
-            where = paths[0] if len(paths) == 1 else location
-            raise DataError(f"{where} is empty: it has no {split} text. Add some text files.")
-    total = sum(part.stop for part in sets[splits.TRAIN])
-    if total < MIN_CHARS:
-        raise DataError(
-            f"{sets[splits.TRAIN][0].path} has only {total} characters, and training needs at "
-            f"least {MIN_CHARS}."
-        )
-    if splits.DEV not in sets and dev_fraction:
-        cut = max(int(total * (1 - dev_fraction)), total - MAX_DEV_CHARS, 2)
-        sets[splits.TRAIN], sets[splits.DEV] = _Cut(sets[splits.TRAIN], min(cut, total - 1))
-    return Corpus(sets, others + [path for path in files if path not in used])
+    run = ""
+    for line in lines:
+        is_long = len(line) >= _SHORTEST
+        if is_long and len(run) >= _SHORTEST:
+            yield run
+            run = ""
+        run += line
+        may_end = len(run) >= _SHORTEST and zlib.crc32(line.encode()) % 4 == 0
+        if is_long or may_end or len(run) >= _LONGEST:
+            yield run
+            run = ""
+    if run:
+        yield run
 
 
-def _Find(folder: Path) -> tuple[list[Path], list[Path]]:
-    found, others = folders.Find(folder, _IsText)
-    present = set(found)
-    unpacked = [p for p in found if p.suffix != ".gz" or p.with_suffix("") not in present]
-    kept = [path for path in unpacked if not _ABOUT_NAME.fullmatch(path.name)] or unpacked
-    if not kept:
-        raise DataError(f"{folder} is empty: it has no text files. Add some, such as input.txt.")
-    return kept, others + sorted(present.difference(kept))
+def _Lines(pieces: Iterable[str]) -> Iterator[str]:
+    """Each line with its end. A very long one comes in parts, cut after a sentence or a word."""
+    held = ""
+    for piece in pieces:
+        lines, held = _LINE_OR_PART.findall(held + piece), ""
+        while lines and not lines[-1].endswith("\n") and len(held) <= _LONGEST + 1:
+            held = lines.pop() + held  # Where it ends may depend on what comes next.
+        yield from lines
+    yield from _LINE_OR_PART.findall(held)
 
 
-def _IsText(path: Path) -> bool:
-    """A file whose name says so is read whatever it holds, so that its faults are reported."""
-    if _TEXT_NAME.fullmatch(path.name):
-        return True
-    try:
-        return path.is_file() and bool(next(text_files.Pieces(path), ""))
-    except text_files.EncodingError:  # Text in an old encoding has no control bytes.
-        with path.open("rb") as file:
-            return not re.search(rb"[\x00-\x08]", file.read(4096))
-    except DataError:
-        return False
-
-
-def _BySplit(files: list[Path], folder: Path) -> dict[str, list[Path]]:
-    """By names such as `train.txt`, `wiki.valid.tokens` and `test/a.txt`, if two sets have any."""
-    found: dict[str, list[Path]] = {}
-    for path in files:
-        words = re.split(r"[._-]", "".join(path.relative_to(folder).parts[:1]))
-        if split := next(filter(None, map(splits.Named, words)), None):
-            found.setdefault(split, []).append(path)
-    return found if splits.TRAIN in found and len(found) > 1 else {splits.TRAIN: files}
-
-
-def _Cut(parts: list[Part], at: int) -> tuple[list[Part], list[Part]]:
-    before, after = [], []
-    for part in parts:
-        if at > 0:
-            before.append(part._replace(stop=min(at, part.stop)))
-        if at < part.stop:
-            after.append(part._replace(start=max(at, 0)))
-        at -= part.stop
-    return before, after
-
-
-def _Whole(path: Path) -> Part:
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
-    return Part(path, 0, _Length(path, (status.st_ino, status.st_size, status.st_ctime_ns)))
-
-
-@functools.cache
-def _Length(path: Path, version: object) -> int:
-    """In characters, or 0 for a file of nothing but white space."""
-    length, is_blank = 0, True
-    for piece in _Pieces(path):
-        length, is_blank = length + len(piece), is_blank and piece.isspace()
-    return 0 if is_blank else length
-
-
-def _Pieces(path: Path) -> Iterator[str]:
+def _Pieces(path: Path, encoding: str | None) -> Iterator[str]:
     """A file's text, with no empty lines at either end and with one last line feed."""
     feeds: int | None = None
-    for piece in text_files.Pieces(path):
+    for piece in text_files.Pieces(path, encoding):
         if text := piece.rstrip("\n"):
             yield text.lstrip("\n") if feeds is None else "\n" * feeds + text
             feeds = len(piece) - len(text)
         elif feeds is not None:
             feeds += len(piece)
     yield "\n"
+
+
+def _CutInFormat1(listing: Listing, files: list[tuple[Origin, Path]]) -> int:
+    """Runs of format 1 held out from this character of the training text on, even in mid-word."""
+    paths = [path for origin, path in files if origin.split == "train"]
+    total = sum(len(piece) for path in paths for piece in _Pieces(path, listing.params.encoding))
+    return division.CutOfText(total, listing.params.dev_share, HOLD_OUT)

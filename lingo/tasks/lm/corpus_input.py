@@ -3,36 +3,38 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import tempfile
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
 
-from lingo.core.base import random_streams
-from lingo.core.data import download, order, tokenizers
-from lingo.core.data.generators import BaseInputGenerator
+from lingo.core.data import download, tokenizers
+from lingo.core.data.catalogue import (
+    CatalogueInput,
+    Example,
+    Examples,
+    HoldOut,
+    Inspection,
+    Listing,
+    Origin,
+)
+from lingo.core.data.catalogue.examples import KeyOfParams
+from lingo.core.data.catalogue.indexed_input import Gatherer
+from lingo.core.data.catalogue.run_sets import Catalogue
 from lingo.core.params import Range, Size
 from lingo.core.params.nested_map import NestedMap
-from lingo.errors import DataError, RunError, UserError
+from lingo.errors import DataError
 from lingo.tasks.lm import corpus
 
 __all__ = ["CorpusInput", "ShakespeareInput", "WikiText2Input"]
 
-MAX_TOKENS_IN_MEMORY = 1 << 26
-"""A larger set is read from a temporary file."""
+_CHUNK_CHARS = 1 << 20  # How much text the tokenizer is given at a time.
 
 
-class _Encoded(NamedTuple):
-    ids: np.ndarray
-    """The id that starts a line, which is not scored, and then the set's own."""
-    digest: str
-
-
-class CorpusInput(BaseInputGenerator):
+class CorpusInput(CatalogueInput):
     """Windows of the text files in a folder: `ids`, `labels` and `weights`, `[batch, length]`.
 
     The files are joined by the end-of-text id, which also stands for a line end if the tokenizer
@@ -40,12 +42,8 @@ class CorpusInput(BaseInputGenerator):
     each token as a label exactly once.
     """
 
-    class Params(BaseInputGenerator.Params):
-        data_dir: str = ""
-        """A folder of text files, or one file."""
-        split: Literal["train", "dev", "test"] = "train"
-        """The set to read."""
-        dev_fraction: Annotated[float, Range(at_least=0, below=1)] = 0.1
+    class Params(CatalogueInput.Params):
+        dev_share: Annotated[float, Range(at_least=0, below=1)] = 0.1
         """Without files named for it, `dev` is this much of the end, up to a million characters."""
         batch_size: Size = 16
         length: Size = 128
@@ -53,18 +51,34 @@ class CorpusInput(BaseInputGenerator):
         tokenizer: tokenizers.BaseTokenizer.Params = tokenizers.CharTokenizer.Params()
         """What makes ids of the text."""
 
+        _ALIASES = {"dev_fraction": "dev_share"}
+
+    NOUN = "passages"
+    LISTING_PARAMS = ("dev_share",)
+
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         self.CreateChild("tokenizer", self.params.tokenizer)
-        self._seed = random_streams.HostSeed(self.params.random_seed)
 
     @classmethod
-    def Corpus(cls, p: Params) -> corpus.Corpus:
-        """The files of each set."""
-        if not p.data_dir:
-            fetch = ", or add --download" if cls.DOWNLOAD_FOLDER else ""
-            raise UserError(f"Name a folder of text files with --data_dir{fetch}.")
-        return corpus.Open(Path(p.data_dir).expanduser(), p.dev_fraction)
+    def Layout(cls, p: Any) -> str:
+        return "text files"
+
+    @classmethod
+    def List(cls, listing: Listing) -> Iterator[tuple[Origin, Example]]:
+        return corpus.List(listing)
+
+    @classmethod
+    def Inspect(cls, example: Example, params: Any) -> Inspection:
+        return Inspection(corpus.Content(example.text))
+
+    @classmethod
+    def HoldOutRule(cls, p: Any) -> HoldOut:
+        return corpus.HOLD_OUT
+
+    @classmethod
+    def _Limited(cls, catalogue: Catalogue, p: Any) -> Examples:
+        return catalogue.Set(p.split)  # Here `num_samples` counts windows.
 
     @functools.cached_property
     def line_end_id(self) -> int:
@@ -74,54 +88,35 @@ class CorpusInput(BaseInputGenerator):
 
     @property
     def num_tokens(self) -> int:
-        return len(self._encoded.ids) - 1
+        return len(self._ids) - 1
 
-    def Fingerprint(self) -> str:
-        chars = self._corpus.CountChars(self.params.split)
-        return f"{chars:,} characters, sha256 {self._encoded.digest[:16]}"
-
-    def Summary(self) -> str:
-        p, others = self.params, self._corpus.passed_over
-        parts = self._corpus.sets[p.split]
-        files = parts[0].path.name if len(parts) == 1 else f"{len(parts):,} files"
-        summary = f"{self.num_tokens:,} tokens of {self.tokenizer.vocab_size:,} kinds, from {files}"
-        if others and p.split == "train":
-            summary += f", passing over {len(others):,} other file(s), as {others[0].name}"
-        return summary
+    def _Size(self) -> str:
+        return f"{self.num_tokens:,} tokens of {self.tokenizer.vocab_size:,} kinds"
 
     @functools.cached_property
-    def _corpus(self) -> corpus.Corpus:
-        p = self.params
-        if p.split not in (found := self.Corpus(p)).sets:
-            raise DataError(f"{p.data_dir} has no {p.split} set, such as {p.split}.txt.")
-        return found
-
-    @functools.cached_property
-    def _encoded(self) -> _Encoded:
-        p, digest = self.params, hashlib.sha256()
+    def _ids(self) -> np.ndarray:
+        """The id that starts a line, which is not scored, and then the set's own."""
+        p, examples = self.params, self.examples
+        if p.split == "train" and examples.num_chars < corpus.MIN_CHARS:
+            raise DataError(
+                f"{self.catalogue.Source(p.split)} has only {examples.num_chars} characters, and "
+                f"training needs at least {corpus.MIN_CHARS}."
+            )
         dtype = np.uint16 if self.tokenizer.vocab_size <= 1 << 16 else np.int32
-        try:
-            with tempfile.TemporaryFile() as file:
-                for number, part in enumerate(self._corpus.sets[p.split]):
-                    start = self.tokenizer.eos_id if number else self.line_end_id
-                    file.write(np.array([start], dtype).tobytes())
-                    for chunk in part.Chunks():
-                        digest.update(chunk.encode())
-                        file.write(np.fromiter(self._Ids(chunk), dtype).tobytes())
-                file.flush()
-                ids = np.memmap(file, dtype, "r")
-        except OSError as error:
-            raise RunError(
-                f"Cannot write the text's ids in {tempfile.gettempdir()}: {error.strerror}. Make "
-                "room, or name another folder in TMPDIR."
-            ) from None
+
+        def Encode() -> Iterator[dict[str, Any]]:
+            passages = examples.Tracked("Tokenising passages")
+            for number, (_, file) in enumerate(itertools.groupby(passages, lambda x: x.name)):
+                yield {"ids": [self.tokenizer.eos_id if number else self.line_end_id]}
+                for chunk in _Chunks(file):
+                    yield {"ids": np.fromiter(self._Encode(chunk), dtype)}
+
+        ids = examples.Prepared(KeyOfParams(p.tokenizer), {"ids": dtype}, Encode)["ids"]
         if len(ids) < 2:
             raise DataError(f"The {p.split} set of {p.data_dir} is empty: it has no tokens.")
-        return _Encoded(
-            ids[: p.num_samples * p.length + 1] if p.num_samples else ids, digest.hexdigest()
-        )
+        return ids[: p.num_samples * p.length + 1] if p.num_samples else ids
 
-    def _Ids(self, chunk: str) -> Iterator[int]:
+    def _Encode(self, chunk: str) -> Iterator[int]:
         eos = self.tokenizer.eos_id
         *lines, rest = chunk.split("\n") if self.line_end_id == eos else [chunk]
         for line in lines:
@@ -130,36 +125,39 @@ class CorpusInput(BaseInputGenerator):
         yield from self.tokenizer.Encode(rest)
 
     def Stream(self, position: int, once: bool) -> tf.data.Dataset:
-        p, count, read = self.params, self.num_tokens, self._Reader()
+        p, count, read = self.params, self.num_tokens, Gatherer(self._ids)
         windows = -(-count // p.length)
-        if once:
-            indices = tf.data.Dataset.range(position, windows)
-        else:
-            indices = order.ShuffledIndices(windows, self._seed, position, repeat=True)
 
-        def Batch(number: tf.Tensor, chosen: tf.Tensor) -> tuple[tf.Tensor, NestedMap]:
-            first, size = position + number * p.batch_size, tf.size(chosen, tf.int64)
+        def Batch(end: tf.Tensor, chosen: tf.Tensor) -> tuple[tf.Tensor, NestedMap]:
             starts = chosen * p.length
             if not once:  # Each epoch cuts the text at other places, and it wraps at the end.
-                epochs = (first + tf.range(size)) // windows
+                epochs = tf.range(end - p.batch_size, end) // windows
                 starts += tf.ensure_shape(epochs * int(0.618 * p.length + 1), chosen.shape) % count
             places = starts[:, None] + tf.range(p.length + 1, dtype=tf.int64)
             tokens = tf.cast(read(places % (count + 1)), tf.int32)
             weights = tf.cast((places[:, 1:] <= count) | (not once), tf.float32)
             batch = NestedMap(ids=tokens[:, :-1], labels=tokens[:, 1:], weights=weights)
-            return first + size, batch
+            return end, batch
 
-        batches = indices.batch(p.batch_size, drop_remainder=not once).enumerate()
+        batches = self._OrderOf(windows, position, once, shuffled=not once)
         return batches.map(tf.autograph.experimental.do_not_convert(Batch)).prefetch(2)
 
-    def _Reader(self) -> Callable[[tf.Tensor], tf.Tensor]:
-        """Gives the ids at some places."""
-        ids = self._encoded.ids
-        if len(ids) <= MAX_TOKENS_IN_MEMORY:
-            return functools.partial(tf.gather, tf.constant(np.asarray(ids)))
-        return lambda places: tf.ensure_shape(
-            tf.numpy_function(ids.__getitem__, [places], ids.dtype, stateful=False), places.shape
-        )
+    def _ContentInFormat1(self) -> Iterator[bytes]:
+        return (example.text.encode() for example in self.examples)
+
+
+def _Chunks(passages: Iterable[Example]) -> Iterator[str]:
+    """The passages of one file, joined again. A chunk ends with a line of any usual length."""
+    held: list[str] = []
+    size = 0
+    for passage in passages:
+        held.append(passage.text)
+        size += len(passage.text)
+        if size >= _CHUNK_CHARS * (1 if passage.text.endswith("\n") else 2):
+            yield "".join(held)
+            held, size = [], 0
+    if held:
+        yield "".join(held)
 
 
 class _PublishedInput(CorpusInput):
@@ -174,6 +172,7 @@ class _PublishedInput(CorpusInput):
 
     def Download(self) -> None:
         p = self.params
+        assert p.data_dir, "--download sets data_dir."
         for name, (source, checksum) in self._FILES.items():
             target = Path(p.data_dir).expanduser() / name
             if not target.with_name(f"{name}.gz").exists():

@@ -67,7 +67,7 @@ class LanguageModel(BaseTask):
     def CheckData(self, generator: BaseInputGenerator) -> None:
         limit = self.lm.max_length
         if isinstance(generator, CorpusInput):
-            generator.Fingerprint()  # It reads the files, whose faults come first.
+            generator.Summary()  # It reads the files, whose faults come first.
             if limit and generator.params.length > limit:
                 raise ParamsError(
                     f"input.length is {generator.params.length}, but the context is {limit}."

@@ -7,7 +7,6 @@ from typing import Any
 
 from lingo.core import decoding
 from lingo.core.base.initializers import WeightInit
-from lingo.core.data import tokenizers
 from lingo.core.layers.attention.batch_major import TransformerLayer
 from lingo.core.layers.attention.feed_forward import TransformerFeedForwardLayer
 from lingo.core.layers.layer_norm import RMSNorm
@@ -30,18 +29,13 @@ class CorpusModelParams(SingleTaskModelParams):
     def Dev(self) -> CorpusInput.Params:
         return self.Train().Set(split="dev")
 
-    def HasDataset(self, input_params: CorpusInput.Params) -> bool:
-        p = input_params
-        return not p.data_dir or p.split in p.cls.Corpus(p).sets
-
     def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
         if "context" in p.task.lm and not p.task.lm.position_emb:
             yield "task.lm.context", p.input.length
         if p.input.data_dir:
-            corpus = p.input.cls.Corpus(p.input)
             tokenizer = p.input.tokenizer
-            yield from tokenizers.Propose(
-                "input.tokenizer", tokenizer, lambda: corpus.Lines("train")
+            yield from p.input.cls.ExamplesFor(p.input).ProposeVocabulary(
+                "input.tokenizer", tokenizer
             )
             yield "task.lm.vocab_size", tokenizer.Instantiate().vocab_size
 

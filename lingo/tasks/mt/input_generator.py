@@ -3,39 +3,43 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-from typing import Literal, NamedTuple
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from lingo.core.base import random_streams
 from lingo.core.data import order, packing, tokenizers
-from lingo.core.data.generators import BaseInputGenerator
+from lingo.core.data.catalogue import CatalogueInput, Example, Examples, HoldOut
+from lingo.core.data.catalogue.examples import KeyOfParams
+from lingo.core.data.catalogue.indexed_input import Gatherer
 from lingo.core.data.readers.problems import Problems
-from lingo.core.params import Size
+from lingo.core.params import Probability, Size
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
-from lingo.tasks.mt.pairs import Pair, PairSet
 
 __all__ = ["BasePairInput"]
 
 _SHORTEST_ROW = 64  # Shorter rows leave more of themselves empty, and longer ones slow attention.
 _PAIRS_PER_TOKEN_OF_A_BATCH = 8  # A stretch then has about a hundred batches.
 
+_Reader = Callable[[tf.Tensor], tf.Tensor]
+
 
 class _Encoded(NamedTuple):
-    """The pairs in use, and the ids of each side, with the end of sequence."""
+    """The ids of the pairs, with the end of each sentence."""
 
-    pairs: list[Pair]
-    sources: list[np.ndarray]
-    targets: list[np.ndarray]
-    left_out: list[str]
-    """The file and line of each sentence that is too long."""
+    ids: np.ndarray
+    """Each source and then its target, one pair after another."""
+    lengths: np.ndarray
+    """`[pairs, 2]`, of the pairs that fit."""
+    too_long: Examples
+    fitting: Examples
 
 
-class BasePairInput(BaseInputGenerator):
-    """One set of pairs of sentences, which a subclass's `Read` gives.
+class BasePairInput(CatalogueInput):
+    """One set of pairs of sentences. A subclass's `List` gives each as a `text` and a `label`.
 
     A batch has `src`, with `ids` and `paddings`, and `tgt`, with `labels` and `weights` too, all
     `[batch, time]`. In training, several pairs are packed into each row, so every batch has one
@@ -43,13 +47,11 @@ class BasePairInput(BaseInputGenerator):
     a row for each pair, in the files' order, and their `text`, `[batch]`.
     """
 
-    class Params(BaseInputGenerator.Params):
+    class Params(CatalogueInput.Params):
         batch_size: Size = 32
         """The number of rows in a batch."""
-        data_dir: str | None = None
-        """Where the data is."""
-        split: Literal["train", "dev", "test"] = "train"
-        """The set to read."""
+        dev_share: Probability = 0.05
+        """How much is held out as `dev`, up to about 2,000 pairs, if the data has only `train`."""
         tokenizer: tokenizers.BaseTokenizer.Params = tokenizers.SentencePieceTokenizer.Params()
         """One tokenizer for both languages."""
         max_length: Size = 256
@@ -58,15 +60,16 @@ class BasePairInput(BaseInputGenerator):
         Training leaves longer pairs out, and says so. Anywhere else they are an error.
         """
 
+    NOUN = "pairs"
+    SHUFFLES_ONE_PASS = False
+
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         self.CreateChild("tokenizer", self.params.tokenizer)
-        self._seed = random_streams.HostSeed(self.params.random_seed)
 
     @classmethod
-    def Read(cls, p: Params) -> PairSet | None:
-        """The set `p.split`, or None if the data has no such set."""
-        raise NotImplementedError(f"{cls.__name__} does not implement Read.")
+    def HoldOutRule(cls, p: Any) -> HoldOut:
+        return HoldOut(most=2000)  # So many give a steady BLEU, and more are slow to decode.
 
     def EncodeSource(self, text: str, where: str) -> np.ndarray:
         """A sentence's ids, with its end. Raises DataError, which starts with `where`, if long."""
@@ -86,88 +89,104 @@ class BasePairInput(BaseInputGenerator):
         return np.array([*ids, self.tokenizer.eos_id], np.int32) if fits else None
 
     @functools.cached_property
-    def _set(self) -> PairSet:
-        p = self.params
-        if not (found := self.Read(p)):
-            raise DataError(f"{p.data_dir} has no {p.split} set.")
-        return found
+    def _encoded(self) -> _Encoded:
+        self.CheckAll()
+        p, examples = self.params, self._Limited(self.catalogue, self.params)
+
+        def Encode() -> Iterator[dict[str, Any]]:
+            pairs = examples.Tracked("Tokenising pairs")
+            while block := list(itertools.islice(pairs, 1000)):
+                fits, rows = [], []
+                for pair in block:
+                    source, target = self._Encode(pair.text), self._Encode(pair.label)
+                    fits.append(source is not None and target is not None)
+                    rows += [] if source is None or target is None else [source, target]
+                ids = np.concatenate([[], *rows])
+                yield {"fits": fits, "lengths": list(map(len, rows)), "ids": ids}
+
+        dtypes = {"ids": np.int32, "lengths": np.int32, "fits": bool}
+        found = examples.Prepared([KeyOfParams(p.tokenizer), p.max_length], dtypes, Encode)
+        fitting = examples.Take(np.flatnonzero(found["fits"]))
+        too_long = examples.Take(np.flatnonzero(~found["fits"]))
+        # Leaving a pair out of a set that the user chose would change its score.
+        if not fitting or not (p.split == "train" or self.catalogue.IsDrawn(p.split)):
+            problems = Problems()
+            for pair in too_long:
+                problems.Add(pair.Fault(f"{self._too_long} Split the pair, or raise the limit."))
+            problems.Raise()
+        return _Encoded(found["ids"], found["lengths"].reshape([-1, 2]), too_long, fitting)
 
     @functools.cached_property
-    def _encoded(self) -> _Encoded:
-        p, data = self.params, self._set
-        kept = _Encoded([], [], [], [])
-        for pair in data.pairs[: p.num_samples or None]:
-            source, target = self._Encode(pair.source), self._Encode(pair.target)
-            if source is None:
-                kept.left_out.append(f"{data.source_file}, line {pair.source_line}")
-            elif target is None:
-                kept.left_out.append(f"{data.target_file}, line {pair.target_line}")
-            else:
-                kept.pairs.append(pair)
-                kept.sources.append(source)
-                kept.targets.append(target)
-        # Leaving a pair out of a set that the user chose would change its score.
-        if not kept.pairs or not (p.split == "train" or data.is_drawn):
-            problems = Problems()
-            for where in kept.left_out:
-                problems.Add(f"{where}: {self._too_long} Split the pair, or raise the limit.")
-            problems.Raise()
-        return kept
+    def examples(self) -> Examples:
+        return self._encoded.fitting
 
     @property
     def row_length(self) -> int:
         """The `time` of a training batch, in which the longest sentence fits."""
-        longest = max(map(len, self._encoded.sources + self._encoded.targets))
-        return max(_SHORTEST_ROW, -(-longest // 16) * 16)
+        return max(_SHORTEST_ROW, -(-int(self._encoded.lengths.max()) // 16) * 16)
 
-    def Fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for pair in self._encoded.pairs:
-            digest.update(ascii(pair[:2]).encode())
-        return f"{len(self._encoded.pairs):,} pairs, sha256 {digest.hexdigest()[:16]}"
+    def Describe(self) -> str:
+        source, target = self._encoded.lengths.sum(axis=0, dtype=np.int64)
+        kinds = self.tokenizer.vocab_size
+        text = f"with {source:,} source and {target:,} target tokens of {kinds:,} kinds"
+        if long := self._encoded.too_long:
+            text += f". Left out {len(long):,} more, as {long[0].Fault(self._too_long)}"
+        return text.removesuffix(".")
 
-    def Summary(self) -> str:
-        data = self._encoded
-        summary = (
-            f"{len(data.pairs):,} pairs {'held out ' * self._set.is_drawn}from {self._set.files}, "
-            f"with {sum(map(len, data.sources)):,} source and {sum(map(len, data.targets)):,} "
-            f"target tokens of {self.tokenizer.vocab_size:,} kinds"
-        )
-        if long := data.left_out:
-            summary += f". Left out {len(long):,} more, as {long[0]}: {self._too_long}"
-        return summary
+    def Spec(self) -> Mapping[str, tf.TensorSpec]:
+        fields = {
+            "ids": tf.TensorSpec([None], tf.int32),
+            "weights": tf.TensorSpec([None], tf.float32),
+            "text": tf.TensorSpec([], tf.string),
+        }
+        return {f"{side}.{name}": spec for side in ("src", "tgt") for name, spec in fields.items()}
+
+    def Load(self, example: Example, number: int, once: bool) -> Mapping[str, Any]:
+        fields: dict[str, Any] = {}
+        for side, text in (("src", example.text), ("tgt", example.label)):
+            ids = self.EncodeSource(text, example.where)
+            fields |= {
+                f"{side}.ids": ids,
+                f"{side}.weights": np.ones(len(ids)),
+                f"{side}.text": text,
+            }
+        return fields
 
     def Stream(self, position: int, once: bool) -> tf.data.Dataset:
-        sides = _Ragged(self._encoded.sources), _Ragged(self._encoded.targets)
-        if once:
-            return self._InOrder(*sides).enumerate(start=1).skip(position)
-        return order.Stretches(functools.partial(self._Packed, *sides), position, None).prefetch(2)
+        if not once:
+            lengths = self._encoded.lengths.ravel()
+            bounds = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+            packed = functools.partial(self._Packed, Gatherer(self._encoded.ids), Gatherer(bounds))
+            return order.Stretches(packed, position, None).prefetch(2)
 
-    def _InOrder(self, sources: tf.RaggedTensor, targets: tf.RaggedTensor) -> tf.data.Dataset:
-        texts = tf.constant([pair[:2] for pair in self._encoded.pairs])
+        def Batch(end: tf.Tensor, batch: NestedMap) -> tuple[tf.Tensor, NestedMap]:
+            for side in batch.values():
+                side.paddings = 1 - side.pop("weights")
+            return end, self._WithLabels(batch, is_first=tf.range(tf.shape(batch.tgt.ids)[1]) < 1)
 
-        def Batch(indices: tf.Tensor) -> NestedMap:
-            batch = NestedMap()
-            for i, (name, side) in enumerate([("src", sources), ("tgt", targets)]):
-                rows = tf.gather(side, indices)
-                paddings = 1 - tf.sequence_mask(rows.row_lengths(), dtype=tf.float32)
-                text = tf.gather(texts, indices)[:, i]
-                batch[name] = NestedMap(ids=rows.to_tensor(), paddings=paddings, text=text)
-            return self._WithLabels(batch, is_first=tf.range(tf.shape(batch.tgt.ids)[1]) < 1)
-
-        return tf.data.Dataset.range(len(texts)).batch(self.params.batch_size).map(Batch)
+        return super().Stream(position, once).map(Batch)
 
     def _Packed(
-        self, sources: tf.RaggedTensor, targets: tf.RaggedTensor, stretch: tf.Tensor
+        self, read_ids: _Reader, read_bounds: _Reader, stretch: tf.Tensor
     ) -> tf.data.Dataset:
         """The full batches of one stretch of the endless shuffled pairs."""
-        rows, length, count = self.params.batch_size, self.row_length, len(self._encoded.pairs)
+        rows, length, count = self.params.batch_size, self.row_length, len(self.examples)
         size = _PAIRS_PER_TOKEN_OF_A_BATCH * rows * length
         indices = order.ShuffledIndices(count, self._seed, stretch * size, repeat=True).take(size)
 
-        def Example(index: tf.Tensor) -> tuple[tf.Tensor, NestedMap]:
-            src, tgt = (NestedMap(ids=_Row(side, index)) for side in (sources, targets))
-            return tf.constant(1), NestedMap(src=src, tgt=tgt)
+        def Pairs(block: tf.Tensor) -> tf.data.Dataset:
+            """It reads many pairs at once, since they may come from the disk."""
+            bounds = read_bounds(2 * block[:, None] + tf.range(3, dtype=tf.int64))
+            places = tf.ragged.range(bounds[:, 0], bounds[:, 2])
+            ids = read_ids(places.values)
+            within = bounds - bounds[:, :1] + places.row_starts()[:, None]
+
+            def Pair(own: tf.Tensor) -> tuple[tf.Tensor, NestedMap]:
+                start, middle, end = tf.unstack(own, 3)
+                src, tgt = NestedMap(ids=ids[start:middle]), NestedMap(ids=ids[middle:end])
+                return tf.constant(1), NestedMap(src=src, tgt=tgt)
+
+            return tf.data.Dataset.from_tensor_slices(within).map(Pair)
 
         def Batch(_: tf.Tensor, batch: NestedMap) -> NestedMap:
             for side in batch.values():
@@ -175,7 +194,7 @@ class BasePairInput(BaseInputGenerator):
             return self._WithLabels(batch, is_first=tf.equal(batch.tgt.segment_pos, 0))
 
         filler = NestedMap(src=NestedMap(ids=0), tgt=NestedMap(ids=0))
-        packed = packing.Pack(indices.map(Example), length, filler)
+        packed = packing.Pack(indices.batch(1024).flat_map(Pairs), length, filler)
         return packed.batch(rows, drop_remainder=True).map(Batch)
 
     def _WithLabels(self, batch: NestedMap, is_first: tf.Tensor) -> NestedMap:
@@ -185,12 +204,5 @@ class BasePairInput(BaseInputGenerator):
         tgt.ids = tf.where(is_first, self.tokenizer.sos_id, tf.roll(tgt.labels, 1, axis=1))
         return batch
 
-
-def _Ragged(rows: list[np.ndarray]) -> tf.RaggedTensor:
-    return tf.RaggedTensor.from_row_lengths(np.concatenate(rows), [len(row) for row in rows])
-
-
-def _Row(rows: tf.RaggedTensor, index: tf.Tensor) -> tf.Tensor:
-    """`rows[index]`, in a few ops."""
-    start, end = tf.unstack(tf.gather(rows.row_splits, index + tf.range(2, dtype=tf.int64)), 2)
-    return rows.values[start:end]
+    def _ContentInFormat1(self) -> Iterator[bytes]:
+        return (ascii((pair.text, pair.label)).encode() for pair in self.examples)

@@ -1,138 +1,196 @@
-"""Finds the sets in a user's folder: for each, two parallel files or one table."""
+"""Lists sentences with their translations, from parallel files or from tables."""
 
 from __future__ import annotations
 
 import collections
-import logging
+import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from lingo.core.data.readers import folders, splits
+from lingo.core.data.catalogue import Example, Listing, Origin
+from lingo.core.data.catalogue.listing import SPLIT
+from lingo.core.data.readers import marks, table, text
+from lingo.core.data.readers.table import Column, Row
 from lingo.errors import DataError
-from lingo.tasks.mt import pairs
-from lingo.tasks.mt.pairs import PairSet
 
-_log = logging.getLogger(__name__)
+Pairs = Iterator[tuple[Origin, Example]]
 
-LAYOUTS = (
+LAYOUT = (
     "two files with one sentence a line, as train.src and train.tgt or train.en and train.de, or "
     "one table, as train.csv, with the columns source and target"
 )
+_SOURCE = Column("source", ("src",))
+_TARGET = Column("target", ("tgt", "trg", "translation"))
 _ENGLISH = ("en", "eng", "english")
-_NOT_DATA = ("readme", "license", "licence", "sha256sums")
-_NOT_SENTENCES = (".ids", ".md", ".py", ".scores", ".xlsx", ".xml", ".zip")
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|sha256sums)\b.*|.*\.(ids|md|py|scores|xml)", re.I)
 
 
-def ReadSets(
-    location: Path, source_name: str | None, target_name: str | None
-) -> dict[str, PairSet]:
-    """Each set, by split, in a folder; or one table as the training set."""
-    if not location.exists():
-        raise DataError(f"{location} does not exist. --data_dir must hold {LAYOUTS}.")
-    if not location.is_dir():
-        if not pairs.MayBeTable(location):
-            raise DataError(f"{location} is no table. For parallel files, give their folder.")
-        return {splits.TRAIN: pairs.ReadPairTable(location, source_name, target_name)}
-    groups = _FilesBySplit(location)
-    if splits.TRAIN not in groups:
-        raise DataError(f"{location} has no training set. It must hold {LAYOUTS}.")
-    sets, sides = {}, None
-    for split, files in sorted(groups.items(), reverse=True):  # Training sets the direction.
-        if len(files) == 1 and pairs.MayBeTable(files[0]):
-            sets[split] = pairs.ReadPairTable(files[0], source_name, target_name)
+def List(listing: Listing) -> Pairs:
+    """The pairs of every set."""
+
+    def MayBeData(path: Path) -> bool:
+        is_readable = table.IsTable(path) or listing.HoldsText(path)
+        return is_readable and not _NOT_DATA.fullmatch(path.name)
+
+    by_split = collections.defaultdict(list)
+    for origin, path in listing.Files(MayBeData):
+        by_split[origin.split].append(path)
+    direction = None
+    for split, files in sorted(by_split.items(), reverse=True):  # Training sets the direction.
+        if marks.AreShards(files) and all(_MayBeTable(listing, path) for path in files):
+            for path in files:
+                yield from _FromTable(listing, path, split)
+        elif not listing.location.is_dir():
+            raise DataError(f"{files[0]} is no table. For parallel files, give their folder.")
         else:
-            sides = sides or _Direction(files, source_name, target_name)
-            sets[split] = pairs.ReadParallel(*(_Only(files, side) for side in sides))
-    return sets
+            sides = _Sides(listing, files)
+            direction = direction or _Direction(listing, sides)
+            for source, target in _Partners(listing, sides, direction):
+                yield from FromParallelFiles(listing, source, target, split)
 
 
-def _Words(path: Path) -> list[str]:
-    """What a name says, without the suffixes that give the format.
+def FromParallelFiles(listing: Listing, source_file: Path, target_file: Path, split: str) -> Pairs:
+    """Line n of one file is the translation of line n of the other, whatever is blank."""
+    files, origin = (source_file, target_file), Origin(split, f"{source_file} and {target_file}")
+    sides = (map(str.strip, text.ReadLines(x, encoding=listing.params.encoding)) for x in files)
+    counts, ends, num_pairs, first_gap = [0, 0], [0, 0], 0, ""
+    for number, pair in enumerate(itertools.zip_longest(*sides), 1):
+        for side in (0, 1):
+            if pair[side]:
+                counts[side], ends[side] = counts[side] + 1, number
+        if all(pair):
+            num_pairs += 1
+            where = f"{source_file}, line {number} and {target_file}, line {number}"
+            yield origin, Example(text=pair[0], label=pair[1], where=where)
+        elif any(pair) and not first_gap:
+            first_gap = f"{source_file if pair[0] else target_file}, line {number} has no partner"
+    if not all(counts):
+        raise DataError(f"{files[counts.index(0)]} is empty. Give it one sentence a line.")
+    if first_gap and counts[0] == counts[1]:
+        raise DataError(
+            f"{first_gap}: the other file is blank there. Either line n of one file goes with line "
+            "n of the other, and sentences are missing, or the blank lines are stray. Remove those "
+            "that are stray from their file, and those that stand for a sentence from both."
+        )
+    if ends[0] != ends[1]:
+        raise DataError(
+            f"{source_file} has {counts[0]:,} lines of text, but {target_file} has {counts[1]:,}, "
+            f"and {first_gap}. Line n of one file must be the translation of line n of the other."
+        )
+    if first_gap:
+        lonely = sum(counts) - 2 * num_pairs
+        listing.notes.append(f"Left out {lonely:,} pair(s) with a blank side: {first_gap}.")
 
-    >>> _Words(Path("Train_EN.txt.gz")), _Words(Path("val.de-en.de"))
-    (['train', 'en'], ['val', 'de-en', 'de'])
-    """
-    name = path.name.casefold().removesuffix(".gz").removesuffix(".txt")
-    return name.split(".") if "." in name else name.replace("-", "_").split("_")
 
-
-def _Sides(files: list[Path]) -> list[str]:
-    """Each name's last word that is no set's name, before any ending that all of them share.
-
-    >>> _Sides([Path("en.train"), Path("train.de")]), _Sides([Path("a.en.tok"), Path("a.de.tok")])
-    (['en', 'de'], ['en', 'de'])
-    """
-    names = [[word for word in _Words(path) if not splits.Named(word)] or [""] for path in files]
+def _Sides(listing: Listing, files: list[Path]) -> dict[Path, str]:
+    """The last word of each file's path that is no mark, before any ending that all share."""
+    names = []
+    for path in files:
+        name = listing.Name(path).casefold().removesuffix(".gz").removesuffix(".txt")
+        words = re.split(r"[/._ ]" if "." in name else r"[/_ -]", name)
+        names.append([x for x in words if not marks.InName(x) and not x.isdigit()] or [""])
     while len(names) > 1 and all(len(name) > 1 and name[-1] == names[0][-1] for name in names):
         names = [name[:-1] for name in names]
-    return [name[-1] for name in names]
+    return {path: name[-1] for path, name in zip(files, names, strict=True)}
 
 
-def _FilesBySplit(folder: Path) -> dict[str, list[Path]]:
-    """If no file is named for training, those that are named for no set are taken for it."""
-    groups: dict[str, list[Path]] = collections.defaultdict(list)
-    others = []
-    for entry in folders.Entries(folder):
-        path = folder / entry.name
-        if path.is_dir():
-            if split := splits.Named(path.name):
-                groups[split] += _Files(path)
-        elif not _MayBeData(path):
-            continue
-        elif split := next(filter(None, map(splits.Named, re.split(r"[-._ ]", path.name))), None):
-            groups[split].append(path)
-        else:
-            others.append(path)
-    if splits.TRAIN not in groups:
-        groups[splits.TRAIN] = others
-    elif others:
-        _log.info("Passing over %d file(s) named for no set, as %s.", len(others), others[0])
-    return {split: files for split, files in groups.items() if files}
-
-
-def _Files(folder: Path) -> list[Path]:
-    paths = (folder / entry.name for entry in folders.Entries(folder))
-    return [path for path in paths if not path.is_dir() and _MayBeData(path)]
-
-
-def _MayBeData(path: Path) -> bool:
-    return _Words(path)[0] not in _NOT_DATA and path.suffix.casefold() not in _NOT_SENTENCES
-
-
-def _Direction(files: list[Path], source: str | None, target: str | None) -> tuple[str, str]:
-    """The sides of the source's file and of the target's."""
-    sides = sorted(set(_Sides(files)))
-    source = source.casefold() if source else next(filter(sides.__contains__, pairs.SOURCES), None)
-    target = target.casefold() if target else next(filter(sides.__contains__, pairs.TARGETS), None)
-    if not source and not target and len(sides) == 2:
-        source = next((side for side in sides if side in _ENGLISH), None)
-        if source:
-            _log.info(
-                "Translating from English. For the other way, set input.target_name=%s.", source
-            )
-    if len(rest := [side for side in sides if side not in (source, target)]) == 1:
-        source, target = source or (target and rest[0]), target or (source and rest[0])
+def _Direction(listing: Listing, sides: dict[Path, str]) -> tuple[str, str]:
+    """The sides of the source's files and of the target's."""
+    p, files, names = listing.params, list(sides), sorted(set(sides.values()))
+    source = (p.source_name or "").casefold() or _Among(names, _SOURCE.name, *_SOURCE.synonyms)
+    target = (p.target_name or "").casefold() or _Among(names, _TARGET.name, *_TARGET.synonyms)
+    if not source and not target and len(names) == 2 and (source := _Among(names, *_ENGLISH)):
+        note = f"Translating from English. For the other way, set input.target_name={source}."
+        listing.notes.append(note)
+    others = [name for name in names if name not in (source, target)]
+    if source and not target and len(others) == 1:
+        target = others[0]
+    if target and not source and len(others) == 1:
+        source = others[0]
     if source and target and source != target:
         return source, target
-    names = ", ".join(path.name for path in files[:10])
     if len(files) == 1:
-        raise DataError(f"{files[0]} has no partner. Its folder must hold {LAYOUTS}.")
+        raise DataError(f"{files[0]} has no partner. Its folder must hold {LAYOUT}.")
     raise DataError(
-        f"{files[0].parent} has {names}, so it is not clear what to translate into what. Choose "
-        f'with --model_params_override="input.source_name={sides[0]};'
-        f'input.target_name={sides[-1]}", or keep only one table or one pair of files for each set.'
+        f"{files[0].parent} has {', '.join(path.name for path in files[:10])}, so it is not clear "
+        "what to translate into what. Choose with --model_params_override="
+        f'"input.source_name={names[0]};input.target_name={names[-1]}", or keep only one table or '
+        "one pair of files for each set."
     )
 
 
-def _Only(files: list[Path], side: str) -> Path:
-    match [path for path, its in zip(files, _Sides(files), strict=True) if its == side]:
-        case [path]:
-            return path
-        case []:
-            names = ", ".join(path.name for path in files[:10])
-            raise DataError(f"{files[0].parent} has {names}, but no such file for {side}. Add it.")
-        case rivals:
-            raise DataError(
-                f"{rivals[0]} and {rivals[1]} could each be the text for {side}. Join them, or "
-                "move one away."
-            )
+def _Among(names: list[str], *wanted: str) -> str:
+    return next((name for name in wanted if name in names), "")
+
+
+def _Partners(
+    listing: Listing, sides: dict[Path, str], direction: tuple[str, str]
+) -> Iterator[tuple[Path, Path]]:
+    """Each source file of a set with its target file. There are several if they are shards."""
+    files = list(sides)
+    sources, targets = ([path for path in files if sides[path] == side] for side in direction)
+    others = [path for path in files if sides[path] not in direction]
+    for side, own in zip(direction, (sources, targets), strict=True):
+        marks.RefuseRivals([*own, *filter(table.IsTable, others)], f"the text for {side}")
+    numbers = [[re.findall(r"\d+", listing.Name(x)) for x in own] for own in (sources, targets)]
+    if not sources or len(sources) != len(targets) or (sources[1:] and numbers[0] != numbers[1]):
+        raise DataError(
+            f"{files[0].parent} has {', '.join(path.name for path in files[:10])}, but each file "
+            f"for {direction[0]} needs one for {direction[1]}. Add what is missing."
+        )
+    if others:
+        listing.notes.append(
+            f"Passing over {len(others):,} file(s) of neither side, as {others[0]}."
+        )
+    return zip(sources, targets, strict=True)
+
+
+def _MayBeTable(listing: Listing, path: Path) -> bool:
+    return table.IsTable(path) or len(_FirstCells(listing, path)) > 1
+
+
+def _FirstCells(listing: Listing, path: Path) -> list[str]:
+    lines = map(str.strip, text.ReadLines(path, encoding=listing.params.encoding))
+    return next(filter(None, lines), "").split("\t")
+
+
+def _FromTable(listing: Listing, path: Path, split: str) -> Pairs:
+    p = listing.params
+    source = Column(p.source_name) if p.source_name else _SOURCE
+    target = Column(p.target_name) if p.target_name else _TARGET
+    is_empty, faults = True, listing.problems.count
+    try:
+        for origin, row in listing.RowsOf(path, split, [source, target], _RowsWithoutHeader):
+            is_empty = False
+            yield origin, Example(text=row.cells[source.name], label=row.cells[target.name])
+    except DataError as error:
+        if "no column is named" not in str(error):
+            raise
+        cure = "Or choose two with input.source_name and input.target_name."
+        raise DataError(f"{error} {cure}") from None
+    if is_empty and listing.problems.count == faults:
+        raise DataError(f"{path} has a header but no rows. Give it one pair a row.")
+
+
+def _RowsWithoutHeader(listing: Listing, path: Path) -> Iterator[Row] | None:
+    """The rows of a TSV file that starts with a pair, as corpora are often published."""
+    p = listing.params
+    is_tabbed = ".tsv" in path.name.lower() or not table.IsTable(path)
+    if p.source_name or p.target_name or not is_tabbed:
+        return None
+    cells = _FirstCells(listing, path)
+    if len(cells) < 2 or table.HasColumns(path, [_SOURCE, _TARGET], encoding=p.encoding):
+        return None
+    # Without a header, a column of sets or of groups would go unseen.
+    names_a_set = any(marks.InName(cell) and cell.isalpha() for cell in cells)
+    has_more = any(column.Candidates(cells) for column in (SPLIT, *map(Column, p.group_columns)))
+    if len(cells) > 2 and (names_a_set or has_more):
+        return None
+    listing.notes.append(
+        f"{path} has no columns named source and target, so its first two are taken for those, "
+        f"and its first line for a pair: {cells[0][:40]!r}, {cells[1][:40]!r}. If that is a "
+        "header, set input.source_name and input.target_name to its names."
+    )
+    names = [_SOURCE.name, _TARGET.name]
+    return table.ReadHeaderless(path, names, listing.problems, encoding=p.encoding)

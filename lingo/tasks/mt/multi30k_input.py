@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from lingo.core.data import download
+from lingo.core.data.catalogue import Listing
 from lingo.errors import DataError
-from lingo.tasks.mt import pairs
+from lingo.tasks.mt import layouts
 from lingo.tasks.mt.input_generator import BasePairInput
 
 __all__ = ["Multi30kInput"]
@@ -37,30 +39,33 @@ class Multi30kInput(BasePairInput):
     DOWNLOAD_FOLDER = "multi30k"
 
     @classmethod
-    def Read(cls, p: BasePairInput.Params) -> pairs.PairSet:
-        files = []
-        for language in ("en", "de"):
-            name = f"{_STEMS[p.split]}.lc.norm.tok.{language}"
-            if not (path := _Find(p.data_dir, name)):
-                lack = f"{p.data_dir} has no tok/{name}" if p.data_dir else "Multi30k is needed"
-                raise DataError(
-                    f"{lack}. Add --download, or --data_dir=DIR, where DIR is a copy of "
-                    "github.com/multi30k/dataset or holds its folder tok. For your own sentences, "
-                    "use --model=mt.own.Transformer."
-                )
-            files.append(path)
-        return pairs.ReadParallel(*files)
+    def Layout(cls, p: Any) -> str:
+        return (
+            "a copy of github.com/multi30k/dataset, or its folder tok. For your own sentences, use "
+            "--model=mt.own.Transformer"
+        )
+
+    @classmethod
+    def List(cls, listing: Listing) -> layouts.Pairs:
+        for split, stem in _STEMS.items():
+            files = []
+            for name in (f"{stem}.lc.norm.tok.{language}" for language in ("en", "de")):
+                if not (path := _Find(listing.location, name)):
+                    raise DataError(
+                        f"{listing.location} has no tok/{name}. Add --download, or give --data_dir "
+                        f"{cls.Layout(listing.params)}."
+                    )
+                files.append(path)
+            yield from layouts.FromParallelFiles(listing, files[0], files[1], split)
 
     def Download(self) -> None:
-        folder = self.params.data_dir
-        assert folder, "--download sets data_dir."
+        assert self.params.data_dir, "--download sets data_dir."
+        folder = Path(self.params.data_dir).expanduser()
         for name, checksum in _SHA256.items():
             if not _Find(folder, name):
-                target = Path(folder).expanduser() / _FOLDERS[0] / name
-                download.Download(f"{_URL}/{name}", target, checksum)
+                download.Download(f"{_URL}/{name}", folder / _FOLDERS[0] / name, checksum)
 
 
-def _Find(data_dir: str | None, name: str) -> Path | None:
-    folders = [Path(data_dir).expanduser() / inner for inner in _FOLDERS] if data_dir else []
-    paths = (folder / (name + suffix) for folder in folders for suffix in ("", ".gz"))
+def _Find(root: Path, name: str) -> Path | None:
+    paths = (root / folder / (name + suffix) for folder in _FOLDERS for suffix in ("", ".gz"))
     return next((path for path in paths if path.is_file()), None)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from lingo.core.base.initializers import WeightInit
-from lingo.core.data import tokenizers
 from lingo.core.layers.attention.transformer import TransformerLayer
 from lingo.core.layers.softmax.shared import SharedSoftmaxLayer
 from lingo.core.layers.softmax.smoothing import UniformLabelSmoother
@@ -84,10 +83,6 @@ class SmallTransformer(SingleTaskModelParams):
         p.tr_atten_tpl.atten_tpl.Set(enable_ctx_pre_proj=True, enable_per_dim_scale=False)
         return p
 
-    def HasDataset(self, input_params: BasePairInput.Params) -> bool:
-        p = input_params
-        return not p.data_dir or p.cls.Read(p) is not None
-
     def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
         yield "task.decoder.model_dim", p.task.encoder.model_dim
         yield "task.decoder.source_dim", p.task.encoder.model_dim
@@ -100,11 +95,8 @@ class SmallTransformer(SingleTaskModelParams):
             yield "task.train.lr_schedule.warmup_steps", p.train.lr_schedule.total_steps // 12
 
     def _FromData(self, p: Any) -> Iterator[tuple[str, Any]]:
-        def Sentences() -> Iterator[str]:
-            for pair in p.input.cls.Read(p.input).pairs:
-                yield from pair[:2]
-
-        yield from tokenizers.Propose("input.tokenizer", p.input.tokenizer, Sentences)
+        pairs = p.input.cls.Catalogue(p.input).Set(p.input.split)
+        yield from pairs.ProposeVocabulary("input.tokenizer", p.input.tokenizer)
         size = p.input.tokenizer.Instantiate().vocab_size
         if p.task.encoder.shared_emb:
             yield "task.encoder.shared_emb.num_classes", size

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from lingo.core.data.catalogue import Example, Inspection
 from lingo.errors import DataError
-from lingo.tasks.volume import nifti
+from lingo.tasks.volume import geometry, nifti
 
 MAX_CLASSES = 255
 
@@ -28,6 +30,17 @@ class Scan(NamedTuple):
     grid: nifti.Grid
 
 
+class Facts(NamedTuple):
+    """What is kept of a sound case. Its shape and spacing are along upright axes."""
+
+    shape: list[int]
+    spacing: list[float]
+    channels: int
+    label_values: list[int]
+    digest: str
+    """Of its grid, image, labels and mask."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     """Where a case's files are."""
@@ -41,6 +54,36 @@ class Case:
     @property
     def files(self) -> list[Path]:
         return [path for path in (*self.images, self.label, self.mask) if path]
+
+    def ToExample(self) -> Example:
+        """Its files are the channels, the labels, and the mask or ""."""
+        return Example(self.name, (*map(str, self.images), str(self.label), str(self.mask or "")))
+
+    @staticmethod
+    def FromFiles(name: str, files: Sequence[str]) -> Case:
+        """The inverse of `ToExample`."""
+        *images, label, mask = files
+        return Case(name, tuple(map(Path, images)), Path(label), Path(mask) if mask else None)
+
+    def Inspect(self) -> Inspection:
+        """Reads a labelled case. Its content is its image's voxels."""
+        scan = self.Read()
+        assert scan.labels is not None
+        values = np.unique(scan.labels).tolist()
+        if len(values) > MAX_CLASSES:
+            raise DataError(
+                f"Case {self.name}: {self.label} has {len(values):,} different values, but there "
+                f"may be {MAX_CLASSES} classes at most. Check that it is not an image."
+            )
+        whole = hashlib.sha256(scan.grid.affine.tobytes())
+        for array in (scan.image, scan.labels, scan.mask):
+            if array is not None:
+                whole.update(np.ascontiguousarray(array.T).data)  # Files are in Fortran's order.
+        frame, channels = geometry.Frame(scan.grid), scan.image.shape[3]
+        shape, spacing = list(map(int, frame.shape)), frame.spacing.tolist()
+        content = hashlib.sha256(np.ascontiguousarray(scan.image.T).data).digest()
+        facts = Facts(shape, spacing, channels, values, whole.hexdigest())
+        return Inspection(content, facts, whole.digest())
 
     def Read(self) -> Scan:
         """Raises a DataError, which names the case and the file, if anything is amiss."""

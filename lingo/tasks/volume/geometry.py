@@ -30,15 +30,9 @@ class Frame:
         self._turn_back = self._orientations.ornt_transform(_UPRIGHT, self._turn)
         self._grid = grid
         axes = np.argsort(self._turn[:, 0])
-        extent = np.multiply(grid.shape, grid.spacing)[axes]
-        wanted = grid.spacing[axes] if spacing is None else spacing
-        self.shape = tuple(max(1, round(size)) for size in (extent / wanted).tolist())
-        self.spacing: np.ndarray = extent / self.shape
-        if math.prod(self.shape) > nifti.MAX_VALUES:
-            raise DataError(
-                f"its voxels of {nifti.Dimensions(grid.spacing)} mm would become "
-                f"{nifti.Dimensions(self.shape)} at input.spacing. Check its units, or crop it."
-            )
+        shape, own = np.take(grid.shape, axes), grid.spacing[axes]
+        self.shape = ShapeAt(shape, own, own if spacing is None else spacing)
+        self.spacing: np.ndarray = shape * own / self.shape
 
     def Enter(self, voxels: np.ndarray) -> np.ndarray:
         """`[x, y, z, ...]` of the file, in this frame. Whole numbers take their nearest's value."""
@@ -48,6 +42,18 @@ class Frame:
         """`[x, y, z, ...]` in this frame, on the file's grid."""
         turned = self._orientations.apply_orientation(voxels, self._turn_back)
         return Resample(turned, self._grid.shape, antialias=False)  # Or thin parts would fade.
+
+
+def ShapeAt(shape: Any, spacing: Any, new_spacing: Any) -> tuple[int, ...]:
+    """The shape of a volume at another spacing. Raises DataError if that is too large."""
+    sizes = np.multiply(shape, spacing) / new_spacing
+    new_shape = tuple(max(1, round(size)) for size in sizes.tolist())
+    if math.prod(new_shape) > nifti.MAX_VALUES:
+        raise DataError(
+            f"its voxels of {nifti.Dimensions(spacing)} mm would become "
+            f"{nifti.Dimensions(new_shape)} at input.spacing. Check its units, or crop it."
+        )
+    return new_shape
 
 
 def Resample(voxels: np.ndarray, shape: Sequence[int], antialias: bool = True) -> np.ndarray:

@@ -72,7 +72,7 @@ class VolumeHandler(PredictHandler):
         return super().Accepts(path) and not layouts.IsLaterChannel(path, self._num_channels)
 
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
-        for case in layouts.Unlabelled(path, self._num_channels):
+        for case in layouts.Unlabelled(path, self._num_channels, self.encoding):
             yield str(case.images[0]), case
 
     def OtherFiles(self, path: Path) -> Iterable[Path]:

@@ -1,4 +1,4 @@
-"""Lists the cases in a user's folder or tables, and divides them into sets. It opens no volume."""
+"""Lists the cases in a user's folder or tables. It opens no volume."""
 
 from __future__ import annotations
 
@@ -6,21 +6,24 @@ import collections
 import dataclasses
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from lingo.core.data.readers import folders, splits, table
+from lingo.core.data.catalogue import Listing, Origin
+from lingo.core.data.readers import folders, table
 from lingo.core.data.readers.problems import Problems
 from lingo.errors import DataError
 from lingo.tasks.volume import nifti
 from lingo.tasks.volume.cases import Case
 
-Sets = dict[str, list[Case]]
+Cases = Iterator[tuple[Origin, Case]]
 
-ADVICE = (
-    "Give --data_dir a folder with imagesTr/ and labelsTr/ (or images/ and labels/), or with a "
-    "train.csv that has the columns image and label. Volumes are .nii or .nii.gz files."
+LAYOUT = (
+    "labelled NIfTI volumes (.nii or .nii.gz) in imagesTr/ and labelsTr/, or in images/ and "
+    "labels/, or a train.csv with the columns image and label"
 )
+_KIND = re.compile(r"(images|labels|masks)[-_]?(.*)", re.IGNORECASE)
+_DECATHLON_SETS = {"tr": "train", "ts": "test"}
 _CHANNEL = re.compile(r"(.+)_(00\d\d)")
 _IMAGES = [
     table.Column("image", ("images", "image_path", "path", "file", "volume", "scan")),
@@ -31,42 +34,28 @@ _NAME = table.Column("case", ("id", "name"), optional=True, may_be_blank=True)
 _LABEL = table.Column("label", ("labels", "label_path", "seg", "segmentation"))
 
 
-def List(location: Path, problems: Problems) -> Sets:
-    """The labelled cases of each set that the data itself has, in order of name."""
-    if not location.exists():
-        raise DataError(f"{location} does not exist. Check --data_dir.")
-    if not location.is_dir():
-        sets = _FromTables({splits.TRAIN: location}, problems)
-    elif tables := _Tables(location):
-        sets = _FromTables(tables, problems)
-    else:
-        sets = _FromFolders(_Root(location), problems)
-    if not sets.get(splits.TRAIN):
-        problems.Raise()
-        raise DataError(f"{location} has no labelled volumes to train on. {ADVICE}")
-    return {key: sorted(cases, key=lambda case: case.name) for key, cases in sets.items() if cases}
+def List(listing: Listing) -> Cases:
+    """The labelled cases, in order of name."""
+    columns = [*_IMAGES, _LABEL, _MASK, _NAME]
+    has_table = {None, "train"} & set(listing.Tables(columns, lists=_IsVolume).values())
+    found = [] if has_table else list(_FromFolders(listing))
+    for origin, row in listing.Rows(columns, lists=_IsVolume):
+        with listing.Noting():
+            found.append((origin, _FromRow(row)))
+            listing.Use(found[-1][1].files)
+    every = 0 if any(x.split == "test" for x, _ in found) else listing.params.test_every
+    count = 0
+    for origin, case in sorted(found, key=lambda pair: pair[1].name):
+        count += origin.split == "train"
+        is_test = every and origin.split == "train" and count % every == 0
+        yield origin._replace(split="test") if is_test else origin, case
 
 
-def HoldOut(sets: Sets, test_every: int, dev_share: float, seed: int) -> Sets:
-    """With `test` and `dev` taken from `train`, as far as the data has no such sets."""
-    sets, train = dict(sets), sets[splits.TRAIN]
-    if splits.TEST not in sets and test_every:
-        sets[splits.TEST] = train[test_every - 1 :: test_every]
-        train = [case for number, case in enumerate(train, 1) if number % test_every]
-    if splits.DEV not in sets and dev_share:
-        draws = {case.name: splits.Draw(case.name, seed) for case in train}
-        count = max(1, sum(draw < dev_share for draw in draws.values()))
-        held = set(sorted(draws, key=draws.__getitem__)[: min(count, len(draws) - 1)])
-        sets[splits.DEV] = [case for case in train if case.name in held]
-        train = [case for case in train if case.name not in held]
-    return {key: cases for key, cases in (sets | {splits.TRAIN: train}).items() if cases}
-
-
-def Unlabelled(path: Path, num_channels: int) -> Iterator[Case]:
+def Unlabelled(path: Path, num_channels: int, encoding: str | None = None) -> Iterator[Case]:
     """The cases in a table, or the one of which this file is the image or a channel."""
     if table.IsTable(path):
         problems = Problems()
-        for row in table.ReadTable(path, [*_IMAGES, _MASK, _NAME], problems):
+        for row in table.ReadTable(path, [*_IMAGES, _MASK, _NAME], problems, encoding=encoding):
             try:
                 yield _FromRow(row)
             except DataError as error:
@@ -79,7 +68,9 @@ def Unlabelled(path: Path, num_channels: int) -> Iterator[Case]:
         case = _FromChannels(name, list(siblings))
     folder = path.absolute().parent
     if match := re.fullmatch("images(.*)", folder.name, re.IGNORECASE):
-        masks = _Volumes(_Subfolders(folder.parent).get(f"masks{match[1].lower()}"), Problems())
+        beside = {entry.name.lower(): Path(entry) for entry in folders.Entries(folder.parent)}
+        own = beside.get(f"masks{match[1].lower()}")
+        masks = _ByName(map(Path, folders.Entries(own) if own and own.is_dir() else []), Problems())
         case = dataclasses.replace(case, mask=masks.get(case.name) or masks.get(name or ""))
     yield case
 
@@ -105,21 +96,8 @@ def ChannelOf(path: Path, number: int | None = None) -> str | None:
     return match[1] if match and number in (None, int(match[2])) else None
 
 
-def _Tables(folder: Path) -> dict[str, Path]:
-    named, _ = splits.Tables(folder)
-    return named if splits.TRAIN in named else {}
-
-
-def _FromTables(tables: dict[str, Path], problems: Problems) -> Sets:
-    sets = collections.defaultdict(list)
-    for split, path in tables.items():
-        for row in table.ReadTable(path, [*_IMAGES, _LABEL, _MASK, _NAME, splits.COLUMN], problems):
-            try:
-                chosen, case = splits.OfRow(row, split), _FromRow(row)
-                sets[chosen].append(case)
-            except DataError as error:
-                problems.Add(error)
-    return sets
+def _IsVolume(path: Path) -> bool:
+    return bool(nifti.Stem(path))
 
 
 def _FromRow(row: table.Row) -> Case:
@@ -133,48 +111,51 @@ def _FromRow(row: table.Row) -> Case:
     return Case(name, tuple(map(row.File, channels)), label, mask)
 
 
-def _Subfolders(folder: Path) -> dict[str, Path]:
-    return {entry.name.lower(): Path(entry) for entry in folders.Entries(folder) if entry.is_dir()}
-
-
-def _Root(folder: Path) -> Path:
-    """The folder, or else the one in it that has the images, as an unpacked archive has."""
-    found = [
-        path
-        for path in (folder, *_Subfolders(folder).values())
-        if os.access(path, os.R_OK) and {"images", "imagestr"} & set(_Subfolders(path))
-    ]
-    if found[1:] and folder not in found:
-        raise DataError(f"{found[0]} and {found[1]} both hold volumes. Give one as --data_dir.")
-    return found[0] if found else folder
-
-
-def _FromFolders(root: Path, problems: Problems) -> Sets:
-    found, sets = _Subfolders(root), {}
-    for split, end in ((splits.TRAIN, "tr" if "imagestr" in found else ""), (splits.TEST, "ts")):
-        if f"images{end}" not in found or f"labels{end}" not in found:
-            continue  # The Decathlon's imagesTs/ has no labels.
+def _FromFolders(listing: Listing) -> Cases:
+    """Pairs each folder of images with the labels and masks whose paths are otherwise alike."""
+    places: dict[tuple[str, ...], dict[str, list[Path]]] = {}
+    for path in filter(_IsVolume, listing.files):
+        names = listing.Name(path).split("/")[:-1]
+        for index, name in reversed(list(enumerate(names))):
+            if kind := _KIND.fullmatch(name):
+                ending = _DECATHLON_SETS.get(kind[2].lower(), kind[2].lower())
+                place = (*names[:index], ending, *names[index + 1 :])
+                places.setdefault(place, {}).setdefault(kind[1].lower(), []).append(path)
+                break
+    labelled = {k: v for k, v in places.items() if "images" in v and "labels" in v}
+    # Each place is marked as if it were one folder, such as `fold/train`.
+    as_paths = {listing.location.joinpath(*place, "*"): place for place in labelled}
+    splits = {as_paths[path]: split for path, split in listing.Sets(as_paths).items()}
+    for split in set(splits.values()):
+        rivals = [labelled[place]["images"][0].parent for place in splits if splits[place] == split]
+        if len(rivals) > 1:
+            raise DataError(
+                f"{rivals[0]} and {rivals[1]} could each be the {split} set. Join them, or give "
+                "the folder of one as --data_dir."
+            )
+    for place, split in splits.items():
         images, labels, masks = (
-            _Volumes(found.get(kind + end), problems) for kind in ("images", "labels", "masks")
+            _ByName(labelled[place].get(kind, []), listing.problems)
+            for kind in ("images", "labels", "masks")
         )
+        listing.Use([*images.values(), *labels.values(), *masks.values()])
+        image_dir, label_dir = (labelled[place][kind][0].parent for kind in ("images", "labels"))
         channels = collections.defaultdict(list)
         for name, path in images.items():
             channels[name if name in labels else ChannelOf(path) or name].append(path)
         for name in sorted(labels.keys() - channels.keys()):
-            problems.Add(f"Case {name}: {labels[name]} has no image in {found[f'images{end}']}.")
-        cases = []
+            listing.problems.Add(f"Case {name}: {labels[name]} has no image in {image_dir}.")
         for name, paths in channels.items():
-            try:
+            with listing.Noting():
                 if name not in labels:
-                    raise DataError(
-                        f"Case {name}: {paths[0]} has no label in {found[f'labels{end}']}."
-                    )
+                    raise DataError(f"Case {name}: {paths[0]} has no label in {label_dir}.")
                 case = Case(name, (images[name],)) if name in images else _FromChannels(name, paths)
-                cases.append(dataclasses.replace(case, label=labels[name], mask=masks.get(name)))
-            except DataError as error:
-                problems.Add(error)
-        sets[split] = cases
-    return sets
+                case = dataclasses.replace(case, label=labels[name], mask=masks.get(name))
+                yield Origin(split, str(image_dir)), case
+    unlabelled = {
+        path for place in places if "test" in place for path in places[place].get("images", [])
+    }
+    listing.RefuseUnlisted(lambda path: _IsVolume(path) and path not in unlabelled)
 
 
 def _FromChannels(name: str, paths: list[Path]) -> Case:
@@ -184,9 +165,9 @@ def _FromChannels(name: str, paths: list[Path]) -> Case:
     return Case(name, tuple(paths))
 
 
-def _Volumes(folder: Path | None, problems: Problems) -> dict[str, Path]:
+def _ByName(paths: Iterable[Path], problems: Problems) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    for path in map(Path, folders.Entries(folder) if folder else []):
+    for path in paths:
         if (name := nifti.Stem(path)) and found.setdefault(name, path) != path:
             problems.Add(f"Case {name}: it could be {found[name]} or {path}. Remove one.")
     return found

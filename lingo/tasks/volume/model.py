@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
@@ -19,7 +20,8 @@ from lingo.core.model.task import BaseTask, Subgraphs
 from lingo.core.params import Count, NonNegative, ParamsError, Range, Size
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import Suggest
-from lingo.tasks.volume import geometry, inference, input_generator, layers, losses, preparation
+from lingo.tasks.volume import geometry, inference, layers, losses, preparation
+from lingo.tasks.volume.cases import Case
 from lingo.tasks.volume.input_generator import VolumeInput
 from lingo.tasks.volume.metrics import CaseTable, Mean
 from lingo.tasks.volume.unet import UNet
@@ -137,7 +139,7 @@ class Segmenter(BaseTask):
 
     def _Score(self, description: bytes, table: CaseTable) -> tuple[str, Any]:
         """Scores what prediction would write: labels on the case's own grid."""
-        case = input_generator.Described(description)
+        case = Case.FromFiles(*json.loads(description))
         scan = self.volumes.AsUsed(case).Read()
         found = inference.Segment(self, case.name, scan, self._traced_window).classes
         truth = preparation.Classes(scan, self.volumes.params.label_values)

@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from lingo.core.data.readers import splits
-from lingo.core.data.readers.problems import Problems
 from lingo.errors import DataError
-from lingo.tasks.volume import cases, survey
+from lingo.tasks.volume import cases
 from lingo.tasks.volume.input_generator import VolumeInput
 from lingo.tasks.volume.unet import UNet
 
@@ -23,26 +21,28 @@ _WINDOW_VOXELS = 64**3
 
 def FromData(p: Any, patch_voxels: int, propose_steps: bool) -> Iterator[tuple[str, Any]]:
     """As `ProposeParams`: each value is in force in `p`, or the user's own is, before the next."""
-    problems = Problems()
-    sets = VolumeInput.Sets(p.input, problems)
-    facts = survey.Survey([case for listed in sets.values() for case in listed], problems)
-    problems.Raise()
-    train = [facts[case] for case in sets[splits.TRAIN]][: p.input.num_samples or None]
+    catalogue = VolumeInput.Catalogue(p.input)
+    catalogue.inventory.problems.Raise()
+    train = [cases.Facts(*example.facts) for example in VolumeInput.ExamplesFor(p.input)]
+    examples = [example for split in catalogue.splits for example in catalogue.Set(split)]
+    facts = [cases.Facts(*example.facts) for example in examples]
 
-    counts = collections.Counter(own.channels for own in facts.values())
+    counts = collections.Counter(own.channels for own in facts)
     yield "input.num_channels", max(counts, key=lambda channels: (counts[channels], channels))
-    values = {value for own in facts.values() for value in own.label_values}
+    values = {value for own in facts for value in own.label_values}
     if not 2 <= len(values) <= cases.MAX_CLASSES:
         raise DataError(
             f"The labels in {p.input.data_dir} have {len(values):,} different value(s), "
             f"{sorted(values)[:10]}, but there must be 2 to {cases.MAX_CLASSES}."
         )
     yield "input.label_values", sorted(values, key=lambda value: (value != 0, value))
-    yield "input.use_mask", any(case.mask for case in facts)
+    yield "input.use_mask", any(cases.Case.FromFiles(x.name, x.files).mask for x in examples)
     spacing = np.median([own.spacing for own in train], axis=0)
     yield "input.spacing", tuple(float(f"{step:.5g}") for step in spacing)
 
-    shapes = np.array([own.shape * own.spacing / p.input.spacing for own in train]).round()
+    shapes = np.array(
+        [np.multiply(own.shape, own.spacing) / p.input.spacing for own in train]
+    ).round()
     typical, network = np.median(shapes, axis=0), p.task.network
     if issubclass(network.cls, UNet):
         yield "task.network.strides", Strides(typical, p.input.spacing, len(network.dims) - 1)

@@ -7,11 +7,12 @@ DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight"
 SENTENCES = ["a cab", "be bad", "ace", "add a bee", "dab", "cede a deed"]
 
 
-def Speak(text, rate=8000, seconds_a_letter=0.08):
+def Speak(text, rate=8000, seconds_a_letter=0.08, take=0):
+    """Each take has noise of its own, so that it is no copy of another."""
     time = np.arange(round(rate * seconds_a_letter)) / rate
     pitches = [200 if c == " " else 400 + 520 * (ord(c) % 97) % 3000 for c in text.lower()]
     tones = np.concatenate([np.hanning(len(time)) * np.sin(2 * np.pi * f * time) for f in pitches])
-    return 0.3 * tones + np.random.default_rng(len(text)).normal(0, 0.003, len(tones))
+    return 0.3 * tones + np.random.default_rng(len(text) + 1000 * take).normal(0, 0.003, len(tones))
 
 
 def Save(path, samples, rate=8000, **options):
@@ -24,7 +25,7 @@ def WriteDigits(folder):
     """For `asr.fsdd.*`."""
     for digit, word in enumerate(DIGITS):
         for index in (4, 5):
-            Save(folder / "recordings" / f"{digit}_tones_{index}.wav", Speak(word))
+            Save(folder / "recordings" / f"{digit}_tones_{index}.wav", Speak(word, take=index))
     return folder
 
 
@@ -33,7 +34,7 @@ def WriteLibriSpeech(folder):
     for speaker, subset in enumerate(["train-clean-100", "train-other-500", "test-other"], 1):
         chapter, lines = folder / "LibriSpeech" / subset / str(speaker) / "7", []
         for number, text in enumerate(SENTENCES[:2]):
-            Save(chapter / f"{speaker}-7-{number:04}.flac", Speak(text, 16000), 16000)
+            Save(chapter / f"{speaker}-7-{number:04}.flac", Speak(text, 16000, take=speaker), 16000)
             lines.append(f"{speaker}-7-{number:04} {text.upper()}\n")
         (chapter / f"{speaker}-7.trans.txt").write_text("".join(lines))
     return folder
@@ -41,10 +42,10 @@ def WriteLibriSpeech(folder):
 
 def Write(folder):
     """For `asr.own.Conformer`."""
-    for split in ("train", "test"):
+    for take, split in enumerate(["train", "test"]):
         rows = ["path,text"]
         for number, text in enumerate(SENTENCES):
-            Save(folder / split / f"{number}.wav", Speak(text))
+            Save(folder / split / f"{number}.wav", Speak(text, take=take))
             rows.append(f"{split}/{number}.wav,{text}")
         (folder / f"{split}.csv").write_text("\n".join(rows) + "\n")
     return folder

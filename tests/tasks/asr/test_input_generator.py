@@ -53,7 +53,8 @@ def test_one_pass_has_the_recordings_and_their_labels(p):
             texts.append(text)
     assert sorted(texts) == sorted(made_up.SENTENCES)
     [(_, batch)] = Batches(p.Set(batch_size=9, num_samples=2, bucket_upper_bound=[100]), once=True)
-    assert batch.sample_ids.tolist() == [b"train/0.wav", b"train/3.wav"]
+    names = [f"train/{made_up.SENTENCES.index(x.decode())}.wav" for x in batch.transcripts]
+    assert len(set(names)) == 2 and batch.sample_ids.tolist() == list(map(str.encode, names))
 
 
 def test_resuming_anywhere_with_or_without_the_cache(p):
@@ -69,7 +70,7 @@ def test_each_split_gets_a_row(p):
 
 def test_a_file_that_changes_during_the_run_is_named(p, tmp_path):
     generator = p.Set(batch_size=9, bucket_upper_bound=[100]).Instantiate()
-    generator.Check()
+    generator.Summary()
     made_up.Save(tmp_path / "train/3.wav", np.zeros(99))
     with pytest.raises(DataError, match=r"3\.wav: it has changed"), generator.ExplainingErrors():
         generator.GetPreprocessedInputBatch()
@@ -84,11 +85,11 @@ def test_the_fingerprint_follows_the_sound_and_not_the_place(p, tmp_path_factory
 
 def test_mistakes(p):
     with pytest.raises(DataError, match=r"5\.wav: it lasts 0\.88 s, over the limit of 0\.8"):
-        p.Copy().Set(bucket_upper_bound=[45, 80]).Instantiate().Check()
+        p.Copy().Set(bucket_upper_bound=[45, 80]).Instantiate().Summary()
     with pytest.raises(DataError, match="has no dev set"):
-        p.Copy().Set(split="dev").Instantiate().Check()
+        p.Copy().Set(split="dev").Instantiate().Summary()
     with pytest.raises(DataError, match="Add --data_dir"):
-        p.Copy().Set(data_dir=None).Instantiate().Check()
+        p.Copy().Set(data_dir=None).Instantiate().Summary()
     with pytest.raises(ParamsError, match="must rise"):
         p.Copy().Set(bucket_upper_bound=[5, 5]).Instantiate()
     with pytest.raises(ParamsError, match="set batch_size"):

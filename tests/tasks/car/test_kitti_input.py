@@ -7,6 +7,7 @@ from lingo.tasks.car import geometry, kitti_files, kitti_layout
 from lingo.tasks.car.augmentation import Augmentation, Scene
 from lingo.tasks.car.kitti_input import KittiInput
 from lingo.tasks.car.kitti_layout import Frame
+from tests.tasks import catalogues
 from tests.tasks.car import made_up
 
 STILL = {"paste": {}, "flip": False}
@@ -19,8 +20,8 @@ def data(tmp_path):
 
 
 def _Names(root):
-    kitti_layout.Open.cache_clear()
-    return {k: [int(frame.name) for frame in v] for k, v in kitti_layout.Open(root).items()}
+    sets = catalogues.Sets(KittiInput, root)
+    return {split: [int(frame.name) for frame in frames] for split, frames in sets.items()}
 
 
 def _Counts(scene):
@@ -64,17 +65,24 @@ def test_results_leave_out_what_the_camera_cannot_see(data):
     )
 
 
-def test_the_lists_split_the_frames(data, caplog, monkeypatch):
-    assert _Names(data) == {"train": [0, 1, 2], "dev": [3]} and not caplog.text
+def test_the_lists_split_the_frames(data, monkeypatch):
+    assert _Names(data) == {"train": [0, 1, 2], "dev": [3]} and not catalogues.Notes(
+        KittiInput, data
+    )
     (data / "train.txt").unlink()
-    (data / "val.txt").write_text("1\r\n\r\n2\r\n", "utf-16")
+    (data / "val.txt").write_text("1\r\n\r\n2\r\n", "utf-8-sig")
     assert _Names(data) == {"train": [0, 3], "dev": [1, 2]}
     (data / "val.txt").write_text("000001\n000777\n")
     assert _Names(data) == {"train": [0, 1, 2, 3]}
-    assert "names 2 frames, of which 1 have a scan. That is too few" in caplog.text
-    assert "all 4 are trained on, and scored as the set `fit`" in caplog.text
+    assert "names 2 frames, of which 1 have a scan. That is too few" in catalogues.Notes(
+        KittiInput, data
+    )
+    assert "the training frames are scored as `fit`" in catalogues.Notes(KittiInput, data)
     monkeypatch.setattr(kitti_layout, "FEWEST_TO_SPLIT", 3)
-    assert _Names(data) == {"train": [0, 2, 3], "dev": [1]} and "left out" in caplog.text
+    (data / "val.txt").write_text("000001\n000888\n")
+    assert _Names(data) == {"train": [0, 2, 3], "dev": [1]} and "left out" in catalogues.Notes(
+        KittiInput, data
+    )
     assert _Names(data / "training") == {"train": [0, 1, 2, 3]}
 
 
@@ -96,7 +104,7 @@ def test_all_faults_are_named_before_training(data):
         "label_2/000003.txt, line 2: it has 3 fields",
     ]:
         assert phrase in str(raised.value)
-    with pytest.raises(DataError, match="has no scans"):
+    with pytest.raises(DataError, match=r"has no frames.*velodyne"):
         _Names(files / "calib")
 
 
@@ -149,8 +157,8 @@ def test_a_stream_resumes_anywhere_and_evaluation_sees_plain_frames(data):
         np.testing.assert_array_equal(later[0][1][key], value)
     (_, pair), (end, last) = generator.Stream(0, once=True).as_numpy_iterator()
     assert end == 3 and pair["types"][1].tolist() == [b""] * 4
-    np.testing.assert_array_equal(last["points"][0], generator.frames[2].Points())
+    np.testing.assert_array_equal(last["points"][0], generator.frames["000002"].Points())
 
-    generator.frames[0].scan.write_bytes(b"cut")
+    generator.frames["000000"].scan.write_bytes(b"cut")
     with pytest.raises(DataError, match="has 3 bytes"), generator.ExplainingErrors():
         list(generator.Stream(0, once=True))

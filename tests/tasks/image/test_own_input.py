@@ -65,20 +65,14 @@ def test_a_pass_has_each_picture_with_its_label_and_resumes_exactly(folder, cach
     assert _Levels(resumed, 4) == levels[9:17]
 
 
-def test_num_samples_reach_every_class(folder):
-    generator = _Input(folder, num_samples=2, cache_megabytes=0)
-    assert generator.Summary().startswith("2 pictures from ")
-    assert [x.name for x in generator.examples] == [NAMES[0], NAMES[3]]
-
-
 def test_a_class_that_the_params_lack_is_refused(folder):
-    with pytest.raises(DataError, match=r"class_names lacks: b\."):
+    with pytest.raises(DataError, match=r"its class 'b' is not among input\.class_names"):
         _Input(folder, class_names=["a", "c"], cache_megabytes=0).Summary()
 
 
 def test_a_file_that_goes_bad_during_training_is_named(tmp_path):
     generator = _Input(_Write(tmp_path), cache_megabytes=0)
-    generator.Summary()
+    assert generator.pixels is None
     (tmp_path / NAMES[3]).write_bytes(b"")
     with pytest.raises(DataError, match=r"猫\.png: it is empty"), generator.ExplainingErrors():
         _Levels(generator, 3)

@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import itertools
 
 import numpy as np
 import pytest
@@ -9,23 +10,29 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lingo.core import tokenizers
+from lingo.core.data.catalogue import HoldOut, indexed_input
 from lingo.errors import UserError
 from lingo.tasks.lm import corpus, corpus_input
 from lingo.tasks.lm.corpus_input import CorpusInput
+from tests.tasks import catalogues
+from tests.tasks.catalogues import WriteFiles as Folder
 
 TEXT = "To be, or not to be:\n\nthat is the question é\n"
+LINES = [
+    f"This is line {n:03}, which is long enough to be a passage of its own, é.\n" for n in range(20)
+]
+BOOK = "".join(LINES)
 
 
-def Folder(root, files):
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return root
-
-
-def Texts(folder, fraction=0.1):
-    sets = corpus.Open(folder, fraction).sets
-    return {name: ["".join(part.Chunks()) for part in parts] for name, parts in sets.items()}
+def Texts(folder, fraction=0.1, **params):
+    """The text of each file of each set."""
+    sets = catalogues.Sets(CorpusInput, folder, dev_fraction=fraction, **params)
+    return {
+        split: [
+            "".join(x.text for x in file) for _, file in itertools.groupby(own, lambda x: x.name)
+        ]
+        for split, own in sets.items()
+    }
 
 
 def Input(folder, **settings):
@@ -40,21 +47,24 @@ def Batches(generator, position=0, once=False, count=-1):
 @pytest.mark.parametrize(
     "files",
     [
-        {"a.txt": TEXT},
-        {"A B.TXT": TEXT.replace("\n", "\r\n").encode("utf-8-sig"), ".DS_Store": b"\0"},
-        {"notes/a": f"\n{TEXT}\n\n".encode("utf-16"), "cover.png": b"\x89PNG\r\n\x1a\n\0\0"},
-        {"a.txt.gz": gzip.compress(TEXT[:-1].encode()), "README.md": "About", "empty.txt": ""},
-        {"a.txt": TEXT, "a.txt.gz": gzip.compress(TEXT.encode())},
+        {"a.txt": BOOK},
+        {"A B.TXT": BOOK.replace("\n", "\r\n").encode("utf-8-sig"), ".DS_Store": b"\0"},
+        {"notes/a": f"\n{BOOK}\n\n", "cover.png": b"\x89PNG\r\n\x1a\n\0\0"},
+        {"a.txt.gz": gzip.compress(BOOK[:-1].encode()), "README.md": "About", "empty.txt": ""},
+        {"a.txt": BOOK, "a.txt.gz": gzip.compress(BOOK.encode())},
     ],
 )
 def test_the_last_tenth_is_dev_however_the_file_was_saved(tmp_path, files):
-    assert Texts(Folder(tmp_path, files)) == {"train": [TEXT[:40]], "dev": [TEXT[40:]]}
+    assert Texts(Folder(tmp_path, files)) == {
+        "train": ["".join(LINES[:18])],
+        "dev": ["".join(LINES[18:])],
+    }
 
 
 def test_names_make_sets(tmp_path):
     files = {"train/a.txt": TEXT, "wiki.valid.tokens": "b\n", "Test.txt": "c\n", "all.txt": "d"}
     assert Texts(Folder(tmp_path, files)) == {"train": [TEXT], "dev": ["b\n"], "test": ["c\n"]}
-    assert "passing over 1 other file(s), as all.txt" in Input(tmp_path).Summary()
+    assert f"Passing over 1 other file(s), as {tmp_path}/all.txt" in Input(tmp_path).Summary()
 
 
 def test_one_such_name_alone_makes_no_set(tmp_path):
@@ -65,43 +75,67 @@ def test_one_such_name_alone_makes_no_set(tmp_path):
 @settings(max_examples=25)
 @given(st.lists(st.text("ab \né", min_size=1), max_size=3), st.floats(0.01, 0.99))
 def test_the_sets_share_out_the_text(tmp_path_factory, texts, fraction):
-    texts = [TEXT, *(f"x{text}x\n" for text in texts)]
+    texts = [BOOK, *(f"{n}{text}x\n" for n, text in enumerate(texts))]
     folder = Folder(tmp_path_factory.mktemp("c"), {f"{i}.txt": t for i, t in enumerate(texts)})
     sets = Texts(folder, fraction)
     assert all(sets["train"] + sets["dev"])
     assert "".join(sets["train"] + sets["dev"]) == "".join(texts)
 
 
-def test_a_large_file_comes_in_whole_lines_and_gives_dev_no_more_than_the_limit(
-    tmp_path, monkeypatch
-):
-    monkeypatch.setattr(corpus, "_CHUNK_CHARS", 1000)
-    monkeypatch.setattr(corpus, "MAX_DEV_CHARS", 50)
-    sets = corpus.Open(Folder(tmp_path, {"a.txt": TEXT * 5000}), 0.1).sets
-    *chunks, last = sets["train"][0].Chunks()
-    assert [chunk[-1] for chunk in chunks] == ["\n"] * 3
-    assert "".join([*chunks, last]) == (TEXT * 5000)[:-50]
+def test_dev_gets_no_more_than_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "HOLD_OUT", HoldOut(most=100, beside_test=True, from_end=True))
+    assert Texts(Folder(tmp_path, {"a.txt": BOOK}), 0.5)["dev"] == LINES[-1:]
+
+
+@given(st.lists(st.sampled_from(["a", "word ", ". ", "\n", "b" * 700, "c d " * 200])), st.data())
+def test_passages_are_the_text_however_it_arrives(parts, data):
+    text = "".join(parts) + "\n"
+    cuts = sorted(data.draw(st.sets(st.integers(0, len(text)), max_size=5)) | {0, len(text)})
+    pieces = [text[start:stop] for start, stop in itertools.pairwise(cuts)]
+    passages = list(corpus._Passages(corpus._Lines(pieces)))
+    assert "".join(passages) == text and max(map(len, passages)) < 1100
+    assert passages == list(corpus._Passages(corpus._Lines([text])))
+
+
+def test_short_lines_that_the_test_set_has_too_are_left_out(tmp_path):
+    lines = [f"Verse {n}\n" for n in range(1000)]
+    files = {"train.txt": "".join(lines), "test.txt": "".join(lines[403:607])}
+    [trained] = Texts(Folder(tmp_path, files), 0)["train"]
+    assert not set(trained.splitlines(True)) & set(lines[440:570])
+    assert set(trained.splitlines(True)) >= {*lines[:403], *lines[607:]}
+
+
+def test_a_long_text_is_tokenised_in_whole_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus_input, "_CHUNK_CHARS", 100)
+    generator = Input(Folder(tmp_path, {"a.txt": BOOK}), dev_fraction=0)
+    assert list(corpus_input._Chunks(generator.examples))[:2] == [
+        LINES[0] + LINES[1],
+        LINES[2] + LINES[3],
+    ]
+    assert generator.num_tokens == len(BOOK.encode())
 
 
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({}, "is empty: it has no text files"),
+        ({}, "no passages to train on.*text files"),
         ({"a.txt": " \n\n"}, "a.txt is empty"),
         ({"a.txt": "abc"}, "a.txt has only 4 characters.*at least 10"),
         ({"a.txt": TEXT.encode("latin-1")}, "a.txt, line 3: not UTF-8"),
         ({"a.py": TEXT.encode("latin-1"), "b.txt": TEXT}, "a.py, line 3: not UTF-8"),
+        ({"a": TEXT.encode("utf-16"), "b.txt": TEXT}, "a, line 1: .*--encoding=utf-16"),
+        ({"a.txt": TEXT, "book.pdf": b"%PDF-" + bytes(99)}, "Most of the data.*book.pdf"),
         ({"train.txt": TEXT, "dev.txt": ""}, "dev.txt is empty"),
     ],
 )
 def test_a_bad_corpus_is_named(tmp_path, files, message):
     with pytest.raises(UserError, match=message):
-        corpus.Open(Folder(tmp_path, files), 0.1)
+        Input(Folder(tmp_path, files)).Summary()
 
 
 @pytest.mark.parametrize("in_memory", [1000, 0])
 def test_evaluation_scores_each_token_once(tmp_path, monkeypatch, in_memory):
-    monkeypatch.setattr(corpus_input, "MAX_TOKENS_IN_MEMORY", in_memory)
+    monkeypatch.setattr(indexed_input, "MAX_VALUES_IN_GRAPH", in_memory)
     generator = Input(Folder(tmp_path, {"a.txt": TEXT, "b.txt": "b\n"}), dev_fraction=0)
     batches = [batch for _, batch in Batches(generator, once=True)]
     ids, labels = (
@@ -122,14 +156,16 @@ def test_training_covers_each_epoch_at_new_cuts_and_resumes_anywhere(tmp_path):
 
 
 def test_a_text_shorter_than_a_window_wraps_round(tmp_path):
-    generator = Input(Folder(tmp_path, {"a.txt": "abcdefghij"}), length=20)
+    generator = Input(Folder(tmp_path, {"a.txt": "abcdefghi"}), length=20)
     text = generator.tokenizer.Decode(Batches(generator, count=1)[0][1]["labels"][0])
-    assert text == "abcdefghi\nabcdefghi\n"
+    assert text == "abcdefghi\n\nabcdefghi"
 
 
 def test_published_corpora_have_their_published_sizes_and_sums(shared):
-    plays = corpus.Open(shared / "data/lm/tinyshakespeare", 0.1)
-    assert (plays.CountChars("train"), plays.CountChars("dev")) == (1003854, 111540)
+    plays = Texts(shared / "data/lm/tinyshakespeare")
+    # The usual split has 1,003,854 and 111,540 characters. This one ends with a passage.
+    assert len(plays["train"][0]) + len(plays["dev"][0]) == 1115394
+    assert len(plays["dev"][0]) == pytest.approx(111540, abs=1100)
     folder = shared / "data/lm/wikitext-2"
     p = corpus_input.WikiText2Input.Params(data_dir=folder, split="dev")
     [(_, p.tokenizer.token_vocab_filepath)] = tokenizers.Propose("", p.tokenizer, lambda: ["a"])

@@ -3,14 +3,22 @@
 import csv
 import gzip
 import random
+import zlib
 
 WORDS = {"red": "rot", "green": "grün", "dog": "Hund", "cat": "Katze", "big": "groß", "sun": "☀"}
 
 
 def Pairs(count, seed=0):
-    """Sentences of one to four different words, which are translated word for word."""
-    rng = random.Random(seed)
-    sentences = [rng.sample(sorted(WORDS), rng.randint(1, 4)) for _ in range(count)]
+    """Sentences of one to four different words, which are translated word for word.
+
+    Those of seed 0 are for training, and no other seed gives any of them.
+    """
+    rng, sentences = random.Random(seed), []
+    while len(sentences) < count:
+        words = rng.sample(sorted(WORDS), rng.randint(1, 4))
+        is_held_out = len(words) > 2 and zlib.crc32(" ".join(words).encode()) % 8 == 0
+        if is_held_out == bool(seed):
+            sentences.append(words)
     return [(" ".join(words), " ".join(map(WORDS.get, words))) for words in sentences]
 
 

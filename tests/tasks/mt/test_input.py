@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from lingo.core import tokenizers
+from lingo.core.data.catalogue import indexed_input
 from lingo.errors import DataError
 from lingo.tasks.mt import multi30k_input
 from lingo.tasks.mt.multi30k_input import Multi30kInput
@@ -40,12 +41,16 @@ def Unpacked(generator, batch):
     return found
 
 
-def test_training_packs_all_pairs_and_resumes_anywhere(tmp_path):
+@pytest.mark.parametrize("in_memory", [10**6, 0])
+def test_training_packs_all_pairs_and_resumes_anywhere(tmp_path, monkeypatch, in_memory):
+    monkeypatch.setattr(indexed_input, "MAX_VALUES_IN_GRAPH", in_memory)
     generator = Input(made_up.Write(tmp_path), batch_size=1, num_samples=20)
     stream = list(generator.Stream(0, once=False).take(150))
     assert {tuple(batch.tgt.ids.shape) for _, batch in stream} == {(1, 64)}
     seen = [Unpacked(generator, batch) for _, batch in stream]
-    wanted, counts = made_up.Pairs(20), collections.Counter(x for row in seen for x in row)
+    wanted = [(pair.text, pair.label) for pair in generator.examples]
+    assert len(wanted) == 20 and set(wanted) < set(made_up.Pairs(300))
+    counts = collections.Counter(x for row in seen for x in row)
     assert counts.keys() == set(wanted)
     passes = [count / wanted.count(pair) for pair, count in counts.items()]
     assert max(passes) < 1.5 * min(passes)
@@ -70,15 +75,15 @@ def test_one_pass_keeps_the_order_of_the_files(tmp_path):
 
 
 def test_long_pairs_are_left_out_of_training_and_refused_elsewhere(tmp_path):
-    for split in ("train", "test"):
-        (tmp_path / f"{split}.src").write_text(f"{'a' * 69}\nb\nc\n")
+    for split, (a, b, c) in (("train", "abc"), ("test", "def")):
+        (tmp_path / f"{split}.src").write_text(f"{a * 69}\n{b}\n{c}\n")
         (tmp_path / f"{split}.tgt").write_text(f"A\n{'B' * 70}\nC\n")
     train = Input(tmp_path, max_length=70)
     assert len(train.EncodeSource("a" * 69, "--prompt")) == 70
     with pytest.raises(DataError, match="--prompt: it is over the limit of 70 tokens"):
         train.EncodeSource("a" * 70, "--prompt")
     assert train.Summary().startswith("2 pairs") and train.row_length == 80
-    assert f"Left out 1 more, as {tmp_path / 'train.tgt'}, line 2" in train.Summary()
+    assert f"Left out 1 more, as {tmp_path / 'train.src'}, line 2 and" in train.Summary()
     with pytest.raises(DataError, match=r"test.tgt, line 2: .* limit of 70 tokens"):
         Input(tmp_path, max_length=70, split="test").Summary()
     with pytest.raises(DataError, match=r"(?s)3 faults.*train.src, line 1"):
@@ -109,5 +114,5 @@ def test_the_real_files_have_the_checksums_and_the_published_sizes(shared):
     for name, checksum in multi30k_input._SHA256.items():
         content = gzip.decompress((folder / "tok" / f"{name}.gz").read_bytes())
         assert hashlib.sha256(content).hexdigest() == checksum
-    test = Multi30kInput.Read(Multi30kInput.Params(data_dir=str(folder), split="test")).pairs
-    assert (len(test), sum(len(pair.target.split()) for pair in test)) == (1000, 12103)
+    test = Multi30kInput.ExamplesFor(Multi30kInput.Params(data_dir=str(folder), split="test"))
+    assert (len(test), sum(len(pair.label.split()) for pair in test)) == (1000, 12103)

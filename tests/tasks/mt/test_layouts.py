@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lingo.errors import DataError
-from lingo.tasks.mt import layouts, pairs
 from lingo.tasks.mt.own_input import ParallelTextInput
+from tests.tasks import catalogues
 from tests.tasks.mt import made_up
 
 EN, DE = 'a "dog"\nthe sun\n', "ein Hund\ndie ☀\n"
@@ -18,11 +18,10 @@ TSV = 'a "dog"\tein Hund\nthe sun\tdie ☀\n'
 
 
 def Read(folder, files, source=None, target=None, location="."):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    sets = layouts.ReadSets(folder / location, source, target)
-    return {split: [pair[:2] for pair in found.pairs] for split, found in sets.items()}
+    location = catalogues.WriteFiles(folder, files) / location
+    params = {"source_name": source, "target_name": target, "dev_share": 0}
+    sets = catalogues.Sets(ParallelTextInput, location, **params)
+    return {split: [(x.text, x.label) for x in found] for split, found in sets.items()}
 
 
 @pytest.mark.parametrize(
@@ -37,10 +36,12 @@ def Read(folder, files, source=None, target=None, location="."):
         {"my corpus.de-en.en.gz": gzip.compress(EN.encode()), "my corpus.de-en.de": DE},
         {"train.en.tok": EN, "train.de.tok": DE},
         {"Opus.de-en.en": EN, "Opus.de-en.de": DE, "Opus.de-en.xml": "x", "Opus.de-en.ids": "x"},
-        {"train.xlsx": "x", "train.py": "x", "train.csv": CSV},
+        {"train.py": "x", "train.csv": CSV},
         {"train/en.txt": EN, "train/de.txt": DE},
-        {"train.src": EN.replace("\n", "\r\n").encode("utf-16"), "train.tgt": "\ufeff" + DE[:-1]},
-        {"train.src": "\n" + EN, "train.tgt": DE + " \n\n"},
+        {"train.src": EN.replace("\n", "\r\n"), "train.tgt": "\ufeff" + DE[:-1]},
+        {"train.src": EN, "train.tgt": DE + " \n\n"},
+        {"en/train.txt": EN, "de/train.txt": DE},
+        {"data/1.en": EN[:8], "data/1.de": DE[:9], "data/2.en": EN[8:], "data/2.de": DE[9:]},
         {"train.src": EN.replace("\n", "\n\n"), "train.tgt": DE.replace("\n", "\n\n")},
         {"train.csv": CSV},
         {"anything.csv": CSV.replace("Source", "src").replace("Target", "translation")},
@@ -57,10 +58,10 @@ def test_forms_that_give_the_same_pairs(tmp_path, files):
 
 
 def test_held_out_sets_follow_the_training_set(tmp_path):
-    files = {f"{split}.fr": EN for split in ("train", "valid")} | {"test_2016.csv": CSV}
-    files |= {"train.src": DE, "valid.src": DE}
+    files = {"train.fr": EN, "train.src": DE, "valid.fr": "chat", "valid.src": "Katze"}
+    files["test_2016.csv"] = CSV
     turned = [pair[::-1] for pair in PAIRS]
-    assert Read(tmp_path, files) == {"train": turned, "dev": turned, "test": PAIRS}
+    assert Read(tmp_path, files) == {"train": turned, "dev": [("Katze", "chat")], "test": PAIRS}
 
 
 @pytest.mark.parametrize(("source", "target"), [("de", None), (None, "EN"), ("de", "en")])
@@ -74,31 +75,38 @@ def test_names_choose_the_columns_of_a_table_that_is_named_itself(tmp_path):
     assert found["train"] == [pair[::-1] for pair in PAIRS]
 
 
-def test_a_pair_with_a_blank_side_is_left_out_by_line(tmp_path, caplog):
+def test_a_pair_with_a_blank_side_is_left_out_by_line(tmp_path):
     found = Read(tmp_path, {"train.src": "a\nb\nc\n", "train.tgt": "A\n\nC\n"})
     assert found["train"] == [("a", "A"), ("c", "C")]
-    assert "train.tgt, line 2" in caplog.text
+    assert "train.src, line 2 has no partner" in catalogues.Notes(ParallelTextInput, tmp_path)
 
 
 @pytest.mark.parametrize(
     ("files", "fault"),
     [
-        ({"train.src": EN + "x\n", "train.tgt": DE}, r"src has 3 .*tgt has 2, so .*src, line 3"),
-        ({"train.src": "a\n\nb\nc\n", "train.tgt": "A\nB\n\nC\n"}, r"train.src, line 2 is blank"),
+        ({"train.src": EN + "x\n", "train.tgt": DE}, r"src has 3 .*tgt has 2, and .*src, line 3"),
+        ({"train.src": "a\n\nb\nc\n", "train.tgt": "A\nB\n\nC\n"}, r"train.tgt, line 2 has no"),
+        ({"a.src": "one\n\nthree\nfour\n", "a.tgt": "eins\nzwei\ndrei\n\n"}, "Either line n"),
+        ({"a.src": "one\n\nthree\nfour", "a.tgt": "eins\nzwei\ndrei\n"}, "Either line n"),
+        ({"a.tsv": "one\teins\ttrain\ntwo\tzwei\ttest\n"}, "no column is named source"),
+        ({"train.src": EN, "train.tgt": DE, "train.csv": CSV}, "train.csv could each be"),
         ({"train.src": EN, "train.tgt": "\n \n"}, r"train.tgt is empty"),
         ({"train.src": EN, "train.tgt": "a\ngroß\n".encode("latin-1")}, r"train.tgt, line 2"),
         ({"train.src": EN}, "train.src has no partner"),
         ({"train.fr": EN, "train.de": DE}, "input.source_name=de;input.target_name=fr"),
         ({"train.en": EN, "train.de": DE, "train.fr": DE}, "not clear what to translate"),
-        ({"train.en": EN, "train.de": DE, "val.en": EN}, "val.en, but no such file for de"),
+        (
+            {"train.en": EN, "train.de": DE, "val.en": EN},
+            "val.en, but each file for en needs one for de",
+        ),
         ({"a.en": EN, "b.en": EN, "a.de": DE}, r"a.en and .*b.en could each be"),
-        ({"test.csv": CSV}, "has no training set"),
-        ({}, "has no training set"),
+        ({"test.csv": CSV}, "has no pairs to train on"),
+        ({}, "has no pairs to train on"),
         ({"train.csv": ""}, "train.csv is empty"),
         ({"train.csv": "source,target\n"}, "header but no rows"),
         ({"train.csv": "en,de\na,b\n"}, r"(?s)no column is named source.*input.source_name"),
         ({"train.csv": CSV + "3,x,\n"}, "line 4: it has no target"),
-        ({"train.tsv": TSV + "x\n"}, "line 3: it needs a sentence, a tab"),
+        ({"train.tsv": TSV + "x\n"}, "line 3: it needs source, a tab"),
         ({"train.tsv": TSV + "x\ty\tz\n"}, "line 3: it has more tabs"),
     ],
 )
@@ -107,27 +115,32 @@ def test_faults_are_named(tmp_path, files, fault):
         Read(tmp_path, files)
 
 
-@given(st.lists(st.booleans(), min_size=1, max_size=8), st.booleans())
-def test_stray_blank_lines_in_one_file_change_nothing(tmp_path_factory, gaps, in_target):
-    clean = "".join(f"{i}\n" for i in range(len(gaps)))
-    gappy = "".join("\n" * gap + f"{i}\n" for i, gap in enumerate(gaps))
-    files = [tmp_path_factory.getbasetemp() / name for name in ("gaps.src", "gaps.tgt")]
-    files[in_target].write_text(gappy)
-    files[not in_target].write_text(clean)
-    found = [pair[:2] for pair in pairs.ReadParallel(*files).pairs]
-    assert found == [(str(i), str(i)) for i in range(len(gaps))]
+@given(*[st.lists(st.booleans(), min_size=1, max_size=6)] * 2, st.booleans())
+def test_missing_sentences_never_make_the_lines_slip(tmp_path_factory, sources, targets, trimmed):
+    files = {}
+    for side, has_text in (("src", sources), ("tgt", targets)):
+        text = "".join(f"{n}\n" if present else "\n" for n, present in enumerate(has_text))
+        files[f"train.{side}"] = text.rstrip() if trimmed else text
+    both = [
+        (str(n), str(n)) for n, pair in enumerate(zip(sources, targets, strict=False)) if all(pair)
+    ]
+    try:
+        assert Read(tmp_path_factory.mktemp("gaps"), files) == {"train": both}
+    except DataError:
+        assert sources != targets or not both
 
 
 def test_a_drawn_dev_set_shares_no_source_with_training(tmp_path):
-    p = ParallelTextInput.Params(data_dir=str(made_up.WriteTable(tmp_path)), dev_share=0.2)
+    made_up.WriteTable(tmp_path)
 
     def Sources(split, **settings):
-        found = ParallelTextInput.Read(p.Copy().Set(split=split, **settings))
-        return found and [pair.source for pair in found.pairs]
+        found = catalogues.Sets(ParallelTextInput, tmp_path, **{"dev_share": 0.2} | settings)
+        return split in found and [pair.text for pair in found[split]]
 
     train, dev = Sources("train"), Sources("dev")
     assert sorted(train + dev) == sorted(source for source, _ in made_up.Pairs(300))
-    assert 30 < len(dev) < 100 and not set(train) & set(dev)
+    assert not set(train) & set(dev)
+    assert len(set(dev)) / len({*train, *dev}) == pytest.approx(0.2, abs=0.1)  # Three deviations.
     assert Sources("dev", split_seed=1) != dev
     assert Sources("dev", dev_share=1e-9)
-    assert Sources("dev", dev_share=0) is None and Sources("test") is None
+    assert not Sources("dev", dev_share=0) and not Sources("test")

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lingo import model_registry
-from lingo.core.data.readers.problems import Problems
 from lingo.errors import DataError, UserError
 from lingo.tasks.volume import layouts, nifti
 from lingo.tasks.volume.cases import Case
 from lingo.tasks.volume.input_generator import VolumeInput
+from tests.tasks import catalogues
 from tests.tasks.volume import made_up
 from tests.tasks.volume.made_up import AFFINE, Save
 
@@ -25,6 +25,11 @@ IMAGE, LABELS = made_up.Arrays(0)
 def Check(folder, **params):
     p = VolumeInput.Params(data_dir=str(folder), label_values=list(made_up.LABELS))
     return p.Set(**params).Instantiate().Fingerprint()
+
+
+def Cases(folder, **params):
+    sets = catalogues.Sets(VolumeInput, folder, **{"dev_share": 0} | params)
+    return {split: [Case.FromFiles(x.name, x.files) for x in own] for split, own in sets.items()}
 
 
 def Names(sets):
@@ -176,7 +181,7 @@ def test_a_moved_and_cluttered_folder_is_the_same_data(tmp_path):
 def test_a_file_for_each_channel(tmp_path):
     Save(tmp_path / "labelsTr/a.nii.gz", LABELS)
     paths = [Save(tmp_path / f"imagesTr/a_000{n}.nii.gz", IMAGE + n) for n in range(3)]
-    (case,) = layouts.List(tmp_path, Problems())["train"]
+    (case,) = Cases(tmp_path)["train"]
     np.testing.assert_array_equal(
         case.Read().image[0, 0, 0], [IMAGE[0, 0, 0] + n for n in range(3)]
     )
@@ -195,11 +200,11 @@ def test_tables_and_masks(tmp_path):
     header, *rows = table.read_text().splitlines()
     (tmp_path / "test.csv").write_text(f"{header}\n{rows[2]}")
     table.write_text(f"{header},split\n{rows[0]},train\n{rows[1]},val")
-    sets = layouts.HoldOut(layouts.List(tmp_path, Problems()), 5, 0.5, 0)
+    sets = Cases(tmp_path, test_every=5, dev_share=0.5)
     assert Names(sets) == {"train": ["s0"], "dev": ["s1"], "test": ["s2"]}
     for old, phrase in (("s1/t2.nii.gz", "line 3 lacks the channel"), ("s1/roi.nii.gz", "no mask")):
         table.write_text("\n".join([header, *rows[:2]]).replace(old, ""))
-        with pytest.raises(DataError, match=f"^Case s1: .*{phrase}"):
+        with pytest.raises(DataError, match=f"Case s1: .*{phrase}"):
             Check(tmp_path, num_channels=2, use_mask=True)
     Save(tmp_path / "s0/roi.nii.gz", 0 * LABELS)
     with pytest.raises(DataError, match=r"Case s0: the mask .*roi.nii.gz is empty"):
@@ -207,25 +212,29 @@ def test_tables_and_masks(tmp_path):
 
 
 def test_masks_and_test_cases_in_folders(tmp_path):
-    made_up.Write(made_up.Write(tmp_path, 2), 1, ("imagesTs", "labelsTs"))
+    made_up.Write(made_up.Write(tmp_path, 2), 1, ("imagesTs", "labelsTs"), shape=(9, 9, 8))
     for end in ("Tr", "Ts"):
         shutil.copytree(tmp_path / f"labels{end}", tmp_path / f"masks{end}")
-    sets = layouts.List(tmp_path, Problems())
+    sets = Cases(tmp_path)
     assert [case.mask.name for case in sets["train"]] == ["case_0.nii.gz", "case_1.nii.gz"]
     assert next(layouts.Unlabelled(sets["train"][1].images[0], 1)).mask == sets["train"][1].mask
-    p = VolumeInput.Params(data_dir=str(tmp_path), label_values=[0, 2, 7], dev_share=0)
-    assert "such as case_0, are trained on too" in p.Set(split="test").Instantiate().Summary()
+    assert sets["test"][0].mask == tmp_path / "masksTs/case_0.nii.gz"
 
 
-def test_every_fifth_case_is_test_and_dev_comes_from_the_rest():
-    names = [f"{n:03d}" for n in range(1, 101)]
-    data = {"train": [Case(name, ()) for name in names]}
-    sets = Names(layouts.HoldOut(data, 5, 0.2, 0))
-    assert sets["test"] == [f"{n:03d}" for n in range(5, 101, 5)]
-    assert sorted(sets["train"] + sets["dev"] + sets["test"]) == names
-    assert 8 < len(sets["dev"]) < 24
-    assert Names(layouts.HoldOut(data, 5, 0.2, 1))["dev"] != sets["dev"]
-    assert list(layouts.HoldOut({"train": data["train"][:1]}, 5, 0.2, 0)) == ["train"]
+@pytest.mark.parametrize("pattern", ["{split}/{kind}", "{kind}/{split}", "data/{kind}_{split}"])
+def test_sets_at_any_depth(tmp_path, pattern):
+    for split, side in (("train", 8), ("val", 9)):
+        folders = [pattern.format(split=split, kind=kind) for kind in ("images", "labels")]
+        made_up.Write(tmp_path, 1, folders, shape=(side, 8, 8))
+    shapes = {split: own[0].Read().labels.shape for split, own in Cases(tmp_path).items()}
+    assert shapes == {"train": (8, 8, 8), "dev": (9, 8, 8)}
+
+
+def test_every_fifth_case_is_test_and_dev_comes_from_the_rest(tmp_path):
+    made_up.Write(tmp_path, 10)
+    sets = Names(Cases(tmp_path, test_every=5, dev_share=0.2))
+    assert sets["test"] == ["case_4", "case_9"]
+    assert sorted(sets["train"] + sets["dev"] + sets["test"]) == [f"case_{n}" for n in range(10)]
 
 
 def test_a_missing_library_is_named_before_training(tmp_path, monkeypatch):
@@ -236,5 +245,5 @@ def test_a_missing_library_is_named_before_training(tmp_path, monkeypatch):
 
 
 def test_a_folder_without_volumes_gets_advice(tmp_path):
-    with pytest.raises(DataError, match=r"no labelled volumes.*imagesTr"):
+    with pytest.raises(DataError, match=r"no cases to train on.*imagesTr"):
         Check(tmp_path)

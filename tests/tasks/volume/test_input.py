@@ -42,15 +42,15 @@ def test_a_patch_follows_from_the_seed_and_its_number_alone(folder):
 
 def test_each_case_is_read_once_for_all_the_patches_of_its_visit(folder, monkeypatch):
     generator, loaded = Input(folder, patches_per_visit=5, pool_size=2, cache_megabytes=0), []
-    load = generator._Load
-    monkeypatch.setitem(vars(generator), "_Load", lambda x: loaded.append(x.name) or load(x))
-    generator._Cut(0, 30, once=False)
+    load = generator._Read
+    monkeypatch.setitem(vars(generator), "_Read", lambda x: loaded.append(x.name) or load(x))
+    list(generator.Stream(0, once=False).take(30 // generator.params.batch_size))
     assert sorted(loaded) == [f"case_{n}" for n in range(6)] != loaded
 
 
 def test_every_so_many_cases_are_the_test_set(folder):
     def Names(split):
-        return [case.name for case in Input(folder, split=split, test_every=3).cases]
+        return [case.name for case in Input(folder, split=split, test_every=3).examples]
 
     assert Names("test") == ["case_2", "case_5"]
     assert Names("train") == ["case_0", "case_1", "case_3", "case_4"]

@@ -45,6 +45,9 @@ class BaseInputGenerator(BaseLayer):
             "remote.max_inflights_per_target": 32,
         }
 
+    CHOOSING_PARAMS: ClassVar[tuple[str, ...]] = ("num_samples",)
+    """The params that choose which examples are read. An override of one reaches only one set."""
+
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         self._cursor = Cursor()

@@ -62,6 +62,8 @@ class BaseInputGeneratorFromFiles(BaseInputGenerator):
             "use_tf_data_service": True,
         }
 
+    CHOOSING_PARAMS = (*BaseInputGenerator.CHOOSING_PARAMS, "file_pattern")
+
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         self._dropped: tf.Variable | None = None

@@ -47,6 +47,8 @@ class BaseTinyDatasetInput(BaseInputGenerator):
 
         _UNSUPPORTED = {"use_per_host_infeed": True}
 
+    CHOOSING_PARAMS = (*BaseInputGenerator.CHOOSING_PARAMS, "data", "label")
+
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         self._seed = random_streams.HostSeed(self.params.random_seed)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from lingo.errors import DataError
 
-_CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
-_MARKS_OF_A_RUN = ("control/params.txt", "control/lock")  # One that is starting has only the lock.
+_CLUTTER = {
+    *("thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
+    *("__macosx", "icon\r", "@eadir", "lost+found"),
+}
+# A run that is starting has only the lock.
+_MARKS_OF_A_RUN = ("control/params.txt", "control/lock", "sweep.json", "profile/profile.txt")
 
 
 def Entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -22,22 +26,27 @@ def Entries(folder: Path) -> list[os.DirEntry[str]]:
     return sorted(kept, key=lambda entry: entry.name)
 
 
-def Find(folder: Path, is_wanted: Callable[[Path], bool]) -> tuple[list[Path], list[Path]]:
-    """The wanted files in a folder and its subfolders, in order of name, and the others there."""
-    found: list[Path] = []
-    strays: list[Path] = []
+def Walk(folder: Path) -> Iterator[str]:
+    """The path of each file in a folder and its subfolders, in order of name."""
 
-    def Walk(here: Path, above: frozenset[Path]) -> None:
+    def Within(here: Path, above: frozenset[Path]) -> Iterator[str]:
         if (real := here.resolve()) in above:  # A link to a folder that holds it.
             return
         if any(os.path.isfile(here / mark) for mark in _MARKS_OF_A_RUN):  # noqa: PTH113
             return  # With --data_dir=. it lies among the data, and its results are pictures too.
         for entry in Entries(here):
-            path = here / entry.name
-            if os.path.isdir(path) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
-                Walk(path, above | {real})
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
+                yield from Within(here / entry.name, above | {real})
             else:
-                (found if is_wanted(path) else strays).append(path)
+                yield entry.path
 
-    Walk(folder, frozenset(folder.resolve().parents))
+    return Within(folder, frozenset(folder.resolve().parents))
+
+
+def Find(folder: Path, is_wanted: Callable[[Path], bool]) -> tuple[list[Path], list[Path]]:
+    """The wanted files in a folder and its subfolders, in order of name, and the others there."""
+    found: list[Path] = []
+    strays: list[Path] = []
+    for path in map(Path, Walk(folder)):
+        (found if is_wanted(path) else strays).append(path)
     return found, strays

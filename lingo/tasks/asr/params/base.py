@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from lingo.core.data import tokenizers
+from lingo.core.data.catalogue import Examples
 from lingo.core.model import optimizer, schedule
 from lingo.core.model.model_params import SingleTaskModelParams
 from lingo.core.params.nested_map import NestedMap
-from lingo.errors import DataError
-from lingo.tasks.asr import audio, corpus
+from lingo.tasks.asr import audio
 from lingo.tasks.asr.decoder import Speller
 from lingo.tasks.asr.frontend import MelAsrFrontend
-from lingo.tasks.asr.input_generator import SpeechInput
-from lingo.tasks.asr.layouts import Utterance
+from lingo.tasks.asr.input_generator import FactsOf, SpeechInput
 from lingo.tasks.asr.model import AsrModel
 
 __all__ = ["Recognizer"]
@@ -63,21 +60,12 @@ class Recognizer(SingleTaskModelParams):
         )
         return p
 
-    def HasDataset(self, input_params: SpeechInput.Params) -> bool:
-        p = input_params
-        return not p.data_dir or p.split in SpeechInput.Corpus(p).sets
-
     def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
         if not p.input.data_dir:
             return
-        corpus.Open.cache_clear()  # In a notebook, the files may have changed since a run.
-        whole = SpeechInput.Corpus(p.input).Set(p.input.split)
-        used = corpus.Spread(whole, p.input.num_samples)
-        sample = corpus.Spread(used, _SAMPLED_UTTERANCES)
-        yield from self._ProposeFromAudio(p, list(_Facts(sample)), len(used))
-
-        texts = [utterance.text for utterance in used]
-        yield from tokenizers.Propose("input.tokenizer", p.input.tokenizer, lambda: texts)
+        used = SpeechInput.ExamplesFor(p.input)
+        yield from self._ProposeFromAudio(p, list(map(FactsOf, used)))
+        yield from used.ProposeVocabulary("input.tokenizer", p.input.tokenizer)
         tokenizer = p.input.tokenizer.Instantiate()
         yield "task.decoder.vocab_size", tokenizer.vocab_size
         if issubclass(p.task.decoder.cls, Speller):
@@ -88,26 +76,18 @@ class Recognizer(SingleTaskModelParams):
         if p.task.frontend.upper_edge_hertz > p.input.sample_rate / 2:
             # Above this, resamplers differ, and so would two copies of a recording.
             yield "task.frontend.upper_edge_hertz", 0.45 * p.input.sample_rate
-        if (features := _Features(p.task.frontend, sample)).size:
+        if (features := _Features(p.task.frontend, used.Sample(_SAMPLED_UTTERANCES))).size:
             # Rounded, so that every machine records the same.
             mean, stddev = features.mean(0), np.maximum(features.std(0), _LEAST_STDDEV)
             yield "task.frontend.per_bin_mean", mean.round(2).tolist()
             yield "task.frontend.per_bin_stddev", stddev.round(2).tolist()
 
-    def _ProposeFromAudio(
-        self, p: Any, sample: Sequence[audio.Facts], count: int
-    ) -> Iterator[tuple[str, Any]]:
-        """What else follows from a sample of the `count` training recordings. It may be empty."""
+    def _ProposeFromAudio(self, p: Any, facts: Sequence[audio.Facts]) -> Iterator[tuple[str, Any]]:
+        """What else follows from the training recordings."""
         return iter(())
 
 
-def _Facts(utterances: Sequence[Utterance]) -> Iterator[audio.Facts]:
-    for utterance in utterances:
-        with contextlib.suppress(DataError):  # The check names it, with all the others.
-            yield audio.Inspect(utterance.path, whole=False)
-
-
-def _Features(params: MelAsrFrontend.Params, utterances: Sequence[Utterance]) -> np.ndarray:
+def _Features(params: MelAsrFrontend.Params, utterances: Examples) -> np.ndarray:
     """`[frames, num_bins]`, neither normalised nor stacked."""
     plain = params.Copy().Set(per_bin_mean=None, per_bin_stddev=None, is_eval=True)
     plain.Set(stack_left_context=0, stack_right_context=0, frame_stride=1, fprop_dtype=None)
@@ -119,9 +99,8 @@ def _Features(params: MelAsrFrontend.Params, utterances: Sequence[Utterance]) ->
         return frontend.FPropDefaultTheta(batch).src_inputs[0, :, :, 0]
 
     found = [np.zeros([0, params.num_bins])]
-    for utterance in utterances:
-        with contextlib.suppress(DataError):
-            samples = audio.Read(utterance.path, rate)[: _SAMPLED_SECONDS * rate]
-            if frontend.CountFrames(len(samples)):
-                found.append(Run(samples[None]).numpy())
+    for utterance in utterances.Tracked("Measuring levels"):
+        samples = audio.Read(utterance.path, rate)[: _SAMPLED_SECONDS * rate]
+        if frontend.CountFrames(len(samples)):
+            found.append(Run(samples[None]).numpy())
     return np.concatenate(found)

@@ -58,15 +58,11 @@ class Conformer(Recognizer):
         p.train.learning_rate = 4e-3
         return p
 
-    def _ProposeFromAudio(
-        self, p: Any, sample: Sequence[audio.Facts], count: int
-    ) -> Iterator[tuple[str, Any]]:
-        if not sample:
-            return
-        is_wideband = statistics.median_low(facts.rate for facts in sample) >= 16000
+    def _ProposeFromAudio(self, p: Any, facts: Sequence[audio.Facts]) -> Iterator[tuple[str, Any]]:
+        is_wideband = statistics.median_low(own.rate for own in facts) >= 16000
         yield "input.sample_rate", 16000 if is_wideband else 8000
         # More audio is given more steps, but fewer passes: 80 over 5 minutes, 8 over 10 hours.
-        seconds = count * statistics.fmean(facts.seconds for facts in sample)
+        seconds = sum(own.seconds for own in facts)
         steps = max(int(round(1500 * math.sqrt(seconds) / self.BATCH_SECONDS, -1)), self.STEPS)
         yield "task.train.max_steps", steps
         if p.train.lr_schedule.cls is schedule.LinearRampupCosineSchedule:

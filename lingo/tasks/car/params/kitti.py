@@ -41,7 +41,7 @@ class Pillars(SingleTaskModelParams):
 
     def HasDataset(self, input_params: KittiInput.Params) -> bool:
         p = input_params
-        return (p.split == "dev") == (not p.data_dir or "dev" in KittiInput.Sets(p))
+        return (p.split == "dev") == (not p.data_dir or "dev" in KittiInput.Catalogue(p).splits)
 
 
 @model_registry.RegisterSingleTaskModel(onednn=True)

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import re
+import statistics
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lingo import model_registry
+from lingo.core.data.catalogue import Example
 from lingo.core.model import optimizer, schedule
 from lingo.core.model.model_params import SingleTaskModelParams
-from lingo.tasks.image import collection
+from lingo.errors import DataError
 from lingo.tasks.image.own_classifier import PictureClassifier
 from lingo.tasks.image.own_input import PictureInput
+from lingo.tasks.image.pictures import Header
 from lingo.tasks.image.resnet import ResNet
+
+_SMALLEST_SIDE = 8
 
 
 @model_registry.RegisterSingleTaskModel
@@ -44,17 +50,12 @@ class Classifier(SingleTaskModelParams):
         )
         return p
 
-    def HasDataset(self, input_params: PictureInput.Params) -> bool:
-        p = input_params
-        return not p.data_dir or p.split in PictureInput.Collection(p).sets
-
     def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
         if not p.input.data_dir:
             return
-        collection.Open.cache_clear()  # In a notebook, the files may have changed since a run.
-        data = PictureInput.Collection(p.input)
-        yield "input.class_names", data.classes
-        yield "input.data_shape", data.ProposeShape(self.SIDE)
+        examples = list(PictureInput.Catalogue(p.input).Set(p.input.split))
+        yield "input.class_names", _Classes(p.input, examples)
+        yield "input.data_shape", _Shape(examples, self.SIDE)
         yield "task.softmax.num_classes", len(p.input.class_names)
 
         if p.task.extract.cls is ResNet:
@@ -68,9 +69,37 @@ class Classifier(SingleTaskModelParams):
             )
 
         # A larger set is given more steps, but fewer passes: 16 over 1,000 pictures, 2 over 60,000.
-        count = min(len(data.sets["train"]), p.input.num_samples or math.inf)
+        count = min(len(examples), p.input.num_samples or math.inf)
         steps = round(512 * math.sqrt(count) / p.input.batch_size, -1)
         yield "task.train.max_steps", max(int(steps), self.MIN_STEPS)
         if p.train.lr_schedule.cls is schedule.LinearRampupCosineSchedule:
             yield "task.train.lr_schedule.total_steps", max(p.train.max_steps, 1)
             yield "task.train.lr_schedule.warmup_steps", p.train.lr_schedule.total_steps // 20
+
+
+def _Classes(p: PictureInput.Params, examples: Sequence[Example]) -> list[str]:
+    """In order, with 9 before 10, so that classes which are numbers keep them as their indices."""
+
+    def NaturalOrder(label: str) -> tuple[list[str], str]:
+        parts = re.split(r"(\d+)", label)
+        return [part.rjust(20, "0") if part.isdigit() else part for part in parts], label
+
+    classes = sorted({example.label for example in examples}, key=NaturalOrder)
+    if len(classes) < 2:
+        catalogue = PictureInput.Catalogue(p)
+        catalogue.inventory.problems.Raise()
+        raise DataError(
+            f"{catalogue.Source(p.split)} has one class, {classes[0]!r}, and a classifier needs "
+            "two. --data_dir must hold train/, or a folder for each class."
+        )
+    return classes
+
+
+def _Shape(examples: Sequence[Example], side: int) -> tuple[int, int, int]:
+    """The median picture's shape, scaled down to the area of a square of this side."""
+    headers = [Header(*example.facts) for example in examples]
+    height = statistics.median_low(header.height for header in headers)
+    width = statistics.median_low(header.width for header in headers)
+    scale = min(1, side / math.sqrt(height * width))
+    height, width = (max(round(x * scale), _SMALLEST_SIDE) for x in (height, width))
+    return height, width, 1 if all(header.is_grey for header in headers) else 3

@@ -33,7 +33,7 @@ class Transformer(recipes.CorpusModelParams):
         yield from super().ProposeParams(p)
         if not p.input.data_dir:
             return
-        chars = p.input.cls.Corpus(p.input).CountChars("train")
+        chars = p.input.cls.ExamplesFor(p.input).num_chars
         steps = round(self.EPOCHS * chars // (p.input.batch_size * p.input.length), -1)
         steps = min(max(steps, self.MIN_STEPS), self.MAX_STEPS)
         yield "task.train.max_steps", steps

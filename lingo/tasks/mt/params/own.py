@@ -24,9 +24,8 @@ class Transformer(SmallTransformer):
         return p
 
     def _FromData(self, p: Any) -> Iterator[tuple[str, Any]]:
-        ParallelTextInput.Forget()
         # Vocabulary and steps grow as the root of the text, and are Multi30k's at its size.
-        chars = sum(len(x.source) + len(x.target) for x in p.input.cls.Read(p.input).pairs)
+        chars = p.input.cls.Catalogue(p.input).Set(p.input.split).num_chars
         scale = math.sqrt(chars / 4e6)
         if "spm_model" in p.input.tokenizer and not p.input.tokenizer.spm_model:
             size = min(max(int(round(self.VOCAB_SIZE * scale, -2)), 500), 16000)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from lingo import model_registry
-from lingo.core.data.readers.problems import Problems
 from lingo.core.model import optimizer, schedule
 from lingo.core.model.model_params import SingleTaskModelParams
 from lingo.tasks.volume import deepmedic, planning, unet  # noqa: F401  For task.network:DeepMedic.
@@ -47,10 +46,6 @@ class Base(SingleTaskModelParams):
         p.train.eval_interval_steps = 500
         p.eval.samples_per_summary = 20
         return p
-
-    def HasDataset(self, input_params: VolumeInput.Params) -> bool:
-        p = input_params
-        return not p.data_dir or p.split in VolumeInput.Sets(p, Problems())
 
     def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
         if p.input.data_dir:

@@ -1,14 +1,14 @@
 import pytest
 
 from lingo.errors import DataError
-from lingo.tasks.asr import corpus
+from lingo.tasks.asr.input_generator import SpeechInput
+from tests.tasks import catalogues
 from tests.tasks.asr import made_up
 
 
 def Checked(location, layout="table", dev_share=0.0):
-    whole = corpus.Corpus(location, layout, dev_share, 0)
-    whole.Check(whole.sets, lambda _: None)
-    return {split: {x.name: x.text for x in found} for split, found in whole.sets.items()}
+    sets = catalogues.Sets(SpeechInput, location, layout=layout, dev_share=dev_share)
+    return {split: {x.name: x.label for x in found} for split, found in sets.items()}
 
 
 def Faults(location, layout="table"):
@@ -76,24 +76,29 @@ def test_all_the_faults_of_tables_are_named_at_once(tmp_path):
     ]
 
 
-def test_a_selection_a_split_column_and_an_overlap(tmp_path, caplog):
+def test_a_selection_is_read_only_from_a_table_that_is_named_itself(tmp_path):
     made_up.Write(tmp_path)
     (tmp_path / "test.csv").unlink()
-    (tmp_path / "train.csv").write_text("path,text,split\ntest/0.wav,a,train\ntest/0.wav,a,val\n")
-    assert list(Checked(tmp_path, dev_share=0.1)) == ["train", "dev"]
-    assert "Passing over 11 recordings that have no transcript" in caplog.text
-    assert "1 dev recording(s)" in caplog.text
+    (tmp_path / "train.csv").write_text("path,text,split\ntest/0.wav,a,train\ntest/1.wav,b,val\n")
+    assert "Most of the data" in Faults(tmp_path)
+    assert Checked(tmp_path / "train.csv") == {
+        "train": {"test/0.wav": "a"},
+        "dev": {"test/1.wav": "b"},
+    }
 
 
-def test_holding_out(tmp_path, caplog):
+def test_holding_out(tmp_path):
     for count in (60, 20):
         (tmp_path / "t.csv").write_text("path,text\n" + "".join(f"{n},a\n" for n in range(count)))
         for n in range(count):
-            made_up.Save(tmp_path / f"{n}.wav", [0.0])
+            made_up.Save(tmp_path / f"{n}.wav", [n / 100])
         sets = Checked(tmp_path / "t.csv", dev_share=0.2)
         assert sorted(int(name) for found in sets.values() for name in found) == [*range(count)]
         assert (5 < len(sets.get("dev", [])) < 20) == (count == 60)
-    assert "20 utterances are too few to hold any out" in caplog.text
+    summary = (
+        SpeechInput.Params(data_dir=str(tmp_path / "t.csv"), dev_share=0.2).Instantiate().Summary()
+    )
+    assert "too few different utterances" in summary
 
 
 @pytest.mark.parametrize(

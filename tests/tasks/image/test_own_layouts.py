@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from lingo import model_registry
 from lingo.errors import DataError
-from lingo.tasks.image.collection import Collection
+from lingo.tasks.image.own_input import PictureInput
+from tests.tasks import catalogues
 
 
-def _Picture(size=(8, 8), mode="L", kind="PNG", **options):
+def _Picture(size=(8, 8), mode="L", kind="PNG", name="", **options):
     file = io.BytesIO()
-    noise = np.random.default_rng(0).integers(256, size=size[::-1], dtype=np.uint8)
+    noise = np.random.default_rng(list(name.encode())).integers(256, size=size[::-1], dtype="u1")
     Image.fromarray(noise).convert(mode).save(file, kind, **options)
     return file.getvalue()
 
@@ -21,15 +23,23 @@ PNG = _Picture()
 
 
 def _Write(root, files):
-    for name, data in (files if isinstance(files, dict) else dict.fromkeys(files, PNG)).items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(data.encode() if isinstance(data, str) else data)
-    return root
+    """A list of names stands for pictures that all differ."""
+    files = files if isinstance(files, dict) else {name: _Picture(name=name) for name in files}
+    return catalogues.WriteFiles(root, files)
 
 
 def _Sets(location, share=0.0, seed=0):
-    sets = Collection(location, share, seed).sets
+    sets = catalogues.Sets(PictureInput, location, dev_share=share, split_seed=seed)
     return {split: {x.name: x.label for x in examples} for split, examples in sets.items()}
+
+
+def _Proposed(location, share=0.0):
+    """The input's params, as the registered model derives them."""
+    p = model_registry.GetParams("image.own.Classifier", "Train")
+    p.input.Set(data_dir=str(location), dev_share=share)
+    for key, value in model_registry.GetClass("image.own.Classifier")().ProposeParams(p):
+        p.Set(**{key: value})
+    return p.input
 
 
 @pytest.mark.parametrize("dev", ["dev", "val", "Valid", "validation"])
@@ -44,10 +54,61 @@ def test_folders_for_sets(tmp_path, dev):
     }
 
 
-@pytest.mark.parametrize("classes", [["car", "train"], ["control", "test"], ["2", "10", "é"]])
+@pytest.mark.parametrize("classes", [["car", "train"], ["2", "10", "é"]])
 def test_bare_folders_for_classes(tmp_path, classes):
     _Write(tmp_path, [f"{name}/x.png" for name in classes])
-    assert Collection(tmp_path, 0, 0).classes == classes
+    assert _Proposed(tmp_path).class_names == classes
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["seg_train/seg_train/a/1.png", "seg_train/seg_train/b/2.png", "segTest/segTest/a/3.png"],
+        ["test run/train/a/1.png", "test run/train/b/2.png", "test run/test/a/3.png"],
+        ["train/images/a/1.png", "train/images/b/2.png", "test/images/a/3.png"],
+        ["a/train/1.png", "b/train/2.png", "a/test/3.png"],
+        ["a/1.png", "b/2.png", "test/a/3.png"],
+        ["train1/a/1.png", "train2/b/2.png", "test/a/train_3.png"],
+    ],
+)
+def test_sets_and_classes_at_any_depth(tmp_path, files):
+    assert _Sets(_Write(tmp_path, files)) == {
+        "train": {files[0]: "a", files[1]: "b"},
+        "test": {files[2]: "a"},
+    }
+
+
+def test_the_names_of_files_mark_sets_if_they_do_in_two_classes(tmp_path):
+    _Write(tmp_path, ["a/1.png", "b/train_2.png", "a/test_3.png"])
+    assert list(_Sets(tmp_path)) == ["train"]
+    assert _Sets(_Write(tmp_path, ["b/test_4.png"]))["test"] == {
+        "a/test_3.png": "a",
+        "b/test_4.png": "b",
+    }
+
+
+def test_a_contests_test_pictures_have_no_labels_and_are_passed_over(tmp_path):
+    _Write(tmp_path, ["train/a/1.png", "train/test/2.png", *(f"test/{n}.png" for n in range(5))])
+    assert _Sets(tmp_path) == {"train": {"train/a/1.png": "a", "train/test/2.png": "test"}}
+    assert "Passing over 5 other file(s)" in catalogues.Notes(PictureInput, tmp_path)
+    _Write(tmp_path, {"test.csv": "path,label\ntest/0.png,a"})
+    assert _Sets(tmp_path)["test"] == {"test/0.png": "a"}
+
+
+def test_a_row_without_a_split_takes_that_of_its_folder(tmp_path):
+    rows = {"x/test/1.png": "test", "x/b/2.png": "b", "val/b/3.png": "b"}
+    table = "path,label\n" + "\n".join(map(",".join, rows.items()))
+    _Write(_Write(tmp_path, list(rows)), {"labels.csv": table})
+    assert _Sets(tmp_path)["dev"] == {"val/b/3.png": "b"} and len(_Sets(tmp_path)["train"]) == 2
+    (tmp_path / "labels.csv").rename(tmp_path / "train.csv")
+    with pytest.raises(DataError, match=r"line 4 could belong to train \(.*\) or dev \("):
+        _Sets(tmp_path)
+
+
+def test_a_picture_in_another_format_is_a_copy(tmp_path):
+    _Write(tmp_path, ["train/a/1.png", "train/b/2.png"])
+    _Write(tmp_path, {"train/a/3.png": PNG, "test/a/3.bmp": _Picture(mode="RGB", kind="BMP")})
+    assert list(_Sets(tmp_path)["train"]) == ["train/a/1.png", "train/b/2.png"]
 
 
 @pytest.mark.parametrize(
@@ -82,34 +143,23 @@ def test_tables(tmp_path, tables, location):
 def test_a_table_whose_first_file_is_missing_still_gives_the_labels(tmp_path):
     _Write(tmp_path, ["monday/1.png", "tuesday/2.png"])
     _Write(tmp_path, {"labels.csv": "path,label\ngone.png,a\nmonday/1.png,a\ntuesday/2.png,b"})
-    data = Collection(tmp_path, 0, 0)
-    assert data.classes == ["a", "b"]
+    assert _Proposed(tmp_path).class_names == ["a", "b"]
     with pytest.raises(DataError, match="line 2: there is no file 'gone"):
-        data.Checked((8, 8, 1), 0)
+        _Sets(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("tables", "warning"),
-    [
-        ({"labels.csv": "path,label\n1.png,x"}, "line 2: there is no file '1.png'"),
-        ({"labels.csv": "path,breed\na/1.png,x"}, "line 1: no column is named label"),
-        (
-            {"train.csv": "path,label\na/1.png,a\nb/2.png,b", "test.csv": "img,class\nb/2.png,b"},
-            "test.csv, line 2, are trained on too",
-        ),
-    ],
-)
-def test_a_doubtful_table_brings_a_warning(tmp_path, caplog, tables, warning):
-    _Write(_Write(tmp_path, ["a/1.png", "b/2.png"]), tables)
-    assert Collection(tmp_path, 0, 0).classes == ["a", "b"]
-    assert warning in caplog.text
+@pytest.mark.parametrize("table", ["path,label\n1.png,x", "path,breed\na/1.png,x"])
+def test_a_table_that_lists_no_labelled_pictures_is_passed_over(tmp_path, table):
+    _Write(_Write(tmp_path, ["a/1.png", "b/2.png"]), {"labels.csv": table})
+    assert _Proposed(tmp_path).class_names == ["a", "b"]
+    assert "labels.csv" in catalogues.Notes(PictureInput, tmp_path)
 
 
 @pytest.mark.parametrize("mark", ["params.txt", "lock"])
 def test_a_run_among_the_data_is_no_class(tmp_path, mark):
     _Write(tmp_path, ["a/1.png", "b/1.png", "runs/x/decoder_dev/confusion-300.png"])
     _Write(tmp_path, {f"runs/x/control/{mark}": ""})
-    assert Collection(tmp_path, 0, 0).classes == ["a", "b"]
+    assert _Proposed(tmp_path).class_names == ["a", "b"]
 
 
 def test_the_split_keeps_its_share_and_stays_put(tmp_path):
@@ -131,40 +181,44 @@ def test_a_tiny_split_has_every_class_and_a_dev_set(tmp_path, share):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ([], "does not exist"),
-        (["1.png", "2.png"], "no labelled pictures"),
+        ([], "no pictures to train on"),
+        (["1.png", "2.png"], "no pictures to train on"),
         (["cats/1.png"], "one class, 'cats'"),
-        (["test/a/1.png", "learn/a/1.png"], "test/, which could be sets or classes"),
-        (["seg_train/a/1.png", "segTest/a/1.png"], "segTest/ and seg_train/, which could be"),
-        (["train/cat.1.png", "test1/1.png"], "test1/ and train/, which could be"),
+        (["test/a/1.png", "test/b/1.png"], "no pictures to train on, only test"),
+        (["control/1.png", "test/1.png"], "test could be a class, or a set without labels"),
+        (["train/cat.1.png", "test1/1.png"], "test1 could be a class, or a set without labels"),
+        (["train/a/val/1.png"], r"could belong to train \(by the name 'train'\) or dev"),
+        (["train/a/1.png", "more/a/1.png", "more/b/1.png"], "Most of the data"),
+        ({"1.png": PNG, "2.png": PNG, "3.png": PNG, "a.csv": "path,label\n1.png,a"}, "Most of"),
         (["train/a/1.png", "val/a/1.png", "dev/a/1.png"], "could each be the dev set"),
-        ({"1.png": PNG, "a.csv": "path,label\n1.png,a", "b.csv": "path,label\n1.png,b"}, "both"),
+        ({"1.png": PNG, "a.csv": "path,label\n1.png,a", "b.csv": "path,label\n1.png,b"}, "each"),
         ({"train.csv": "path,label\n1.png,a"}, "line 2: there is no file '1.png'"),
     ],
 )
 def test_a_layout_that_cannot_train_is_refused(tmp_path, files, message):
     with pytest.raises(DataError, match=message):
-        Collection(_Write(tmp_path / "data", files), 0.1, 0)
+        _Proposed(_Write(tmp_path / "data", files), 0.1)
 
 
 def test_the_shape_is_the_median_pictures_scaled_down(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     _Write(tmp_path, {"a/1.png": _Picture((20, 10)), "b/1.png": _Picture((20, 10)), "b/x.png": ""})
-    assert Collection(tmp_path, 0, 0).ProposeShape(64) == (10, 20, 1)
+    assert _Proposed(tmp_path).data_shape == (10, 20, 1)
     _Write(tmp_path, {f"b/{i}.jpg": _Picture((400, 100), "RGB", "JPEG", exif=exif) for i in "234"})
-    assert Collection(tmp_path, 0, 0).ProposeShape(64) == (128, 32, 3)
+    assert _Proposed(tmp_path).data_shape == (128, 32, 3)
 
 
 def test_one_check_names_every_fault(tmp_path):
-    files = {"ok.png": PNG, "b.png": PNG, "new.png": PNG, "empty.png": "", "page.jpg": "<html>"}
+    files = {name: _Picture(name=name) for name in ("ok.png", "b.png", "new.png")}
+    files |= {"empty.png": "", "page.jpg": "<html>"}
     files |= {"cut.png": PNG[:-40], "cut.jpg": _Picture((64, 64), kind="JPEG")[:-900]}
     files |= {"cut.tif": _Picture(kind="TIFF")[:-9]}
     rows = "ok.png,cat b.png,dog gone.png,cat empty.png,cat page.jpg,cat cut.png,dog cut.jpg,dog"
     files["train.csv"] = "\n".join(f"path,label {rows} cut.tif,dog ok.png,dog b.png,".split())
     files["test.csv"] = "path,label\nnew.png,cats"
     with pytest.raises(DataError, match="has 9 faults") as caught:
-        Collection(_Write(tmp_path, files), 0, 0).Checked((8, 8, 1), 0)
+        _Proposed(_Write(tmp_path, files)).Instantiate().Summary()
     for fault in [
         "4: there is no file 'gone.png'",
         "5: .*empty.png: it is empty",
@@ -174,6 +228,6 @@ def test_one_check_names_every_fault(tmp_path):
         "9: .*cut.tif: it is damaged",
         "10: ok.png is labelled 'dog', but 'cat' at .*line 2",
         "11: it has no label",
-        "2: .*class 'cats' has no pictures to train on. Did you mean cat",
+        "2: .*class 'cats' is not among .* to train on. Did you mean cat",
     ]:
         caught.match(f"csv, line {fault}")

@@ -1,0 +1,27 @@
+"""One catalogue of a user's examples, and one indexed input, for every task.
+
+A task derives from `CatalogueInput`, and says how to list, load and collate its examples. In the
+order in which the data passes through them:
+
+- `listing` finds the files, tables and `class_folders`, and the set that each is marked for.
+- `examples` checks each example once, and keeps the result in the `cache`.
+- `division` holds out a dev set, and keeps copies and groups on one side.
+- `run_sets` remembers the outcome, so that every later job of a run reads the same sets.
+- `indexed_input` makes batches of one set.
+"""
+
+from lingo.core.data.catalogue.division import HoldOut
+from lingo.core.data.catalogue.examples import Example, Examples, Inspection
+from lingo.core.data.catalogue.indexed_input import CatalogueInput, Stack
+from lingo.core.data.catalogue.listing import Listing, Origin
+
+__all__ = [
+    "CatalogueInput",
+    "Example",
+    "Examples",
+    "HoldOut",
+    "Inspection",
+    "Listing",
+    "Origin",
+    "Stack",
+]

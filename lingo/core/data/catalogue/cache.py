@@ -1,0 +1,149 @@
+"""Arrays that took long to work out, kept on disk and mapped into memory."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+
+import lingo
+from lingo.errors import RunError
+
+Arrays = dict[str, np.ndarray]
+
+MAX_BYTES = 20 << 30
+MAX_DAYS = 30
+_DAY = 24 * 3600
+_COUNTS = "counts.json"
+
+
+def UserFolder() -> Path:
+    """Where lingo keeps what it can fetch or work out again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lingo"
+
+
+def Stamp(paths: Iterable[str]) -> str:
+    """A digest that changes whenever one of the files is changed, replaced or removed."""
+    digest = hashlib.sha256()
+    for path in paths:
+        digest.update(os.fsencode(path) + b"\0")
+        with contextlib.suppress(OSError):  # The check of the file says what is wrong with it.
+            s = os.stat(path)  # noqa: PTH116  Making a Path would take longer than the call.
+            digest.update(b"%d %d %d %d\0" % (s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino))
+    return digest.hexdigest()
+
+
+def Fetch(
+    key: object,
+    dtypes: Mapping[str, npt.DTypeLike],
+    produce: Callable[[], Iterable[Mapping[str, npt.ArrayLike]]],
+    is_valid: Callable[[Arrays], bool] = lambda _: True,
+) -> Arrays:
+    """The flat, read-only arrays that are kept under a key. They are made if there are none.
+
+    Args:
+        key: Plain values that say all that the arrays depend on, apart from lingo's own code.
+        dtypes: The dtype of each array, by name.
+        produce: Yields values to append to the arrays, by name, so they need not fit in memory.
+        is_valid: Whether arrays may be used again. New ones that may not are not kept.
+    """
+    root = _Root()
+    entry = root / hashlib.sha256(ascii([key, _CodeStamp()]).encode()).hexdigest()[:32]
+    with contextlib.suppress(OSError, ValueError, KeyError):  # It is absent or damaged.
+        if is_valid(arrays := _Open(entry, dtypes)):
+            os.utime(entry / _COUNTS)
+            return arrays
+    _Prune(root)
+    with _Writing(root):
+        partial = Path(tempfile.mkdtemp(dir=root))
+    try:
+        _Write(partial, dtypes, produce())
+        if is_valid(arrays := _Open(partial, dtypes)):
+            shutil.rmtree(entry, ignore_errors=True)
+            with contextlib.suppress(OSError):  # Another process has just kept the same.
+                partial.rename(entry)
+        return arrays
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _Write(
+    entry: Path, dtypes: Mapping[str, npt.DTypeLike], parts: Iterable[Mapping[str, npt.ArrayLike]]
+) -> None:
+    counts = dict.fromkeys(dtypes, 0)
+    for part in parts:
+        for name, values in part.items():
+            array = np.asarray(values, dtypes[name])
+            counts[name] += array.size
+            with _Writing(entry.parent), (entry / name).open("ab") as file:
+                file.write(array.tobytes())
+    with _Writing(entry.parent):
+        for name in dtypes:  # A power cut must not leave an entry that looks whole and is not.
+            with (entry / name).open("ab") as file:
+                os.fsync(file.fileno())
+        (entry / _COUNTS).write_text(json.dumps(counts), "utf-8")
+
+
+def _Open(entry: Path, dtypes: Mapping[str, npt.DTypeLike]) -> Arrays:
+    counts = json.loads((entry / _COUNTS).read_text("utf-8"))
+    return {
+        name: np.asarray(np.memmap(entry / name, dtype, "r", shape=counts[name]))
+        if counts[name]
+        else np.zeros(0, dtype)
+        for name, dtype in dtypes.items()
+    }
+
+
+def _Root() -> Path:
+    """Only its owner may read it, since it holds the user's text and pictures."""
+    root = UserFolder() / "catalogue"
+    with contextlib.suppress(OSError):
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return root if os.access(root, os.W_OK) else Path(_Scratch().name)
+
+
+@functools.cache
+def _Scratch() -> tempfile.TemporaryDirectory[str]:
+    """Stands in for the cache until the process ends, where the home folder is read-only."""
+    return tempfile.TemporaryDirectory(prefix="lingo-", ignore_cleanup_errors=True)
+
+
+@functools.cache
+def _CodeStamp() -> str:
+    return Stamp(sorted(map(str, Path(lingo.__file__).parent.rglob("*.py"))))
+
+
+def _Prune(root: Path) -> None:
+    """Removes the entries that were used longest ago, but none that was used today."""
+    entries = []
+    for entry in root.iterdir():
+        with contextlib.suppress(OSError):  # Another process is removing it.
+            stats = [path.stat() for path in (entry, *entry.iterdir())]
+            age = time.time() - max(stat.st_mtime for stat in stats)
+            entries.append((age, sum(stat.st_size for stat in stats), entry))
+    total = 0
+    for age, size, entry in sorted(entries):
+        total += size
+        if age > MAX_DAYS * _DAY or (total > MAX_BYTES and age > _DAY):
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _Writing(root: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write the checked data to {root}: {error.strerror}. Make room, or name "
+            "another folder in XDG_CACHE_HOME."
+        ) from None

@@ -1,0 +1,86 @@
+"""Reads a tree of folders as classes within sets, or as sets within classes."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from lingo.core.data.readers import marks
+from lingo.core.data.readers.marks import TRAIN
+from lingo.errors import DataError
+
+_Names = tuple[str, ...]
+"""A folder, as the names that lead to it from the data's folder."""
+
+
+class Place(NamedTuple):
+    """What the folders above a file say about it."""
+
+    split: str | None
+    label: str
+    source: str
+
+
+class _Reading(NamedTuple):
+    split: str | None
+    of_set: _Names
+    of_class: _Names
+
+
+def ClassName(name: str) -> str:
+    """The same text for a class on every system, even where its folder's name is not Unicode."""
+    return unicodedata.normalize("NFC", name.encode("utf-8", "backslashreplace").decode())
+
+
+def Read(root: Path, folders: Sequence[_Names], is_format_1: bool) -> dict[_Names, Place]:
+    """The place of each folder that lies in a class: `[set/]class/...` or `class/set/`."""
+    shared = marks.CountShared([names[:-1] for names in folders if names])
+    if not any(marks.InName(name) for names in folders for name in names[shared:-1]):
+        shared = 0  # No set's folder lies below those that all share, so one of these may be it.
+    # A folder at the top that has a mark and holds files is a class, or a set without labels.
+    unclear = [names for names in folders if len(names) == 1 and marks.InName(names[0])]
+    readings = {x: _ReadOne(root, x, shared) for x in folders if x and x not in unclear}
+    splits = {reading.split for reading in readings.values()} - {None}
+    for names in () if splits else unclear:
+        if marks.InName(names[0]) != {TRAIN} and not is_format_1:
+            raise DataError(
+                f"{root / names[0]} could be a class, or a set without labels. Put the classes in "
+                "a folder train/, as train/<class>/*, with any other set beside it."
+            )
+        readings[names] = _Reading(None, (), names)
+    for split in splits:
+        own = [root.joinpath(*x.of_set) for x in readings.values() if x.split == split]
+        marks.RefuseRivals(own, f"the {split} set")
+    wrappers = marks.CountShared([x.of_class[:-1] for x in readings.values()])  # As `images/`.
+    return {
+        names: Place(x.split, ClassName(x.of_class[wrappers]), str(root.joinpath(*x.of_set)))
+        for names, x in readings.items()
+    }
+
+
+def _ReadOne(root: Path, names: _Names, shared: int) -> _Reading:
+    at = next((i for i in range(shared, len(names)) if marks.InName(names[i])), None)
+    if at is None:
+        return _Reading(None, (), names)
+    inner = names[at + 1 :]
+    if len(inner) > 1 and marks.InName(inner[0]) == marks.InName(names[at]):
+        inner = inner[1:]  # An archive was unpacked into a folder of its own name.
+    split = marks.Of([names[at], *inner[1:]], root.joinpath(*names))
+    if inner:
+        return _Reading(split, names[: at + 1], inner)
+    # `vehicle/train/` may be a kind of vehicle, so it does not set aside `vehicle/car/`.
+    return _Reading(None if split == TRAIN else split, names[: at + 1], names[:at])
+
+
+def WithMarksOfFiles(found: dict[Path, Place]) -> dict[Path, Place]:
+    """Where no folder names a set, files' own names do, if those of two classes hold some out."""
+    if any(place.split for place in found.values()):
+        return found
+    held = {
+        path: place._replace(split=marks.Of([path.name], path))
+        for path, place in found.items()
+        if marks.InName(path.name) - marks.InName(place.label) - {TRAIN}
+    }
+    return found | held if len({place.label for place in held.values()}) > 1 else found

@@ -1,0 +1,318 @@
+"""Examples: listed and checked once, kept in the cache, and read by index."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import hashlib
+import inspect
+import itertools
+import json
+import os
+import secrets
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from lingo.core import progress_bar
+from lingo.core.data import tokenizers
+from lingo.core.data.catalogue import cache
+from lingo.core.data.catalogue.listing import Listing
+from lingo.core.data.readers import folders
+from lingo.core.data.readers.problems import Problems
+from lingo.core.params import assets
+from lingo.errors import DataError
+
+_BLOCK = 4096  # How many examples are written or read at a time.
+_COLUMNS = {
+    "records": np.uint8,  # Each example as JSON, and where each one ends.
+    "ends": np.int64,
+    "chars": np.int64,
+    "marks": np.uint8,  # An index into the names of the sets.
+    "identities": np.uint64,
+    "contents": np.uint64,
+    "labels": np.uint64,
+    "group_keys": np.uint64,  # These two pair each group with each of its examples.
+    "group_members": np.int64,
+    "about": np.uint8,  # JSON, of the whole.
+}
+
+
+class Example(NamedTuple):
+    """One example, as a task lists it. Its files are not opened until it is inspected or loaded."""
+
+    name: str = ""
+    """What results call it."""
+    files: tuple[str, ...] = ()
+    """The files that hold it."""
+    text: str = ""
+    """What the model is given, if that is text."""
+    label: str = ""
+    """What the model should answer: a class, a transcript or a translation."""
+    where: str = ""
+    """The table and line that list it. The catalogue fills this in."""
+    facts: Any = None
+    """What `Inspect` found. The catalogue fills this in."""
+
+    @property
+    def path(self) -> Path:
+        return Path(self.files[0])
+
+    def Fault(self, message: object) -> str:
+        """A message about it, with the line that lists it."""
+        return f"{self.where}: {message}" if self.where else str(message)
+
+
+class Inspection(NamedTuple):
+    """What a task finds when it checks an example."""
+
+    content: bytes
+    """What the model is given, or a digest of it. Examples with the same content are copies."""
+    facts: Any = None
+    """Plain values, such as a size, that are kept as JSON."""
+    identity: bytes = b""
+    """If not `content`, what a run knows the example by, together with its text and label."""
+
+
+def Key(*parts: str | bytes) -> int:
+    """A digest of 64 bits. Among ten million examples, two have the same once in 400,000 times."""
+    encoded = [x if isinstance(x, bytes) else x.encode("utf-8", "surrogatepass") for x in parts]
+    return int.from_bytes(hashlib.blake2b(b"\xff".join(encoded), digest_size=8).digest())
+
+
+def Normalized(text: str) -> str:
+    """Text with composed accents and one space between words, so that its copies are equal."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def Draws(keys: np.ndarray, seed: int) -> np.ndarray:
+    """A number in [0, 1) for each key, which follows from it and the seed alone (SplitMix64)."""
+    x = keys ^ np.uint64(Key(str(seed)))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
+    return np.asarray((x >> np.uint64(11)) / 2**53)
+
+
+class Inventory:
+    """Every example at a location, in the order of the listing, before it is dealt into sets.
+
+    Args:
+        task: The subclass of `CatalogueInput` that lists and inspects them.
+        params: Those of its params that the listing may depend on.
+        is_format_1: Whether it is for a run that was begun in format 1.
+    """
+
+    def __init__(self, task: Any, params: Any, is_format_1: bool) -> None:
+        self.location = location = Path(params.data_dir).expanduser()
+        if not location.exists():
+            raise DataError(
+                f"{location} does not exist. --data_dir must hold {task.Layout(params)}."
+            )
+        walked = folders.Walk(location) if location.is_dir() else [str(location)]
+        files = list(progress_bar.Track(walked, "Finding files"))
+        listing = Listing(location, params, files, is_format_1)
+        self.problems: Problems = listing.problems
+        self.is_format_1 = is_format_1
+
+        def IsValid(columns: cache.Arrays) -> bool:
+            about = json.loads(columns["about"].tobytes())
+            return not self.problems.count and cache.Stamp(about["outside"]) == about["stamp"]
+
+        stamp = cache.Stamp(progress_bar.Track(files, "Looking for changes", len(files)))
+        self.key = [_CodeOf(task), params.ToText(), str(location.resolve()), stamp, is_format_1]
+        self.columns = cache.Fetch(self.key, _COLUMNS, lambda: _Take(task, listing, files), IsValid)
+        about = json.loads(self.columns["about"].tobytes())
+        self.sources: dict[str, str] = about["sources"]
+        """The files of each set that the data marks, in the order of the column `marks`."""
+        self.notes: list[str] = about["notes"]
+
+    def __len__(self) -> int:
+        return len(self.columns["ends"])
+
+    def Marked(self, split: str) -> np.ndarray:
+        """The indices of the examples that the data marks for a set."""
+        names = list(self.sources)
+        code = names.index(split) if split in names else len(names)
+        return np.flatnonzero(self.columns["marks"] == code)
+
+    def Read(self, indices: np.ndarray) -> Iterator[Example]:
+        records, ends = self.columns["records"].data, self.columns["ends"]
+        for first in range(0, len(indices), _BLOCK):
+            block = indices[first : first + _BLOCK]
+            starts = np.where(block, ends[block - 1], 0)
+            spans = zip(starts.tolist(), ends[block].tolist(), strict=True)
+            text = b",".join([records[start:end] for start, end in spans])
+            for name, files, *rest in json.loads(b"[%s]" % text):
+                yield Example(name, tuple(files), *rest)
+
+
+def KeyOfParams(params: Any) -> list[object]:
+    """What a layer such as a tokenizer depends on: its params, its files and its code."""
+    return [params.ToText(), assets.Adopt(params), _CodeOf(params.cls)]
+
+
+def _CodeOf(task: type) -> str:
+    """Tells a class from any other, and from itself before its source was edited."""
+    try:
+        return f"{task.__qualname__} {cache.Stamp(map(inspect.getfile, task.__mro__[:-1]))}"
+    except (TypeError, OSError):  # It was typed into a notebook, so an edit leaves no trace.
+        return secrets.token_hex()
+
+
+def _Take(task: Any, listing: Listing, files: list[str]) -> Iterator[Mapping[str, Any]]:
+    """Lists and inspects the examples, and yields their columns a block at a time."""
+    encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+    sources: dict[str, list[str]] = {}
+    block, count, end = collections.defaultdict[str, list[Any]](list), 0, 0
+    named: set[str] = set()
+
+    def Listed() -> Iterator[tuple[Any, Example]]:
+        for origin, example in task.List(listing):
+            listing.Use(example.files)
+            named.update(example.files)
+            first = sources.setdefault(origin.split, [origin.source, origin.source])
+            first[1] = origin.source
+            yield origin, example
+
+    # Examples that are files are few enough to count first. Lines of text may not be.
+    listed = Listed()
+    head = list(progress_bar.Track(itertools.islice(listed, 1), f"Listing {task.NOUN}"))
+    if has_files := bool(head and head[0][1].files):
+        head += progress_bar.Track(listed, f"Listing {task.NOUN}")
+    outside = sorted(named.difference(files))
+    stamp, total = cache.Stamp(outside), len(head) if has_files else None
+    for origin, example in progress_bar.Track(
+        itertools.chain(head, listed), f"Checking {task.NOUN}", total
+    ):
+        where = example.where or origin.where
+        try:
+            found = task.Inspect(example, listing.params)
+        except DataError as error:
+            listing.problems.Add(example._replace(where=where).Fault(error))
+            continue
+        record = encode([*example[:4], where, found.facts]).encode("utf-8", "surrogatepass")
+        end += len(record)
+        block["records"].append(record)
+        block["ends"].append(end)
+        block["chars"].append(len(example.text) + len(example.label))
+        block["marks"].append(list(sources).index(origin.split))
+        block["identities"].append(
+            Key(found.identity or found.content, example.text, example.label)
+        )
+        block["contents"].append(Key(found.content))
+        block["labels"].append(Key(example.label) if task.HAS_CLASSES else 0)
+        for column, value in origin.groups:
+            block["group_keys"].append(Key(column, Normalized(value).casefold()))
+            block["group_members"].append(count)
+        count += 1
+        if count % _BLOCK == 0:
+            yield _Drained(block)
+    yield _Drained(block)
+    listing.Finish(sources)
+    about = {
+        "sources": {split: _Span(*ends) for split, ends in sources.items()},
+        "notes": listing.notes,
+        "outside": outside,
+        "stamp": stamp,
+    }
+    yield {"about": np.frombuffer(json.dumps(about).encode(), np.uint8)}
+
+
+def _Drained(block: dict[str, list[Any]]) -> dict[str, Any]:
+    columns = block | {"records": np.frombuffer(b"".join(block["records"]), np.uint8)}
+    block.clear()
+    return columns
+
+
+def _Span(first: str, last: str) -> str:
+    """What the first and the last source of a set have in common."""
+    if first == last:
+        return first
+    with contextlib.suppress(ValueError):  # They are on two drives.
+        return os.path.commonpath([first, last]) or "."
+    return first
+
+
+class Examples:
+    """The examples of one set, which are read from the cache as they are needed."""
+
+    def __init__(self, inventory: Inventory, indices: np.ndarray) -> None:
+        self._inventory, self._indices = inventory, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __iter__(self) -> Iterator[Example]:
+        return self._inventory.Read(self._indices)
+
+    def __getitem__(self, index: int) -> Example:
+        return next(iter(self.Take([index])))
+
+    def Take(self, indices: npt.ArrayLike) -> Examples:
+        """Those at some indices of this set."""
+        return Examples(self._inventory, self._indices[np.asarray(indices, np.int64)])
+
+    def Sample(self, most: int) -> Examples:
+        """At most so many, or with 0 all, in their order. Their content decides which they are."""
+        if not 0 < most < len(self):
+            return self
+        draws = Draws(self._inventory.columns["identities"][self._indices], seed=-1)
+        return self.Take(np.sort(np.argsort(draws, kind="stable")[:most]))
+
+    def Tracked(self, activity: str) -> Iterator[Example]:
+        """Each example, with a progress bar if the loop over them takes long."""
+        return progress_bar.Track(self, activity, len(self))
+
+    @property
+    def num_chars(self) -> int:
+        """The length of all their texts and labels together."""
+        return int(self._inventory.columns["chars"][self._indices].sum())
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """The same wherever the files lie, and different for other examples or another order."""
+        identities = self._inventory.columns["identities"][self._indices]
+        return hashlib.sha256(identities.astype("<u8").tobytes()).hexdigest()
+
+    def Prepared(
+        self,
+        key: object,
+        dtypes: Mapping[str, npt.DTypeLike],
+        produce: Callable[[], Iterable[Mapping[str, npt.ArrayLike]]],
+    ) -> cache.Arrays:
+        """Flat arrays that follow from these examples, such as token ids, cached on disk.
+
+        Args:
+            key: Plain values that say what else the arrays depend on.
+            dtypes: The dtype of each array, by name.
+            produce: Yields values to append to the arrays, by name.
+        """
+        return cache.Fetch([self._inventory.key, self.digest, key], dtypes, produce)
+
+    def ProposeVocabulary(self, key: str, params: Any) -> Iterator[tuple[str, str]]:
+        """As `tokenizers.Propose`, from their texts and labels. What it learns is cached."""
+
+        def Lines() -> Iterator[str]:
+            for example in self.Tracked("Learning a vocabulary"):
+                if example.label:
+                    yield from filter(None, [example.text, example.label])
+                else:
+                    yield from example.text.removesuffix("\n").split("\n")
+
+        def Learn() -> Iterator[dict[str, np.ndarray]]:
+            for name, reference in tokenizers.Propose(key, params, Lines):
+                about = json.dumps([name, assets.FileName(reference)]).encode()
+                yield {"about": np.frombuffer(about, np.uint8)}
+                yield {"file": np.frombuffer(assets.Read(reference), np.uint8)}
+
+        absent = list(map(assets.IsAbsent, assets.References(params).values()))
+        depends_on = [key, KeyOfParams(params), absent]
+        learnt = self.Prepared(depends_on, {"about": np.uint8, "file": np.uint8}, Learn)
+        if len(learnt["about"]):
+            name, file_name = json.loads(learnt["about"].tobytes())
+            yield name, assets.Put(file_name, learnt["file"].tobytes())

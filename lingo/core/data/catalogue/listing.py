@@ -1,0 +1,344 @@
+"""The one rule by which a user's files, tables and class folders fall into sets."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lingo.core import progress_bar, text_files
+from lingo.core.data.catalogue import class_folders
+from lingo.core.data.readers import marks, table
+from lingo.core.data.readers.marks import TRAIN
+from lingo.core.data.readers.problems import Problems
+from lingo.core.data.readers.table import Column, Row
+from lingo.errors import DataError
+
+FileTest = Callable[[Path], bool]
+HeaderlessReader = Callable[["Listing", Path], Iterator[Row] | None]
+"""Gives the rows of a table that has no header, or None for a table that has one."""
+
+
+SPLIT = Column("split", ("set", "subset", "partition"), optional=True)
+_UNREADABLE_TABLE = re.compile(r".*\.(parquet|arrow|feather|numbers)", re.IGNORECASE)
+_DOCUMENT = re.compile(r".*\.(pdf|docx?|odt|rtf|epub|pages)", re.IGNORECASE)
+_TEXT_NAME = re.compile(r".*\.(txt|text|md|tokens|raw)(\.gz)?", re.IGNORECASE)
+_PLAIN_TEXT = re.compile(r".*\.(json|txt|xml)(\.gz)?", re.IGNORECASE)
+
+
+class Origin(NamedTuple):
+    """Where an example was found."""
+
+    split: str
+    """The set that it is marked for. What has no mark is `train`."""
+    source: str
+    """The table, file or folder, for the summary."""
+    groups: tuple[tuple[str, str], ...] = ()
+    """Pairs such as `("speaker", "anna")`. Examples that share one stay in the same set."""
+    where: str = ""
+    """The table and line that list it, for messages."""
+
+
+class Listing:
+    """What a task's `List` finds its examples with.
+
+    Attributes:
+        location: The folder or file that `data_dir` names.
+        params: Those of the input's params that the listing may depend on.
+        problems: Takes the faults, which are reported together.
+        notes: Sentences for the summary.
+        is_format_1: Whether it is for a run that was begun in format 1.
+    """
+
+    def __init__(self, location: Path, params: Any, files: Sequence[str], is_format_1: bool):
+        self.location, self.params, self.is_format_1 = location, params, is_format_1
+        self.problems = Problems()
+        self.notes: list[str] = []
+        self._files = files
+        self._used: set[str] = set()
+        self._has_layout = False  # A task that finds its own files passes over none of the rest.
+        self._unreadable: dict[Path, DataError] = {}
+
+    @functools.cached_property
+    def files(self) -> list[Path]:
+        """Every file at the location, at any depth, in order of name."""
+        return list(map(Path, self._files))
+
+    @contextlib.contextmanager
+    def Noting(self) -> Iterator[None]:
+        """Adds a DataError from within the block to the problems, so that listing goes on."""
+        try:
+            yield
+        except DataError as error:
+            self.problems.Add(error)
+
+    def Use(self, paths: Iterable[str | Path]) -> None:
+        """Counts files as read. The layouts do so with theirs, and the catalogue with examples'."""
+        self._used.update(map(str, paths))
+
+    def Unused(self) -> list[Path]:
+        """The files at the location that have not been read, under any spelling of their paths."""
+        unused = [path for path in self._files if path not in self._used]
+        real = set(map(os.path.realpath, self._used.difference(self._files))) if unused else set()
+        return [Path(path) for path in unused if os.path.realpath(path) not in real]
+
+    def Name(self, path: Path) -> str:
+        """A file's path from the data's folder, which stays the same when that is moved."""
+        if self.location.is_dir() and path.is_relative_to(self.location):
+            return "/".join(self._Parts(path))
+        root = self.location if self.location.is_dir() else self.location.parent
+        return Path(os.path.relpath(path, root)).as_posix()
+
+    # The three layouts.
+
+    def Files(self, is_wanted: FileTest, *, joined: bool = False) -> list[tuple[Origin, Path]]:
+        """The files of one kind that hold many examples each, such as text.
+
+        Args:
+            is_wanted: Whether a file is of that kind.
+            joined: Files without a mark join those marked `train`, if no other set is marked.
+        """
+        wanted = self._Wanted(is_wanted) if self.location.is_dir() else self.files
+        splits = self.Marks(wanted)
+        if joined and set(splits.values()) <= {TRAIN, None}:
+            splits = dict.fromkeys(splits)
+        chosen = _WithUnmarked(splits)
+        self.Use(chosen)
+        unused = [x for x in self.Unused() if x in splits or _IsDocument(x) or _IsTabular(x)]
+        self._RefuseMost(chosen, unused, _Size)
+        return [(Origin(split, str(path)), path) for path, split in chosen.items()]
+
+    def Rows(
+        self,
+        columns: Sequence[Column],
+        *,
+        lists: FileTest | None = None,
+        headerless: HeaderlessReader | None = None,
+    ) -> Iterator[tuple[Origin, Row]]:
+        """The rows of the tables that have these columns.
+
+        Args:
+            columns: The task's own. The columns `split` and `input.group_columns` are read too.
+            lists: If the first column names a file, whether a file is of that kind.
+            headerless: Reads the tables that have no header.
+        """
+        tables = self.Tables(columns, lists=lists, headerless=headerless)
+        self.Use(tables)
+        for path, mark in tables.items():
+            for origin, row in self.RowsOf(path, mark or TRAIN, columns, headerless):
+                yield self._ByFolder(origin, row, columns[0].name, mark) if lists else origin, row
+        if lists and tables:
+            self.RefuseUnlisted(lists)
+        elif not lists:
+            self._RefuseMost(tables, filter(_IsTabular, self.Unused()), _Size)
+
+    def ClassFolders(self, is_wanted: FileTest) -> Iterator[tuple[Origin, Path, str]]:
+        """The files of one kind, each with its class: the name of the folder that holds it."""
+        self._has_layout = True
+        wanted = self._Wanted(is_wanted)
+        folders = {path: self._Parts(path)[:-1] for path in wanted}
+        places = class_folders.Read(self.location, sorted(set(folders.values())), self.is_format_1)
+        found = {path: places[folder] for path, folder in folders.items() if folder in places}
+        if not self.is_format_1:
+            found = class_folders.WithMarksOfFiles(found)
+        chosen = _WithUnmarked({path: place.split for path, place in found.items()})
+        unused = [path for path in wanted if path not in chosen and not self.IsHeldOut(path)]
+        self._RefuseMost(chosen, unused, lambda _: 1)
+        for path, split in chosen.items():
+            yield Origin(split, found[path].source), path, found[path].label
+
+    # Their parts.
+
+    def IsHeldOut(self, path: Path) -> bool:
+        """Whether a file lies in a held-out set's folder. A contest gives those no labels."""
+        return any(marks.InName(name) - {TRAIN} for name in self._Parts(path)[:-1])
+
+    def HoldsText(self, path: Path) -> bool:
+        """A file whose name says so is read whatever it holds, so that its faults are reported."""
+        if _TEXT_NAME.fullmatch(path.name):
+            return True
+        try:
+            return path.is_file() and bool(next(text_files.Pieces(path, self.params.encoding), ""))
+        except text_files.EncodingError:
+            with path.open("rb") as file:
+                head = file.read(4096)
+            # Text in another encoding has no control bytes, unless that is UTF-16.
+            is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            return is_wide or not re.search(rb"[\x00-\x08]", head)
+        except DataError:
+            return False
+
+    def Marks(self, paths: Collection[Path]) -> dict[Path, str | None]:
+        """The set that each file's path names. Folders that all of them share count last."""
+        self._has_layout = True
+        if not self.location.is_dir():
+            return dict.fromkeys(paths)
+        names = {path: self._Parts(path) for path in paths}
+        shared = marks.CountShared([parts[:-1] for parts in names.values()])
+        found = {path: marks.Of(parts[shared:], path) for path, parts in names.items()}
+        if any(found.values()):
+            return found
+        return {path: marks.Of(parts, path) for path, parts in names.items()}
+
+    def Sets(self, paths: Collection[Path]) -> dict[Path, str]:
+        """The set of each file, without the files that are passed over."""
+        return _WithUnmarked(self.Marks(paths))
+
+    def Tables(
+        self,
+        columns: Sequence[Column],
+        *,
+        lists: FileTest | None = None,
+        headerless: HeaderlessReader | None = None,
+    ) -> dict[Path, str | None]:
+        """The tables that `Rows` reads, with the mark of each."""
+        if not self.location.is_dir():
+            return {self.location: None}
+        usable = []
+        for path, mark in self.Marks(list(filter(table.IsTable, self.files))).items():
+            try:
+                self._CheckTable(path, columns, bool(lists and not mark), headerless)
+            except DataError as error:
+                if _IsNamedForSet(path) or isinstance(error, text_files.EncodingError):
+                    raise
+                self._unreadable[path] = error
+            else:
+                usable.append(path)
+        splits = self.Marks(usable)
+        chosen = _WithUnmarked(splits)
+        for split in set(chosen.values()):
+            marks.RefuseRivals(
+                [path for path in chosen if chosen[path] == split], f"the {split} set"
+            )
+        return {path: splits[path] for path in chosen}
+
+    def RowsOf(
+        self,
+        path: Path,
+        split: str,
+        columns: Sequence[Column],
+        headerless: HeaderlessReader | None = None,
+    ) -> Iterator[tuple[Origin, Row]]:
+        """The rows of one table of a set. In a training table, the column `split` decides."""
+        names, source = self.params.group_columns, str(path)
+        wanted = [*columns, SPLIT, *(Column(x, optional=True, may_be_blank=True) for x in names)]
+        rows = headerless(self, path) if headerless else None
+        for row in rows or table.ReadTable(
+            path, wanted, self.problems, encoding=self.params.encoding
+        ):
+            stated = row.cells.get(SPLIT.name, TRAIN) if split == TRAIN else split
+            if len(named := marks.InName(stated)) != 1:
+                self.problems.Add(f"{row.where}: the split {stated!r} is not train, dev or test.")
+                continue
+            groups = tuple((name, row.cells[name]) for name in names if row.cells.get(name))
+            yield Origin(min(named), source, groups, row.where), row
+
+    def RefuseUnlisted(self, is_wanted: FileTest) -> None:
+        """Refuses data in which most files of the examples' kind are not in use."""
+        if not self.problems.count:
+            used = [Path(path) for path in sorted(self._used) if not table.IsTable(Path(path))]
+            unused = [
+                path for path in self.Unused() if not self.IsHeldOut(path) and is_wanted(path)
+            ]
+            self._RefuseMost(used, unused, lambda _: 1)
+
+    def Finish(self, splits: Collection[str]) -> None:
+        """Refuses a set that was not read, given those that were. Notes what was passed over."""
+        others = self.Unused() if self._has_layout else []
+        for path in () if self.is_format_1 else others:
+            error, named = self._unreadable.get(path), marks.InName(path.name)
+            is_absent = bool(named) and named.isdisjoint(splits)
+            if error and (is_absent or not splits):
+                raise error
+            is_text = _IsDocument(path) or _PLAIN_TEXT.fullmatch(path.name)
+            if is_absent and splits and (_IsTabular(path) or (is_text and _IsNamedForSet(path))):
+                raise DataError(
+                    f"{path} is named for the {min(named)} set, but this model cannot read it. "
+                    "Save it in the form that the training data has, or move it away."
+                )
+        if others:
+            self.notes.append(f"Passing over {len(others):,} other file(s), as {others[0]}.")
+
+    def _Parts(self, path: Path) -> tuple[str, ...]:
+        return path.parts[len(self.location.parts) :]
+
+    def _Wanted(self, is_wanted: FileTest) -> list[Path]:
+        return list(
+            filter(is_wanted, progress_bar.Track(self.files, "Sorting files", len(self.files)))
+        )
+
+    def _CheckTable(
+        self,
+        path: Path,
+        columns: Sequence[Column],
+        must_name_a_file: bool,
+        headerless: HeaderlessReader | None,
+    ) -> None:
+        """Raises DataError, which says why, unless it is a table of examples."""
+        if headerless and headerless(self, path):
+            return
+        fault = DataError(f"{path} has a header but no rows.")
+        for row in table.ReadTable(path, columns, Problems(), encoding=self.params.encoding):
+            try:
+                if must_name_a_file:
+                    row.File(columns[0].name)
+                return
+            except DataError as error:
+                fault = error
+        if must_name_a_file or not table.HasColumns(path, columns, encoding=self.params.encoding):
+            raise fault
+
+    def _ByFolder(self, origin: Origin, row: Row, column: str, mark: str | None) -> Origin:
+        """Holds out a row that has no `split`, if its file lies in a held-out set's folder."""
+        folders = re.split(r"[/\\]", row.cells[column])[:-1]
+        if origin.split != TRAIN or SPLIT.name in row.cells or os.path.isabs(row.cells[column]):  # noqa: PTH117
+            return origin
+        labels = row.cells.values()  # A class may be called `test`.
+        split = marks.Of([name for name in folders if name not in labels], row.where) or TRAIN
+        if mark and split != TRAIN:
+            raise DataError(
+                f"{row.where} could belong to train (by its table's name) or {split} (by the "
+                f"folder of {row.cells[column]}). Give the table a column split that says which."
+            )
+        return origin._replace(split=split)
+
+    def _RefuseMost(
+        self, used: Collection[Path], unused: Iterable[Path], weigh: Callable[[Path], int]
+    ) -> None:
+        largest = sorted(sorted(unused), key=weigh, reverse=True)
+        if used and not self.is_format_1 and sum(map(weigh, largest)) > sum(map(weigh, used)):
+            raise DataError(
+                f"Most of the data in {self.location} would be passed over: {len(largest):,} "
+                f"file(s), as {largest[0]}, against {len(used):,} in use, as {next(iter(used))}. "
+                "Make them a part of a set, in the form that the others have, or move them away. "
+                "To train on only what one table lists, give that table as --data_dir."
+            )
+
+
+def _WithUnmarked(splits: dict[Path, str | None]) -> dict[Path, str]:
+    """What has no mark is for training, unless something else is marked so."""
+    has_train = TRAIN in splits.values()
+    return {path: split or TRAIN for path, split in splits.items() if split or not has_train}
+
+
+def _IsNamedForSet(path: Path) -> bool:
+    """Whether a file's name says nothing but a set, as `test.csv` and `val_2.txt` do."""
+    stem = path.name.partition(".")[0]
+    return bool(marks.InName(stem)) and len(re.findall(r"[^\W\d_]+", stem)) == 1
+
+
+def _IsDocument(path: Path) -> bool:
+    return bool(_DOCUMENT.fullmatch(path.name))
+
+
+def _IsTabular(path: Path) -> bool:
+    return table.IsTable(path) or bool(_UNREADABLE_TABLE.fullmatch(path.name))
+
+
+def _Size(path: Path) -> int:
+    return path.stat().st_size if path.is_file() else 0

@@ -1,0 +1,270 @@
+"""The catalogue of a run: which example is in which set, worked out once and then remembered."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import io
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lingo.core.data import arrays
+from lingo.core.data.catalogue import division
+from lingo.core.data.catalogue.division import LEFT_OUT, Draw, Sets
+from lingo.core.data.catalogue.examples import Examples, Inventory, Key
+from lingo.core.data.readers.marks import DEV, TRAIN
+from lingo.core.params import Params, ParamsError, values
+from lingo.errors import DataError
+
+_WHERE_AND_HOW = ("data_dir", "encoding")  # They may change while the examples stay the same.
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """What a run keeps of one task's sets. It holds digests, and no names or text."""
+
+    sets: dict[str, np.ndarray]
+    """For each set, in order, the key that `_KeysInMemory` gives each of its examples."""
+    trained: np.ndarray
+    """The contents and groups of the training set."""
+    settings: dict[str, str]
+    """The params that chose the sets."""
+    is_format_1: bool
+
+
+def ToBytes(memories: Mapping[str, Memory]) -> bytes:
+    """The memory of each task as a NumPy archive. docs/architecture.md describes it."""
+    about, keys = {}, []
+    for task, memory in memories.items():
+        counts = {split: len(own) for split, own in memory.sets.items()}
+        about[task] = [counts, len(memory.trained), memory.settings, memory.is_format_1]
+        keys += [*memory.sets.values(), memory.trained]
+    file = io.BytesIO()
+    text = np.frombuffer(json.dumps(about).encode(), np.uint8)
+    np.savez(file, about=text, keys=np.concatenate(keys))
+    return file.getvalue()
+
+
+def Read(path: Path) -> dict[str, Memory]:
+    """The inverse of `ToBytes`."""
+    text, keys = arrays.ReadNpz(path, ["about", "keys"], max_bytes=path.stat().st_size)
+    memories = {}
+    for task, (counts, trained, settings, is_format_1) in json.loads(text.tobytes()).items():
+        *sets, own, keys = np.split(keys, np.cumsum([*counts.values(), trained]))
+        memories[task] = Memory(dict(zip(counts, sets, strict=True)), own, settings, is_format_1)
+    return memories
+
+
+class Catalogue:
+    """The examples at one location, in sets."""
+
+    def __init__(self, inventory: Inventory, sets: Sets, faults: Mapping[str, str]) -> None:
+        self.inventory = inventory
+        self.sets = {split: own for split, own in sets.items() if len(own) or split in faults}
+        self._faults = faults
+
+    @property
+    def splits(self) -> list[str]:
+        """The names of the sets that there are."""
+        return [split for split in self.sets if split != LEFT_OUT]
+
+    def Set(self, split: str) -> Examples:
+        """A set's sound examples. Raises DataError if there is no such set, or it has changed."""
+        if split not in self.splits or split in self._faults:
+            self.inventory.problems.Raise()
+            only = f", only {' and '.join(self.splits)}" if self.splits else ""
+            absent = f"{self.inventory.location} has no {split} set{only}."
+            raise DataError(self._faults.get(split, absent))
+        return Examples(self.inventory, self.sets[split])
+
+    def Others(self, split: str) -> list[Examples]:
+        """The other sets, as far as they can be read."""
+        names = [name for name in self.splits if name != split and name not in self._faults]
+        return list(map(self.Set, names))
+
+    def IsDrawn(self, split: str) -> bool:
+        """Whether a set was held out of the training data, and not marked by the user."""
+        return split == DEV and DEV not in self.inventory.sources and TRAIN in self.sets
+
+    def Source(self, split: str) -> str:
+        sources = self.inventory.sources
+        return sources.get(split) or sources[TRAIN]
+
+
+class RunSets:
+    """Gives all the inputs of one task the same catalogue, which is the run's if it has one.
+
+    Args:
+        training: The params of the training input, which decide the sets.
+        recall: Reads what the run has stored, if anything.
+        has_format_1: Whether the run's folder has format 1, which stores no sets.
+    """
+
+    def __init__(
+        self,
+        training: Any,
+        recall: Callable[[], Memory | None] = lambda: None,
+        has_format_1: bool = False,
+    ) -> None:
+        self._training, self._recall, self._has_format_1 = training, recall, has_format_1
+        self._opened: dict[str, Catalogue] = {}
+
+    @functools.cached_property
+    def _memory(self) -> Memory | None:
+        return self._recall()
+
+    @property
+    def is_format_1(self) -> bool:
+        """Whether the run was begun in format 1, and so keeps the sets that it chose then."""
+        return self._memory.is_format_1 if self._memory else self._has_format_1
+
+    def Open(self, p: Any) -> Catalogue:
+        """The catalogue that an input with these params reads."""
+        own = self._training
+        if not p.data_dir:
+            fetch = "--download, or " if p.cls.DOWNLOAD_FOLDER else ""
+            raise DataError(f"Add {fetch}--data_dir=DIR, where DIR holds {p.cls.Layout(p)}.")
+        is_own = _Place(p) == _Place(own)
+        if is_own and _Draw(p) != _Draw(own):
+            raise ParamsError(
+                "dev_share and split_seed must be the same for every set, or the sets would "
+                "overlap. Set them as input.dev_share and input.split_seed."
+            )
+        key = repr([_Place(p), _Draw(p), None if is_own else p.split])
+        if key not in self._opened:
+            self._opened[key] = self._Own() if is_own else self._Other(p)
+        return self._opened[key]
+
+    def ToMemory(self) -> Memory:
+        """What the run is to keep: all that it had, and any set that has been added."""
+        catalogue = self.Open(self._training)
+        keys = _KeysInMemory(catalogue.inventory)
+        sets = {split: keys[indices] for split, indices in catalogue.sets.items()}
+        earlier = self._memory.sets if self._memory else {}
+        return Memory(sets | earlier, self._TrainedKeys(), self._settings, self.is_format_1)
+
+    @functools.cached_property
+    def _settings(self) -> dict[str, str]:
+        p = self._training
+        names = [*Draw._fields, *(x for x in ListingParams(p).GetKeys() if x not in _WHERE_AND_HOW)]
+        return {name: values.Format(p.Get(name)) for name in names}
+
+    def _TrainedKeys(self) -> np.ndarray:
+        if self._memory:
+            return self._memory.trained
+        p = self._training
+        catalogue = self.Open(p)
+        catalogue.Set(p.split)
+        return division.KeysOf(catalogue.inventory, catalogue.sets[p.split])
+
+    def _Own(self) -> Catalogue:
+        p = self._training
+        inventory = Inventory(p.cls, ListingParams(p), self.is_format_1)
+        if self._memory:
+            return self._Recalled(inventory, self._memory)
+        try:
+            sets = division.Divide(inventory, p.cls.HoldOutRule(p), _Draw(p))
+        except DataError:
+            inventory.problems.Raise()
+            raise
+        if len(sets.get(TRAIN, ())):
+            return Catalogue(inventory, sets, {})
+        only = f", only {' and '.join(sets)}" if sets else ""
+        fault = (
+            f"{inventory.location} has no {p.cls.NOUN} to train on{only}. --data_dir must hold "
+            f"{p.cls.Layout(p)}."
+        )
+        return Catalogue(inventory, sets | {TRAIN: inventory.Marked(TRAIN)}, {TRAIN: fault})
+
+    def _Other(self, p: Any) -> Catalogue:
+        """Data elsewhere is scored whole, or in the part that it marks for the set."""
+        inventory = Inventory(p.cls, ListingParams(p), is_format_1=False)
+        indices = inventory.Marked(TRAIN if list(inventory.sources) == [TRAIN] else p.split)
+        fault = _TrainedOn(inventory, indices, self._TrainedKeys())
+        return Catalogue(inventory, {p.split: indices}, {p.split: fault} if fault else {})
+
+    def _Recalled(self, inventory: Inventory, memory: Memory) -> Catalogue:
+        """The remembered sets, found among today's examples by their digests."""
+        for name, now in self._settings.items():
+            if (then := memory.settings.get(name, now)) != now:
+                raise DataError(
+                    f"input.{name} is {now}, but this run's sets were chosen with {then}, so it "
+                    "was trained on other data. Go back to that, or choose another --logdir."
+                )
+        keys = _KeysInMemory(inventory)
+        order = np.argsort(keys)
+        sets, faults, is_new = {}, {}, np.ones(len(keys), bool)
+        for split, remembered in memory.sets.items():
+            places = np.searchsorted(keys[order], remembered[np.isin(remembered, keys)])
+            sets[split] = order[places]
+            is_new[sets[split]] = False
+        for split in dict.fromkeys([*memory.sets, *inventory.sources]):
+            marked = inventory.Marked(split)
+            new = marked[is_new[marked]]
+            if split not in memory.sets:
+                sets[split] = new
+                faults[split] = _TrainedOn(inventory, new, memory.trained)
+            elif split != LEFT_OUT:
+                faults[split] = _Change(inventory, split, len(memory.sets[split]), sets[split], new)
+        return Catalogue(inventory, sets, {k: fault for k, fault in faults.items() if fault})
+
+
+def ListingParams(p: Any) -> Params:
+    """Those of an input's params that its `List` and `Inspect` may depend on."""
+    chosen = Params()
+    for name in (*_WHERE_AND_HOW, "group_columns", *p.cls.LISTING_PARAMS):
+        chosen.Define(name, p.Get(name), "")
+    return chosen
+
+
+def _Place(p: Any) -> list[object]:
+    """The same for two inputs if they list the same examples."""
+    params = ListingParams(p).Set(data_dir=str(Path(p.data_dir or "").expanduser().resolve()))
+    return [p.cls.List.__func__, params.ToText()]
+
+
+def _Draw(p: Any) -> Draw:
+    return Draw(p.dev_share, p.split_seed)
+
+
+def _KeysInMemory(inventory: Inventory) -> np.ndarray:
+    """A key for each example: of its identity, its mark, and how many like it come before."""
+    marks = np.array([Key(split) for split in inventory.sources], np.uint64)
+    keys = inventory.columns["identities"] ^ marks[inventory.columns["marks"]]
+    order = np.argsort(keys, kind="stable")
+    ranks = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    keys[order] += ranks.astype(np.uint64)
+    return np.asarray(keys)
+
+
+def _Change(inventory: Inventory, split: str, then: int, found: np.ndarray, new: np.ndarray) -> str:
+    """How a remembered set differs from what is there now, or "" if it does not."""
+    changes = [f"{then - len(found):,} of them are gone or changed"] * (len(found) < then)
+    for example in inventory.Read(new[:1]):
+        changes.append(f"{len(new):,} are new, as {example.where or example.name}")
+    if not changes:
+        return ""
+    if split == TRAIN:
+        cure = "Choose another --logdir, or put the data back as it was."
+    else:
+        cure = f"Put the set back as it was. To score other data, set {split}.data_dir to it."
+    return (
+        f"This run was {'trained' if split == TRAIN else 'scored'} on other data. Its {split} set "
+        f"had {then:,} examples, and in {inventory.location}, {' and '.join(changes)}.\n{cure}"
+    )
+
+
+def _TrainedOn(inventory: Inventory, indices: np.ndarray, trained: np.ndarray) -> str:
+    """Why some examples cannot be scored, or "" if they can."""
+    shared = indices[division.Shares(inventory, indices, trained)]
+    for example in inventory.Read(shared[:1]):
+        return (
+            f"{len(shared):,} of the {len(indices):,} examples to score in {inventory.location}, "
+            f"as {example.where or example.name}, are in this run's training set, or in a group "
+            "with it. Remove them, or lay all the sets out in one folder and train anew."
+        )
+    return ""

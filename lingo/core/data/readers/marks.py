@@ -1,0 +1,68 @@
+"""Marks: the words in a file's or folder's name that say which set it belongs to."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from lingo.errors import DataError
+
+TRAIN, DEV, TEST = "train", "dev", "test"
+
+_WORDS_OF_SET = {
+    TRAIN: "train|training",
+    DEV: "dev|devel|development|val|valid|validation|eval|evaluation",
+    TEST: "test|testing|tst|devtest|holdout|heldout",
+}
+_MARKS = {
+    split: re.compile(f"(news)?({words})(set|data|split)?")
+    for split, words in _WORDS_OF_SET.items()
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def InName(name: str) -> frozenset[str]:
+    """The sets that the words of one name stand for.
+
+    >>> [sorted(InName(name)) for name in ("wiki.valid.tokens", "myTestSet2", "contest")]
+    [['dev'], ['test'], []]
+    """
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    words = re.findall(r"[^\W\d_]+", spaced.casefold())
+    return frozenset(split for split, mark in _MARKS.items() if any(map(mark.fullmatch, words)))
+
+
+def Of(names: Iterable[str], what: object) -> str | None:
+    """The set that the names along a path stand for, if any. Two sets are an error about `what`."""
+    found = {split: name for name in names for split in sorted(InName(name))}
+    if len(found) > 1:
+        readings = " or ".join(f"{split} (by the name {name!r})" for split, name in found.items())
+        raise DataError(f"{what} could belong to {readings}. Rename it, so that one set is named.")
+    return next(iter(found), None)
+
+
+def AreShards(paths: Iterable[Path]) -> bool:
+    """Whether files or folders have the same name, apart from its numbers."""
+    return len({re.sub(r"[\d\W_]+", "", path.name.casefold()) for path in paths}) <= 1
+
+
+def RefuseRivals(paths: Sequence[Path], role: str) -> None:
+    """Shards are read one after another, but other files may be two versions of the same."""
+    for other in paths:
+        if not AreShards([paths[0], other]):
+            raise DataError(
+                f"{paths[0]} and {other} could each be {role}. Join them, or move one away."
+            )
+
+
+def CountShared(paths: Sequence[Sequence[str]]) -> int:
+    """How many names at the start all the paths have in common.
+
+    >>> CountShared([("data", "train"), ("data", "test")])
+    1
+    """
+    columns = zip(*paths, strict=False)
+    return len(list(itertools.takewhile(lambda names: len(set(names)) == 1, columns)))

@@ -1,0 +1,138 @@
+"""A run keeps to its sets, in every task, and overrides reach the sets that they are meant for."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.tasks.numbered import TASKS
+
+FORMAT_1 = Path(__file__).with_name("own_runs_format_1")
+DETECTOR = (
+    "--model=car.kitti.PillarsTiny",
+    "task.pillars.x_range:(0.0,19.2); task.pillars.y_range:(-8.0,8.0); input.augment:None",
+    "task.backbone.stage_dims:[8]; task.backbone.stage_layers:[1]; train.fuse_kernels:False",
+)
+NUMBERS = range(52)
+
+
+def Command(task):
+    """That of a tiny model, which stops before its first step."""
+    if task == "car":
+        words = DETECTOR
+    else:
+        recorded = json.loads((FORMAT_1 / task / "recorded.json").read_text("utf-8"))["command"]
+        words = [word for word in recorded if not word.startswith(("--data_dir", "--max_steps"))]
+    return [*words, "--max_steps=0", "--job=trainer,evaler_dev", "input.dev_share:0.2"]
+
+
+@pytest.fixture(scope="module", params=TASKS)
+def begun(request, new_run):
+    """A run on `data`, whose dev set was drawn, with its `task` and its `figures` there."""
+    run = new_run(None)
+    run.task, run.data = request.param, run.path.with_name("data")
+    Write(run.task, run.data, {"train": NUMBERS})
+    run.figures = run(*Command(run.task), f"--data_dir={run.data}").result["eval_dev"]
+    return run
+
+
+def Write(task, root, folders):
+    TASKS[task].Write(root, folders)
+    if task == "car" and "val" not in folders:
+        (root / "train.txt").unlink()
+    return root
+
+
+def Score(run, *words, job="dev", status=0):
+    outcome = run(f"--job=evaler_{job}", *words, status=status)
+    return outcome if status else outcome.result[f"eval_{job}"]
+
+
+def test_it_scores_the_same_examples_wherever_they_lie(begun, tmp_path):
+    """Here they have other names and another order, and have been moved up a level."""
+    run = begun.CopyTo(tmp_path)
+    moved = Write(begun.task, tmp_path / "moved", {"train": NUMBERS[::-1]})
+    if begun.task != "car":
+        for path in list((moved / "train").iterdir()):
+            path.rename(moved / path.name)
+    assert Score(run, f"--data_dir={moved}") == pytest.approx(begun.figures)
+    assert "already finished" in run("--job=trainer", f"--data_dir={moved}").err
+
+
+def test_it_refuses_sets_that_have_changed(begun, tmp_path):
+    run = begun.CopyTo(tmp_path)
+    more = Write(begun.task, tmp_path / "more", {"train": range(60)})
+    assert Score(run, f"--data_dir={more}") == pytest.approx(begun.figures)
+    run("--job=trainer", f"--data_dir={more}", status=2).Says("other data", "8 are new")
+    fewer = Write(begun.task, tmp_path / "fewer", {"train": NUMBERS[20:23]})
+    Score(run, f"--data_dir={fewer}", status=2).Says("Its dev set had", "gone or changed")
+    Score(run, "input.split_seed:1", status=2).Says("input.split_seed is 1")
+
+
+def test_other_data_is_scored_on_request_unless_it_was_trained_on(begun, tmp_path):
+    run = begun.CopyTo(tmp_path)
+    fresh = Write(begun.task, tmp_path / "fresh", {"train": [52, 53]})
+    figures = Score(run, f"dev.data_dir:{fresh}")
+    assert figures["loss"] != begun.figures["loss"]
+    assert figures["num_samples"] == 2 or begun.task == "lm"  # That counts windows.
+    seen = Write(begun.task, tmp_path / "seen", {"train": range(20)})
+    Score(run, f"dev.data_dir:{seen}", status=2).Says("are in this run's training set")
+
+
+def test_an_override_that_chooses_data_stays_in_its_set(begun, tmp_path):
+    run = begun.CopyTo(tmp_path)
+    assert Score(run, "input.num_samples:2; input.split:train") == pytest.approx(begun.figures)
+    assert Score(run, "dev.num_samples:2")["num_samples"] == 2
+    Score(run, "dev.num_sample:2", status=2).Says("dev.num_sample", "Did you mean")
+
+
+def test_the_data_is_no_place_for_a_run(begun, main):
+    before = sorted(begun.data.rglob("*"))
+    flags = [f"--data_dir={begun.data}", f"--logdir={begun.data}", "--reset_trainer"]
+    main(Command(begun.task)[0], *flags, status=2).Says("--logdir and --data_dir are both")
+    assert sorted(begun.data.rglob("*")) == before
+
+
+@pytest.mark.parametrize("begun", ["mt"], indirect=True)
+def test_a_set_may_be_added_later_and_a_reset_chooses_anew(begun, tmp_path):
+    run, data = begun.CopyTo(tmp_path), shutil.copytree(begun.data, tmp_path / "data")
+    Write("mt", data, {"test": range(40, 55)})
+    Score(run, f"--data_dir={data}", job="test", status=2).Says("in this run's training set")
+    Write("mt", data, {"test": range(52, 55)})
+    assert Score(run, f"--data_dir={data}", job="test")["num_samples"] == 3
+    assert Score(run, f"--data_dir={data}") == pytest.approx(begun.figures)
+    run("--reset_trainer", "--job=trainer", f"--data_dir={data}").Says("Train: 52 pairs")
+    assert (run.path / "earlier/1/control/sets.npz").is_file()
+
+
+@pytest.mark.parametrize("begun", ["mt"], indirect=True)
+def test_without_its_sets_a_run_scores_only_the_very_same_data(begun, tmp_path):
+    run = begun.CopyTo(tmp_path)
+    (run.path / "control/sets.npz").write_bytes(b"PK")
+    Score(run, status=2).Says("sets.npz is truncated or damaged")
+    (run.path / "control/sets.npz").unlink()
+    assert Score(run) == pytest.approx(begun.figures)
+    more = Write("mt", tmp_path / "more", {"train": range(90)})
+    Score(run, f"--data_dir={more}", status=2).Says("trained on other data")
+
+
+def test_a_run_of_format_1_is_not_scored_on_a_new_draw(new_run, monkeypatch):
+    run = new_run(None)
+    shutil.copytree(FORMAT_1 / "image", run.path.parent, dirs_exist_ok=True)
+    monkeypatch.chdir(run.path.parent)
+    pictures = sorted(Path("data").rglob("*.png"))
+    for path in pictures:
+        path.rename(path.with_stem(f"{path.stem}x"))
+    Score(run, status=2).Says("trained on other data")
+
+
+def test_the_encoding_is_recorded_with_the_run(new_run, tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"{n} książka\n" for n in range(200)), "cp1250")
+    run, command = new_run(None), [*Command("lm"), f"--data_dir={tmp_path}"]
+    run(*command, status=2).Says("a.txt, line 1: not UTF-8", "--encoding")
+    figures = run(*command, "--encoding=cp1250").result["eval_dev"]
+    [vocabulary] = run.path.glob("control/assets/*")
+    assert json.loads(vocabulary.read_bytes())["characters"] == "ąż"
+    assert Score(run) == figures
+    new_run()("--encoding=cp1250", status=2).Says("--encoding has no effect")
