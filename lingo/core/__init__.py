@@ -48,6 +48,7 @@ _HOMES = {
     "layers_with_attention": "layers.attention.transformer",
     "learner": "model.learner",
     "metrics": "model.metrics",
+    "named_axes": "model.named_axes",
     "nested_map": "params.nested_map",
     "optimizer": "model.optimizer",
     "predict_handler": "serving.predict_handler",
@@ -106,6 +107,7 @@ if TYPE_CHECKING:  # The same table, for type checkers. A test keeps the two in 
     from lingo.core.model import learner as learner
     from lingo.core.model import metrics as metrics
     from lingo.core.model import model_params as base_model_params
+    from lingo.core.model import named_axes as named_axes
     from lingo.core.model import optimizer as optimizer
     from lingo.core.model import schedule as schedule
     from lingo.core.model import task_scheduler as task_scheduler
@@ -153,7 +155,8 @@ if TYPE_CHECKING:  # The same table, for type checkers. A test keeps the two in 
         "layers_with_attention",
         "learner",
         "metrics",
-        "nested_map",
+    "named_axes",
+    "nested_map",
         "optimizer",
         "predict_handler",
         "predictor",

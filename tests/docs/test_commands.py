@@ -43,6 +43,7 @@ JOURNEYS = {
     "pictures": ["README.md", "data.md", "serving.md"],
     "mnist": ["install.md", "command-line.md", "runs.md", "check.md", "sweeps.md", "scaling.md"],
     "first model": ["your-first-model.md"],
+    "own task": ["catalogue.md"],
     "speed": ["performance.md"],
     "text": ["text.md", "pipelining.md"],
     "pretrained": ["pretrained.md", "decoding.md"],
@@ -70,7 +71,9 @@ def Folder(name):
 
 def Shortened(flags):
     args = trainer._Parser().parse_args(flags)
-    if (args.model or "").startswith(("my.W", "waves.")) or "--logdir=runs/my.Wide" in flags:
+    if (args.model or "").startswith(
+        ("my.W", "waves.", "reviews.")
+    ) or "--logdir=runs/my.Wide" in flags:
         return flags
     more = [f"--model_params_override={SMALLER[args.model]}"] if args.model in SMALLER else []
     if args.mode in ("sync", "sweep", "benchmark", "profile") and (args.model or args.max_steps):
@@ -106,7 +109,7 @@ def follow(tmp_path, monkeypatch, capsys):
     for name in model_registry._registered.keys() - known:
         if not model_registry.GetClass(name).__module__.startswith("lingo."):
             del model_registry._registered[name]
-    for module in ("my", "waves"):
+    for module in ("my", "waves", "reviews"):
         sys.modules.pop(module, None)
 
 
@@ -147,6 +150,17 @@ def test_your_first_model(follow):
     assert wide["eval_test"]["accuracy"] > 0.9
     assert sine["eval_test"]["num_samples"] == 500
     assert sine["eval_test"]["loss"] < 0.01  # A constant would give about 0.5.
+
+
+def test_a_task_on_users_files(follow):
+    Path("reviews.py").write_text(pages.Block("catalogue.md", "class Texts"))
+    rows = [
+        f"{word} {n},{label}" for n in range(100) for word, label in (("good", "+"), ("bad", "-"))
+    ]
+    (Folder("reviews") / "all.csv").write_text("\n".join(["text,label", *rows]))
+    [result] = follow("own task")
+    assert result["eval_dev"]["accuracy"] == 1 and "eval_test" not in result
+    assert result["eval_dev"]["num_samples"] == pytest.approx(20, abs=13)  # Three deviations.
 
 
 def test_speed(follow):

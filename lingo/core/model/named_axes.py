@@ -15,6 +15,8 @@ from lingo.core.layers.embedding import EmbeddingLayer, SimpleEmbeddingLayer
 from lingo.core.layers.softmax.full import SimpleFullSoftmax
 from lingo.core.layers.softmax.shared import SharedSoftmaxLayer
 
+__all__ = ["NamedAxis", "Of"]
+
 Kind: TypeAlias = Literal["classes", "tokens"]
 
 UNUSED = "<unused>"
