@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from lingo.commands import starting
 from lingo.core.data.catalogue import CatalogueInput, run_sets
-from lingo.core.params import settings
+from lingo.core.params import settings, text
+from lingo.core.params.settings import Setting
 from lingo.core.runtime import files
 from lingo.core.runtime.run_folder import Record, RunFolder
 from lingo.errors import UserError
@@ -20,17 +25,63 @@ if TYPE_CHECKING:
 
 def Attach(params: Any, run: RunFolder | None, record: Record | None) -> None:
     """Gives each training input that has a catalogue the sets that its run remembers."""
-    if run and record and params.train.reset_trainer and run.params_file.exists():
-        starts_over = starting.OwnNetwork(run, params, settings.ReadFile(run.params_file))
-        record = None if starts_over else record
+    inputs = _CatalogueInputs(params)
+    if not inputs:
+        return
+    train, own = params.train, None
+    if run and train.reset_trainer:
+        recorded = settings.ReadFile(run.params_file) if run.params_file.exists() else []
+        own = starting.OwnNetwork(run, params, recorded)
+    resumed = run if record and not own else None
+    named = (own, train.init_from_checkpoint_override, *train.init_from_checkpoint_rules)
+    sources = [Path(location) for location in named if location]
+    for task, p in inputs.items():
+        p._run_sets = run_sets.RunSets(
+            p,
+            functools.partial(_Stored, resumed, task),
+            has_format_1=bool(resumed and record and record.format_version == 1),
+            recall_seen=functools.partial(_SeenBefore, sources, p),
+        )
 
-    def Recall(task: str) -> run_sets.Memory | None:
-        is_stored = run is not None and record is not None and run.sets_file.exists()
-        return run_sets.Read(run.sets_file).get(task) if run and is_stored else None
 
-    for task, p in _CatalogueInputs(params).items():
-        is_format_1 = record is not None and record.format_version == 1
-        p._run_sets = run_sets.RunSets(p, functools.partial(Recall, task), is_format_1)
+def _Stored(run: RunFolder | None, task: str) -> run_sets.StoredSets | None:
+    return run_sets.Read(run.sets_file).get(task) if run and run.sets_file.exists() else None
+
+
+def _SeenBefore(checkpoints: Sequence[Path], training: Any) -> Iterator[np.ndarray]:
+    """What the runs that these checkpoints lie in were trained on, as far as they say."""
+    for location in (path.expanduser().absolute() for path in checkpoints):
+        folders = map(RunFolder, [location, *location.parents][:3])
+        source = next((run for run in folders if run.params_file.is_file()), None)
+        record = source.ReadRecord() if source else None
+        if source and source.sets_file.exists():
+            yield from (stored.trained for stored in run_sets.Read(source.sets_file).values())
+        elif source and record and record.format_version == 1:
+            yield from _SeenInFormat1(source, training)
+
+
+def _SeenInFormat1(source: RunFolder, training: Any) -> Iterator[np.ndarray]:
+    """Makes its sets again: of its own data, or if that has gone, of the new run's."""
+    lines = [x for x in settings.ReadFile(source.params_file) if x.key.startswith("input.")]
+    with contextlib.suppress(UserError):  # Its input's code is gone, or its data is unreadable.
+        p: Any = text.Build(
+            [Setting(x.key.removeprefix("input."), x.text, x.origin) for x in lines]
+        )
+        if isinstance(p, CatalogueInput.Params) and p.data_dir:
+            if not Path(p.data_dir).expanduser().exists():
+                p.data_dir = training.data_dir
+            p.encoding = training.encoding
+            yield run_sets.RunSets(p, has_format_1=True).TrainedKeys()
+
+
+def CheckSplit(params: Any) -> None:
+    """Refuses to train on a held-out set."""
+    for p in _CatalogueInputs(params).values():
+        if p.split != "train":
+            raise UserError(
+                f"input.split is {p.split}, but only the set train is trained on. To train on "
+                "those examples, give their folder or table as --data_dir."
+            )
 
 
 def Share(params: Any, held_out: Any) -> None:
@@ -48,7 +99,7 @@ def BeganInFormat1(params: Any) -> bool:
 
 def Write(run: RunFolder, params: Any) -> None:
     """Stores which example is in which set."""
-    if memories := {k: p._run_sets.ToMemory() for k, p in _CatalogueInputs(params).items()}:
+    if memories := {k: p._run_sets.ToStored() for k, p in _CatalogueInputs(params).items()}:
         files.WriteBytes(run.sets_file, run_sets.ToBytes(memories))
 
 

@@ -120,15 +120,16 @@ class Experiment:
             if args.download:
                 proposals.Download(name, params)
             settled = (
-                _Settled(run, record) if run and record and data_sets.BeganInFormat1(params) else {}
+                _RestoreFormat1Proposals(run, record)
+                if run and record and data_sets.BeganInFormat1(params)
+                else {}
             )
             in_force = proposals.Apply(name, params, new, settled)
         in_force = proposals.AdoptFiles(params, in_force)
         chosen = cls(name, imports, seed, params, in_force, receipts, request, joined, tpu)
         for setting in new:  # Their faults show now, whichever sets this command reads.
-            if (dataset := overrides.HeldOutSet(setting, params, sets)) and not chosen._InputParams(
-                dataset
-            ):
+            dataset = overrides.HeldOutSet(setting, params, sets)
+            if dataset and not chosen._InputParams(dataset):
                 raise ParamsError(f"{setting.origin}: {setting.key}: {dataset} is no data set.")
         return chosen
 
@@ -161,8 +162,8 @@ class Experiment:
         _WarnOfSlowPrecision(model)
         return model
 
-    def HeldOutSets(self) -> dict[str, Any]:
-        """The input params of each data set but `Train`."""
+    def HeldOutSets(self, only: str | None = None) -> dict[str, Any]:
+        """The input params of each data set but `Train`, or of `only` one, in lower case."""
         if not self.name:
             _log.warning(
                 "params.txt has only one input, a %s, and it may be the training set. It stands "
@@ -172,18 +173,20 @@ class Experiment:
             return {"Test": self.params.input}
         found = {}
         for dataset in datasets.GetDatasets(model_registry.GetClass(self.name)):
-            params = self._InputParams(dataset) if dataset != TRAIN else None
+            is_wanted = dataset != TRAIN and only in (None, dataset.lower())
+            params = self._InputParams(dataset) if is_wanted else None
             if params and model_registry.GetClass(self.name)().HasDataset(params):
                 found[dataset] = params
         return found
 
     def Dataset(self, name: str) -> tuple[str, Any]:
         """The name and input params of a set, `Train` included, whatever its case."""
-        sets = {TRAIN: self.params.input} | self.HeldOutSets()
+        # The other sets' files may be absent.
+        sets = {TRAIN: self.params.input} | self.HeldOutSets(only=name.lower())
         for dataset, params in sets.items():
             if dataset.lower() == name.lower():
                 return dataset, params
-        known = [dataset.lower() for dataset in sets]
+        known = [dataset.lower() for dataset in [TRAIN, *self.HeldOutSets()]]
         raise DatasetError(
             f"{self.name or 'The run'} has no data set {name}. It has {', '.join(known)}."
             f"{Suggest(name, known)}"
@@ -229,7 +232,7 @@ class Experiment:
         default = model_registry.GetClass(self.name)().GetDatasetParams(TRAIN)
         training = self.params.cls.InputsOf(default)
         keys = {
-            ".".join(filter(None, ["input", task, name]))
+            overrides.InputKey(task, name)
             for task, p in self.params.cls.InputsOf(held_out).items()
             for name in p.GetKeys()
             if overrides.ChoosesData(name, training.get(task, p), p)
@@ -296,8 +299,8 @@ def _LingvoParams(run: RunFolder) -> Any:
     return text.Build([line for line in lines if not _WHERE_IT_RAN.fullmatch(line.key)])
 
 
-def _Settled(run: RunFolder, record: Record) -> dict[str, str]:
-    """What a run of format 1 took from its data, since today's lingo would sample that anew."""
+def _RestoreFormat1Proposals(run: RunFolder, record: Record) -> dict[str, str]:
+    """Loads what such a run derived from its data, since today's lingo would sample that anew."""
     for path in run.assets.glob("*"):
         assets.Put(path.name, path.read_bytes())
     return {key: value for key, value in record.overrides if not key.startswith("task.train.")}

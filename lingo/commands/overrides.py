@@ -82,6 +82,11 @@ def HeldOutSet(setting: Setting, params: Params, names: Iterable[str]) -> str | 
     return next((name for name in names if name.lower() == head), None)
 
 
+def InputKey(task: str, name: str) -> str:
+    """The key of a param of a task's input. In a model of one task, `task` is ""."""
+    return f"input.{task}.{name}" if task else f"input.{name}"
+
+
 def ChoosesData(name: str, training: Any, held_out: Any) -> bool:
     """Whether a param of an input chooses examples, so that its override must stay in its set.
 
@@ -95,9 +100,10 @@ def ChoosesData(name: str, training: Any, held_out: Any) -> bool:
     ours, theirs = training._values[name], held_out._values[name]
     if isinstance(ours, Params) or values.Format(ours) == values.Format(theirs):
         return False
-    built_in = (c for c in type(held_out).__mro__ if c.__module__.startswith("lingo."))
-    is_built_in = any(name in vars(c)["_class_fields"] for c in built_in)
-    return not is_built_in or name.endswith("seed") or isinstance(ours or theirs, (str, type))
+    classes = (c for c in type(held_out).__mro__ if c.__module__.startswith("lingo."))
+    is_users_own = not any(name in vars(c)["_class_fields"] for c in classes)
+    is_path_or_class = isinstance(ours or theirs, (str, type))
+    return is_users_own or is_path_or_class or name.endswith("seed")
 
 
 def Changes(old_text: str, new_text: str, limit: int = 12) -> str:
@@ -141,7 +147,7 @@ def _DataDirSettings(args: argparse.Namespace, defaults: Any) -> list[Setting]:
     for task, p in defaults.cls.InputsOf(defaults.input).items():
         if "data_dir" in p and (args.data_dir or p.cls.DOWNLOAD_FOLDER):
             folder = args.data_dir or p.data_dir or cache.UserFolder() / p.cls.DOWNLOAD_FOLDER
-            key = ".".join(filter(None, ["input", task, "data_dir"]))
+            key = InputKey(task, "data_dir")
             found.append(Setting(key, values.Format(str(folder)), flag))
     if not found and (args.data_dir or not _HasOwnDownload(defaults.model)):
         lacks = "no param data_dir" if args.data_dir else "nothing to download"
@@ -155,8 +161,8 @@ def _EncodingSettings(args: argparse.Namespace, defaults: Any) -> list[Setting]:
     tasks = [task for task, p in defaults.cls.InputsOf(defaults.input).items() if "encoding" in p]
     if not tasks:
         raise UserError(f"--encoding has no effect: the input of {defaults.model} reads no text.")
-    keys = (".".join(filter(None, ["input", task, "encoding"])) for task in tasks)
-    return [Setting(key, values.Format(args.encoding), "--encoding") for key in keys]
+    text = values.Format(args.encoding)
+    return [Setting(InputKey(task, "encoding"), text, "--encoding") for task in tasks]
 
 
 def _HasOwnDownload(model: str | None) -> bool:

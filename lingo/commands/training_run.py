@@ -61,6 +61,7 @@ def Train(
             "This run began with --reset_trainer, so it resumes. To reset it again, give it "
             "as --init_from to a new --logdir."
         )
+    data_sets.CheckSplit(chosen.params)
     workers.CheckSameParams(chosen)
     model = chosen.Build()
     if scoring != [] and any(task.params.eval.load_checkpoint_from for task in model.tasks):

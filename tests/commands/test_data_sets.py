@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from lingo.core.data.catalogue import run_sets
 from tests.tasks.numbered import TASKS
 
 FORMAT_1 = Path(__file__).with_name("own_runs_format_1")
@@ -44,6 +45,10 @@ def Write(task, root, folders):
     return root
 
 
+def Stored(run):
+    return run_sets.Read(run.path / "control/sets.npz")[""].sets
+
+
 def Score(run, *words, job="dev", status=0):
     outcome = run(f"--job=evaler_{job}", *words, status=status)
     return outcome if status else outcome.result[f"eval_{job}"]
@@ -73,18 +78,43 @@ def test_it_refuses_sets_that_have_changed(begun, tmp_path):
 def test_other_data_is_scored_on_request_unless_it_was_trained_on(begun, tmp_path):
     run = begun.CopyTo(tmp_path)
     fresh = Write(begun.task, tmp_path / "fresh", {"train": [52, 53]})
-    figures = Score(run, f"dev.data_dir:{fresh}")
+    figures = Score(run, f"dev.data_dir:{fresh}", f"--data_dir={tmp_path / 'gone'}")
     assert figures["loss"] != begun.figures["loss"]
     assert figures["num_samples"] == 2 or begun.task == "lm"  # That counts windows.
+    Score(run, f"dev.data_dir:{tmp_path / 'copy/train'}", status=2)
     seen = Write(begun.task, tmp_path / "seen", {"train": range(20)})
-    Score(run, f"dev.data_dir:{seen}", status=2).Says("are in this run's training set")
+    Score(run, f"dev.data_dir:{seen}", status=2).Says("copies of what the network was trained on")
 
 
 def test_an_override_that_chooses_data_stays_in_its_set(begun, tmp_path):
     run = begun.CopyTo(tmp_path)
     assert Score(run, "input.num_samples:2; input.split:train") == pytest.approx(begun.figures)
     assert Score(run, "dev.num_samples:2")["num_samples"] == 2
+    run("--job=trainer", "input.split:dev", status=2).Says("only the set train is trained on")
     Score(run, "dev.num_sample:2", status=2).Says("dev.num_sample", "Did you mean")
+
+
+def test_a_warm_start_is_never_scored_on_what_its_source_was_trained_on(begun, new_run):
+    """Another seed would draw another dev set, but only the source's own is still unseen."""
+    run, command = new_run(None), [*Command(begun.task), f"--data_dir={begun.data}"]
+    result = run(
+        *command, f"--init_from={begun.path}", "--reset_trainer", "input.split_seed:5"
+    ).result
+    assert result["eval_dev"]["num_samples"] > 0
+    assert set(Stored(run)["dev"]) <= set(Stored(begun)["dev"])
+
+
+@pytest.mark.parametrize("begun", ["mt"], indirect=True)
+def test_what_a_warm_start_has_seen_is_left_out_of_a_given_set(begun, new_run, tmp_path):
+    def Start(dev, status=0):
+        data = Write("mt", tmp_path / str(status), {"train": range(100, 110), "dev": dev})
+        words = [f"--data_dir={data}", f"--init_from={begun.path}", "--reset_trainer"]
+        return new_run(None)(*Command("mt"), *words, status=status)
+
+    trained = len(Stored(begun)["train"])
+    outcome = Start([*NUMBERS, *range(200, 260)]).Says(f"Left out {trained} pairs that are copies")
+    assert outcome.result["eval_dev"]["num_samples"] == 112 - trained
+    Start(NUMBERS, status=2).Says(f"{trained} of the 52 examples to score")
 
 
 def test_the_data_is_no_place_for_a_run(begun, main):
@@ -98,7 +128,9 @@ def test_the_data_is_no_place_for_a_run(begun, main):
 def test_a_set_may_be_added_later_and_a_reset_chooses_anew(begun, tmp_path):
     run, data = begun.CopyTo(tmp_path), shutil.copytree(begun.data, tmp_path / "data")
     Write("mt", data, {"test": range(40, 55)})
-    Score(run, f"--data_dir={data}", job="test", status=2).Says("in this run's training set")
+    Score(run, f"--data_dir={data}", job="test", status=2).Says("the network was trained on")
+    run("--job=trainer", f"--data_dir={data}")  # It must not store that set as a sound one.
+    Score(run, f"--data_dir={data}", job="test", status=2).Says("the network was trained on")
     Write("mt", data, {"test": range(52, 55)})
     assert Score(run, f"--data_dir={data}", job="test")["num_samples"] == 3
     assert Score(run, f"--data_dir={data}") == pytest.approx(begun.figures)
@@ -117,14 +149,46 @@ def test_without_its_sets_a_run_scores_only_the_very_same_data(begun, tmp_path):
     Score(run, f"--data_dir={more}", status=2).Says("trained on other data")
 
 
-def test_a_run_of_format_1_is_not_scored_on_a_new_draw(new_run, monkeypatch):
-    run = new_run(None)
-    shutil.copytree(FORMAT_1 / "image", run.path.parent, dirs_exist_ok=True)
-    monkeypatch.chdir(run.path.parent)
-    pictures = sorted(Path("data").rglob("*.png"))
-    for path in pictures:
+@pytest.fixture
+def older(new_run, monkeypatch):
+    """`older(task)` is a run of format 1, with its data in the working directory."""
+
+    def Copy(task):
+        run = new_run(None)
+        shutil.copytree(FORMAT_1 / task, run.path.parent, dirs_exist_ok=True)
+        monkeypatch.chdir(run.path.parent)
+        run.recorded = json.loads(Path("recorded.json").read_text("utf-8"))
+        run.loss = pytest.approx(run.recorded["figures_as_stored"]["eval_dev"]["loss"], rel=1e-3)
+        return run
+
+    return Copy
+
+
+def test_a_run_of_format_1_is_not_scored_on_a_new_draw(older):
+    run = older("image")
+    for path in sorted(Path("data").rglob("*.png")):
         path.rename(path.with_stem(f"{path.stem}x"))
     Score(run, status=2).Says("trained on other data")
+
+
+def test_a_reset_of_a_run_of_format_1_is_scored_only_on_what_that_held_out(older):
+    run = older("image")
+    run("--reset_trainer", "--max_steps=0", "--job=trainer,decoder_dev")
+    scored = {line["key"] for line in run.Lines("decoder_dev", "predictions.jsonl")}
+    assert scored and scored < set(run.recorded["dev_examples"])  # One has a copy in training.
+
+
+def test_a_run_of_format_1_keeps_its_reading_of_names(older):
+    run = older("lm")
+    Path("data/b.txt").rename("data/b child development.txt")
+    assert Score(run)["loss"] == run.loss
+
+
+def test_a_run_of_format_1_may_share_its_folder_with_its_data(older):
+    run = older("asr")
+    shutil.copytree("data", run.path, dirs_exist_ok=True)
+    shutil.copy("data/train.csv", run.path / "train_small.csv")
+    assert Score(run, f"input.data_dir:{run.path}")["loss"] == run.loss
 
 
 def test_the_encoding_is_recorded_with_the_run(new_run, tmp_path):

@@ -66,5 +66,7 @@ def keys():
 @every_page
 def test_params(page, keys):
     named = Code(page, r"(task|train|input)(\.\w+)+")
-    named = {key for key in named if not re.search(r"\.(csv|tsv|xlsx|txt|toml|src|tgt|tok|\w\w)$", key)}
+    named = {
+        key for key in named if not re.search(r"\.(csv|tsv|xlsx|txt|toml|src|tgt|tok|\w\w)$", key)
+    }
     assert not [key for key in named if not keys.issuperset(key.split("."))]

@@ -1,8 +1,11 @@
 """The catalogue's rules, each over every task that they apply to."""
 
 import csv
+import importlib
+import math
 import os
 import shutil
+import sys
 
 import numpy as np
 import openpyxl
@@ -11,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lingo.core import progress_bar
-from lingo.core.data.catalogue import CatalogueInput, Example, Origin, cache
+from lingo.core.data.catalogue import CatalogueInput, Example, Origin, cache, examples
 from lingo.errors import DataError, RunError
 from tests.tasks import catalogues
 from tests.tasks.numbered import TASKS, Numbers
@@ -22,7 +25,7 @@ WITH_TABLES = ["asr", "image", "mt", "volume"]
 
 def Sets(task, location, **params):
     sets = catalogues.Sets(TASKS[task].cls, location, **{"dev_share": 0} | params)
-    return {split: Numbers(examples) for split, examples in sets.items()}
+    return {split: Numbers(own) for split, own in sets.items()}
 
 
 def WriteTable(task, path, numbers, encoding="utf-8", **columns):
@@ -214,6 +217,28 @@ def test_tokens_are_cached_for_their_tokenizer(task, tmp_path, monkeypatch):
     assert p.Instantiate().Summary() == summary
     p.tokenizer.append_eos = False
     assert p.Instantiate().Summary() != summary
+
+
+def test_a_module_beside_the_users_input_counts_for_the_cache(tmp_path, monkeypatch):
+    source = """
+import words
+from lingo.core import catalogue
+
+class Input(catalogue.CatalogueInput):
+    @classmethod
+    def List(cls, listing):
+        yield catalogue.Origin("train", ""), catalogue.Example(text=words.WORD)
+"""
+    code = catalogues.WriteFiles(tmp_path / "code", {"own_input.py": source})
+    data = catalogues.WriteFiles(tmp_path / "data", {})
+    monkeypatch.syspath_prepend(code)
+    monkeypatch.setattr(examples, "_LOADED_AT", math.inf)  # As if each were a process of its own.
+    for word in ("old", "newer"):
+        (code / "words.py").write_text(f"WORD = {word!r}")
+        importlib.invalidate_caches()
+        [example] = catalogues.Sets(importlib.import_module("own_input").Input, data)["train"]
+        del sys.modules["own_input"], sys.modules["words"]
+        assert example.text == word
 
 
 def test_a_file_outside_the_folder_counts_for_the_cache_even_with_its_old_date(tmp_path):

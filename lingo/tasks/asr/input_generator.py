@@ -191,6 +191,8 @@ class SpeechInput(CatalogueInput):
             self._cache_bytes += samples.nbytes
         return samples
 
+    _SAMPLED_EVENLY_IN_FORMAT_1 = True
+
     def _ContentInFormat1(self) -> Iterator[bytes]:
         """After a set's first ten hours, only the end of each recording counted."""
         seconds, by_file = 0.0, {}
@@ -199,7 +201,3 @@ class SpeechInput(CatalogueInput):
             facts = audio.Inspect(example.path, whole=False) if is_late else FactsOf(example)
             seconds, by_file[example.files] = seconds + facts.seconds, facts
         return (ascii([x.label, *by_file[x.files]]).encode() for x in self.examples)
-
-    @staticmethod
-    def _SampleInFormat1(count: int, total: int) -> np.ndarray:
-        return np.arange(count) * total // count

@@ -36,7 +36,7 @@ def ListTables(listing: Listing) -> Utterances:
     splits = set()
     for origin, row in listing.Rows(_COLUMNS, lists=audio.IsAudio, headerless=_RowsWithoutHeader):
         splits.add(origin.split)
-        with listing.Noting():
+        with listing.CollectingFaults():
             file, words = _Recording(row), transcripts.Normalize(row.cells["text"])
             listing.Use([file])
             if not words:
@@ -104,7 +104,7 @@ def ListLibriSpeech(listing: Listing) -> Utterances:
                 origins[path] = Origin(split, str(root / subset))
     unclaimed = {(path.parent, path.stem): path for path in origins if audio.IsAudio(path)}
     for path in (path for path in origins if path.name.lower().endswith(".trans.txt")):
-        with listing.Noting():
+        with listing.CollectingFaults():
             lines = transcripts.Read(path, listing.problems, " ", encoding=listing.params.encoding)
             for line, key, words in lines:
                 where = f"{path}, line {line}"

@@ -94,7 +94,7 @@ def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
     for split, names in _Split(listing, list(scans)).items() if scans else ():
         for name in names:
             frame = Frame(scans[name], listing.params.encoding)
-            with listing.Noting():
+            with listing.CollectingFaults():
                 frame.calibration  # noqa: B018  Reading it is the check.
             yield Origin(split, str(listing.location)), Example(name, (str(frame.scan),))
 

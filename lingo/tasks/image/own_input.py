@@ -20,7 +20,7 @@ from lingo.core.base.layer import BaseLayer
 from lingo.core.data.catalogue import CatalogueInput, Example, Inspection, Listing, Origin
 from lingo.core.data.catalogue.class_folders import ClassName
 from lingo.core.data.catalogue.indexed_input import FileDigest
-from lingo.core.data.readers import Column, Problems
+from lingo.core.data.readers import Column, Problems, marks
 from lingo.core.params import Count, ParamsError, Size
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError, Suggest
@@ -76,7 +76,7 @@ class PictureInput(CatalogueInput):
                 yield origin, Example(listing.Name(path), (str(path),), label=label)
         first_rows: dict[str, tuple[str, str]] = {}
         for origin, row in listing.Rows(_COLUMNS, lists=pictures.IsPicture):
-            with listing.Noting():
+            with listing.CollectingFaults():
                 path, label = row.File("path"), ClassName(row.cells["label"])
                 name = Path(os.path.normpath(listing.Name(path))).as_posix()
                 first_label, first_row = first_rows.setdefault(name, (label, row.where))
@@ -86,6 +86,14 @@ class PictureInput(CatalogueInput):
                         f"{first_row}. A picture has one class."
                     )
                 yield origin, Example(name, (str(path),), label=label)
+        # Beside a training table, a held-out set may be a folder for each class.
+        classes = {label for label, _ in first_rows.values()}
+        for path in listing.Unused() if classes and not listing.is_format_1 else ():
+            name, label = listing.Name(path), ClassName(path.parent.name)
+            if label in classes and listing.IsHeldOut(path.parent) and pictures.IsPicture(path):
+                split = marks.Of(name.split("/")[:-2], path)
+                assert split
+                yield Origin(split, str(path.parents[1])), Example(name, (str(path),), label=label)
 
     @classmethod
     def Inspect(cls, example: Example, params: Any) -> Inspection:
@@ -177,16 +185,14 @@ class PictureInput(CatalogueInput):
         """Makes a batch's `data` from its float32 `raw`."""
         return raw / 127.5 - 1
 
+    _SAMPLED_EVENLY_IN_FORMAT_1 = True
+
     def _ContentInFormat1(self) -> Iterator[bytes]:
         digest = hashlib.sha256()
         for example in self.catalogue.Set(self.params.split).Tracked("Matching pictures"):
             digest.update(tf.fingerprint([pictures.Read(example.path)]).numpy().tobytes())
         yield digest.digest()
         yield ascii([self.params.class_names, [x.label for x in self.examples]]).encode()
-
-    @staticmethod
-    def _SampleInFormat1(count: int, total: int) -> np.ndarray:
-        return np.arange(count) * total // count
 
 
 def _Decoder(examples: Sequence[Example], shape: Sequence[int]) -> Callable[[tf.Tensor], tf.Tensor]:

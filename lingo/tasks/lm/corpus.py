@@ -42,8 +42,9 @@ def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
     full = [
         (origin, path) for origin, path in files if any(map(str.strip, _Pieces(path, encoding)))
     ]
+    filled = {origin.split for origin, _ in full}
     for origin, path in files:
-        if all(other.split != origin.split for other, _ in full):
+        if origin.split not in filled:
             raise DataError(f"{path} is empty: it has no {origin.split} text. Add some.")
     cut = _CutInFormat1(listing, full) if listing.is_format_1 else -1
     for origin, path in full:

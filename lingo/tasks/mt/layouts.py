@@ -11,6 +11,7 @@ from pathlib import Path
 from lingo.core.data.catalogue import Example, Listing, Origin
 from lingo.core.data.catalogue.listing import SPLIT
 from lingo.core.data.readers import marks, table, text
+from lingo.core.data.readers.columns import MissingColumnError
 from lingo.core.data.readers.table import Column, Row
 from lingo.errors import DataError
 
@@ -163,10 +164,10 @@ def _FromTable(listing: Listing, path: Path, split: str) -> Pairs:
     try:
         for origin, row in listing.RowsOf(path, split, [source, target], _RowsWithoutHeader):
             is_empty = False
+            if listing.is_format_1:  # It did not read the column `split`.
+                origin = origin._replace(split=split)
             yield origin, Example(text=row.cells[source.name], label=row.cells[target.name])
-    except DataError as error:
-        if "no column is named" not in str(error):
-            raise
+    except MissingColumnError as error:
         cure = "Or choose two with input.source_name and input.target_name."
         raise DataError(f"{error} {cure}") from None
     if is_empty and listing.problems.count == faults:

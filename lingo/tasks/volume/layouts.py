@@ -40,7 +40,7 @@ def List(listing: Listing) -> Cases:
     has_table = {None, "train"} & set(listing.Tables(columns, lists=_IsVolume).values())
     found = [] if has_table else list(_FromFolders(listing))
     for origin, row in listing.Rows(columns, lists=_IsVolume):
-        with listing.Noting():
+        with listing.CollectingFaults():
             found.append((origin, _FromRow(row)))
             listing.Use(found[-1][1].files)
     every = 0 if any(x.split == "test" for x, _ in found) else listing.params.test_every
@@ -146,7 +146,7 @@ def _FromFolders(listing: Listing) -> Cases:
         for name in sorted(labels.keys() - channels.keys()):
             listing.problems.Add(f"Case {name}: {labels[name]} has no image in {image_dir}.")
         for name, paths in channels.items():
-            with listing.Noting():
+            with listing.CollectingFaults():
                 if name not in labels:
                     raise DataError(f"Case {name}: {paths[0]} has no label in {label_dir}.")
                 case = Case(name, (images[name],)) if name in images else _FromChannels(name, paths)

@@ -95,9 +95,24 @@ def test_a_contests_test_pictures_have_no_labels_and_are_passed_over(tmp_path):
     assert _Sets(tmp_path)["test"] == {"test/0.png": "a"}
 
 
-def test_a_row_without_a_split_takes_that_of_its_folder(tmp_path):
+def test_a_test_set_may_be_folders_beside_a_training_table(tmp_path):
+    _Write(tmp_path, ["1.png", "2.png", "test/b/3.png"])
+    _Write(tmp_path, {"train.csv": "path,label\n1.png,a\n2.png,b"})
+    assert _Sets(tmp_path)["test"] == {"test/b/3.png": "b"}
+
+
+def test_classes_that_differ_only_in_case_are_pointed_out(tmp_path, caplog):
+    _Write(tmp_path, {"1.png": PNG, "train.csv": "path,label\n1.png,cat\n2.png,Cat"})
+    assert _Proposed(_Write(tmp_path, ["2.png"])).class_names == ["Cat", "cat"]
+    assert "different classes: 'Cat' and 'cat'" in caplog.text
+
+
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_a_row_without_a_split_takes_that_of_its_folder(tmp_path, is_absolute):
     rows = {"x/test/1.png": "test", "x/b/2.png": "b", "val/b/3.png": "b"}
-    table = "path,label\n" + "\n".join(map(",".join, rows.items()))
+    table = "path,label\n" + "\n".join(
+        f"{tmp_path / k if is_absolute else k},{v}" for k, v in rows.items()
+    )
     _Write(_Write(tmp_path, list(rows)), {"labels.csv": table})
     assert _Sets(tmp_path)["dev"] == {"val/b/3.png": "b"} and len(_Sets(tmp_path)["train"]) == 2
     (tmp_path / "labels.csv").rename(tmp_path / "train.csv")

@@ -34,7 +34,7 @@ def ClassName(name: str) -> str:
     return unicodedata.normalize("NFC", name.encode("utf-8", "backslashreplace").decode())
 
 
-def Read(root: Path, folders: Sequence[_Names], is_format_1: bool) -> dict[_Names, Place]:
+def Read(root: Path, folders: Sequence[_Names]) -> dict[_Names, Place]:
     """The place of each folder that lies in a class: `[set/]class/...` or `class/set/`."""
     shared = marks.CountShared([names[:-1] for names in folders if names])
     if not any(marks.InName(name) for names in folders for name in names[shared:-1]):
@@ -44,7 +44,7 @@ def Read(root: Path, folders: Sequence[_Names], is_format_1: bool) -> dict[_Name
     readings = {x: _ReadOne(root, x, shared) for x in folders if x and x not in unclear}
     splits = {reading.split for reading in readings.values()} - {None}
     for names in () if splits else unclear:
-        if marks.InName(names[0]) != {TRAIN} and not is_format_1:
+        if marks.InName(names[0]) != {TRAIN}:
             raise DataError(
                 f"{root / names[0]} could be a class, or a set without labels. Put the classes in "
                 "a folder train/, as train/<class>/*, with any other set beside it."

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
-import os
-import unicodedata
 from typing import NamedTuple
 
 import numpy as np
 
+from lingo.core.data.catalogue import format_1
 from lingo.core.data.catalogue.examples import Draws, Inventory
 from lingo.core.data.readers.marks import DEV, TRAIN
 from lingo.errors import DataError
 
 LEFT_OUT = ""
-"""Stands for a set: the training examples that a held-out set has a copy or a group of."""
+"""Stands for a set: the examples that are in none, since another set has a copy or their group."""
 
 Sets = dict[str, np.ndarray]
 """The indices of each set's examples in the inventory."""
@@ -37,28 +35,44 @@ class HoldOut:
     """It takes the end of running text, since passages that lie close together are alike."""
 
 
-class Draw(NamedTuple):
-    """The user's part in holding out."""
+class HoldOutParams(NamedTuple):
+    """`input.dev_share` and `input.split_seed`."""
 
     dev_share: float
     split_seed: int
 
 
-def Divide(inventory: Inventory, rule: HoldOut, draw: Draw) -> Sets:
-    """The sets that the data marks, and a dev set from the training set if it needs one."""
+def Divide(inventory: Inventory, rule: HoldOut, params: HoldOutParams, seen: np.ndarray) -> Sets:
+    """The sets that the data marks, and a dev set from the training set if it needs one.
+
+    Args:
+        inventory: The examples.
+        rule: How the task holds out.
+        params: How the user does.
+        seen: The contents and groups that the network was trained on before this run.
+    """
     sets = {split: inventory.Marked(split) for split in inventory.sources}
     train = inventory.Marked(TRAIN)
     if not len(train):
         return sets
     given = [indices for split, indices in sets.items() if split != TRAIN]
     if given and not inventory.is_format_1:
-        is_shared = Shares(inventory, sets[TRAIN], KeysOf(inventory, np.concatenate(given)))
-        sets[TRAIN], sets[LEFT_OUT] = sets[TRAIN][~is_shared], sets[TRAIN][is_shared]
+        is_shared = Shares(inventory, train, KeysOf(inventory, np.concatenate(given)))
+        sets[TRAIN], sets[LEFT_OUT] = train[~is_shared], train[is_shared]
         if 2 * len(sets[TRAIN]) < len(train):
             raise DataError(_LittleLeft(inventory, sets))
-    is_wanted = draw.dev_share and DEV not in sets and (rule.beside_test or not given)
-    if is_wanted and len(train := sets[TRAIN]) >= rule.fewest:
-        is_held = _HeldOut(inventory, train, rule, draw)
+        for split in inventory.sources.keys() - {TRAIN}:
+            is_seen = Shares(inventory, sets[split], seen)
+            if 2 * is_seen.sum() <= len(is_seen):  # Otherwise it stays whole, and is refused.
+                sets[LEFT_OUT] = np.union1d(sets[LEFT_OUT], sets[split][is_seen])
+                sets[split] = sets[split][~is_seen]
+    is_wanted = params.dev_share and DEV not in sets and (rule.beside_test or not given)
+    train = sets[TRAIN]
+    if is_wanted and len(train) >= rule.fewest:
+        if inventory.is_format_1:
+            is_held = _HeldOutInFormat1(inventory, train, rule, params)
+        else:
+            is_held = _HeldOut(inventory, train, rule, params, Shares(inventory, train, seen))
         sets[TRAIN], sets[DEV] = train[~is_held], train[is_held]
     return sets
 
@@ -93,45 +107,58 @@ def _LittleLeft(inventory: Inventory, sets: Sets) -> str:
     return f"{message}. Leaving them out would leave little to train on. {cure}"
 
 
-def _HeldOut(inventory: Inventory, train: np.ndarray, rule: HoldOut, draw: Draw) -> np.ndarray:
-    """Whether each training example goes to the dev set."""
-    if not inventory.is_format_1:
-        keys = _Clusters(inventory)[train]
-    elif rule.from_end:
-        keys = train
-    else:
-        keys = np.array([_DrawInFormat1(x.name or x.text, draw) for x in inventory.Read(train)])
+def _HeldOut(
+    inventory: Inventory,
+    train: np.ndarray,
+    rule: HoldOut,
+    params: HoldOutParams,
+    is_seen: np.ndarray,
+) -> np.ndarray:
+    """Whether each training example goes to the dev set. Clusters go whole, if unseen."""
     keys, firsts, clusters, sizes = np.unique(
-        keys, return_index=True, return_inverse=True, return_counts=True
+        _Clusters(inventory)[train], return_index=True, return_inverse=True, return_counts=True
     )
+    is_fresh = ~np.isin(np.arange(len(keys)), clusters[is_seen])
+    if rule.from_end:  # The text is read with each passage once.
+        chars = inventory.columns["chars"][train[firsts]]
+        wanted = chars.sum() - CutOfText(int(chars.sum()), params.dev_share, rule)
+        order = np.argsort(-firsts)[:-1]
+        order = order[is_fresh[order]]
+        count = np.sum(np.cumsum(chars[order]) <= wanted)
+    else:
+        limit = len(train) * (1 + params.dev_share) / 2  # One large group must not take it all.
+        draws = np.where(sizes > limit, _NEVER, Draws(keys, params.split_seed))
+        spare = _Spare(inventory.columns["labels"][train], draws[clusters])
+        count = np.sum(spare < _Share(len(train), rule, params))
+        order = np.argsort(draws)
+        order = order[np.isin(draws[order], spare) & is_fresh[order]]
+        order = order[np.cumsum(sizes[order]) <= limit]
+    return np.isin(clusters, order[: max(int(count), 1)])
+
+
+def _HeldOutInFormat1(
+    inventory: Inventory, train: np.ndarray, rule: HoldOut, params: HoldOutParams
+) -> np.ndarray:
     if rule.from_end:
-        is_held = _AtEnd(inventory.columns["chars"][train[firsts]], firsts, rule, draw)
-        return np.asarray(is_held[clusters])
+        chars = inventory.columns["chars"][train]
+        return np.asarray(np.cumsum(chars) > CutOfText(int(chars.sum()), params.dev_share, rule))
+    examples = inventory.Read(train)
+    draws = np.array([format_1.Draw(x.name or x.text, params.split_seed) for x in examples])
+    spare = _Spare(inventory.columns["labels"][train], draws)
+    count = np.sum(spare < _Share(len(train), rule, params))
+    return np.isin(draws, spare[: max(int(count), 0 if rule.fewest else 1)])
 
-    limit = len(train) if inventory.is_format_1 else len(train) * (1 + draw.dev_share) / 2
-    draws = keys if inventory.is_format_1 else Draws(keys, draw.split_seed)
-    draws = np.where(sizes > limit, _NEVER, draws)
-    # Each class keeps its cluster with the highest draw, so that it has something to train on.
-    _, classes = np.unique(inventory.columns["labels"][train], return_inverse=True)
+
+def _Share(total: int, rule: HoldOut, params: HoldOutParams) -> float:
+    return min(params.dev_share, (rule.most or total) / total)
+
+
+def _Spare(labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """The different draws in order, less each class's highest, which it keeps to train on."""
+    _, classes = np.unique(labels, return_inverse=True)
     highest = np.zeros(classes.max() + 1)
-    np.maximum.at(highest, classes, draws[clusters])
-    draws[np.isin(draws, highest)] = _NEVER
-
-    share = min(draw.dev_share, (rule.most or len(train)) / len(train))
-    order = np.argsort(draws)
-    count = int(np.sum((draws[order] < share) & (np.cumsum(sizes[order]) <= limit)))
-    if draws.min() < _NEVER and not (inventory.is_format_1 and rule.fewest):
-        count = max(count, 1)
-    return np.isin(clusters, order[:count])
-
-
-def _AtEnd(chars: np.ndarray, firsts: np.ndarray, rule: HoldOut, draw: Draw) -> np.ndarray:
-    """Whether each cluster is in the end of the text, read with each passage once."""
-    order = np.argsort(firsts)
-    starts = np.empty_like(chars)
-    starts[order] = np.cumsum(chars[order]) - chars[order]
-    cut = CutOfText(int(chars.sum()), draw.dev_share, rule)
-    return np.asarray((starts >= min(cut, starts.max())) & (starts > 0))
+    np.maximum.at(highest, classes, draws)
+    return np.setdiff1d(draws, highest)
 
 
 def CutOfText(total: int, share: float, rule: HoldOut) -> int:
@@ -156,9 +183,3 @@ def _Clusters(inventory: Inventory) -> np.ndarray:
         if (lowest[link_ids] == keys[members]).all():
             return keys
         np.minimum.at(keys, members, lowest[link_ids])
-
-
-def _DrawInFormat1(name: str, draw: Draw) -> float:
-    """Runs of format 1 drew by an example's name, and did not record the outcome."""
-    key = os.fsencode(f"{draw.split_seed}/{unicodedata.normalize('NFC', name)}")
-    return int.from_bytes(hashlib.blake2b(key, digest_size=6).digest()) / 2**48

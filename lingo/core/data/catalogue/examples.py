@@ -11,6 +11,9 @@ import itertools
 import json
 import os
 import secrets
+import sys
+import sysconfig
+import time
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -19,9 +22,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+import lingo
 from lingo.core import progress_bar
 from lingo.core.data import tokenizers
 from lingo.core.data.catalogue import cache
+from lingo.core.data.catalogue.format_1 import Format1Listing
 from lingo.core.data.catalogue.listing import Listing
 from lingo.core.data.readers import folders
 from lingo.core.data.readers.problems import Problems
@@ -29,6 +34,11 @@ from lingo.core.params import assets
 from lingo.errors import DataError
 
 _BLOCK = 4096  # How many examples are written or read at a time.
+_LOADED_AT = time.time()
+_INSTALLED = (
+    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+    f"{lingo.__path__[0]}{os.sep}",
+)
 _COLUMNS = {
     "records": np.uint8,  # Each example as JSON, and where each one ends.
     "ends": np.int64,
@@ -76,7 +86,7 @@ class Inspection(NamedTuple):
     facts: Any = None
     """Plain values, such as a size, that are kept as JSON."""
     identity: bytes = b""
-    """If not `content`, what a run knows the example by, together with its text and label."""
+    """With its text and label, identifies it in a run's stored sets. It defaults to `content`."""
 
 
 def Key(*parts: str | bytes) -> int:
@@ -115,7 +125,7 @@ class Inventory:
             )
         walked = folders.Walk(location) if location.is_dir() else [str(location)]
         files = list(progress_bar.Track(walked, "Finding files"))
-        listing = Listing(location, params, files, is_format_1)
+        listing = (Format1Listing if is_format_1 else Listing)(location, params, files)
         self.problems: Problems = listing.problems
         self.is_format_1 = is_format_1
 
@@ -125,7 +135,9 @@ class Inventory:
 
         stamp = cache.Stamp(progress_bar.Track(files, "Looking for changes", len(files)))
         self.key = [_CodeOf(task), params.ToText(), str(location.resolve()), stamp, is_format_1]
-        self.columns = cache.Fetch(self.key, _COLUMNS, lambda: _Take(task, listing, files), IsValid)
+        self.columns = cache.Fetch(
+            self.key, _COLUMNS, lambda: _ListAndInspect(task, listing, files), IsValid
+        )
         about = json.loads(self.columns["about"].tobytes())
         self.sources: dict[str, str] = about["sources"]
         """The files of each set that the data marks, in the order of the column `marks`."""
@@ -157,14 +169,25 @@ def KeyOfParams(params: Any) -> list[object]:
 
 
 def _CodeOf(task: type) -> str:
-    """Tells a class from any other, and from itself before its source was edited."""
+    """Tells a class from any other, and from itself before it or a module beside it was edited."""
     try:
-        return f"{task.__qualname__} {cache.Stamp(map(inspect.getfile, task.__mro__[:-1]))}"
+        files = {inspect.getfile(cls) for cls in task.__mro__[:-1]}
     except (TypeError, OSError):  # It was typed into a notebook, so an edit leaves no trace.
         return secrets.token_hex()
+    folders_of_user = tuple(f"{Path(x).parent}{os.sep}" for x in files if not _IsInstalled(x))
+    loaded = (vars(module).get("__file__") for module in list(sys.modules.values()) if module)
+    beside = {x for x in loaded if isinstance(x, str) and x.startswith(folders_of_user)}
+    own = [Path(x) for x in files | beside if not _IsInstalled(x)]
+    if not all(path.exists() and path.stat().st_mtime < _LOADED_AT for path in own):
+        return secrets.token_hex()  # The code that runs may be older than its file.
+    return f"{task.__qualname__} {cache.Stamp(sorted({*files, *map(str, own)}))}"
 
 
-def _Take(task: Any, listing: Listing, files: list[str]) -> Iterator[Mapping[str, Any]]:
+def _IsInstalled(file: str) -> bool:
+    return file.startswith(_INSTALLED)
+
+
+def _ListAndInspect(task: Any, listing: Listing, files: list[str]) -> Iterator[Mapping[str, Any]]:
     """Lists and inspects the examples, and yields their columns a block at a time."""
     encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
     sources: dict[str, list[str]] = {}

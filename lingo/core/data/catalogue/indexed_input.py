@@ -15,7 +15,7 @@ import tensorflow as tf
 from lingo.core.base import random_streams
 from lingo.core.data import order
 from lingo.core.data.catalogue import run_sets
-from lingo.core.data.catalogue.division import LEFT_OUT, HoldOut
+from lingo.core.data.catalogue.division import HoldOut
 from lingo.core.data.catalogue.examples import Example, Examples, Inspection, Normalized
 from lingo.core.data.catalogue.listing import Listing, Origin
 from lingo.core.data.generators import BaseInputGenerator
@@ -134,7 +134,8 @@ class CatalogueInput(BaseInputGenerator):
     def _Limited(cls, catalogue: run_sets.Catalogue, p: Any) -> Examples:
         whole = catalogue.Set(p.split)
         if catalogue.inventory.is_format_1 and 0 < p.num_samples < len(whole):
-            return whole.Take(cls._SampleInFormat1(p.num_samples, len(whole)))
+            span = len(whole) if cls._SAMPLED_EVENLY_IN_FORMAT_1 else p.num_samples
+            return whole.Take(np.arange(p.num_samples) * span // p.num_samples)
         return whole.Sample(p.num_samples)
 
     @functools.cached_property
@@ -156,7 +157,9 @@ class CatalogueInput(BaseInputGenerator):
         catalogue, split = self.catalogue, self.params.split
         problems = catalogue.inventory.problems.Copy()
         if check or self._Implements(CatalogueInput, "Check"):
-            sets = [catalogue.Set(split), *catalogue.Others(split) * (split == TRAIN)]
+            sets = [catalogue.Set(split)]
+            if split == TRAIN:
+                sets += catalogue.Others(split)
             for example in (x for own in sets for x in own.Tracked(f"Checking {self.NOUN}")):
                 try:
                     self.Check(example)
@@ -171,15 +174,16 @@ class CatalogueInput(BaseInputGenerator):
 
     def Summary(self) -> str:
         catalogue, split = self.catalogue, self.params.split
-        size, source = self._Size(), catalogue.Source(split)
-        line = f"{size} {'held out ' * catalogue.IsDrawn(split)}from {source}"
-        notes = [", ".join(filter(None, [line, self.Describe()]))]
+        origin = "held out from" if catalogue.IsDrawn(split) else "from"
+        size = f"{self._Size()} {origin} {catalogue.Source(split)}"
+        notes = [", ".join(filter(None, [size, self.Describe()]))]
+        if left_out := catalogue.CountLeftOut(split):
+            others = "held-out ones" if split == TRAIN else "what the network was trained on before"
+            notes.append(
+                f"Left out {left_out:,} {self.NOUN} that are copies of {others}, or in a group "
+                "with them"
+            )
         if split == TRAIN:
-            if left_out := len(catalogue.sets.get(LEFT_OUT, ())):
-                notes.append(
-                    f"Left out {left_out:,} {self.NOUN} that are copies of held-out ones, or in a "
-                    "group with them"
-                )
             if catalogue.splits == [TRAIN] and self.params.dev_share:
                 notes.append(
                     f"There are too few different {self.NOUN}, or groups of them, to hold any out"
@@ -250,6 +254,8 @@ class CatalogueInput(BaseInputGenerator):
 
     # Runs of format 1 stored no sets, but a digest of the training set. docs/architecture.md.
 
+    _SAMPLED_EVENLY_IN_FORMAT_1: ClassVar[bool] = False  # Or else `num_samples` were the first.
+
     def HadFingerprintInFormat1(self, fingerprint: str) -> bool:
         digest = hashlib.sha256()
         for part in self._ContentInFormat1():
@@ -258,10 +264,6 @@ class CatalogueInput(BaseInputGenerator):
 
     def _ContentInFormat1(self) -> Iterable[bytes]:
         return ()
-
-    @staticmethod
-    def _SampleInFormat1(count: int, total: int) -> np.ndarray:
-        return np.arange(count)
 
 
 def FileDigest(path: str) -> bytes:

@@ -55,8 +55,10 @@ class Listing:
         is_format_1: Whether it is for a run that was begun in format 1.
     """
 
-    def __init__(self, location: Path, params: Any, files: Sequence[str], is_format_1: bool):
-        self.location, self.params, self.is_format_1 = location, params, is_format_1
+    is_format_1 = False
+
+    def __init__(self, location: Path, params: Any, files: Sequence[str]) -> None:
+        self.location, self.params = location, params
         self.problems = Problems()
         self.notes: list[str] = []
         self._files = files
@@ -70,7 +72,7 @@ class Listing:
         return list(map(Path, self._files))
 
     @contextlib.contextmanager
-    def Noting(self) -> Iterator[None]:
+    def CollectingFaults(self) -> Iterator[None]:
         """Adds a DataError from within the block to the problems, so that listing goes on."""
         try:
             yield
@@ -142,10 +144,9 @@ class Listing:
         self._has_layout = True
         wanted = self._Wanted(is_wanted)
         folders = {path: self._Parts(path)[:-1] for path in wanted}
-        places = class_folders.Read(self.location, sorted(set(folders.values())), self.is_format_1)
+        places = class_folders.Read(self.location, sorted(set(folders.values())))
         found = {path: places[folder] for path, folder in folders.items() if folder in places}
-        if not self.is_format_1:
-            found = class_folders.WithMarksOfFiles(found)
+        found = class_folders.WithMarksOfFiles(found)
         chosen = _WithUnmarked({path: place.split for path, place in found.items()})
         unused = [path for path in wanted if path not in chosen and not self.IsHeldOut(path)]
         self._RefuseMost(chosen, unused, lambda _: 1)
@@ -174,7 +175,7 @@ class Listing:
             return False
 
     def Marks(self, paths: Collection[Path]) -> dict[Path, str | None]:
-        """The set that each file's path names. Folders that all of them share count last."""
+        """Each file's mark. A folder that holds them all counts only if nothing in it does."""
         self._has_layout = True
         if not self.location.is_dir():
             return dict.fromkeys(paths)
@@ -201,14 +202,13 @@ class Listing:
             return {self.location: None}
         usable = []
         for path, mark in self.Marks(list(filter(table.IsTable, self.files))).items():
-            try:
-                self._CheckTable(path, columns, bool(lists and not mark), headerless)
-            except DataError as error:
-                if _IsNamedForSet(path) or isinstance(error, text_files.EncodingError):
-                    raise
-                self._unreadable[path] = error
-            else:
+            fault = self._FaultOfTable(path, columns, None if mark else lists, headerless)
+            if not fault:
                 usable.append(path)
+            elif _IsNamedForSet(path) or isinstance(fault, text_files.EncodingError):
+                raise fault
+            else:
+                self._unreadable[path] = fault
         splits = self.Marks(usable)
         chosen = _WithUnmarked(splits)
         for split in set(chosen.values()):
@@ -250,7 +250,7 @@ class Listing:
     def Finish(self, splits: Collection[str]) -> None:
         """Refuses a set that was not read, given those that were. Notes what was passed over."""
         others = self.Unused() if self._has_layout else []
-        for path in () if self.is_format_1 else others:
+        for path in others:
             error, named = self._unreadable.get(path), marks.InName(path.name)
             is_absent = bool(named) and named.isdisjoint(splits)
             if error and (is_absent or not splits):
@@ -272,32 +272,42 @@ class Listing:
             filter(is_wanted, progress_bar.Track(self.files, "Sorting files", len(self.files)))
         )
 
-    def _CheckTable(
+    def _FaultOfTable(
         self,
         path: Path,
         columns: Sequence[Column],
-        must_name_a_file: bool,
-        headerless: HeaderlessReader | None,
-    ) -> None:
-        """Raises DataError, which says why, unless it is a table of examples."""
+        lists: FileTest | None = None,
+        headerless: HeaderlessReader | None = None,
+    ) -> DataError | None:
+        """Why a table is not one of examples. With `lists`, one of its rows must name a file."""
         if headerless and headerless(self, path):
-            return
-        fault = DataError(f"{path} has a header but no rows.")
-        for row in table.ReadTable(path, columns, Problems(), encoding=self.params.encoding):
-            try:
-                if must_name_a_file:
-                    row.File(columns[0].name)
-                return
-            except DataError as error:
-                fault = error
-        if must_name_a_file or not table.HasColumns(path, columns, encoding=self.params.encoding):
-            raise fault
+            return None
+        fault = DataError(f"{path} has a header but no rows.") if lists else None
+        try:
+            for row in table.ReadTable(path, columns, Problems(), encoding=self.params.encoding):
+                try:
+                    if lists:
+                        row.File(columns[0].name)
+                    return None
+                except DataError as error:
+                    fault = error
+            if not table.HasColumns(path, columns, encoding=self.params.encoding):
+                return DataError(
+                    f"{path} has no rows with {' and '.join(x.name for x in columns)}."
+                )
+        except DataError as error:
+            return error
+        return fault
 
     def _ByFolder(self, origin: Origin, row: Row, column: str, mark: str | None) -> Origin:
         """Holds out a row that has no `split`, if its file lies in a held-out set's folder."""
-        folders = re.split(r"[/\\]", row.cells[column])[:-1]
-        if origin.split != TRAIN or SPLIT.name in row.cells or os.path.isabs(row.cells[column]):  # noqa: PTH117
+        if origin.split != TRAIN or SPLIT.name in row.cells:
             return origin
+        file = Path(row.cells[column].replace("\\", "/"))
+        if file.is_absolute():  # The folders that it shares with its table say nothing.
+            shared = marks.CountShared([file.parent.resolve().parts, row.table.resolve().parts])
+            file = Path(*file.parent.resolve().parts[shared:], file.name)
+        folders = file.parent.parts
         labels = row.cells.values()  # A class may be called `test`.
         split = marks.Of([name for name in folders if name not in labels], row.where) or TRAIN
         if mark and split != TRAIN:
@@ -311,7 +321,7 @@ class Listing:
         self, used: Collection[Path], unused: Iterable[Path], weigh: Callable[[Path], int]
     ) -> None:
         largest = sorted(sorted(unused), key=weigh, reverse=True)
-        if used and not self.is_format_1 and sum(map(weigh, largest)) > sum(map(weigh, used)):
+        if used and sum(map(weigh, largest)) > sum(map(weigh, used)):
             raise DataError(
                 f"Most of the data in {self.location} would be passed over: {len(largest):,} "
                 f"file(s), as {largest[0]}, against {len(used):,} in use, as {next(iter(used))}. "

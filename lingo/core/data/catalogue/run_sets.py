@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import io
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from lingo.core.data import arrays
 from lingo.core.data.catalogue import division
-from lingo.core.data.catalogue.division import LEFT_OUT, Draw, Sets
+from lingo.core.data.catalogue.division import LEFT_OUT, HoldOutParams, Sets
 from lingo.core.data.catalogue.examples import Examples, Inventory, Key
 from lingo.core.data.readers.marks import DEV, TRAIN
 from lingo.core.params import Params, ParamsError, values
@@ -24,11 +24,11 @@ _WHERE_AND_HOW = ("data_dir", "encoding")  # They may change while the examples 
 
 
 @dataclasses.dataclass(frozen=True)
-class Memory:
+class StoredSets:
     """What a run keeps of one task's sets. It holds digests, and no names or text."""
 
     sets: dict[str, np.ndarray]
-    """For each set, in order, the key that `_KeysInMemory` gives each of its examples."""
+    """For each set, in order, the key that `_StoredKeys` gives each of its examples."""
     trained: np.ndarray
     """The contents and groups of the training set."""
     settings: dict[str, str]
@@ -36,27 +36,27 @@ class Memory:
     is_format_1: bool
 
 
-def ToBytes(memories: Mapping[str, Memory]) -> bytes:
-    """The memory of each task as a NumPy archive. docs/architecture.md describes it."""
+def ToBytes(by_task: Mapping[str, StoredSets]) -> bytes:
+    """The sets of each task as a NumPy archive. docs/architecture.md describes it."""
     about, keys = {}, []
-    for task, memory in memories.items():
-        counts = {split: len(own) for split, own in memory.sets.items()}
-        about[task] = [counts, len(memory.trained), memory.settings, memory.is_format_1]
-        keys += [*memory.sets.values(), memory.trained]
+    for task, stored in by_task.items():
+        counts = {split: len(own) for split, own in stored.sets.items()}
+        about[task] = [counts, len(stored.trained), stored.settings, stored.is_format_1]
+        keys += [*stored.sets.values(), stored.trained]
     file = io.BytesIO()
     text = np.frombuffer(json.dumps(about).encode(), np.uint8)
     np.savez(file, about=text, keys=np.concatenate(keys))
     return file.getvalue()
 
 
-def Read(path: Path) -> dict[str, Memory]:
+def Read(path: Path) -> dict[str, StoredSets]:
     """The inverse of `ToBytes`."""
     text, keys = arrays.ReadNpz(path, ["about", "keys"], max_bytes=path.stat().st_size)
-    memories = {}
+    by_task = {}
     for task, (counts, trained, settings, is_format_1) in json.loads(text.tobytes()).items():
         *sets, own, keys = np.split(keys, np.cumsum([*counts.values(), trained]))
-        memories[task] = Memory(dict(zip(counts, sets, strict=True)), own, settings, is_format_1)
-    return memories
+        by_task[task] = StoredSets(dict(zip(counts, sets, strict=True)), own, settings, is_format_1)
+    return by_task
 
 
 class Catalogue:
@@ -64,8 +64,9 @@ class Catalogue:
 
     def __init__(self, inventory: Inventory, sets: Sets, faults: Mapping[str, str]) -> None:
         self.inventory = inventory
+        faults = {split: fault for split, fault in faults.items() if fault}
         self.sets = {split: own for split, own in sets.items() if len(own) or split in faults}
-        self._faults = faults
+        self.faults = faults
 
     @property
     def splits(self) -> list[str]:
@@ -74,17 +75,21 @@ class Catalogue:
 
     def Set(self, split: str) -> Examples:
         """A set's sound examples. Raises DataError if there is no such set, or it has changed."""
-        if split not in self.splits or split in self._faults:
+        if split not in self.splits or split in self.faults:
             self.inventory.problems.Raise()
             only = f", only {' and '.join(self.splits)}" if self.splits else ""
             absent = f"{self.inventory.location} has no {split} set{only}."
-            raise DataError(self._faults.get(split, absent))
+            raise DataError(self.faults.get(split, absent))
         return Examples(self.inventory, self.sets[split])
 
     def Others(self, split: str) -> list[Examples]:
         """The other sets, as far as they can be read."""
-        names = [name for name in self.splits if name != split and name not in self._faults]
+        names = [name for name in self.splits if name != split and name not in self.faults]
         return list(map(self.Set, names))
+
+    def CountLeftOut(self, split: str) -> int:
+        """How many examples that are marked for a set are not in it."""
+        return len(np.intersect1d(self.sets.get(LEFT_OUT, []), self.inventory.Marked(split)))
 
     def IsDrawn(self, split: str) -> bool:
         """Whether a set was held out of the training data, and not marked by the user."""
@@ -102,25 +107,32 @@ class RunSets:
         training: The params of the training input, which decide the sets.
         recall: Reads what the run has stored, if anything.
         has_format_1: Whether the run's folder has format 1, which stores no sets.
+        recall_seen: Gives the contents and groups that a warm start's network was trained on.
     """
 
     def __init__(
         self,
         training: Any,
-        recall: Callable[[], Memory | None] = lambda: None,
+        recall: Callable[[], StoredSets | None] = lambda: None,
         has_format_1: bool = False,
+        recall_seen: Callable[[], Iterable[np.ndarray]] = tuple,
     ) -> None:
         self._training, self._recall, self._has_format_1 = training, recall, has_format_1
+        self._recall_seen = recall_seen
         self._opened: dict[str, Catalogue] = {}
 
     @functools.cached_property
-    def _memory(self) -> Memory | None:
+    def _stored(self) -> StoredSets | None:
         return self._recall()
+
+    @functools.cached_property
+    def _seen(self) -> np.ndarray:
+        return np.concatenate([np.zeros(0, np.uint64), *self._recall_seen()])
 
     @property
     def is_format_1(self) -> bool:
         """Whether the run was begun in format 1, and so keeps the sets that it chose then."""
-        return self._memory.is_format_1 if self._memory else self._has_format_1
+        return self._stored.is_format_1 if self._stored else self._has_format_1
 
     def Open(self, p: Any) -> Catalogue:
         """The catalogue that an input with these params reads."""
@@ -129,50 +141,57 @@ class RunSets:
             fetch = "--download, or " if p.cls.DOWNLOAD_FOLDER else ""
             raise DataError(f"Add {fetch}--data_dir=DIR, where DIR holds {p.cls.Layout(p)}.")
         is_own = _Place(p) == _Place(own)
-        if is_own and _Draw(p) != _Draw(own):
+        if is_own and _HoldOutParams(p) != _HoldOutParams(own):
             raise ParamsError(
                 "dev_share and split_seed must be the same for every set, or the sets would "
                 "overlap. Set them as input.dev_share and input.split_seed."
             )
-        key = repr([_Place(p), _Draw(p), None if is_own else p.split])
+        key = repr([_Place(p), _HoldOutParams(p), None if is_own else p.split])
         if key not in self._opened:
             self._opened[key] = self._Own() if is_own else self._Other(p)
         return self._opened[key]
 
-    def ToMemory(self) -> Memory:
-        """What the run is to keep: all that it had, and any set that has been added."""
+    def ToStored(self) -> StoredSets:
+        """What the run is to keep: all that it had, and any sound set that has been added."""
         catalogue = self.Open(self._training)
-        keys = _KeysInMemory(catalogue.inventory)
-        sets = {split: keys[indices] for split, indices in catalogue.sets.items()}
-        earlier = self._memory.sets if self._memory else {}
-        return Memory(sets | earlier, self._TrainedKeys(), self._settings, self.is_format_1)
+        keys = _StoredKeys(catalogue.inventory)
+        sound = [split for split in catalogue.sets if split not in catalogue.faults]
+        sets = {split: keys[catalogue.sets[split]] for split in sound}
+        earlier = self._stored.sets if self._stored else {}
+        return StoredSets(sets | earlier, self.TrainedKeys(), self._settings, self.is_format_1)
 
     @functools.cached_property
     def _settings(self) -> dict[str, str]:
         p = self._training
-        names = [*Draw._fields, *(x for x in ListingParams(p).GetKeys() if x not in _WHERE_AND_HOW)]
+        names = [
+            *HoldOutParams._fields,
+            *(x for x in ListingParams(p).GetKeys() if x not in _WHERE_AND_HOW),
+        ]
         return {name: values.Format(p.Get(name)) for name in names}
 
-    def _TrainedKeys(self) -> np.ndarray:
-        if self._memory:
-            return self._memory.trained
+    def TrainedKeys(self) -> np.ndarray:
+        """The contents and groups that the network is trained on, in this run or before it."""
+        if self._stored:
+            return self._stored.trained
         p = self._training
         catalogue = self.Open(p)
         catalogue.Set(p.split)
-        return division.KeysOf(catalogue.inventory, catalogue.sets[p.split])
+        return np.union1d(division.KeysOf(catalogue.inventory, catalogue.sets[p.split]), self._seen)
 
     def _Own(self) -> Catalogue:
         p = self._training
         inventory = Inventory(p.cls, ListingParams(p), self.is_format_1)
-        if self._memory:
-            return self._Recalled(inventory, self._memory)
+        if self._stored:
+            return self._Recalled(inventory, self._stored)
         try:
-            sets = division.Divide(inventory, p.cls.HoldOutRule(p), _Draw(p))
+            sets = division.Divide(inventory, p.cls.HoldOutRule(p), _HoldOutParams(p), self._seen)
         except DataError:
             inventory.problems.Raise()
             raise
         if len(sets.get(TRAIN, ())):
-            return Catalogue(inventory, sets, {})
+            held_out = sets.keys() - {TRAIN, LEFT_OUT}
+            faults = {split: _TrainedOn(inventory, sets[split], self._seen) for split in held_out}
+            return Catalogue(inventory, sets, faults)
         only = f", only {' and '.join(sets)}" if sets else ""
         fault = (
             f"{inventory.location} has no {p.cls.NOUN} to train on{only}. --data_dir must hold "
@@ -184,33 +203,36 @@ class RunSets:
         """Data elsewhere is scored whole, or in the part that it marks for the set."""
         inventory = Inventory(p.cls, ListingParams(p), is_format_1=False)
         indices = inventory.Marked(TRAIN if list(inventory.sources) == [TRAIN] else p.split)
-        fault = _TrainedOn(inventory, indices, self._TrainedKeys())
-        return Catalogue(inventory, {p.split: indices}, {p.split: fault} if fault else {})
+        fault = _TrainedOn(inventory, indices, self.TrainedKeys())
+        if not len(indices):
+            fault = f"{inventory.location} has no {p.split} set. It must hold {p.cls.Layout(p)}."
+        return Catalogue(inventory, {p.split: indices}, {p.split: fault})
 
-    def _Recalled(self, inventory: Inventory, memory: Memory) -> Catalogue:
+    def _Recalled(self, inventory: Inventory, stored: StoredSets) -> Catalogue:
         """The remembered sets, found among today's examples by their digests."""
         for name, now in self._settings.items():
-            if (then := memory.settings.get(name, now)) != now:
+            if (then := stored.settings.get(name, now)) != now:
                 raise DataError(
                     f"input.{name} is {now}, but this run's sets were chosen with {then}, so it "
                     "was trained on other data. Go back to that, or choose another --logdir."
                 )
-        keys = _KeysInMemory(inventory)
+        keys = _StoredKeys(inventory)
         order = np.argsort(keys)
+        in_order = keys[order]
         sets, faults, is_new = {}, {}, np.ones(len(keys), bool)
-        for split, remembered in memory.sets.items():
-            places = np.searchsorted(keys[order], remembered[np.isin(remembered, keys)])
+        for split, remembered in stored.sets.items():
+            places = np.searchsorted(in_order, remembered[np.isin(remembered, keys)])
             sets[split] = order[places]
             is_new[sets[split]] = False
-        for split in dict.fromkeys([*memory.sets, *inventory.sources]):
+        for split in dict.fromkeys([*stored.sets, *inventory.sources]):
             marked = inventory.Marked(split)
             new = marked[is_new[marked]]
-            if split not in memory.sets:
+            if split not in stored.sets:
                 sets[split] = new
-                faults[split] = _TrainedOn(inventory, new, memory.trained)
+                faults[split] = _TrainedOn(inventory, new, stored.trained)
             elif split != LEFT_OUT:
-                faults[split] = _Change(inventory, split, len(memory.sets[split]), sets[split], new)
-        return Catalogue(inventory, sets, {k: fault for k, fault in faults.items() if fault})
+                faults[split] = _Change(inventory, split, len(stored.sets[split]), sets[split], new)
+        return Catalogue(inventory, sets, faults)
 
 
 def ListingParams(p: Any) -> Params:
@@ -227,11 +249,11 @@ def _Place(p: Any) -> list[object]:
     return [p.cls.List.__func__, params.ToText()]
 
 
-def _Draw(p: Any) -> Draw:
-    return Draw(p.dev_share, p.split_seed)
+def _HoldOutParams(p: Any) -> HoldOutParams:
+    return HoldOutParams(p.dev_share, p.split_seed)
 
 
-def _KeysInMemory(inventory: Inventory) -> np.ndarray:
+def _StoredKeys(inventory: Inventory) -> np.ndarray:
     """A key for each example: of its identity, its mark, and how many like it come before."""
     marks = np.array([Key(split) for split in inventory.sources], np.uint64)
     keys = inventory.columns["identities"] ^ marks[inventory.columns["marks"]]
@@ -243,7 +265,9 @@ def _KeysInMemory(inventory: Inventory) -> np.ndarray:
 
 def _Change(inventory: Inventory, split: str, then: int, found: np.ndarray, new: np.ndarray) -> str:
     """How a remembered set differs from what is there now, or "" if it does not."""
-    changes = [f"{then - len(found):,} of them are gone or changed"] * (len(found) < then)
+    changes = []
+    if len(found) < then:
+        changes.append(f"{then - len(found):,} of them are gone or changed")
     for example in inventory.Read(new[:1]):
         changes.append(f"{len(new):,} are new, as {example.where or example.name}")
     if not changes:
@@ -264,7 +288,7 @@ def _TrainedOn(inventory: Inventory, indices: np.ndarray, trained: np.ndarray) -
     for example in inventory.Read(shared[:1]):
         return (
             f"{len(shared):,} of the {len(indices):,} examples to score in {inventory.location}, "
-            f"as {example.where or example.name}, are in this run's training set, or in a group "
-            "with it. Remove them, or lay all the sets out in one folder and train anew."
+            f"as {example.where or example.name}, are copies of what the network was trained "
+            "on, or in a group with it. Remove them, or train anew with all the sets in one folder."
         )
     return ""

@@ -10,6 +10,10 @@ from collections.abc import Sequence
 from lingo.errors import DataError
 
 
+class MissingColumnError(DataError):
+    """A table lacks a column that is needed."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Column:
     """A column, under any of its names. Case, spaces and punctuation in a header do not count."""
@@ -45,7 +49,7 @@ def Locate(columns: Sequence[Column], header: Sequence[str], where: str) -> dict
     if missing := Missing(columns, header):
         synonyms = f" (or {', '.join(missing[0].synonyms)})" if missing[0].synonyms else ""
         found = ", ".join(repr(cell.strip()[:40]) for cell in header[:12])
-        raise DataError(
+        raise MissingColumnError(
             f"{where}: no column is named {missing[0].name}{synonyms}. Found {found or 'none'}. "
             f"Name the columns {' and '.join(c.name for c in columns if not c.optional)}."
         )

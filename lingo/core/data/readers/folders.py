@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -14,6 +15,7 @@ _CLUTTER = {
 }
 # A run that is starting has only the lock.
 _MARKS_OF_A_RUN = ("control/params.txt", "control/lock", "sweep.json", "profile/profile.txt")
+_OF_A_RUN = re.compile(r"control|earlier|export|inference_graphs|profile|(eval|decoder)_\w+")
 
 
 def Entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -32,9 +34,15 @@ def Walk(folder: Path) -> Iterator[str]:
     def Within(here: Path, above: frozenset[Path]) -> Iterator[str]:
         if (real := here.resolve()) in above:  # A link to a folder that holds it.
             return
-        if any(os.path.isfile(here / mark) for mark in _MARKS_OF_A_RUN):  # noqa: PTH113
-            return  # With --data_dir=. it lies among the data, and its results are pictures too.
+        # With --data_dir=. a run lies among the data, and its results are pictures too.
+        is_run = any(os.path.isfile(here / mark) for mark in _MARKS_OF_A_RUN)  # noqa: PTH113
+        if is_run and here != folder:
+            return
         for entry in Entries(here):
+            if is_run and _OF_A_RUN.fullmatch(
+                entry.name
+            ):  # An earlier lingo let it share a folder.
+                continue
             if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
                 yield from Within(here / entry.name, above | {real})
             else:

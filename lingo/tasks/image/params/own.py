@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import re
 import statistics
@@ -18,6 +19,7 @@ from lingo.tasks.image.own_input import PictureInput
 from lingo.tasks.image.pictures import Header
 from lingo.tasks.image.resnet import ResNet
 
+_log = logging.getLogger(__name__)
 _SMALLEST_SIDE = 8
 
 
@@ -92,6 +94,11 @@ def _Classes(p: PictureInput.Params, examples: Sequence[Example]) -> list[str]:
             f"{catalogue.Source(p.split)} has one class, {classes[0]!r}, and a classifier needs "
             "two. --data_dir must hold train/, or a folder for each class."
         )
+    spellings: dict[str, str] = {}
+    for label in classes:
+        if (first := spellings.setdefault(label.strip().casefold(), label)) != label:
+            _log.warning("These count as different classes: %r and %r.", first, label)
+            break
     return classes
 
 
