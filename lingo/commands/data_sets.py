@@ -103,6 +103,12 @@ def Write(run: RunFolder, params: Any) -> None:
         files.WriteBytes(run.sets_file, run_sets.ToBytes(memories))
 
 
+def WriteAdded(run: RunFolder, params: Any) -> None:
+    """Stores a set that a scoring job is the first to read."""
+    if any(p._run_sets.has_added_sets for p in _CatalogueInputs(params).values()):
+        Write(run, params)
+
+
 def Fingerprints(jobs: Sequence[HeldOutJob]) -> dict[str, str]:
     """That of each held-out set, under its name, or `set.task` in a model of several tasks."""
     return {
@@ -135,8 +141,8 @@ def CheckHeldOut(run: RunFolder, earlier: Record, now: Record) -> None:
     """Refuses a held-out set that has changed, unless this command's overrides choose it anew."""
     for name, fingerprint in now.held_out.items():
         dataset = name.partition(".")[0]
-        is_chosen_anew = _OverridesOf(dataset, earlier) != _OverridesOf(dataset, now)
-        if not is_chosen_anew and earlier.held_out.get(name, fingerprint) != fingerprint:
+        is_same_choice = not IsChosenAnew(dataset, earlier, now)
+        if is_same_choice and earlier.held_out.get(name, fingerprint) != fingerprint:
             raise UserError(
                 f"{run} was scored on another {dataset} set ({earlier.held_out[name]}; now "
                 f"{fingerprint}).\nPut the set back as it was. To score other data, name it in "
@@ -144,8 +150,11 @@ def CheckHeldOut(run: RunFolder, earlier: Record, now: Record) -> None:
             )
 
 
-def _OverridesOf(dataset: str, record: Record) -> dict[str, str]:
-    return {key: text for key, text in record.overrides if key.startswith(f"{dataset}.")}
+def IsChosenAnew(dataset: str, earlier: Record, now: Record) -> bool:
+    """Whether a command gives a held-out set other overrides than the run has recorded."""
+    prefix = f"{dataset.lower()}."
+    old, new = ({k: v for k, v in x.overrides if k.startswith(prefix)} for x in (earlier, now))
+    return old != new
 
 
 def _CatalogueInputs(params: Any) -> Mapping[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from lingo.commands import console
@@ -20,14 +20,24 @@ _KINDS: dict[str, type[HeldOutJob]] = {"evaler": Evaler, "decoder": Decoder}
 
 
 def Make(
-    chosen: Experiment, model: BaseModel, run: RunFolder, wanted: Sequence[tuple[str, str]] | None
+    chosen: Experiment,
+    model: BaseModel,
+    run: RunFolder,
+    wanted: Sequence[tuple[str, str]] | None,
+    apart: Collection[str] = (),
 ) -> list[HeldOutJob]:
-    """The jobs for `(kind, data set)` pairs. None asks for all that the model can do."""
+    """The jobs for `(kind, data set)` pairs. None asks for all that the model can do.
+
+    The results of the sets in `apart` go to a folder of their own, and leave the run's as they are.
+    """
     if wanted is None:
         sets = chosen.HeldOutSets().items()
         jobs = [kind(model, *pair, run.path) for pair in sets for kind in _KINDS.values()]
         return [job for job in jobs if job.inputs]
-    jobs = [_KINDS[kind](model, *chosen.Dataset(name), run.path) for kind, name in wanted]
+    jobs = []
+    for kind, name in wanted:
+        folder = run.overridden if name in apart else run.path
+        jobs.append(_KINDS[kind](model, *chosen.Dataset(name), folder))
     if idle := [job for job in jobs if not job.inputs]:
         raise UserError(
             f"--job={idle[0].name}: the task does not implement Decode. Use "

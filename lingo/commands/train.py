@@ -110,11 +110,18 @@ def _Follow(args: argparse.Namespace, run: RunFolder, scoring: list[tuple[str, s
         raise UserError(f"{run} has no checkpoint, and no trainer is running there. Train first.")
     chosen = Experiment.FromFlags(args, run, as_recorded=True)
     model = chosen.Build()
-    jobs = scoring_jobs.Make(chosen, model, run, scoring)
+    earlier, now = run.ReadRecord(), chosen.ToRecord({}, {})
+    apart = [name for _, name in scoring if earlier and data_sets.IsChosenAnew(name, earlier, now)]
+    if apart:
+        _log.info(
+            "This is not the run's own %s set, so results go to %s.", apart[0], run.overridden
+        )
+    jobs = scoring_jobs.Make(chosen, model, run, scoring, apart)
     scoring_jobs.PrepareData(args, [pair for job in jobs for pair in job.inputs])
-    if earlier := run.ReadRecord():
+    if earlier:
         data_sets.CheckTraining(run, earlier, model, trains=False)
         data_sets.CheckHeldOut(run, earlier, chosen.ToRecord({}, data_sets.Fingerprints(jobs)))
+        data_sets.WriteAdded(run, chosen.params)
     with contextlib.ExitStack() as cleanup, engines.Of(model).cluster.OneSplit():
         for job in jobs:
             cleanup.callback(job.Close)

@@ -81,7 +81,10 @@ def test_other_data_is_scored_on_request_unless_it_was_trained_on(begun, tmp_pat
     figures = Score(run, f"dev.data_dir:{fresh}", f"--data_dir={tmp_path / 'gone'}")
     assert figures["loss"] != begun.figures["loss"]
     assert figures["num_samples"] == 2 or begun.task == "lm"  # That counts windows.
-    Score(run, f"dev.data_dir:{tmp_path / 'copy/train'}", status=2)
+    assert run.Column("loss", "eval_dev") == [begun.figures["loss"]]
+    assert run.Column("loss", "overridden/eval_dev") == [figures["loss"]]
+    (tmp_path / "empty").mkdir()
+    Score(run, f"dev.data_dir:{tmp_path / 'empty'}", status=2).Says("empty has no dev set")
     seen = Write(begun.task, tmp_path / "seen", {"train": range(20)})
     Score(run, f"dev.data_dir:{seen}", status=2).Says("copies of what the network was trained on")
 
@@ -133,6 +136,8 @@ def test_a_set_may_be_added_later_and_a_reset_chooses_anew(begun, tmp_path):
     Score(run, f"--data_dir={data}", job="test", status=2).Says("the network was trained on")
     Write("mt", data, {"test": range(52, 55)})
     assert Score(run, f"--data_dir={data}", job="test")["num_samples"] == 3
+    Write("mt", data, {"test": range(52, 54)})
+    Score(run, f"--data_dir={data}", job="test", status=2).Says("Its test set had 3 examples")
     assert Score(run, f"--data_dir={data}") == pytest.approx(begun.figures)
     run("--reset_trainer", "--job=trainer", f"--data_dir={data}").Says("Train: 52 pairs")
     assert (run.path / "earlier/1/control/sets.npz").is_file()

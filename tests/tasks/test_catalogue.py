@@ -105,6 +105,29 @@ def test_a_split_column_gives_the_sets(task, tmp_path):
     assert Sets(task, tmp_path, dev_share=0.5) == {"train": [0, 3], "test": [1], "dev": [2]}
 
 
+@pytest.mark.parametrize("task", ["asr", "lm", "mt", "volume"])
+def test_a_folder_says_which_held_out_set_a_file_is(task, tmp_path):
+    TASKS[task].Write(tmp_path, {"europarl": [0, 1], "dev/newstest2013": [2]})
+    assert Sets(task, tmp_path) == {"train": [0, 1], "dev": [2]}
+
+
+@pytest.mark.parametrize("task", ["asr", "image", "volume"])
+def test_the_names_of_listed_files_are_marks(task, tmp_path):
+    rows = [TASKS[task].Row(tmp_path, n, place) for n, place in enumerate(["_train", "_test"])]
+    lines = [",".join(rows[0]), *(",".join(row.values()) for row in rows)]
+    (tmp_path / "all.csv").write_text("\n".join(lines))
+    assert Sets(task, tmp_path) == {"train": [0], "test": [1]}
+
+
+def test_a_workbook_with_a_sheet_for_each_set_is_refused(tmp_path):
+    book = openpyxl.load_workbook(WriteTable("mt", tmp_path / "all.xlsx", [0, 1]))
+    book.active.title = "test"
+    book.create_sheet("train").append(["English", "German"])
+    book.save(tmp_path / "all.xlsx")
+    with pytest.raises(DataError, match="the sheets 'test' and 'train' could each be"):
+        Sets("mt", tmp_path)
+
+
 @pytest.mark.parametrize("task", WITH_TABLES)
 def test_a_held_out_table_is_read_or_refused_whatever_its_format(task, tmp_path):
     WriteTable(task, tmp_path / "train.csv", [0, 1])

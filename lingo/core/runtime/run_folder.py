@@ -61,6 +61,7 @@ class RunFolder:
         self.path = path
         self.control = path / "control"
         self.train = path / "train"
+        self.overridden = path / "overridden"
         self.params_file = self.control / "params.txt"
         self.analysis_file = self.control / "model_analysis.txt"
         self.assets = self.control / "assets"

@@ -16,7 +16,7 @@ from lingo.tasks.car import kitti_files
 from lingo.tasks.car.kitti_files import Calibration, Objects
 
 FEWEST_TO_SPLIT = 50
-"""Lists that were made for more data are set aside if they leave fewer frames to train on."""
+"""Lists of which most frames have no scan are set aside if they leave fewer frames to train on."""
 LAYOUT = "training/velodyne/*.bin, training/calib/*.txt and training/label_2/*.txt"
 
 
@@ -103,17 +103,19 @@ def _Split(listing: Listing, names: list[str]) -> dict[str, list[str]]:
     """By train.txt and val.txt. Where one of them is missing, its set is the other frames."""
     root, notes = listing.location, listing.notes
     listed: dict[str, set[str]] = {}
-    gaps = []
+    gaps, num_wanted = [], 0
     for split, file in (("train", "train.txt"), ("dev", "val.txt")):
         if path := next((p for p in (root / file, root / "ImageSets" / file) if p.is_file()), None):
             wanted = _ReadList(path, set(names), listing.params.encoding)
+            num_wanted += len(wanted)
             listed[split] = wanted.intersection(names)
             if len(listed[split]) < len(wanted):
                 count = len(listed[split])
                 gaps.append(f"{path} names {len(wanted):,} frames, of which {count:,} have a scan.")
     train = listed.get("train", set(names) - listed.get("dev", set()))
     dev = listed.get("dev", set(names) - train)
-    if gaps and len(train) < FEWEST_TO_SPLIT:
+    is_sample = 2 * sum(map(len, listed.values())) < num_wanted
+    if is_sample and len(train) < FEWEST_TO_SPLIT:
         notes.append(f"{' '.join(gaps)} That is too few to split, so the lists are set aside.")
         train, dev = set(names), set()
     elif gaps:
@@ -122,7 +124,7 @@ def _Split(listing: Listing, names: list[str]) -> dict[str, list[str]]:
         raise DataError(f"The lists in {root} leave no frame to train on. Name some in train.txt.")
     if not dev:
         notes.append(
-            "No frame is listed as held out. Without a dev set, the training frames are scored as "
+            "No frame is held out by a list. Without a dev set, the training frames are scored as "
             "`fit`, which shows whether the model learns, not how well it detects. To hold some "
             f"out, list them in {root / 'val.txt'}."
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
 import zlib
@@ -11,6 +12,8 @@ from pathlib import Path
 from lingo.core import text_files
 from lingo.core.data.catalogue import Example, HoldOut, Listing, Origin, division
 from lingo.core.data.catalogue.examples import Normalized
+from lingo.core.data.catalogue.listing import SPLIT
+from lingo.core.data.readers import table
 from lingo.errors import DataError
 
 HOLD_OUT = HoldOut(most=1 << 20, beside_test=True, from_end=True)
@@ -44,6 +47,11 @@ def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
     ]
     filled = {origin.split for origin, _ in full}
     for origin, path in files:
+        if not listing.is_format_1 and _HasSplitColumn(path, encoding):
+            raise DataError(
+                f"{path} is a table with a column split, but this model reads running text, and "
+                "would train on every row. Save each set's text as train.txt, dev.txt or test.txt."
+            )
         if origin.split not in filled:
             raise DataError(f"{path} is empty: it has no {origin.split} text. Add some.")
     cut = _CutInFormat1(listing, full) if listing.is_format_1 else -1
@@ -56,6 +64,11 @@ def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
                 cut -= len(text)
             for part in parts:
                 yield origin, Example(name, text=part)
+
+
+def _HasSplitColumn(path: Path, encoding: str | None) -> bool:
+    column = dataclasses.replace(SPLIT, optional=False)
+    return table.IsTable(path) and table.HasColumns(path, [column], encoding=encoding)
 
 
 def Content(passage: str) -> bytes:

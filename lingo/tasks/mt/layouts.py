@@ -24,7 +24,9 @@ LAYOUT = (
 _SOURCE = Column("source", ("src",))
 _TARGET = Column("target", ("tgt", "trg", "translation"))
 _ENGLISH = ("en", "eng", "english")
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|sha256sums)\b.*|.*\.(ids|md|py|scores|xml)", re.I)
+_NOT_DATA = re.compile(
+    r"(readme|_about|licen[cs]e|sha256sums)\b.*|.*\.(ids|md|py|scores|xml)", re.I
+)
 
 
 def List(listing: Listing) -> Pairs:
@@ -174,6 +176,16 @@ def _FromTable(listing: Listing, path: Path, split: str) -> Pairs:
         raise DataError(f"{path} has a header but no rows. Give it one pair a row.")
 
 
+def _IsPlainPair(cells: list[str], group_columns: list[str]) -> bool:
+    """Whether a first line starts with a pair, and has no header, id, set or group in it."""
+    names_languages = any(cell.strip().casefold() in _ENGLISH for cell in cells[:2])
+    if len(cells) == 2:
+        return not names_languages
+    names_a_set = any(marks.InName(cell) and cell.isalpha() for cell in cells)
+    names_a_column = any(x.Candidates(cells) for x in (SPLIT, *map(Column, group_columns)))
+    return not (names_languages or names_a_set or names_a_column or cells[0].isdigit())
+
+
 def _RowsWithoutHeader(listing: Listing, path: Path) -> Iterator[Row] | None:
     """The rows of a TSV file that starts with a pair, as corpora are often published."""
     p = listing.params
@@ -183,10 +195,7 @@ def _RowsWithoutHeader(listing: Listing, path: Path) -> Iterator[Row] | None:
     cells = _FirstCells(listing, path)
     if len(cells) < 2 or table.HasColumns(path, [_SOURCE, _TARGET], encoding=p.encoding):
         return None
-    # Without a header, a column of sets or of groups would go unseen.
-    names_a_set = any(marks.InName(cell) and cell.isalpha() for cell in cells)
-    has_more = any(column.Candidates(cells) for column in (SPLIT, *map(Column, p.group_columns)))
-    if len(cells) > 2 and (names_a_set or has_more):
+    if not listing.is_format_1 and not _IsPlainPair(cells, p.group_columns):
         return None
     listing.notes.append(
         f"{path} has no columns named source and target, so its first two are taken for those, "

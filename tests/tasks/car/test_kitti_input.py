@@ -73,13 +73,15 @@ def test_the_lists_split_the_frames(data, monkeypatch):
     (data / "val.txt").write_text("1\r\n\r\n2\r\n", "utf-8-sig")
     assert _Names(data) == {"train": [0, 3], "dev": [1, 2]}
     (data / "val.txt").write_text("000001\n000777\n")
+    assert _Names(data) == {"train": [0, 2, 3], "dev": [1]}
+    (data / "val.txt").write_text("000001\n000777\n000778\n")
     assert _Names(data) == {"train": [0, 1, 2, 3]}
-    assert "names 2 frames, of which 1 have a scan. That is too few" in catalogues.Notes(
+    assert "names 3 frames, of which 1 have a scan. That is too few" in catalogues.Notes(
         KittiInput, data
     )
     assert "the training frames are scored as `fit`" in catalogues.Notes(KittiInput, data)
     monkeypatch.setattr(kitti_layout, "FEWEST_TO_SPLIT", 3)
-    (data / "val.txt").write_text("000001\n000888\n")
+    (data / "val.txt").write_text("000001\n000888\n000889\n")
     assert _Names(data) == {"train": [0, 2, 3], "dev": [1]} and "left out" in catalogues.Notes(
         KittiInput, data
     )

@@ -66,6 +66,7 @@ def test_bare_folders_for_classes(tmp_path, classes):
         ["seg_train/seg_train/a/1.png", "seg_train/seg_train/b/2.png", "segTest/segTest/a/3.png"],
         ["test run/train/a/1.png", "test run/train/b/2.png", "test run/test/a/3.png"],
         ["train/images/a/1.png", "train/images/b/2.png", "test/images/a/3.png"],
+        ["trainimages/a/1.png", "trainimages/b/2.png", "testimages/a/3.png"],
         ["a/train/1.png", "b/train/2.png", "a/test/3.png"],
         ["a/1.png", "b/2.png", "test/a/3.png"],
         ["train1/a/1.png", "train2/b/2.png", "test/a/train_3.png"],
@@ -79,7 +80,7 @@ def test_sets_and_classes_at_any_depth(tmp_path, files):
 
 
 def test_the_names_of_files_mark_sets_if_they_do_in_two_classes(tmp_path):
-    _Write(tmp_path, ["a/1.png", "b/train_2.png", "a/test_3.png"])
+    _Write(tmp_path, ["a/1.png", "b/2.png", "a/test_3.png"])
     assert list(_Sets(tmp_path)) == ["train"]
     assert _Sets(_Write(tmp_path, ["b/test_4.png"]))["test"] == {
         "a/test_3.png": "a",
@@ -202,6 +203,9 @@ def test_a_tiny_split_has_every_class_and_a_dev_set(tmp_path, share):
         (["test/a/1.png", "test/b/1.png"], "no pictures to train on, only test"),
         (["control/1.png", "test/1.png"], "test could be a class, or a set without labels"),
         (["train/cat.1.png", "test1/1.png"], "test1 could be a class, or a set without labels"),
+        (["a/1.png", "b/1.png", "all/a/1.png", "all/b/1.png"], "all could be a class, or a folder"),
+        ([f"day{n}/{c}/1.png" for n in "12" for c in "ab"], "day1 could be a class, or a folder"),
+        ({"a/1.png": PNG, "b/1.png": PNG, "testing_list.txt": "a/1.png"}, "named for the test set"),
         (["train/a/val/1.png"], r"could belong to train \(by the name 'train'\) or dev"),
         (["train/a/1.png", "more/a/1.png", "more/b/1.png"], "Most of the data"),
         ({"1.png": PNG, "2.png": PNG, "3.png": PNG, "a.csv": "path,label\n1.png,a"}, "Most of"),

@@ -125,6 +125,7 @@ def test_a_long_text_is_tokenised_in_whole_lines(tmp_path, monkeypatch):
         ({"a.py": TEXT.encode("latin-1"), "b.txt": TEXT}, "a.py, line 3: not UTF-8"),
         ({"a": TEXT.encode("utf-16"), "b.txt": TEXT}, "a, line 1: .*--encoding=utf-16"),
         ({"a.txt": TEXT, "book.pdf": b"%PDF-" + bytes(99)}, "Most of the data.*book.pdf"),
+        ({"a.jsonl": '{"text": "Hello, world", "split": "test"}'}, "a table with a column split"),
         ({"train.txt": TEXT, "dev.txt": ""}, "dev.txt is empty"),
     ],
 )

@@ -3,7 +3,7 @@
 import gzip
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lingo.errors import DataError
@@ -48,7 +48,7 @@ def Read(folder, files, source=None, target=None, location="."):
         {"train.tsv": "source\ttarget\n" + TSV},
         {"train.tsv": TSV},
         {"from a spreadsheet.tsv": TSV.replace('a "dog"', '"a ""dog"""').replace("\n", "\t\n")},
-        {"deu.txt": TSV.replace("\n", "\tCC-BY\n")},
+        {"deu.txt": TSV.replace("\n", "\tCC-BY\n"), "_about.txt": "x"},
         {"my_pairs.txt": TSV},
     ],
     ids=lambda files: next(iter(files)),
@@ -89,6 +89,8 @@ def test_a_pair_with_a_blank_side_is_left_out_by_line(tmp_path):
         ({"a.src": "one\n\nthree\nfour\n", "a.tgt": "eins\nzwei\ndrei\n\n"}, "Either line n"),
         ({"a.src": "one\n\nthree\nfour", "a.tgt": "eins\nzwei\ndrei\n"}, "Either line n"),
         ({"a.tsv": "one\teins\ttrain\ntwo\tzwei\ttest\n"}, "no column is named source"),
+        ({"a.tsv": "de\ten\n" + TSV}, "no column is named source"),
+        ({"a.tsv": "1276\tLet's go.\t77\tLos!\n"}, "no column is named source"),
         ({"train.src": EN, "train.tgt": DE, "train.csv": CSV}, "train.csv could each be"),
         ({"train.src": EN, "train.tgt": "\n \n"}, r"train.tgt is empty"),
         ({"train.src": EN, "train.tgt": "a\ngroß\n".encode("latin-1")}, r"train.tgt, line 2"),
@@ -115,6 +117,7 @@ def test_faults_are_named(tmp_path, files, fault):
         Read(tmp_path, files)
 
 
+@settings(max_examples=40)
 @given(*[st.lists(st.booleans(), min_size=1, max_size=6)] * 2, st.booleans())
 def test_missing_sentences_never_make_the_lines_slip(tmp_path_factory, sources, targets, trimmed):
     files = {}

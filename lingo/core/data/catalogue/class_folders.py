@@ -54,6 +54,7 @@ def Read(root: Path, folders: Sequence[_Names]) -> dict[_Names, Place]:
         own = [root.joinpath(*x.of_set) for x in readings.values() if x.split == split]
         marks.RefuseRivals(own, f"the {split} set")
     wrappers = marks.CountShared([x.of_class[:-1] for x in readings.values()])  # As `images/`.
+    _RefuseWrappers(root, [x.of_class[wrappers:] for x in readings.values()])
     return {
         names: Place(x.split, ClassName(x.of_class[wrappers]), str(root.joinpath(*x.of_set)))
         for names, x in readings.items()
@@ -74,13 +75,18 @@ def _ReadOne(root: Path, names: _Names, shared: int) -> _Reading:
     return _Reading(None if split == TRAIN else split, names[: at + 1], names[:at])
 
 
-def WithMarksOfFiles(found: dict[Path, Place]) -> dict[Path, Place]:
-    """Where no folder names a set, files' own names do, if those of two classes hold some out."""
-    if any(place.split for place in found.values()):
-        return found
-    held = {
-        path: place._replace(split=marks.Of([path.name], path))
-        for path, place in found.items()
-        if marks.InName(path.name) - marks.InName(place.label) - {TRAIN}
-    }
-    return found | held if len({place.label for place in held.values()}) > 1 else found
+def _RefuseWrappers(root: Path, classes: Sequence[_Names]) -> None:
+    """A class may have subfolders, but not ones that are just as likely to be the classes."""
+    inner: dict[str, set[str]] = {names[0]: set() for names in classes}
+    for names in classes:
+        inner[names[0]].update(names[1:2])
+    is_numbered = marks.AreShards(map(Path, inner)) and not any(map(str.isdigit, inner))
+    for name, own in inner.items():
+        holds_classes = len(own & inner.keys()) > 1
+        is_one_of_batches = is_numbered and len(own) > 1 and all(x == own for x in inner.values())
+        if holds_classes or is_one_of_batches:
+            raise DataError(
+                f"In {root}, {name} could be a class, or a folder of the classes "
+                f"{', '.join(sorted(own)[:5])}. Give each class one folder, and none within it "
+                "that is named as a class, or list the files in a table."
+            )

@@ -27,8 +27,8 @@ from lingo.core import progress_bar
 from lingo.core.data import tokenizers
 from lingo.core.data.catalogue import cache
 from lingo.core.data.catalogue.format_1 import Format1Listing
-from lingo.core.data.catalogue.listing import Listing
-from lingo.core.data.readers import folders
+from lingo.core.data.catalogue.listing import Listing, Origin
+from lingo.core.data.readers import folders, marks
 from lingo.core.data.readers.problems import Problems
 from lingo.core.params import assets
 from lingo.errors import DataError
@@ -194,25 +194,26 @@ def _ListAndInspect(task: Any, listing: Listing, files: list[str]) -> Iterator[M
     block, count, end = collections.defaultdict[str, list[Any]](list), 0, 0
     named: set[str] = set()
 
-    def Listed() -> Iterator[tuple[Any, Example]]:
+    def Listed() -> Iterator[tuple[Origin, Example]]:
         for origin, example in task.List(listing):
             listing.Use(example.files)
             named.update(example.files)
-            first = sources.setdefault(origin.split, [origin.source, origin.source])
-            first[1] = origin.source
             yield origin, example
 
     # Examples that are files are few enough to count first. Lines of text may not be.
     listed = Listed()
-    head = list(progress_bar.Track(itertools.islice(listed, 1), f"Listing {task.NOUN}"))
+    head = list(itertools.islice(listed, 1))
     if has_files := bool(head and head[0][1].files):
         head += progress_bar.Track(listed, f"Listing {task.NOUN}")
+        if not listing.is_format_1:
+            head = _WithMarksOfNames(head, task.HAS_CLASSES)
     outside = sorted(named.difference(files))
     stamp, total = cache.Stamp(outside), len(head) if has_files else None
     for origin, example in progress_bar.Track(
         itertools.chain(head, listed), f"Checking {task.NOUN}", total
     ):
         where = example.where or origin.where
+        sources.setdefault(origin.split, [origin.source, origin.source])[1] = origin.source
         try:
             found = task.Inspect(example, listing.params)
         except DataError as error:
@@ -244,6 +245,27 @@ def _ListAndInspect(task: Any, listing: Listing, files: list[str]) -> Iterator[M
         "stamp": stamp,
     }
     yield {"about": np.frombuffer(json.dumps(about).encode(), np.uint8)}
+
+
+def _WithMarksOfNames(
+    listed: list[tuple[Origin, Example]], has_classes: bool
+) -> list[tuple[Origin, Example]]:
+    """Where nothing else is held out, the names of the examples' own files may mark the sets.
+
+    A stray `test.png` does not: some names must say `train`, or two classes have held-out ones.
+    """
+    if not all(origin.split == marks.TRAIN and x.files for origin, x in listed):
+        return listed
+    found = []
+    for _, example in listed:
+        name = os.path.basename(example.files[0])  # noqa: PTH119  A Path takes ten times as long.
+        is_of_class = has_classes and marks.InName(name) == marks.InName(example.label)
+        found.append(None if is_of_class or len(marks.InName(name)) > 1 else marks.Of([name], name))
+    pairs = list(zip(listed, found, strict=True))
+    held = {x.label for (_, x), split in pairs if split not in (None, marks.TRAIN)}
+    if marks.TRAIN not in found and not (has_classes and len(held) > 1):
+        return listed
+    return [(origin._replace(split=split or marks.TRAIN), x) for (origin, x), split in pairs]
 
 
 def _Drained(block: dict[str, list[Any]]) -> dict[str, Any]:

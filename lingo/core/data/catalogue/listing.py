@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from lingo.core import progress_bar, text_files
 from lingo.core.data.catalogue import class_folders
 from lingo.core.data.readers import marks, table
+from lingo.core.data.readers.columns import MissingColumnError
 from lingo.core.data.readers.marks import TRAIN
 from lingo.core.data.readers.problems import Problems
 from lingo.core.data.readers.table import Column, Row
@@ -24,7 +25,9 @@ HeaderlessReader = Callable[["Listing", Path], Iterator[Row] | None]
 """Gives the rows of a table that has no header, or None for a table that has one."""
 
 
-SPLIT = Column("split", ("set", "subset", "partition"), optional=True)
+SPLIT = Column(
+    "split", ("set", "subset", "partition", "data_split", "dataset_split"), optional=True
+)
 _UNREADABLE_TABLE = re.compile(r".*\.(parquet|arrow|feather|numbers)", re.IGNORECASE)
 _DOCUMENT = re.compile(r".*\.(pdf|docx?|odt|rtf|epub|pages)", re.IGNORECASE)
 _TEXT_NAME = re.compile(r".*\.(txt|text|md|tokens|raw)(\.gz)?", re.IGNORECASE)
@@ -146,7 +149,6 @@ class Listing:
         folders = {path: self._Parts(path)[:-1] for path in wanted}
         places = class_folders.Read(self.location, sorted(set(folders.values())))
         found = {path: places[folder] for path, folder in folders.items() if folder in places}
-        found = class_folders.WithMarksOfFiles(found)
         chosen = _WithUnmarked({path: place.split for path, place in found.items()})
         unused = [path for path in wanted if path not in chosen and not self.IsHeldOut(path)]
         self._RefuseMost(chosen, unused, lambda _: 1)
@@ -205,6 +207,8 @@ class Listing:
             fault = self._FaultOfTable(path, columns, None if mark else lists, headerless)
             if not fault:
                 usable.append(path)
+            elif isinstance(fault, MissingColumnError) and _IsNamedForSet(path) and mark != TRAIN:
+                raise DataError(f"{fault} If it has no labels, as in a contest, move it away.")
             elif _IsNamedForSet(path) or isinstance(fault, text_files.EncodingError):
                 raise fault
             else:
@@ -337,9 +341,16 @@ def _WithUnmarked(splits: dict[Path, str | None]) -> dict[Path, str]:
 
 
 def _IsNamedForSet(path: Path) -> bool:
-    """Whether a file's name says nothing but a set, as `test.csv` and `val_2.txt` do."""
+    """Whether a file's name says nothing but a set, as `test.csv` and `val_list_2.txt` do."""
     stem = path.name.partition(".")[0]
-    return bool(marks.InName(stem)) and len(re.findall(r"[^\W\d_]+", stem)) == 1
+    words = set(re.findall(r"[^\W\d_]+", stem.casefold())) - {
+        "list",
+        "ids",
+        "files",
+        "set",
+        "split",
+    }
+    return bool(marks.InName(stem)) and len(words) == 1
 
 
 def _IsDocument(path: Path) -> bool:

@@ -146,10 +146,16 @@ class RunSets:
                 "dev_share and split_seed must be the same for every set, or the sets would "
                 "overlap. Set them as input.dev_share and input.split_seed."
             )
-        key = repr([_Place(p), _HoldOutParams(p), None if is_own else p.split])
+        key = _KeyOf(p, is_own)
         if key not in self._opened:
             self._opened[key] = self._Own() if is_own else self._Other(p)
         return self._opened[key]
+
+    @property
+    def has_added_sets(self) -> bool:
+        """Whether the run's own data has been read, and has a set that the run has not stored."""
+        own = self._opened.get(_KeyOf(self._training, is_own=True))
+        return bool(own and self._stored and own.sets.keys() - self._stored.sets.keys())
 
     def ToStored(self) -> StoredSets:
         """What the run is to keep: all that it had, and any sound set that has been added."""
@@ -241,6 +247,10 @@ def ListingParams(p: Any) -> Params:
     for name in (*_WHERE_AND_HOW, "group_columns", *p.cls.LISTING_PARAMS):
         chosen.Define(name, p.Get(name), "")
     return chosen
+
+
+def _KeyOf(p: Any, is_own: bool) -> str:
+    return repr([_Place(p), _HoldOutParams(p), None if is_own else p.split])
 
 
 def _Place(p: Any) -> list[object]:

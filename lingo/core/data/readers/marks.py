@@ -18,7 +18,7 @@ _WORDS_OF_SET = {
     TEST: "test|testing|tst|devtest|holdout|heldout",
 }
 _MARKS = {
-    split: re.compile(f"(news)?({words})(set|data|split)?")
+    split: re.compile(f"(news)?({words})((set|data|split|image|file|text)s?)?")
     for split, words in _WORDS_OF_SET.items()
 }
 
@@ -38,6 +38,10 @@ def InName(name: str) -> frozenset[str]:
 def Of(names: Iterable[str], what: object) -> str | None:
     """The set that the names along a path stand for, if any. Two sets are an error about `what`."""
     found = {split: name for name in names for split in sorted(InName(name))}
+    if TRAIN not in found and len(set(found.values())) > 1:
+        return next(
+            iter(found)
+        )  # `dev/newstest2013` is held out either way, and its folder says how.
     if len(found) > 1:
         readings = " or ".join(f"{split} (by the name {name!r})" for split, name in found.items())
         raise DataError(f"{what} could belong to {readings}. Rename it, so that one set is named.")

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lingo.core.data.readers import columns, delimited
+from lingo.core.data.readers import columns, delimited, marks
 from lingo.core.data.readers.problems import Problems
 from lingo.errors import DataError
 
@@ -48,7 +48,8 @@ def Read(path: Path, wanted: Sequence[columns.Column], problems: Problems) -> Re
     with _Opened(path) as book:
         headers = _Headers(path, book, wanted)
         complete = [header for header in headers if not columns.Missing(wanted, header.names)]
-        _RefuseSeveral(path, complete)
+        # A sheet that is named for a set is data, whatever its columns are called.
+        _RefuseSeveral(path, [x for x in headers if x in complete or marks.InName(x.sheet.title)])
         header = min(headers, key=lambda header: len(columns.Missing(wanted, header.names)))
         where = f"{path}, sheet {header.sheet.title!r}, row {header.row}"
         indices = columns.Locate(wanted, header.names, where)
