@@ -136,7 +136,7 @@ def test_mistakes_about_the_folder(main, finished, new_run, tmp_path):
     blocked.path.write_text("a file")
     blocked(status=2).Says(f"Cannot write to {blocked.path}")
     run = finished().CopyTo(tmp_path)
-    for text, phrase in [("{", "run.json is damaged"), ('{"format_version": 2}', "Upgrade lingo")]:
+    for text, phrase in [("{", "run.json is damaged"), ('{"format_version": 99}', "Upgrade lingo")]:
         (run.path / "control/run.json").write_text(text)
         run(status=2).Says(phrase)
 

@@ -55,7 +55,7 @@ def test_predicting_needs_no_run_and_downloads_only_when_asked(new_run, tmp_path
 
 
 def test_lora_resumes_exactly_and_exports_merged(new_run, tmp_path):
-    (tmp_path / "text.txt").write_text("the cat sat on the mat\n" * 40)
+    (tmp_path / "text.txt").write_text("the cat sat on the mat\n" * 36)
     folder = made_up.Write(tmp_path / "gpt2")
     flags = [f"--data_dir={tmp_path / 'text.txt'}", f"task.pretrained:{json.dumps(str(folder))}"]
     flags += ["train.lora.rank:2", "train.learning_rate:0.1", "train.save_max_to_keep:9"]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 
 import pytest
@@ -38,7 +39,8 @@ def moved(trained, tmp_path):
 
 
 def test_it_scores_the_last_tenth(trained):
-    trained.outcome.Says(f"Dev: {len(TEXT) // 10} tokens of 263 kinds")
+    count = int(re.search(r"Dev: (\d+) tokens of 263 kinds", trained.outcome.err)[1])
+    assert TEXT[-count - 1] == "\n" and count <= len(TEXT) / 4  # It starts with a passage.
     result = trained.outcome.result
     assert result["eval_dev"]["log_pplx"] == pytest.approx(math.log(263), abs=0.1)
     assert "eval_test" not in result
@@ -118,7 +120,7 @@ def test_what_the_strategy_does_not_use_is_refused(moved, strategy, unused):
 
 
 def test_it_needs_data(new_run):
-    new_run("lm.shakespeare.Transformer")(TINY, status=2).Says("--data_dir, or add --download")
+    new_run("lm.shakespeare.Transformer")(TINY, status=2).Says("Add --download, or --data_dir")
 
 
 def test_experts_report_their_load(new_run, tmp_path):

@@ -112,7 +112,7 @@ def test_lingvo_style_input_trains_evaluates_and_says_that_it_starts_over(new_ru
 
 def test_endless_held_out_input_is_cut_off(new_run, monkeypatch):
     monkeypatch.setattr(evaluation, "_ENDLESS_SAMPLES", 20)
-    outcome = new_run("toy.OwnDataset")("input.epochs:-1", "task.eval.samples_per_summary:0")
+    outcome = new_run("toy.OwnDataset")("test.epochs:-1", "task.eval.samples_per_summary:0")
     assert outcome.result["eval_test"]["num_samples"] == 20
 
 

@@ -21,7 +21,7 @@ TINY = (
     "input.batch_size=2",
     "train.fuse_kernels=False",
 )
-LEARNING = (*TINY, "train.learning_rate=0.01", "train.save_interval_steps=295", "--max_steps=300")
+LEARNING = (*TINY, "train.learning_rate=0.01", "train.save_interval_steps=595", "--max_steps=600")
 
 
 @pytest.fixture(scope="module")
@@ -55,14 +55,14 @@ def test_it_learns_and_writes_what_it_scored(trained):
 
 
 def test_it_resumes_exactly(trained, moved):
-    for path in (moved.path / "train").glob("ckpt-00000300.*"):
+    for path in (moved.path / "train").glob("ckpt-00000600.*"):
         path.unlink()
-    assert moved("--job=trainer").result["start_step"] == 295
+    assert moved("--job=trainer").result["start_step"] == 595
     moved.AssertSameAs(trained)
 
 
 def test_steps_beyond_the_schedule_are_pointed_out(trained, moved):
-    moved("--max_steps=301", "--job=controller").Says("learning rate is 0 after step 300")
+    moved("--max_steps=601", "--job=controller").Says("learning rate is 0 after step 600")
     assert "learning rate is 0" not in trained.outcome.err
 
 

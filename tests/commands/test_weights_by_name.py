@@ -162,7 +162,10 @@ def test_nor_is_a_run_of_format_1_scored_or_served(new_run, monkeypatch, task, u
     run = new_run(None)
     shutil.copytree(FORMAT_1 / task, run.path.parent, dirs_exist_ok=True)
     monkeypatch.chdir(run.path.parent)
-    run(use, REORDERINGS[task](None, None), status=2).Says("other classes, or in another order")
+    # The digest of its pictures covers their classes, and scoring checks that first.
+    is_in_digest = (task, use) == ("image", "--job=evaler_dev")
+    cause = "2 classes (columns, rows)" if is_in_digest else "other classes, or in another order"
+    run(use, REORDERINGS[task](None, None), status=2).Says(cause)
 
 
 def LoneCheckpoint(task, folder):

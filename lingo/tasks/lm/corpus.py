@@ -5,13 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lingo.core import text_files
 from lingo.core.data.catalogue import Example, HoldOut, Listing, Origin, division
-from lingo.core.data.catalogue.examples import Normalized
+from lingo.core.data.catalogue.examples import Key, Normalized
 from lingo.core.data.catalogue.listing import SPLIT
 from lingo.core.data.readers import table
 from lingo.errors import DataError
@@ -89,7 +88,7 @@ def _Passages(lines: Iterable[str]) -> Iterator[str]:
             yield run
             run = ""
         run += line
-        may_end = len(run) >= _SHORTEST and zlib.crc32(line.encode()) % 4 == 0
+        may_end = len(run) >= _SHORTEST and Key(line) % 2 == 0
         if is_long or may_end or len(run) >= _LONGEST:
             yield run
             run = ""
