@@ -123,6 +123,8 @@ def test_pictures(follow):
     for name in ("new_photos", "photos"):
         shutil.copytree("pets/train/a", name)
     shutil.copy("photos/0.png", "rex.jpg")
+    (Folder("pairs") / "train.csv").write_text("source,target\nbook,książka\n", "cp1250")
+    Path("new.txt").write_text("book\n", "utf-16")
     (Folder("numbers") / "a.txt").write_text("4\n5\n")
     Path("my.py").write_text(pages.Block("serving.md", "class Doubler"))
     assert follow("pictures")[-1]["output"] == str(Path("doubled/a.npy").resolve())

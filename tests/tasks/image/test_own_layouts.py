@@ -45,7 +45,7 @@ def _Proposed(location, share=0.0):
 @pytest.mark.parametrize("dev", ["dev", "val", "Valid", "validation"])
 def test_folders_for_sets(tmp_path, dev):
     files = ["Train/a/1.png", "Train/b/more/1.png", f"{dev}/a/2.png", "test/b/3.png"]
-    _Write(tmp_path, [*files, "Train/cover.png", "__MACOSX/Train/a/1.png", "extra/a/1.png"])
+    _Write(tmp_path, [*files, "Train/cover.png", "__MACOSX/Train/a/1.png", "extra/b/1.png"])
     _Write(tmp_path, {"Train/c/notes.txt": "none yet", "scores.csv": "day,score\n1,2"})
     assert _Sets(tmp_path, 0.5) == {
         "train": {files[0]: "a", files[1]: "b"},

@@ -53,6 +53,8 @@ def Read(root: Path, folders: Sequence[_Names]) -> dict[_Names, Place]:
     for split in splits:
         own = [root.joinpath(*x.of_set) for x in readings.values() if x.split == split]
         marks.RefuseRivals(own, f"the {split} set")
+    if TRAIN in splits:  # What has no mark is then passed over.
+        readings = {names: x for names, x in readings.items() if x.split}
     wrappers = marks.CountShared([x.of_class[:-1] for x in readings.values()])  # As `images/`.
     _RefuseWrappers(root, [x.of_class[wrappers:] for x in readings.values()])
     return {

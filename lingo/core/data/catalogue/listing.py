@@ -149,11 +149,10 @@ class Listing:
         folders = {path: self._Parts(path)[:-1] for path in wanted}
         places = class_folders.Read(self.location, sorted(set(folders.values())))
         found = {path: places[folder] for path, folder in folders.items() if folder in places}
-        chosen = _WithUnmarked({path: place.split for path, place in found.items()})
-        unused = [path for path in wanted if path not in chosen and not self.IsHeldOut(path)]
-        self._RefuseMost(chosen, unused, lambda _: 1)
-        for path, split in chosen.items():
-            yield Origin(split, found[path].source), path, found[path].label
+        unused = [path for path in wanted if path not in found and not self.IsHeldOut(path)]
+        self._RefuseMost(found, unused, lambda _: 1)
+        for path, place in found.items():
+            yield Origin(place.split or TRAIN, place.source), path, place.label
 
     # Their parts.
 
