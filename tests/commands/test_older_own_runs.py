@@ -1,4 +1,4 @@
-"""Runs on a user's own data, as lingo stored them in format 1.
+"""Runs on a user's own data, as lingo stored them in each format.
 
 Each folder of `own_runs_format_1` holds:
 
@@ -7,6 +7,8 @@ Each folder of `own_runs_format_1` holds:
 - `run`, stopped at step 3 of 6. It names its data by the relative path `data`.
 - `recorded.json`: the command that began the run, and what the lingo that stored it gave when it
   scored the run and when it resumed it.
+
+`own_runs_format_2` has a `run` and a `recorded.json` for the same data. Its copies are on one side.
 
 They are never made anew: they stand for what users have.
 """
@@ -17,7 +19,7 @@ from pathlib import Path
 
 import pytest
 
-SAMPLES = Path(__file__).with_name("own_runs_format_1")
+HERE = Path(__file__).parent
 MODELS = [
     "asr.own.Conformer",
     "image.own.Classifier",
@@ -27,11 +29,17 @@ MODELS = [
 ]
 
 
+@pytest.fixture(params=[1, 2])
+def version(request):
+    return request.param
+
+
 @pytest.fixture(params=MODELS)
-def run(request, new_run, monkeypatch):
+def run(request, version, new_run, monkeypatch):
     """A copy of a stored run, with its data in the working directory and what was `recorded`."""
-    run, sample = new_run(None), SAMPLES / request.param.partition(".")[0]
-    shutil.copytree(sample, run.path.parent, dirs_exist_ok=True)
+    run, task = new_run(None), request.param.partition(".")[0]
+    shutil.copytree(HERE / "own_runs_format_1" / task / "data", run.path.with_name("data"))
+    shutil.copytree(HERE / f"own_runs_format_{version}" / task, run.path.parent, dirs_exist_ok=True)
     monkeypatch.chdir(run.path.parent)
     run.recorded = json.loads(Path("recorded.json").read_text("utf-8"))
     return run
@@ -63,6 +71,7 @@ def test_it_scores_as_it_did_and_resumes_with_its_folder_alone(run):
     AssertScored(run, ScoreDev(run), run.recorded["figures_after_resuming"])
 
 
+@pytest.mark.parametrize("version", [1])
 def test_it_resumes_with_the_command_that_began_it(run):
     result = run(*run.recorded["command"]).result
     AssertResumed(run, result)
