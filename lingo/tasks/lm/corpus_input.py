@@ -109,20 +109,20 @@ class CorpusInput(CatalogueInput):
             for number, (_, file) in enumerate(itertools.groupby(passages, lambda x: x.name)):
                 yield {"ids": [self.tokenizer.eos_id if number else self.line_end_id]}
                 for chunk in _Chunks(file):
-                    yield {"ids": np.fromiter(self._Encode(chunk), dtype)}
+                    yield {"ids": self._Encode(chunk)}
 
         ids = examples.Prepared(KeyOfParams(p.tokenizer), {"ids": dtype}, Encode)["ids"]
         if len(ids) < 2:
             raise DataError(f"The {p.split} set of {p.data_dir} is empty: it has no tokens.")
         return ids[: p.num_samples * p.length + 1] if p.num_samples else ids
 
-    def _Encode(self, chunk: str) -> Iterator[int]:
+    def _Encode(self, chunk: str) -> list[int]:
         eos = self.tokenizer.eos_id
         *lines, rest = chunk.split("\n") if self.line_end_id == eos else [chunk]
+        ids = []
         for line in lines:
-            yield from self.tokenizer.Encode(line)
-            yield eos
-        yield from self.tokenizer.Encode(rest)
+            ids += [*self.tokenizer.Encode(line), eos]
+        return [*ids, *self.tokenizer.Encode(rest)]
 
     def Stream(self, position: int, once: bool) -> tf.data.Dataset:
         p, count, read = self.params, self.num_tokens, Gatherer(self._ids)

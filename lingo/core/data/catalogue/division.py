@@ -80,15 +80,31 @@ def Divide(inventory: Inventory, rule: HoldOut, params: HoldOutParams, seen: np.
 def KeysOf(inventory: Inventory, indices: np.ndarray) -> np.ndarray:
     """The contents and the groups of some examples, each once."""
     columns = inventory.columns
-    groups = columns["group_keys"][np.isin(columns["group_members"], indices)]
-    return np.unique(np.concatenate([columns["contents"][indices], groups]))
+    groups = columns["group_keys"][IsAmong(columns["group_members"], indices)]
+    return Distinct(columns["contents"][indices], groups)
 
 
 def Shares(inventory: Inventory, indices: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Whether each of some examples has its content, or one of its groups, among the keys."""
     columns = inventory.columns
-    members = columns["group_members"][np.isin(columns["group_keys"], keys)]
-    return np.isin(columns["contents"][indices], keys) | np.isin(indices, members)
+    members = columns["group_members"][IsAmong(columns["group_keys"], keys)]
+    return np.asarray(IsAmong(columns["contents"][indices], keys) | IsAmong(indices, members))
+
+
+# NumPy's `unique` and `isin` hash their values, which is far slower for millions of keys.
+
+
+def Distinct(*arrays: np.ndarray) -> np.ndarray:
+    """The values of some arrays in order, each once."""
+    values = np.sort(np.concatenate(arrays))
+    return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
+
+
+def IsAmong(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    if not len(others) or not len(values):
+        return np.zeros(len(values), bool)
+    others = np.sort(others)
+    return np.asarray(others.take(np.searchsorted(others, values), mode="clip") == values)
 
 
 def _LittleLeft(inventory: Inventory, sets: Sets) -> str:
@@ -118,7 +134,7 @@ def _HeldOut(
     keys, firsts, clusters, sizes = np.unique(
         _Clusters(inventory)[train], return_index=True, return_inverse=True, return_counts=True
     )
-    is_fresh = ~np.isin(np.arange(len(keys)), clusters[is_seen])
+    is_fresh = ~IsAmong(np.arange(len(keys)), clusters[is_seen])
     if rule.from_end:  # The text is read with each passage once.
         chars = inventory.columns["chars"][train[firsts]]
         wanted = chars.sum() - CutOfText(int(chars.sum()), params.dev_share, rule)
@@ -131,9 +147,9 @@ def _HeldOut(
         spare = _Spare(inventory.columns["labels"][train], draws[clusters])
         count = np.sum(spare < _Share(len(train), rule, params))
         order = np.argsort(draws)
-        order = order[np.isin(draws[order], spare) & is_fresh[order]]
+        order = order[IsAmong(draws[order], spare) & is_fresh[order]]
         order = order[np.cumsum(sizes[order]) <= limit]
-    return np.isin(clusters, order[: max(int(count), 1)])
+    return IsAmong(clusters, order[: max(int(count), 1)])
 
 
 def _HeldOutInFormat1(
@@ -146,7 +162,7 @@ def _HeldOutInFormat1(
     draws = np.array([format_1.Draw(x.name or x.text, params.split_seed) for x in examples])
     spare = _Spare(inventory.columns["labels"][train], draws)
     count = np.sum(spare < _Share(len(train), rule, params))
-    return np.isin(draws, spare[: max(int(count), 0 if rule.fewest else 1)])
+    return IsAmong(draws, spare[: max(int(count), 0 if rule.fewest else 1)])
 
 
 def _Share(total: int, rule: HoldOut, params: HoldOutParams) -> float:
@@ -158,7 +174,7 @@ def _Spare(labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
     _, classes = np.unique(labels, return_inverse=True)
     highest = np.zeros(classes.max() + 1)
     np.maximum.at(highest, classes, draws)
-    return np.setdiff1d(draws, highest)
+    return Distinct(draws[~IsAmong(draws, highest)])
 
 
 def CutOfText(total: int, share: float, rule: HoldOut) -> int:

@@ -89,7 +89,8 @@ class Catalogue:
 
     def CountLeftOut(self, split: str) -> int:
         """How many examples that are marked for a set are not in it."""
-        return len(np.intersect1d(self.sets.get(LEFT_OUT, []), self.inventory.Marked(split)))
+        left_out = self.sets.get(LEFT_OUT, np.zeros(0, np.int64))
+        return int(division.IsAmong(left_out, self.inventory.Marked(split)).sum())
 
     def IsDrawn(self, split: str) -> bool:
         """Whether a set was held out of the training data, and not marked by the user."""
@@ -160,6 +161,8 @@ class RunSets:
     def ToStored(self) -> StoredSets:
         """What the run is to keep: all that it had, and any sound set that has been added."""
         catalogue = self.Open(self._training)
+        if self._stored and not self.has_added_sets:
+            return self._stored
         keys = _StoredKeys(catalogue.inventory)
         sound = [split for split in catalogue.sets if split not in catalogue.faults]
         sets = {split: keys[catalogue.sets[split]] for split in sound}
@@ -182,7 +185,9 @@ class RunSets:
         p = self._training
         catalogue = self.Open(p)
         catalogue.Set(p.split)
-        return np.union1d(division.KeysOf(catalogue.inventory, catalogue.sets[p.split]), self._seen)
+        return division.Distinct(
+            division.KeysOf(catalogue.inventory, catalogue.sets[p.split]), self._seen
+        )
 
     def _Own(self) -> Catalogue:
         p = self._training
@@ -227,8 +232,10 @@ class RunSets:
         in_order = keys[order]
         sets, faults, is_new = {}, {}, np.ones(len(keys), bool)
         for split, remembered in stored.sets.items():
-            places = np.searchsorted(in_order, remembered[np.isin(remembered, keys)])
-            sets[split] = order[places]
+            places = np.searchsorted(in_order, remembered)
+            is_within = places < len(keys)
+            places = places[is_within]
+            sets[split] = order[places[in_order[places] == remembered[is_within]]]
             is_new[sets[split]] = False
         for split in dict.fromkeys([*stored.sets, *inventory.sources]):
             marked = inventory.Marked(split)
