@@ -10,11 +10,13 @@ from lingo.errors import UserError
 # A top-level module: the package that has it, and lingo's extras that bring it.
 _PACKAGES = {
     "ai_edge_litert": ("ai-edge-litert", "litert"),
+    "av": ("av", "speech"),
     "huggingface_hub": ("huggingface-hub", "pretrained"),
     "jiwer": ("jiwer", "speech"),
     "matplotlib": ("matplotlib", "car"),
     "nibabel": ("nibabel", "volume"),
     "optuna": ("optuna", "sweep"),
+    "pillow_heif": ("pillow-heif", "heif"),
     "sacrebleu": ("sacrebleu", "text"),
     "safetensors": ("safetensors", "pretrained"),
     "scipy": ("scipy", "car, speech or volume"),
