@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lingo import datasets, model_registry
-from lingo.commands import cluster_flags, console, overrides, proposals, user_code
+from lingo.commands import cluster_flags, console, older_runs, overrides, proposals, user_code
 from lingo.core.params import (
     InstantiableParams,
     Params,
@@ -116,15 +116,15 @@ class Experiment:
             assets.Load(params, run.assets)
         in_force = kept + new
         data_sets.Attach(params, run, record)
+        if run and record:
+            in_force += older_runs.KeepBehaviour(params, run, record, in_force)
         if name and not (record and as_recorded):
             if args.download:
                 proposals.Download(name, params)
-            settled = (
-                _RestoreFormat1Proposals(run, record)
-                if run and record and data_sets.BeganInFormat1(params)
-                else {}
-            )
-            in_force = proposals.Apply(name, params, new, settled)
+            settled = {}
+            if run and record and data_sets.BeganInFormat1(params):
+                settled = older_runs.RestoreProposals(run, record)
+            in_force = proposals.Apply(name, params, in_force, settled)
         in_force = proposals.AdoptFiles(params, in_force)
         chosen = cls(name, imports, seed, params, in_force, receipts, request, joined, tpu)
         for setting in new:  # Their faults show now, whichever sets this command reads.
@@ -297,13 +297,6 @@ def _LingvoParams(run: RunFolder) -> Any:
     """What a run without a record was, less the machines and the folder that it ran in."""
     lines = settings.ReadFile(run.params_file)
     return text.Build([line for line in lines if not _WHERE_IT_RAN.fullmatch(line.key)])
-
-
-def _RestoreFormat1Proposals(run: RunFolder, record: Record) -> dict[str, str]:
-    """Loads what such a run derived from its data, since today's lingo would sample that anew."""
-    for path in run.assets.glob("*"):
-        assets.Put(path.name, path.read_bytes())
-    return {key: value for key, value in record.overrides if not key.startswith("task.train.")}
 
 
 def _Brief(setting: Setting) -> str:

@@ -1,5 +1,6 @@
 """Runs that Lingvo wrote, or an earlier lingo."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -93,3 +94,32 @@ def test_where_lingvo_ran_does_not_stop_its_run_from_being_scored(lingvo_run, ne
         )
     outcome = run("--job=evaler_test", "input.ckpt:None").Says("may be the training set")
     assert (outcome.result["step"], outcome.result["replicas"]) == (3, 1)
+
+
+@pytest.mark.parametrize("model", ["toy.Plain", None])
+def test_a_run_that_is_older_than_a_param_keeps_the_earlier_behaviour(
+    new_run, toy, monkeypatch, model
+):
+    whole, older = new_run(), new_run()
+    whole("task.drop.keep_prob=0.5", "--max_steps=6")
+    older("task.drop.keep_prob=0.5", "--max_steps=2")
+    # As if lingo had had no such param then, and had always dropped half.
+    for name in ("params.txt", "run.json"):
+        path = older.path / "control" / name
+        if name == "run.json":
+            record = json.loads(path.read_text())
+            record["overrides"] = [x for x in record["overrides"] if "keep_prob" not in x[0]]
+            path.write_text(json.dumps(record))
+        else:
+            lines = path.read_text().splitlines(keepends=True)
+            path.write_text("".join(line for line in lines if "drop.keep_prob" not in line))
+    dropout = toy.layers.DropoutLayer.Params
+    monkeypatch.setattr(dropout, "_IN_OLDER_RUNS", {"keep_prob": 0.5}, raising=False)
+
+    older.As(model)("--max_steps=4")
+    older.As(model)("--max_steps=6")
+
+    older.AssertSameAs(whole)
+    newer = new_run()
+    newer("--max_steps=6")
+    assert newer.Column("loss") != whole.Column("loss")

@@ -36,11 +36,13 @@ class Params(metaclass=ParamsMeta):
 
     `_UNSUPPORTED` maps the Lingvo options that a class lacks to their defaults (`"vn.scale"` for
     one in a group). Each may be read, and set to that default; any other value is refused.
-    `_ALIASES` maps a second spelling of a key prefix to its home.
+    `_ALIASES` maps a second spelling of a key prefix to its home. `_IN_OLDER_RUNS` maps a param
+    to the value that stands for what lingo did before it had that param. Earlier runs get that.
     """
 
     _UNSUPPORTED: ClassVar[dict[str, Any]] = {}
     _ALIASES: ClassVar[dict[str, str]] = {}
+    _IN_OLDER_RUNS: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, /, **settings: Any) -> None:
         fields = type(self)._class_fields
