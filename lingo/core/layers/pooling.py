@@ -19,8 +19,7 @@ from lingo.core.params.nested_map import NestedMap
 class PoolingLayer(BaseLayer):
     """Takes the maximum or the mean of each window: 1D, 2D or 3D, by the length of `window_shape`.
 
-    The first spatial axis is time. MAX ignores padded frames. AVG, as in Lingvo, leaves them out of
-    the count but not out of the sum, so they must hold zeros, as they do after a `Conv2DLayer`.
+    The first spatial axis is time. Padded frames are left out, whatever they hold.
     """
 
     class Params(BaseLayer.Params):
@@ -89,7 +88,7 @@ class PoolingLayer(BaseLayer):
             real_share = tf.nn.avg_pool1d(1 - tf.cast(paddings, x.dtype)[:, :, None], *along_time)
             for _ in p.window_shape[1:]:
                 real_share = real_share[..., None]
-            x = tf.math.divide_no_nan(self._Pool(x), real_share)
+            x = tf.math.divide_no_nan(self._Pool(tensors.ApplyPadding(paddings, x)), real_share)
         out_paddings = spatial.OutPaddings(paddings, *along_time)
         return tensors.ApplyPadding(out_paddings, x), out_paddings
 

@@ -9,6 +9,9 @@ import tensorflow as tf
 
 from lingo.core.base import shapes, tensors
 
+_LEAST_SEEN_LOGIT = -100.0
+"""A `segment_mask` that adds less than this to a logit hides the key."""
+
 
 def HiddenLogit(dtype: tf.DType) -> tf.Tensor:
     """The logit of a hidden key. It is finite, so that a query that sees nothing gives no NaN."""
@@ -20,7 +23,7 @@ class Mask:
     """Every reason to hide a key, each in its smallest form. None of them costs work if absent."""
 
     padding: tf.Tensor | None = None
-    """`[batch, source]`, 1 for a key that no query sees. A `segment_mask` takes its place."""
+    """`[batch, source]`, 1 for a key that no real query sees."""
     per_step_padding: tf.Tensor | None = None
     """`[batch or 1, target, source]`, 1 where this query does not see this key."""
     segment_mask: tf.Tensor | None = None
@@ -31,16 +34,21 @@ class Mask:
     """`[batch or 1, target]`, where the queries lie among the keys. None is 0, 1, 2..."""
 
     def Hidden(self, target: int | tf.Tensor, source: int | tf.Tensor) -> tf.Tensor | None:
-        """`[batch or 1, 1, target or 1, source]`: true for what all but `segment_mask` hide."""
+        """True for what all but `segment_mask` hide, in a shape that broadcasts to the logits'."""
         hidden = []
-        if self.padding is not None and self.segment_mask is None:
-            hidden.append(self.padding[:, None, :] > 0)
+        if self.padding is not None:
+            is_padded = self.padding[:, None, None, :] > 0
+            if self.segment_mask is not None:
+                # A segment that is all padding goes on seeing itself, which gives Lingvo's numbers.
+                is_real_and_seen = ~is_padded & (self.segment_mask > _LEAST_SEEN_LOGIT)
+                is_padded &= tf.reduce_any(is_real_and_seen, -1, keepdims=True)
+            hidden.append(is_padded)
         if self.per_step_padding is not None:
-            hidden.append(self.per_step_padding > 0)
+            hidden.append(self.per_step_padding[:, None, :, :] > 0)
         if self.causal:
             position = Positions(target) if self.query_position is None else self.query_position
-            hidden.append(position[:, :, None] < tf.range(source))
-        return functools.reduce(tf.logical_or, hidden)[:, None, :, :] if hidden else None
+            hidden.append(position[:, None, :, None] < tf.range(source))
+        return functools.reduce(tf.logical_or, hidden) if hidden else None
 
     def Scrub(self, x: tf.Tensor) -> tf.Tensor:
         """`[batch, heads, source, dim]` without padded junk, since 0 times NaN is NaN."""

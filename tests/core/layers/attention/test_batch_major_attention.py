@@ -156,6 +156,16 @@ def test_packed_rows_keep_their_segments_and_junk_apart():
     AssertClose(Run(np.where(PADDING[..., None], np.nan, SOURCE))[ids > 0], want[ids > 0])
 
 
+@pytest.mark.parametrize("packed_input", [False, True])
+def test_a_segment_mask_and_paddings_both_count(packed_input):
+    ids = np.array([[1, 1, 2, 2, 2], [1, 2, 2, 2, 2]])  # The last segment runs into the padding.
+    layer, theta = Build(ATTENTION, packed_input=packed_input)
+    hidden = (ids[:, None, :, None] != ids[:, None, None]) | (HIDDEN > 0)
+    want, _ = formulas.Attention(Arrays(theta), SOURCE, SOURCE, hidden)
+    outputs, _ = layer.FProp(theta, SOURCE, SOURCE, SOURCE, PADDING, bma.SegmentMask(ids, ids))
+    AssertClose(outputs, want)
+
+
 def test_a_segment_mask_needs_its_axis_of_heads():
     layer, theta = Build(ATTENTION, packed_input=True)
     with pytest.raises(InputError, match=r"segment_mask must have shape"):

@@ -64,6 +64,11 @@ EXAMPLES = [
         name="volume",
         output_paddings="[1]",
     ),
+    Example(
+        layers.PoolingLayer.Params(window_shape=(3, 2), window_stride=(1, 1), pooling_type="AVG"),
+        FRAMES,
+        name="average",
+    ),
     Example(time_padded.BaseConv2DLayerWithPadding.Params(**FILTER), FRAMES),
     Example(time_padded.Conv2DLayerWithPadding.Params(**STRIDED), FRAMES, output_paddings="[1]"),
     Example(time_padded.DepthwiseConv2DLayer.Params(**STRIDED), FRAMES, output_paddings="[1]"),

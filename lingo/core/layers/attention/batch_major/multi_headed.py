@@ -82,7 +82,7 @@ class MultiHeadedAttention(BaseLayer):
         dropout_tpl: BaseLayer.Params = DropoutLayer.Params()
         """The layer that applies it."""
         packed_input: bool = False
-        """Rows hold several sequences. `segment_mask` then takes the place of `paddings`."""
+        """Rows hold several sequences, which the `segment_mask` keeps apart."""
 
         _UNSUPPORTED = {
             **dict.fromkeys(["enable_ctx_post_proj", "enable_value_proj"], True),
@@ -135,7 +135,7 @@ class MultiHeadedAttention(BaseLayer):
             key_vec: `[batch, source, input_dim]`.
             value_vec: `[batch, source, input_dim]`.
             paddings: `[batch, source]`, or None.
-            segment_mask: `[batch, 1, target, source]`, from `SegmentMask`, with `packed_input`.
+            segment_mask: `[batch, 1, target, source]`, from `SegmentMask`.
             per_step_padding: `[batch, target, source]`, 1 where this query does not see this key.
             causal: Hides the keys after each query's position.
             time_step: The position of the first query: a scalar, or `[batch]`.
@@ -194,7 +194,7 @@ class MultiHeadedAttention(BaseLayer):
             query_vec: `[batch, steps, input_dim]`.
             cached_states: From `InitStates` or the last call. Its size does not change.
             paddings: `[batch, max_length]`, or None.
-            segment_mask: `[batch, 1, steps, max_length]`, with `packed_input`, or None.
+            segment_mask: `[batch, 1, steps, max_length]`, or None.
             per_step_padding: `[batch, steps, max_length]`, or None. Later keys are always hidden.
             time_step: The position of the first step: a scalar, or `[batch]`.
             use_short_seq_opt: In Lingvo, picks between two ways to the same result. Ignored.
@@ -264,7 +264,7 @@ class MultiHeadedAttention(BaseLayer):
         if per_step_padding is not None:
             axes = [batch, target, source]
             per_step_padding = self.CheckPaddings(per_step_padding, "per_step_padding", axes)
-        if segment_mask is None or not self.params.packed_input:
+        if segment_mask is None:
             return masks.Mask(paddings, per_step_padding)
         segment_mask = self._CheckShape(
             segment_mask, "segment_mask", [batch, "heads", target, source], None

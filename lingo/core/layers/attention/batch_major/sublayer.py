@@ -64,7 +64,7 @@ class TransformerAttentionLayer(ResidualLayer):
             source_vecs: `[batch, source, input_dim]`. None is self-attention.
             paddings: `[batch, source]`, or None.
             per_step_padding_override: `[batch, target, source]`, in place of the causal mask.
-            segment_mask: `[batch, 1, target, source]`, with `atten_tpl.packed_input`.
+            segment_mask: `[batch, 1, target, source]`, from `SegmentMask`.
             time_step: The position of the first query: a scalar, or `[batch]`.
 
         Returns:

@@ -76,8 +76,8 @@ class TransformerLayer(TransformerBlock):
             aux_paddings: `[aux_batch, aux_time]`, or None.
             per_step_padding_override: `[batch, time, time]`, in place of the causal mask.
             aux_per_step_padding_override: `[batch, time, aux_time]`.
-            segment_mask: `[batch, 1, time, time]`, with `packed_input`.
-            aux_segment_mask: `[batch, 1, time, aux_time]`, with `packed_input`.
+            segment_mask: `[batch, 1, time, time]`, from `SegmentMask`.
+            aux_segment_mask: `[batch, 1, time, aux_time]`, from `SegmentMask`.
 
         Returns:
             The outputs `[batch, time, output_dim]`, and the probabilities
