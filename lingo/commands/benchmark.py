@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from lingo.commands import console, experiment
 from lingo.commands.experiment import Experiment
+from lingo.core.json_text import ToJson
 from lingo.errors import UserError
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 def Run(args: argparse.Namespace) -> None:
     chosen = experiment.ForInspection(args)
-    from lingo.core.runtime import benchmark, journal
+    from lingo.core.runtime import benchmark
     from lingo.core.runtime.benchmark_run import TimedRun
 
     build = functools.partial(Build, args, chosen)
@@ -36,7 +37,7 @@ def Run(args: argparse.Namespace) -> None:
         _ShowTrials([as_given, *others], best)
         result["trials"] = [dataclasses.asdict(trial) for trial in (as_given, *others)]
         result["best_overrides"] = best.overrides
-    console.Print(journal.ToJson(result))
+    console.Print(ToJson(result))
 
 
 def StepCount(args: argparse.Namespace, chosen: Experiment, default: int) -> int:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import json
 import logging
 
 from lingo.commands import console, experiment
+from lingo.core.json_text import ToJson
 from lingo.errors import RunError
 
 _log = logging.getLogger(__name__)
@@ -29,6 +29,6 @@ def Run(args: argparse.Namespace) -> None:
     for verdict in soundness.Run(patient):
         _log.info("%s", verdict)
         statuses[verdict.check] = verdict.status.lower()
-    console.Print(json.dumps({"model": chosen.name or None, "checks": statuses}))
+    console.Print(ToJson({"model": chosen.name or None, "checks": statuses}))
     if failed := [name for name, status in statuses.items() if status == "fail"]:
         raise RunError(f"{len(failed)} of {len(statuses)} checks failed: {', '.join(failed)}.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import io
 import logging
 import os
 import platform
@@ -73,6 +74,8 @@ def SayEachOnce() -> None:
 def Print(text: str) -> None:
     """Writes a line or several to standard output, whose reader, such as `head`, may have left."""
     try:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # Results are UTF-8 in any locale.
+            sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
         print(text.removesuffix("\n"), flush=True)
     except BrokenPipeError:
         with Path(os.devnull).open("wb") as nowhere:  # Or Python's own last flush would complain.

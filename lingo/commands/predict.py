@@ -6,6 +6,7 @@ import argparse
 from pathlib import Path
 
 from lingo.commands import console, experiment, served_run
+from lingo.core.json_text import ToJson
 from lingo.errors import DataError, UserError
 
 
@@ -18,7 +19,6 @@ def Run(args: argparse.Namespace) -> None:
     args.encoding = None  # Or it would also override the encoding of the run's own data.
     run = experiment.FolderFor(args)
     _, live = served_run.Build(args, run, to_predict=True)
-    from lingo.core.runtime import journal
     from lingo.core.serving.prediction import Prediction
 
     if not args.model_task_name and live.model.task_names != [""]:
@@ -36,7 +36,7 @@ def Run(args: argparse.Namespace) -> None:
     prediction = Prediction(handler, inputs, args.prompt or [], args.output_dir)
     done = 0
     for line in prediction.Lines(lambda subgraph, /, **feeds: live.Run(subgraph, feeds)):
-        console.Print(journal.ToJson(line))
+        console.Print(ToJson(line))
         done += 1
     if prediction.failures:
         raise DataError(f"{prediction.failures:,} input(s), named above, failed; {done:,} did not.")

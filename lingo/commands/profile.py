@@ -8,6 +8,7 @@ import shlex
 from typing import Any
 
 from lingo.commands import benchmark, console, experiment
+from lingo.core.json_text import ToJson
 from lingo.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -18,7 +19,7 @@ def Run(args: argparse.Namespace) -> None:
     run_folder = experiment.FolderFor(args)
     run_folder.CheckIsSafeToWrite(args.data_dir)
     chosen = experiment.ForInspection(args)
-    from lingo.core.runtime import engines, files, journal, profile, profile_trace
+    from lingo.core.runtime import engines, files, profile, profile_trace
     from lingo.core.runtime.benchmark_run import TimedRun
 
     count = benchmark.StepCount(args, chosen, profile.TRACED_STEPS)
@@ -56,4 +57,4 @@ def Run(args: argparse.Namespace) -> None:
         "table": str(folder / "profile.txt"),
         "trace": str(recorder.path),
     }
-    console.Print(journal.ToJson(result))
+    console.Print(ToJson(result))

@@ -9,9 +9,10 @@ from typing import Any
 from lingo.commands import console
 from lingo.commands.experiment import Experiment
 from lingo.core.data.generators import BaseInputGenerator
+from lingo.core.json_text import ToJson
 from lingo.core.model.models import BaseModel
 from lingo.core.model.task import BaseTask
-from lingo.core.runtime import analysis, engines, journal
+from lingo.core.runtime import analysis, engines
 from lingo.core.runtime.evaluation import Decoder, Evaler, HeldOutJob
 from lingo.core.runtime.run_folder import RunFolder
 from lingo.errors import UserError
@@ -67,4 +68,4 @@ def PrintResult(
         "replicas": engines.Of(model).num_replicas,
         "weights": analysis.CountWeights(model),
     }
-    console.Print(journal.ToJson(result | dict(figures)))
+    console.Print(ToJson(result | dict(figures)))

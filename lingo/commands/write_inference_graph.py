@@ -8,6 +8,7 @@ import logging
 from typing import Literal
 
 from lingo.commands import console, experiment, served_run
+from lingo.core.json_text import ToJson
 from lingo.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -19,7 +20,6 @@ def Run(args: argparse.Namespace) -> None:
     run = experiment.FolderFor(args)
     run.CheckIsSafeToWrite(args.data_dir)
     chosen, live = served_run.Build(args, run)
-    from lingo.core.runtime import journal
     from lingo.core.serving import export
 
     step = served_run.Load(live, run)
@@ -38,4 +38,4 @@ def Run(args: argparse.Namespace) -> None:
         path = run.path / other
         if path.exists() and str(path) != report.get("litert", {}).get("path"):
             _log.info("%s is from an earlier export, and was left as it is.", path)
-    console.Print(journal.ToJson({"model": chosen.name or None, "step": step, **report}))
+    console.Print(ToJson({"model": chosen.name or None, "step": step, **report}))

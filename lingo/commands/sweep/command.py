@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
 import logging
 import math
 import time
@@ -18,6 +17,7 @@ from lingo.commands import console
 from lingo.commands.sweep import process, record, search, space
 from lingo.commands.sweep.record import Sweep, Trial
 from lingo.core import tables
+from lingo.core.json_text import ToJson
 from lingo.core.params import settings
 from lingo.core.runtime import files, logdirs
 from lingo.core.runtime.run_folder import RunFolder
@@ -198,4 +198,4 @@ def _Report(args: argparse.Namespace, sweep: Sweep) -> None:
         "best": {"trial": best.name, "score": best.scores[-1], "overrides": best.settings},
         "overrides_file": str(overrides),
     }
-    console.Print(json.dumps(result))
+    console.Print(ToJson(result))

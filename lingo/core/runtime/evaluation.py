@@ -16,6 +16,7 @@ import tensorflow as tf
 from lingo.core.base.building import JoinNames
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.devices import cluster_factory
+from lingo.core.json_text import ToJson
 from lingo.core.model.metrics import NUM_SAMPLES, AverageMetric
 from lingo.core.model.models import BaseModel
 from lingo.core.model.task import BaseTask
@@ -204,7 +205,7 @@ class Decoder(HeldOutJob):
         with files.Replacing(self._folder / key / "predictions.jsonl") as file:
             for outputs in batches:
                 for example, prediction in task.PostProcessDecodeOut(outputs, metrics) or ():
-                    print(journal.ToJson({"key": example, "prediction": prediction}), file=file)
+                    print(ToJson({"key": example, "prediction": prediction}), file=file)
         for metric in metrics.values():
             self._WriteReports(key, metric.Reports())
         return {name: float(m.value) for name, m in metrics.items() if name != NUM_SAMPLES}

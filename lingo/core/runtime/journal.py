@@ -15,28 +15,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from lingo.core.json_text import ToJson
 from lingo.core.runtime import files
 from lingo.core.runtime.manifests import Manifests
 
 _Event, _Summary = tf.compat.v1.Event, tf.compat.v1.Summary
 _EVENTS = "events.out.tfevents"
-
-
-def ToJson(value: Any) -> str:
-    """One line of strict JSON. Arrays become lists, bytes text, and what is not finite null."""
-    return json.dumps(_Plain(value), allow_nan=False)
-
-
-def _Plain(value: Any) -> Any:
-    if isinstance(value, (np.ndarray, np.generic)):
-        value = value.tolist()
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, Mapping):
-        return {str(key): _Plain(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_Plain(item) for item in value]
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 class Journal:

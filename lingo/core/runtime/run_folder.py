@@ -13,6 +13,7 @@ from pathlib import Path
 import filelock
 
 from lingo.core import formats
+from lingo.core.json_text import ToJson
 from lingo.core.params import Params, assets, hints
 from lingo.core.runtime import files, logdirs, manifests
 from lingo.errors import DataError, UserError
@@ -110,7 +111,7 @@ class RunFolder:
                 self.control / "params.original.txt", self.params_file.read_text("utf-8")
             )
         fields = dataclasses.asdict(record)
-        files.WriteText(self._record_file, json.dumps(fields, indent=2) + "\n")
+        files.WriteText(self._record_file, ToJson(fields, indent=2) + "\n")
         files.WriteText(self.params_file, params_text)
 
     def WriteAssets(self, params: Params) -> None:

@@ -3,7 +3,6 @@ import json
 import tempfile
 from pathlib import Path
 
-import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -32,8 +31,3 @@ def test_two_jobs_that_score_one_set_keep_each_others_lines(tmp_path):
     first.Close()
     second.Close()
     assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n{"step": 2}\n{"step": 3}\n'
-
-
-def test_json_is_strict():
-    value = {"a": np.array([1.5, np.nan]), "b": (b"x\xff", np.int64(2), float("inf"))}
-    assert json.loads(journal.ToJson(value)) == {"a": [1.5, None], "b": ["x\ufffd", 2, None]}
