@@ -15,6 +15,8 @@ from lingo.tasks.car import geometry
 
 MAX_POINTS = 1 << 22
 """Over thirty times what KITTI's scanner gives."""
+KITTI_IMAGE_SIZE = (1242, 375)
+"""The largest of KITTI's own images."""
 _POINT_BYTES = 16
 _PROBED_POINTS = 1024
 _MAX_LINE_CHARS = 4096
@@ -102,8 +104,8 @@ class Calibration:
     """`[4, 4]`, to the frame of `Objects.boxes`."""
     camera_to_image: np.ndarray
     """`[3, 4]`, from that frame to the left colour image."""
-    image_size: tuple[int, int] = (1242, 375)
-    """Its width and height. The default is KITTI's largest."""
+    image_size: tuple[int, int]
+    """Its width and height."""
 
     def IsInView(self, points: np.ndarray) -> np.ndarray:
         """Which of a scan's `[points, 3]` fall in the image. KITTI labels nothing outside it."""
@@ -168,8 +170,18 @@ def ReadCalibration(path: Path, encoding: str | None = None) -> Calibration:
     if missing := [name for name in _MATRICES if name not in found]:
         raise DataError(f"{path} has no line for {' or '.join(missing)}. Copy it again.")
     return Calibration(
-        _UPRIGHT @ found["R0_rect"] @ found["Tr_velo_to_cam"], found["P2"][:3] @ _UPRIGHT.T
+        _UPRIGHT @ found["R0_rect"] @ found["Tr_velo_to_cam"],
+        found["P2"][:3] @ _UPRIGHT.T,
+        _ImageSize(principal_point=found["P2"][:2, 2]),
     )
+
+
+def _ImageSize(principal_point: np.ndarray) -> tuple[int, int]:
+    """That of the image about this centre, or KITTI's if it is near to that."""
+    if np.allclose(2 * principal_point, KITTI_IMAGE_SIZE, rtol=0.1):
+        return KITTI_IMAGE_SIZE
+    width, height = np.ceil(2 * principal_point)
+    return int(width), int(height)
 
 
 def CountPoints(path: Path) -> int:
@@ -201,6 +213,12 @@ def ReadScan(path: Path) -> np.ndarray:
         raise DataError(
             f"{path} does not hold little-endian float32, since its points lie beyond any range. "
             'Save it with points.astype("<f4").tofile(path).'
+        )
+    # With three or five numbers a point, the coordinates take turns in the fourth column.
+    if 0.05 < (points[:, 3] < -1).mean() < 0.9:
+        raise DataError(
+            f"{path} has coordinates where the reflectance belongs, so its points are not four "
+            "numbers each. Save just x, y, z and reflectance: of nuScenes' five, the first four."
         )
     is_finite = np.isfinite(points)
     return points if is_finite.all() else points[is_finite.all(1)]

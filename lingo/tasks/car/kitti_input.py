@@ -39,6 +39,10 @@ class KittiInput(CatalogueInput):
         dev_share: Probability = 0.0
         augment: Augmentation.Params | None = Augmentation.Params()
         """Changes each frame in training."""
+        image_size: tuple[Size, Size] | None = None
+        """The camera's width and height, for frames without an image. None takes it from `P2`."""
+
+        _IN_OLDER_RUNS = {"image_size": kitti_files.KITTI_IMAGE_SIZE}
 
     NOUN = "frames"
     SHUFFLES_ONE_PASS = False
@@ -67,7 +71,8 @@ class KittiInput(CatalogueInput):
     @functools.cached_property
     def frames(self) -> dict[str, Frame]:
         """Those in use, by name."""
-        return {x.name: Frame(x.path, self.params.encoding) for x in self.examples}
+        p = self.params
+        return {x.name: Frame(x.path, p.encoding, p.image_size) for x in self.examples}
 
     def Describe(self) -> str:
         frames = progress_bar.Track(self.frames.values(), "Reading labels", len(self.frames))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +12,15 @@ from PIL import Image
 
 from lingo.core.data.catalogue import Example, Listing, Origin
 from lingo.errors import DataError
-from lingo.tasks.car import kitti_files
+from lingo.tasks.car import geometry, kitti_files
 from lingo.tasks.car.kitti_files import Calibration, Objects
 
 FEWEST_TO_SPLIT = 50
 """Lists of which most frames have no scan are set aside if they leave fewer frames to train on."""
 LAYOUT = "training/velodyne/*.bin, training/calib/*.txt and training/label_2/*.txt"
+_SAMPLE_SIZE = 100
+_MOST_EMPTY_BOXES = 0.75
+"""Far and hidden objects are labelled too, so some boxes are rightly empty."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Frame:
 
     scan: Path
     encoding: str | None = None
+    image_size: tuple[int, int] | None = None
+    """That of the camera's image, if there is none to read it from."""
 
     @property
     def name(self) -> str:
@@ -47,7 +52,9 @@ class Frame:
                     return dataclasses.replace(calibration, image_size=image.size)
             except (OSError, Image.DecompressionBombError):
                 raise DataError(f"{path} is damaged. Only its size is used: remove it.") from None
-        return calibration
+        return dataclasses.replace(
+            calibration, image_size=self.image_size or calibration.image_size
+        )
 
     @functools.cached_property
     def labels(self) -> Objects:
@@ -83,6 +90,25 @@ class Frame:
         raise DataError(
             f"{self.scan} has no {what}: there is no {self._Folder(folder) / self.name}.txt. Add "
             "that file, or remove the scan."
+        )
+
+
+def Sample(frames: Sequence[Frame]) -> list[Frame]:
+    """Enough of the frames to show what they are like, drawn at random but always the same."""
+    chosen = np.random.default_rng(0).permutation(len(frames))[:_SAMPLE_SIZE]
+    return [frames[index] for index in sorted(chosen)]
+
+
+def CheckLabelsMeetPoints(frames: Sequence[Frame]) -> None:
+    """Refuses frames whose labelled boxes mostly lie where their scans have no point."""
+    is_empty = np.concatenate(
+        [~geometry.IsWithinBBox3D(f.Points()[:, :3], f.objects[1]).any(0) for f in frames]
+    )
+    if is_empty.sum() > _MOST_EMPTY_BOXES * len(is_empty):
+        raise DataError(
+            f"{is_empty.sum():,} of the {len(is_empty):,} labelled boxes in {len(frames):,} frames "
+            f"of {frames[0].scan.parent} hold no point. Scans and labels must both be in metres, "
+            "and Tr_velo_to_cam must lead from the scan's axes to the labels'."
         )
 
 

@@ -37,7 +37,7 @@ class KittiReport(BaseMetric):
         names: The classes that the detector knows.
         extent: What the pictures show.
         num_pictures: How many frames, from the first, are drawn.
-        encoding: That of the labels and calibrations.
+        read_frame: Gives the frame of a scan's path.
     """
 
     def __init__(
@@ -45,9 +45,9 @@ class KittiReport(BaseMetric):
         names: Sequence[str],
         extent: birds_eye.Extent,
         num_pictures: int,
-        encoding: str | None = None,
+        read_frame: Callable[[Path], Frame] = Frame,
     ) -> None:
-        self._encoding = encoding
+        self._read_frame = read_frame
         self._names = [name.lower() for name in names]
         self._official = [k.lower() for k in kitti_protocol.MIN_IOU if k.lower() in self._names]
         self._extent, self._num_pictures = extent, num_pictures
@@ -69,7 +69,7 @@ class KittiReport(BaseMetric):
 
     def Update(self, scan: bytes, found: Detections) -> str:
         """Adds what was found in the scan with this path. Returns the frame's name."""
-        frame = Frame(Path(os.fsdecode(scan)), self._encoding)
+        frame = self._read_frame(Path(os.fsdecode(scan)))
         points, results = frame.Points(), frame.calibration.Results(*found)
         self._frames[frame.name] = (frame.labels, results)
         self.__dict__.pop("_scores", None)

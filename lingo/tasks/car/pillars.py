@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 from collections.abc import Mapping
@@ -25,13 +26,16 @@ from lingo.errors import DataError
 from lingo.tasks.car import (
     anchors,
     detection_decoder,
+    kitti_layout,
     kitti_report,
     plots,
     prediction,
 )
 from lingo.tasks.car.anchors import AnchorClass
 from lingo.tasks.car.kitti_input import KittiInput
+from lingo.tasks.car.kitti_layout import Frame
 from lingo.tasks.car.pillars_network import Backbone, PillarEncoder
+from lingo.tasks.car.scan_ranges import ScanRanges
 
 __all__ = ["PointPillars"]
 
@@ -74,6 +78,10 @@ class PointPillars(BaseTask):
         """The most detections of a class in one scan."""
         num_pictures: Count = 16
         """How many frames decoding draws from above."""
+        training_scans: ScanRanges | None = ScanRanges()
+        """What the training scans were like. `--mode=predict` refuses a scan that is not."""
+
+        _IN_OLDER_RUNS = {"training_scans": None}
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -89,6 +97,8 @@ class PointPillars(BaseTask):
         self.anchors = anchors.Anchors(p.classes, xs, ys)
         for kind in p.classes:
             kind._UseAll()  # Sizes are first read in a step, after overrides have been checked.
+        if p.training_scans:
+            p.training_scans._UseAll()  # Only predicting reads them.
         head = layers.FCLayer.Params(activation="NONE", params_init=WeightInit.Gaussian(0.01))
         width = self.anchors.per_cell * sum(_OUTPUTS)
         self.CreateChild("head", head.Set(input_dim=self.backbone.output_dim, output_dim=width))
@@ -144,6 +154,7 @@ class PointPillars(BaseTask):
         if self.params.input is None or generator is not self.input:
             plots.Require()  # Now, and not once training has ended.
             return
+        kitti_layout.CheckLabelsMeetPoints(kitti_layout.Sample(list(frames)))
         types, boxes = map(np.concatenate, zip(*(frame.objects for frame in frames), strict=True))
         closest = {
             kind.name: self.anchors.BestIoU(kind, own)
@@ -193,9 +204,10 @@ class PointPillars(BaseTask):
 
     def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
         p = self.params
-        encoding = p.input.encoding if isinstance(p.input, KittiInput.Params) else None
+        files = self._KittiInputParams()
+        read_frame = functools.partial(Frame, encoding=files.encoding, image_size=files.image_size)
         report = kitti_report.KittiReport(
-            self.anchors.names, self._extent, p.num_pictures, encoding
+            self.anchors.names, self._extent, p.num_pictures, read_frame
         )
         return report.Metrics()
 
@@ -225,4 +237,10 @@ class PointPillars(BaseTask):
         return {"points": np.random.default_rng(size).uniform(low, high, (size, 5000, 4))}
 
     def CreatePredictHandler(self) -> PredictHandler:
-        return prediction.ScanHandler(self.anchors.names, self._extent)
+        seen, image_size = self.params.training_scans, self._KittiInputParams().image_size
+        return prediction.ScanHandler(self.anchors.names, self._extent, seen, image_size)
+
+    def _KittiInputParams(self) -> KittiInput.Params:
+        """The input's params, or the defaults if the task was given another kind of input."""
+        p = self.params
+        return p.input if isinstance(p.input, KittiInput.Params) else KittiInput.Params()

@@ -36,6 +36,10 @@ class PillarEncoder(BaseLayer):
         """The number of features."""
         bn_decay: Probability = 0.99
         """How much of batch norm's moving statistics each step keeps."""
+        scales_reflectance: bool = True
+        """Reads a scan's reflectance as 0 to 1, to 255 or to 65,535, as its mean shows."""
+
+        _IN_OLDER_RUNS = {"scales_reflectance": False}
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -69,6 +73,10 @@ class PillarEncoder(BaseLayer):
         place = (xyz[:, :2] - low[:2]) * (1 / p.pillar_size)
         cell = tf.minimum(tf.cast(place, tf.int32), [rows - 1, columns - 1])
         frame = tf.cast(used[:, 0], tf.int32)
+        if p.scales_reflectance:
+            mean = tf.math.unsorted_segment_mean(reflectance, frame, batch)
+            full_scale = tf.where(mean > 255, 65535.0, tf.where(mean > 1, 255.0, 1.0))
+            reflectance /= tf.gather(full_scale, frame)
         pillars, owner = tf.unique((frame * rows + cell[:, 0]) * columns + cell[:, 1])
         means = tf.math.unsorted_segment_mean(xyz, owner, tf.size(pillars))
         features = [  # All of about the same size, so that none starts out drowning the others.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lingo.core.serving.predict_handler import OutputFile, PredictHandler, RunSubgraph
-from lingo.tasks.car import birds_eye, kitti_files
+from lingo.tasks.car import birds_eye, kitti_files, scan_ranges
 from lingo.tasks.car.kitti_files import Calibration
 from lingo.tasks.car.kitti_layout import Frame
 
@@ -47,23 +47,37 @@ class ScanHandler(PredictHandler):
     batch_size = 1
     output_files = "optional"
 
-    def __init__(self, names: Sequence[str], extent: birds_eye.Extent) -> None:
+    def __init__(
+        self,
+        names: Sequence[str],
+        extent: birds_eye.Extent,
+        seen: scan_ranges.ScanRanges | None,
+        image_size: tuple[int, int] | None,
+    ) -> None:
         self._names, self._extent = names, extent
+        self._seen, self._image_size = seen, image_size
         self._has_warned = False
 
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
-        if (frame := Frame(path, self.encoding)).has_calibrations:
-            yield str(path), (frame.Points(), frame.calibration)
-            return
+        frame = Frame(path, self.encoding, self._image_size)
+        if frame.has_calibrations:
+            points, calibration = frame.Points(), frame.calibration
+        else:
+            points, calibration = self._ReadWithoutCalibration(path), None
+        if self._seen:
+            scan_ranges.Check(str(path), points, self._seen)
+        yield str(path), (points, calibration)
+
+    def _ReadWithoutCalibration(self, path: Path) -> np.ndarray:
         points = kitti_files.ReadScan(path)
         if not self._has_warned:
             self._has_warned = True
             _log.warning(
-                "%s has no calibration, since no folder calib/ lies beside its own. Such a scan is "
-                "not cut to the camera's view as in training, and gets no KITTI result file.",
+                "%s has no calibration, since no folder calib/ lies beside its own. Such a scan "
+                "gets no KITTI result file.",
                 path,
             )
-        yield str(path), (points, None)
+        return scan_ranges.CutToView(points, self._seen) if self._seen else points
 
     def OtherFiles(self, path: Path) -> Iterable[Path]:
         return Frame(path).Companions()  # They have the names that results get.

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
 from lingo import model_registry
 from lingo.core.model import optimizer, schedule
 from lingo.core.model.model_params import SingleTaskModelParams
+from lingo.tasks.car import kitti_layout, scan_ranges
 from lingo.tasks.car.augmentation import Augmentation
 from lingo.tasks.car.kitti_input import KittiInput
+from lingo.tasks.car.kitti_layout import Frame
 from lingo.tasks.car.pillars import PointPillars
 
 
@@ -38,6 +43,17 @@ class Pillars(SingleTaskModelParams):
         )
         p.eval.decoder_samples_per_summary = 0  # So that the result files are all of one step.
         return p
+
+    def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
+        if not p.input.data_dir:
+            return
+        catalogue = KittiInput.Catalogue(p.input)
+        catalogue.inventory.problems.Raise()
+        examples = catalogue.Set(p.input.split)
+        frames = [Frame(x.path, p.input.encoding, p.input.image_size) for x in examples]
+        ranges = scan_ranges.Measure(frame.Points() for frame in kitti_layout.Sample(frames))
+        for name, value in ranges.items():
+            yield f"task.training_scans.{name}", value
 
     def HasDataset(self, input_params: KittiInput.Params) -> bool:
         p = input_params

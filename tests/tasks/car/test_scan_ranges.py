@@ -1,0 +1,86 @@
+"""Scans from other scanners and programs are read rightly, or refused by name."""
+
+import numpy as np
+import pytest
+
+from lingo.errors import DataError
+from lingo.tasks.car import kitti_files, kitti_layout, scan_ranges
+from lingo.tasks.car.kitti_layout import Frame
+from lingo.tasks.car.pillars_network import PillarEncoder
+from lingo.tasks.car.prediction import ScanHandler
+from tests.tasks.car import made_up
+
+
+@pytest.fixture
+def frames(tmp_path):
+    scans = made_up.Write(tmp_path / "kitti") / "training/velodyne"
+    return [Frame(path) for path in sorted(scans.iterdir())]
+
+
+def _Seen(frames):
+    return scan_ranges.ScanRanges(**scan_ranges.Measure(frame.Points() for frame in frames))
+
+
+def _ReadAlone(points, seen, folder):
+    points.astype("<f4").tofile(path := folder / "scan.bin")
+    ((_, (read, _)),) = ScanHandler(["Car"], None, seen, None).Read(path)
+    return read
+
+
+def test_the_scale_of_each_scans_reflectance_does_not_matter(frames):
+    p = PillarEncoder.Params(name="pillars", pillar_size=4.0, output_dim=4, is_inference=True)
+    scans = np.float32([frames[0].Points() * [1, 1, 1, top] for top in (1, 255, 65535)])
+    plain, *others = p.Instantiate().FPropDefaultTheta(scans)
+    np.testing.assert_allclose(others, [plain, plain], atol=1e-4)
+    plain, other, _ = p.Set(scales_reflectance=False).Instantiate().FPropDefaultTheta(scans)
+    assert not np.allclose(other, plain, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: x * [1000, 1000, 1000, 1], "in metres from the scanner"),
+        (lambda x: x * [3.28, 3.28, 3.28, 1], "its ground at z = -5"),
+        (lambda x: x + np.array([0, 0, 1.8, 0]), "add -1.8 to z"),
+        (lambda x: x * [1, 1, 1, 0], "same reflectance at every point"),
+        (lambda x: x * [-1, 1, 1, 1], "no point in the view"),
+        (lambda x: x[:400, :3], "not four numbers each"),
+        (lambda x: np.pad(x[:400], [(0, 0), (0, 1)]), "not four numbers each"),
+    ],
+)
+def test_a_scan_unlike_the_training_scans_is_refused(frames, tmp_path, change, message):
+    with pytest.raises(DataError, match=f"scan.bin.*{message}"):
+        _ReadAlone(change(frames[0].Points()), _Seen(frames), tmp_path)
+
+
+def test_a_scan_without_calibration_is_cut_to_the_training_view(frames, tmp_path):
+    whole = kitti_files.ReadScan(frames[0].scan)
+    x, y = _ReadAlone(whole, _Seen(frames), tmp_path)[:, :2].T
+    assert (abs(y) < x).all() and len(frames[0].Points()) <= len(x) < len(whole)
+
+
+def test_each_real_scan_is_like_any_other(shared):
+    scans = sorted((shared / "data/kitti/training/velodyne").iterdir())
+    points = [Frame(path).Points() for path in scans]
+    grounds = scan_ranges.Measure(points)["ground"]
+    assert -2.1 < grounds[0] <= grounds[1] < -1.3  # KITTI's scanner is 1.73 m above the road.
+    seen = scan_ranges.ScanRanges(**scan_ranges.Measure(points[:1]))
+    for path, own in zip(scans, points, strict=True):
+        scan_ranges.Check(path.name, own, seen)
+
+
+def test_a_wider_camera_keeps_the_points_that_it_sees(frames):
+    path = frames[0].Companions()[0]
+    path.write_text(made_up.CALIBRATION.replace("620 0 0 700 180", "960 0 0 700 540"))
+    x, y = Frame(frames[0].scan).Points()[:, :2].T
+    assert np.min(y / x) == pytest.approx(-960 / 700, abs=0.1)
+    x, y = Frame(frames[0].scan, image_size=(1242, 1080)).Points()[:, :2].T
+    assert np.min(y / x) == pytest.approx((960 - 1242) / 700, abs=0.1)
+
+
+def test_scans_in_other_units_than_their_labels_are_refused(frames):
+    kitti_layout.CheckLabelsMeetPoints(frames)
+    for frame in frames:
+        (kitti_files.ReadScan(frame.scan) * np.float32([100, 100, 100, 1])).tofile(frame.scan)
+    with pytest.raises(DataError, match=r"16 of the 16 labelled boxes .* hold no point"):
+        kitti_layout.CheckLabelsMeetPoints(frames)
