@@ -165,12 +165,7 @@ class Experiment:
     def HeldOutSets(self, only: str | None = None) -> dict[str, Any]:
         """The input params of each data set but `Train`, or of `only` one, in lower case."""
         if not self.name:
-            _log.warning(
-                "params.txt has only one input, a %s, and it may be the training set. It stands "
-                "for every set. Add --model for that model's own sets.",
-                self.params.input.cls.__name__,
-            )
-            return {"Test": self.params.input}
+            return {"Test": self.params.input} if self._NamesOtherData() else {}
         found = {}
         for dataset in datasets.GetDatasets(model_registry.GetClass(self.name)):
             is_wanted = dataset != TRAIN and only in (None, dataset.lower())
@@ -186,15 +181,29 @@ class Experiment:
         for dataset, params in sets.items():
             if dataset.lower() == name.lower():
                 return dataset, params
+        if not self.name:
+            raise DatasetError(
+                f"params.txt has no {name} set, but only one input, usually the training set. Add "
+                "--model for that model's own sets, or override the input's files and score them "
+                "as test. --job=evaler_train scores that input as it is."
+            )
         known = [dataset.lower() for dataset in [TRAIN, *self.HeldOutSets()]]
         raise DatasetError(
-            f"{self.name or 'The run'} has no data set {name}. It has {', '.join(known)}."
+            f"{self.name} has no data set {name}. It has {', '.join(known)}."
             f"{Suggest(name, known)}"
         )
 
     def ToRecord(self, data: dict[str, str], held_out: dict[str, str]) -> Record:
         pairs = [(setting.key, setting.text) for setting in self.overrides]
         return Record(self.name, self.imports, pairs, self.seed, data, held_out)
+
+    def _NamesOtherData(self) -> bool:
+        """Whether an override of the input is a name or a path, and not just a size."""
+        keys = (self.params._Home(setting.key) for setting in self.overrides)
+        return any(
+            key.startswith("input.") and not isinstance(self.params.Get(key), (int, float))
+            for key in keys
+        )
 
     def _InputParams(self, dataset: str) -> Any:
         """A set's params under the overrides, or None if the method is only a helper."""

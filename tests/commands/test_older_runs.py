@@ -76,6 +76,7 @@ def test_lingvos_run_is_scored_and_resumed(lingvo_run, new_run):
     assert (alone["step"], alone["model"]) == (3, None)
     assert alone["eval_test"] == pytest.approx(named["eval_test"])
     run(status=2).Says("Add --model")
+    run("--job=evaler_test", "input.batch_size:3", status=2).Says("has no test set")
 
     outcome = run.As("test.MnistV2")("--max_steps=4", "--job=trainer").Says("no input position")
     assert (outcome.result["start_step"], run.Steps()) == (3, [3, 4])
@@ -92,7 +93,7 @@ def test_where_lingvo_ran_does_not_stop_its_run_from_being_scored(lingvo_run, ne
             "cluster.worker.name : '/job:local'\ncluster.worker.gpus_per_replica : 4\n"
             "task.train.early_stop.metric_history.logdir : '/logs'\n"
         )
-    outcome = run("--job=evaler_test", "input.ckpt:None").Says("may be the training set")
+    outcome = run("--job=evaler_test", "input.ckpt:None")
     assert (outcome.result["step"], outcome.result["replicas"]) == (3, 1)
 
 

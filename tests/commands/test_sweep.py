@@ -14,6 +14,7 @@ from lingo.core.runtime.signals import Interrupted
 from lingo.errors import UserError
 
 SWEEP = "--mode=sweep"
+BY_TEST = "--minimize=eval_test.loss"
 
 
 @given(st.lists(st.recursive(st.text() | st.integers() | st.none(), st.lists), min_size=1))
@@ -52,6 +53,8 @@ def test_a_grid_of_real_runs(new_run, monkeypatch):
     monkeypatch.setattr(process, "Train", process.TrainHere)
     run = new_run()
     flags = SWEEP, "--sweep=train.learning_rate:[0, -1, 0.05]", "--max_steps=4"
+    new_run()(*flags, status=2).Says("no Dev set to choose by")
+    flags += (BY_TEST,)
     outcome = run(*flags).Says("too hopeful")
     assert outcome.result["trials"] == {"done": 2, "pruned": 0, "failed": 1}
     assert outcome.result["best"]["overrides"] == {"train.learning_rate": "0.05"}
@@ -65,13 +68,13 @@ def test_a_grid_of_real_runs(new_run, monkeypatch):
     assert again.result["eval_test"]["loss"] == outcome.result["best"]["score"]
     monkeypatch.setattr(process, "Train", None)
     assert run(*flags).result == outcome.result
-    run(*flags[:2], status=2).Says("with --max_steps 4, not unset")
+    run(*flags[:2], BY_TEST, status=2).Says("with --max_steps 4, not unset")
 
 
 def test_stages_end_with_the_weights_of_one_run(new_run, monkeypatch):
     monkeypatch.setattr(process, "Train", process.TrainHere)
     sweep, whole = new_run(), new_run()
-    outcome = sweep(SWEEP, "--sweep=train.learning_rate:[0.02]", "--trials=1")
+    outcome = sweep(SWEEP, "--sweep=train.learning_rate:[0.02]", "--trials=1", BY_TEST)
     assert json.loads((sweep.path / "sweep.json").read_text())["trials"][0]["steps"] == [2, 3, 6]
     loss = whole("train.learning_rate:0.02").result["eval_test"]["loss"]
     assert outcome.result["best"]["score"] == loss
@@ -121,7 +124,7 @@ def test_a_sweep_that_starts_anew_does_not_score_the_old_weights(new_run, monkey
     run, flags = new_run(), (SWEEP, "--max_steps=2")
     run(*flags, "--sweep=train.learning_rate:[0.05]", "--minimize=lost", status=2)
     (run.path / "trial_notes.txt").write_text("mine")
-    score = run(*flags, "--sweep=train.learning_rate:[0]").result["best"]["score"]
+    score = run(*flags, "--sweep=train.learning_rate:[0]", BY_TEST).result["best"]["score"]
     assert score == new_run()("train.learning_rate:0", flags[1]).result["eval_test"]["loss"]
     assert (run.path / "earlier/1/trial_000/train/checkpoint").exists()
     assert (run.path / "trial_notes.txt").read_text() == "mine"
@@ -149,5 +152,5 @@ def test_the_trial_of_a_killed_sweep_saves_and_goes_on(new_run, monkeypatch):
         time.sleep(0.05)
     os.kill(sweep.popen.pid, signal.SIGKILL)
     sweep.WaitFor("is saved: run again")
-    monkeypatch.setattr(process, "Train", lambda args: (0, {"step": 1, "train": {"loss": 1.0}}))
+    monkeypatch.setattr(process, "Train", lambda args: (0, {"step": 1, "eval_dev": {"loss": 1.0}}))
     assert run(*flags, "train.save_interval_steps:100000").result["trials"]["done"] == 1

@@ -7,7 +7,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -151,12 +151,20 @@ def _MaxSteps(run: RunFolder) -> int:
     return int(recorded.get("train.max_steps") or recorded["task.train.max_steps"])
 
 
+def _DefaultMetric(figures: Collection[str]) -> str:
+    if "eval_dev.loss" not in figures:
+        raise UserError(
+            "The model has no Dev set to choose by, and choosing by Test would make its score too "
+            f"hopeful. Add a Dev set, or give --minimize or --maximize one of {', '.join(figures)}."
+        )
+    return "eval_dev.loss"
+
+
 def _Score(args: argparse.Namespace, sweep: Sweep, result: dict[str, Any]) -> float:
     groups = {name: group for name, group in result.items() if isinstance(group, dict)}
     figures = {f"{name}.{key}": x for name, group in groups.items() for key, x in group.items()}
     if not sweep.metric:
-        usual = (name for name in ("eval_dev.loss", "eval_test.loss") if name in figures)
-        sweep.metric = args.minimize or args.maximize or next(usual, "train.loss")
+        sweep.metric = args.minimize or args.maximize or _DefaultMetric(figures)
         if "_test." in sweep.metric:
             _log.warning("Choosing by %s makes the score on Test too hopeful.", sweep.metric)
     if sweep.metric not in figures:
