@@ -13,7 +13,8 @@ import numpy as np
 
 from lingo.core.data.catalogue import Example, Inspection
 from lingo.errors import DataError
-from lingo.tasks.volume import geometry, nifti
+from lingo.tasks.volume import nifti
+from lingo.tasks.volume.facts import Facts
 
 MAX_CLASSES = 255
 
@@ -28,17 +29,6 @@ class Scan(NamedTuple):
     mask: np.ndarray | None
     """bool `[x, y, z]`."""
     grid: nifti.Grid
-
-
-class Facts(NamedTuple):
-    """What is kept of a sound case. Its shape and spacing are along upright axes."""
-
-    shape: list[int]
-    spacing: list[float]
-    channels: int
-    label_values: list[int]
-    digest: str
-    """Of its grid, image, labels and mask."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,18 +69,18 @@ class Case:
         for array in (scan.image, scan.labels, scan.mask):
             if array is not None:
                 whole.update(np.ascontiguousarray(array.T).data)  # Files are in Fortran's order.
-        frame, channels = geometry.Frame(scan.grid), scan.image.shape[3]
-        shape, spacing = list(map(int, frame.shape)), frame.spacing.tolist()
         content = hashlib.sha256(np.ascontiguousarray(scan.image.T).data).digest()
-        facts = Facts(shape, spacing, channels, values, whole.hexdigest())
+        facts = Facts.Of(scan.image, scan.labels, scan.mask, scan.grid, values, whole.hexdigest())
         return Inspection(content, facts, whole.digest())
 
     def Read(self) -> Scan:
         """Raises a DataError, which names the case and the file, if anything is amiss."""
         with self.Naming():
             first, grid = nifti.Read(self.images[0], np.float32)
-            others = [self._OnGrid(path, grid, np.float32) for path in self.images[1:]]
-            image = np.concatenate([first, *others], axis=3) if others else first
+            parts = [first, *(self._OnGrid(path, grid, np.float32) for path in self.images[1:])]
+            for path, part in zip(self.images, parts, strict=True):
+                _FillBackground(path, part)
+            image = np.concatenate(parts, axis=3) if len(parts) > 1 else first
             labels = _Whole(self.label, self._Single(self.label, grid)) if self.label else None
             mask = self._Single(self.mask, grid) > 0 if self.mask else None
             if mask is not None and not mask.any():
@@ -121,11 +111,12 @@ class Case:
 
     def _OnGrid(self, path: Path, grid: nifti.Grid, dtype: type | None = None) -> np.ndarray:
         voxels, own = nifti.Read(path, dtype)
-        if misfit := own.Misfit(grid):
+        try:
+            return grid.Adopt(voxels, own)
+        except DataError as misfit:
             raise DataError(
                 f"{path} does not lie over {self.images[0]}: {misfit}. Resample it to that grid."
-            )
-        return voxels
+            ) from None
 
     def _Single(self, path: Path, grid: nifti.Grid) -> np.ndarray:
         voxels = self._OnGrid(path, grid)
@@ -136,11 +127,27 @@ class Case:
         return voxels[..., 0]
 
 
+def _FillBackground(path: Path, image: np.ndarray) -> None:
+    """Replaces NaN with 0, or in a channel that goes below that, as CT does, with its lowest."""
+    for channel in np.moveaxis(image, 3, 0):
+        is_nan = np.isnan(channel)
+        if is_nan.all():
+            raise DataError(f"{path} has a channel that is all NaN. Export it again.")
+        if is_nan.any():
+            channel[is_nan] = min(0, np.nanmin(channel))
+
+
 def _Whole(path: Path, labels: np.ndarray) -> np.ndarray:
     if labels.dtype.kind == "f":
+        if (is_nan := np.isnan(labels)).any() and (labels == 0).any():
+            raise DataError(
+                f"{path} has {nifti.Where(is_nan)} NaN, beside a background of 0. Replace them "
+                "with 0, or if they are unlabelled, with a value that input.ignore_label names."
+            )
+        labels = np.where(is_nan, 0, labels)
         whole = np.rint(labels)
         # Whole numbers that were saved with a scale factor come back a little off.
-        if (is_bad := (np.abs(labels - whole) > 1e-3) | (np.abs(whole) >= 2**31)).any():
+        if (is_bad := (np.abs(labels - whole) > 0.05) | (np.abs(whole) >= 2**31)).any():
             raise DataError(
                 f"{path} has {nifti.Where(is_bad)} not whole numbers, such as "
                 f"{labels[is_bad][0]:g}. Resample labels by nearest neighbour."

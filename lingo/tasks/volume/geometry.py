@@ -11,6 +11,9 @@ import numpy as np
 from lingo.errors import DataError
 from lingo.tasks.volume import nifti
 
+Box = tuple[slice, ...]
+
+WHOLE: Box = (slice(None),) * 3
 _UPRIGHT = np.array([[0, 1], [1, 1], [2, 1]])
 
 
@@ -22,26 +25,60 @@ class Frame:
     Args:
         grid: The file's.
         spacing: The millimetres between the new voxels. None keeps the file's.
+        box: The part of the file that the frame covers.
     """
 
-    def __init__(self, grid: nifti.Grid, spacing: Sequence[float] | None = None) -> None:
+    def __init__(
+        self, grid: nifti.Grid, spacing: Sequence[float] | None = None, box: Box = WHOLE
+    ) -> None:
         self._orientations = nifti.Nibabel().orientations
         self._turn = self._orientations.io_orientation(grid.affine)
         self._turn_back = self._orientations.ornt_transform(_UPRIGHT, self._turn)
-        self._grid = grid
-        axes = np.argsort(self._turn[:, 0])
-        shape, own = np.take(grid.shape, axes), grid.spacing[axes]
+        self._grid, self.box = grid, box
+        self._box_shape = [len(range(n)[part]) for n, part in zip(grid.shape, box, strict=True)]
+        self.axes: np.ndarray = np.argsort(self._turn[:, 0])
+        """The file's axis for each upright one."""
+        shape, own = np.take(self._box_shape, self.axes), grid.spacing[self.axes]
         self.shape = ShapeAt(shape, own, own if spacing is None else spacing)
         self.spacing: np.ndarray = shape * own / self.shape
 
-    def Enter(self, voxels: np.ndarray) -> np.ndarray:
-        """`[x, y, z, ...]` of the file, in this frame. Whole numbers take their nearest's value."""
-        return Resample(self._orientations.apply_orientation(voxels, self._turn), self.shape)
+    def Turn(self, voxels: np.ndarray) -> np.ndarray:
+        """`[x, y, z, ...]` along the file's axes, along upright ones."""
+        return np.asarray(self._orientations.apply_orientation(voxels, self._turn))
 
-    def Leave(self, voxels: np.ndarray) -> np.ndarray:
-        """`[x, y, z, ...]` in this frame, on the file's grid."""
+    def Enter(self, voxels: np.ndarray) -> np.ndarray:
+        """`[x, y, z, ...]` of the box, in this frame. Whole numbers take their nearest's value."""
+        return Resample(self.Turn(voxels), self.shape)
+
+    def Leave(self, voxels: np.ndarray, fill: Any = 0) -> np.ndarray:
+        """`[x, y, z, ...]` in this frame, on the file's grid, with `fill` outside the box."""
         turned = self._orientations.apply_orientation(voxels, self._turn_back)
-        return Resample(turned, self._grid.shape, antialias=False)  # Or thin parts would fade.
+        inside = Resample(turned, self._box_shape, antialias=False)  # Or thin parts would fade.
+        if inside.shape[:3] == self._grid.shape:
+            return inside
+        whole = np.full((*self._grid.shape, *inside.shape[3:]), fill, inside.dtype)
+        whole[self.box] = inside
+        return whole
+
+
+def ContentBox(image: np.ndarray) -> Box:
+    """`[x, y, z, channels]` without its padding: the outer slices that each hold just one value."""
+    box = tuple(slice(0, size) for size in image.shape[:3])
+    while True:  # Padding of one value may surround that of another.
+        inner = []
+        for axis, part in enumerate(box):
+            others = tuple(other for other in range(3) if other != axis)
+            varied = np.flatnonzero((image[box].min(others) < image[box].max(others)).any(axis=1))
+            first, last = (part.start + varied[[0, -1]]).tolist() if len(varied) else (0, 0)
+            inner.append(slice(first, last + 1) if len(varied) else part)
+        if tuple(inner) == box or IsBlank(image[tuple(inner)]):
+            return box
+        box = tuple(inner)
+
+
+def IsBlank(image: np.ndarray) -> bool:
+    """Whether each channel of `[x, y, z, channels]` holds just one value."""
+    return bool((image.min((0, 1, 2)) == image.max((0, 1, 2))).all())
 
 
 def ShapeAt(shape: Any, spacing: Any, new_spacing: Any) -> tuple[int, ...]:

@@ -13,8 +13,9 @@ import numpy as np
 
 from lingo.core.serving.predict_handler import OutputFile, PredictHandler, RunSubgraph
 from lingo.errors import DataError
-from lingo.tasks.volume import geometry, layouts, nifti, preparation, windows
+from lingo.tasks.volume import geometry, layouts, metrics, nifti, preparation, ranges, windows
 from lingo.tasks.volume.cases import Case, Scan
+from lingo.tasks.volume.facts import Outline
 
 if TYPE_CHECKING:
     from lingo.tasks.volume.model import Segmenter
@@ -37,15 +38,18 @@ def Segment(
 ) -> Segmentation:
     """Slides `run`, which takes a batch of windows, over the prepared scan."""
     p = task.volumes.params
-    frame = geometry.Frame(scan.grid, p.spacing)
+    image, frame = preparation.Image(scan, p)
     blended = windows.Slide(
-        preparation.Image(scan, frame, p.intensity_window),
+        image,
         lambda window: {key: np.asarray(x)[0] for key, x in run(window[None]).items()},
         task.window_shape,
         overlap=task.params.window_overlap,
         margin=p.margin,
         name=name,
     )
+    del image
+    if p.trim_padding and geometry.IsBlank(scan.image):  # It is all padding.
+        blended["probs"][:] = np.arange(len(p.label_values)) == 0
     # Resampling probabilities gives smoother borders than labels would. One at a time saves memory.
     classes, best = np.zeros(scan.grid.shape, np.uint8), np.zeros(scan.grid.shape, np.float32)
     for index, channel in enumerate(np.moveaxis(blended["probs"], 3, 0)):
@@ -88,6 +92,8 @@ class VolumeHandler(PredictHandler):
         volumes = self._task.volumes
         scan = volumes.AsUsed(case).Read()
         case.CheckChannels(scan.image.shape[3], self._num_channels)
+        with case.Naming():
+            self._CheckRanges(scan)
         self._CheckSizeOfMaps(scan)
         grid, mask, values = scan.grid, scan.mask, volumes.params.label_values
         _log.info("Labelling %s, of %s voxels.", case.name, nifti.Dimensions(grid.shape))
@@ -96,9 +102,10 @@ class VolumeHandler(PredictHandler):
         )
 
         def WriteMap(key: str, path: Path) -> None:
-            voxels = frame.Leave(blended.pop(key))
+            background = np.arange(len(values)) == 0
+            voxels = frame.Leave(blended.pop(key), background if key == "probs" else 0)
             if key == "probs" and mask is not None:
-                voxels[~mask] = np.arange(len(values)) == 0
+                voxels[~mask] = background
             grid.Write(path, voxels)
 
         dtype = np.result_type(*map(np.min_scalar_type, values))
@@ -109,10 +116,18 @@ class VolumeHandler(PredictHandler):
             "output": OutputFile(".nii.gz", write),
             "millilitres": dict(zip(map(str, values[1:]), millilitres[1:].round(4), strict=True)),
         }
+        if names := metrics.NameOfEach(volumes.params.label_names):
+            result["label_names"] = names
         for key in blended:
             if key != "probs" or self._task.params.write_probs:
                 result[key] = OutputFile(f"_{key}.nii.gz", functools.partial(WriteMap, key))
         return result
+
+    def _CheckRanges(self, scan: Scan) -> None:
+        p = self._task.volumes.params
+        if p.seen and not geometry.IsBlank(scan.image):
+            outline = Outline.Of(scan.image, scan.grid, geometry.ContentBox(scan.image))
+            ranges.Check(ranges.InHounsfieldUnits(outline, p), p)
 
     def _CheckSizeOfMaps(self, scan: Scan) -> None:
         p, dims = self._task.params, self._task.network.map_dims

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import functools
 import json
 import math
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
@@ -16,11 +19,15 @@ from lingo.core import extras
 from lingo.core.data.catalogue import CatalogueInput, Example, HoldOut, Inspection, Listing, Origin
 from lingo.core.params import Count, ParamsError, Positive, Probability, Range, Size
 from lingo.errors import DataError
-from lingo.tasks.volume import cases, geometry, layouts, nifti, patches, preparation
-from lingo.tasks.volume.cases import Case, Facts
+from lingo.tasks.volume import cases, geometry, intensities, layouts, nifti, patches, preparation
+from lingo.tasks.volume.cases import Case
+from lingo.tasks.volume.facts import Facts
 from lingo.tasks.volume.patches import Augmentation
+from lingo.tasks.volume.ranges import Seen
 
 __all__ = ["VolumeInput"]
+
+_SIDE = re.compile(r"(?<![a-z])(left|right|l|r)(?![a-z])|(?<=[a-z])(?-i:Left|Right)", re.IGNORECASE)
 
 
 class VolumeInput(CatalogueInput):
@@ -38,22 +45,44 @@ class VolumeInput(CatalogueInput):
         batch_size: Size = 2
         test_every: Annotated[int, Range(at_least=2)] | None = None
         """If the data has no `test` set, every so many cases, in order of name, are that."""
+        use_dataset_json: bool = True
+        """Takes label names, modalities and validation cases from the data's `dataset.json`."""
         num_channels: Size = 1
         """How many channels each case has."""
         label_values: list[int] = [0, 1]
         """The number that stands for each class in the files. The first is the background's."""
+        label_names: dict[str, list[int]] = {}
+        """The label values that each name stands for. Several make a region, scored as a whole."""
+        ignore_label: int | None = None
+        """The value of voxels that nobody labelled. They count in neither loss nor scores."""
         use_mask: bool = False
         """Each case has a region mask. Only what is inside is normalised, learnt and labelled."""
         spacing: tuple[Positive, Positive, Positive] = (1.0, 1.0, 1.0)
         """The millimetres between the voxels that the network sees, along upright (RAS) axes."""
+        keep_thin_labels: bool = True
+        """Neither the proposed spacing nor resampling to it erases a small or thin label."""
+        trim_padding: bool = True
+        """Cuts off a scan's outer slices that hold just one value. They are background."""
+        modalities: list[str] = []
+        """Each channel's kind. `CT`, `SUV` and `noNorm` keep their absolute values."""
+        usual_levels: list[tuple[float, float]] = []
+        """Each channel's median 1st and 95th percentile. CT that is 1024 above them loses that."""
+        labelled_ranges: list[tuple[float, float]] = []
+        """Each channel's intensities under the labels: absolute, or in standard deviations."""
         intensity_window: tuple[float, float] | None = None
-        """Maps this range to -2 to 2, as suits CT. None standardises each volume's channels."""
+        """Clips every channel to this range and maps it to -2 to 2, in place of the usual scale."""
+        clip_outliers: bool = False
+        """Standardises by all of a scan's voxels, clipped to their 0.1 and 99.9 percentiles."""
+        seen: Seen | None = Seen()
+        """The ranges of the training cases. A scan far outside them is refused, unless None."""
         patch_shape: tuple[Size, Size, Size] = (32, 32, 32)
         """The voxels that a patch has labels for."""
         margin: Count = 0
         """How many more voxels of image the network needs on each side of those."""
         foreground_share: Probability = 0.5
         """The share of patches that are laid around a foreground class, each equally often."""
+        rare_class_share: Probability = 0.25
+        """A class that is in a smaller share of the cases has them repeated, up to about this."""
         augment: Augmentation | None = Augmentation()
         """The random changes to training patches."""
         patches_per_visit: Size = 1
@@ -63,8 +92,20 @@ class VolumeInput(CatalogueInput):
         cache_megabytes: Count = 512
         """More of the training cases stay in memory while they fit in this. It changes no patch."""
 
+        _IN_OLDER_RUNS = {
+            "use_dataset_json": False,
+            "keep_thin_labels": False,
+            "trim_padding": False,
+            "modalities": [],
+            "usual_levels": [],
+            "labelled_ranges": [],
+            "clip_outliers": True,
+            "seen": None,
+            "rare_class_share": 0.0,
+        }
+
     NOUN = "cases"
-    LISTING_PARAMS = ("test_every",)
+    LISTING_PARAMS = ("test_every", "use_dataset_json")
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -76,8 +117,38 @@ class VolumeInput(CatalogueInput):
             )
         if p.intensity_window and p.intensity_window[0] >= p.intensity_window[1]:
             raise ParamsError(f"intensity_window is {p.intensity_window}, but must be (low, high).")
+        self._CheckNames()
+        self._CheckChannelParams()
         self._volumes: dict[Case, patches.Volume] = {}
         self._lock = threading.Lock()
+
+    def _CheckNames(self) -> None:
+        p = self.params
+        if p.ignore_label in p.label_values:
+            raise ParamsError(f"ignore_label, {p.ignore_label}, must not be among label_values.")
+        for name, values in p.label_names.items():
+            if not values or not set(values) <= set(p.label_values[1:]):
+                raise ParamsError(
+                    f"label_names: {name!r} stands for {values}, but the foreground's "
+                    f"label_values are {p.label_values[1:]}."
+                )
+            if _SIDE.search(name) and p.augment and 0 in p.augment.flip_axes:
+                raise ParamsError(
+                    f"augment.flip_axes has 0, which mirrors left and right, but the label "
+                    f"{name!r} is on one side. Leave 0 out."
+                )
+
+    def _CheckChannelParams(self) -> None:
+        p = self.params
+        for name in ("modalities", "usual_levels", "labelled_ranges"):
+            if len(p.Get(name)) not in (0, p.num_channels):
+                raise ParamsError(
+                    f"{name} is {p.Get(name)}, but needs an entry for each of the "
+                    f"{p.num_channels} channel(s)."
+                )
+        is_absolute = any(map(intensities.IsAbsolute, p.modalities))
+        if is_absolute and not (p.labelled_ranges or p.intensity_window):
+            raise ParamsError(f"The modalities {p.modalities} need labelled_ranges.")
 
     @classmethod
     def Layout(cls, p: Any) -> str:
@@ -97,12 +168,12 @@ class VolumeInput(CatalogueInput):
 
     def Check(self, example: Example) -> None:
         extras.Import("scipy.ndimage", "Rotating and scoring volumes")  # Now, and not in mid-run.
-        p, facts = self.params, Facts(*example.facts)
+        p, facts = self.params, Facts.FromJson(example.facts)
         case = self.AsUsed(Case.FromFiles(example.name, example.files))
         case.CheckChannels(facts.channels, p.num_channels)
-        case.CheckLabels(facts.label_values, p.label_values)
+        case.CheckLabels([x for x in facts.label_values if x != p.ignore_label], p.label_values)
         with case.Naming():
-            geometry.ShapeAt(facts.shape, facts.spacing, p.spacing)
+            geometry.ShapeAt(facts.shape, facts.outline.spacing, p.spacing)
 
     def AsUsed(self, case: Case) -> Case:
         """A case with its mask if the model takes one, and otherwise without."""
@@ -116,12 +187,15 @@ class VolumeInput(CatalogueInput):
         return case
 
     def Describe(self) -> str:
-        p, facts = self.params, [Facts(*example.facts) for example in self.examples]
+        p, facts = self.params, [Facts.FromJson(example.facts) for example in self.examples]
         shapes = sorted((own.shape for own in facts), key=math.prod)
         extremes = dict.fromkeys(map(nifti.Dimensions, (shapes[0], shapes[-1])))
         labels = sorted({value for own in facts for value in own.label_values})
+        kinds = f" ({', '.join(p.modalities)})" if any(p.modalities) else ""
+        names = f" ({', '.join(p.label_names)})" if p.label_names else ""
         return (
-            f"of {' to '.join(extremes)} voxels, {p.num_channels} channel(s), labels {labels}; "
+            f"of {' to '.join(extremes)} voxels, {p.num_channels} channel(s){kinds}, "
+            f"labels {labels}{names}; "
             f"patches of {nifti.Dimensions(p.patch_shape)} at {nifti.Dimensions(p.spacing)} mm"
         )
 
@@ -129,12 +203,13 @@ class VolumeInput(CatalogueInput):
         p, count = self.params, len(self.examples)
         if once:
             return tf.data.Dataset.range(position, count).map(lambda n: (n + 1, n[None]))
+        turns = self._turns
 
         def Visited(number: int) -> int:
             """The case that the `number`th training patch comes from."""
             pool = number // (p.pool_size * p.patches_per_visit)
-            epoch, index = divmod(pool * p.pool_size + number % p.pool_size, count)
-            return int(np.random.default_rng([self._seed, 1, epoch]).permutation(count)[index])
+            epoch, index = divmod(pool * p.pool_size + number % p.pool_size, len(turns))
+            return int(np.random.default_rng([self._seed, 1, epoch]).permutation(turns)[index])
 
         def Indices(first: int) -> np.ndarray:
             return np.array(list(map(Visited, range(first, first + p.batch_size))), np.int64)
@@ -144,6 +219,17 @@ class VolumeInput(CatalogueInput):
             return first + p.batch_size, tf.ensure_shape(indices, [p.batch_size])
 
         return tf.data.Dataset.counter(position, p.batch_size).map(Batch)
+
+    @functools.cached_property
+    def _turns(self) -> np.ndarray:
+        """The index of each case, as many times as an epoch visits it."""
+        p = self.params
+        foreground = set(p.label_values[1:])
+        held = [foreground & set(Facts.FromJson(x.facts).label_values) for x in self.examples]
+        counts = collections.Counter(value for own in held for value in own)
+        rarest = np.array([min(map(counts.__getitem__, own), default=len(held)) for own in held])
+        repeats = np.maximum(np.rint(p.rare_class_share * len(held) / rarest), 1)
+        return np.repeat(np.arange(len(held)), repeats.astype(int))
 
     def Spec(self) -> Mapping[str, tf.TensorSpec]:
         p = self.params
@@ -173,12 +259,8 @@ class VolumeInput(CatalogueInput):
 
     def _Read(self, case: Case) -> patches.Volume:
         p, scan = self.params, self.AsUsed(case).Read()
-        frame = geometry.Frame(scan.grid, p.spacing)
-        classes = preparation.Classes(scan, p.label_values)
-        if scan.mask is not None:
-            classes[~scan.mask] = preparation.IGNORED
-        image = preparation.Image(scan, frame, p.intensity_window)
-        return patches.Volume(image, np.ascontiguousarray(frame.Enter(classes)), frame.spacing)
+        image, frame = preparation.Image(scan, p)
+        return patches.Volume(image, preparation.TrainingClasses(scan, frame, p), frame.spacing)
 
     def _ContentInFormat1(self) -> Iterator[bytes]:
-        return (bytes.fromhex(Facts(*example.facts).digest) for example in self.examples)
+        return (bytes.fromhex(Facts.FromJson(example.facts).digest) for example in self.examples)

@@ -13,7 +13,7 @@ from lingo.core.data.catalogue import Listing, Origin
 from lingo.core.data.readers import folders, table
 from lingo.core.data.readers.problems import Problems
 from lingo.errors import DataError
-from lingo.tasks.volume import nifti
+from lingo.tasks.volume import dataset_json, nifti
 from lingo.tasks.volume.cases import Case
 
 Cases = Iterator[tuple[Origin, Case]]
@@ -38,7 +38,15 @@ def List(listing: Listing) -> Cases:
     """The labelled cases, in order of name."""
     columns = [*_IMAGES, _LABEL, _MASK, _NAME]
     has_table = {None, "train"} & set(listing.Tables(columns, lists=_IsVolume).values())
-    found = [] if has_table else list(_FromFolders(listing))
+    descriptions = [path for path in listing.files if path.name == dataset_json.NAME]
+    validation: set[str] = set()
+    if listing.params.use_dataset_json and not has_table:
+        listing.Use(descriptions)
+        validation = {name for x in descriptions for name in dataset_json.Read(x).validation}
+    found = [] if has_table else list(_FromFolders(listing, has_validation=bool(validation)))
+    for index, (origin, case) in enumerate(found):
+        if origin.split == "train" and case.name in validation:
+            found[index] = origin._replace(split="dev"), case
     for origin, row in listing.Rows(columns, lists=_IsVolume):
         with listing.CollectingFaults():
             found.append((origin, _FromRow(row)))
@@ -63,9 +71,11 @@ def Unlabelled(path: Path, num_channels: int, encoding: str | None = None) -> It
         problems.Raise()
         return
     case = Case(nifti.Stem(path) or path.stem, (path,))
-    if (name := ChannelOf(path)) and nifti.CountChannels(path) < num_channels:
-        siblings = filter(lambda x: ChannelOf(x) == name, map(Path, folders.Entries(path.parent)))
-        case = _FromChannels(name, list(siblings))
+    if name := ChannelOf(path):
+        siblings = [x for x in map(Path, folders.Entries(path.parent)) if ChannelOf(x) == name]
+        is_only_channel = len(siblings) == 1 and ChannelOf(path, 0)
+        if is_only_channel or nifti.CountChannels(path) < num_channels:
+            case = _FromChannels(name, siblings)
     folder = path.absolute().parent
     if match := re.fullmatch("images(.*)", folder.name, re.IGNORECASE):
         beside = {entry.name.lower(): Path(entry) for entry in folders.Entries(folder.parent)}
@@ -111,14 +121,15 @@ def _FromRow(row: table.Row) -> Case:
     return Case(name, tuple(map(row.File, channels)), label, mask)
 
 
-def _FromFolders(listing: Listing) -> Cases:
+def _FromFolders(listing: Listing, has_validation: bool) -> Cases:
     """Pairs each folder of images with the labels and masks whose paths are otherwise alike."""
     places: dict[tuple[str, ...], dict[str, list[Path]]] = {}
+    sets = _DECATHLON_SETS | ({"va": "dev"} if has_validation else {})
     for path in filter(_IsVolume, listing.files):
         names = listing.Name(path).split("/")[:-1]
         for index, name in reversed(list(enumerate(names))):
             if kind := _KIND.fullmatch(name):
-                ending = _DECATHLON_SETS.get(kind[2].lower(), kind[2].lower())
+                ending = sets.get(kind[2].lower(), kind[2].lower())
                 place = (*names[:index], ending, *names[index + 1 :])
                 places.setdefault(place, {}).setdefault(kind[1].lower(), []).append(path)
                 break

@@ -17,14 +17,20 @@ def CrossEntropy(log_probs: tf.Tensor, truth: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(-total / tf.maximum(count, 1))
 
 
-def SoftDice(probs: tf.Tensor, truth: tf.Tensor) -> tf.Tensor:
-    """1 less the mean Dice of the foreground classes.
+def SoftDice(probs: tf.Tensor, truth: tf.Tensor, *, with_absent: bool = False) -> tf.Tensor:
+    """1 less the mean Dice of the foreground classes, with one voxel added above and below.
 
-    One voxel is added above and below, so a class that is absent and not predicted scores 1.
+    A class that is absent counts only `with_absent`. It then scores 1 if it is not predicted at
+    all, which teaches a network never to predict a rare class.
     """
     counted = probs * tf.reduce_sum(truth, axis=-1, keepdims=True)
     both, either = _OverVoxels(probs * truth), _OverVoxels(counted + truth)
-    return 1 - tf.reduce_mean(((2 * both + 1) / (either + 1))[..., 1:])
+    losses = (1 - (2 * both + 1) / (either + 1))[..., 1:]
+    if with_absent:
+        return tf.reduce_mean(losses)
+    is_present = tf.cast(_OverVoxels(truth)[..., 1:] > 0, losses.dtype)
+    total, count = tf.reduce_sum(losses * is_present, -1), tf.reduce_sum(is_present, -1)
+    return tf.reduce_mean(total / tf.maximum(count, 1))
 
 
 def _OverVoxels(values: tf.Tensor) -> tf.Tensor:

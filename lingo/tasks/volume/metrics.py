@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -62,24 +62,45 @@ def Mean(values: Sequence[float]) -> float:
 
 
 class CaseTable(BaseMetric):
-    """Every case's scores. Its value is the mean over foreground classes of their mean Dice."""
+    """Every case's scores. Its value is the mean over foreground classes of their mean Dice.
 
-    def __init__(self, label_values: Sequence[int]) -> None:
-        self._rows: dict[int, list[tuple[str, Scores]]] = {value: [] for value in label_values[1:]}
+    Args:
+        label_values: The value of each class. The first is the background's.
+        label_names: The values that each name stands for. A name for several is a region, which is
+            scored as a whole too.
+    """
+
+    def __init__(
+        self, label_values: Sequence[int], label_names: Mapping[str, Sequence[int]] | None = None
+    ) -> None:
+        named = label_names or {}
+        self._labels = [str(value) for value in label_values[1:]]
+        self.names = NameOfEach(named)
+        self._classes = {label: [index] for index, label in enumerate(self._labels, 1)}
+        for name, values in named.items():
+            if len(values) > 1:
+                self._classes.setdefault(name, list(map(label_values.index, values)))
+        self._rows: dict[str, list[tuple[str, Scores]]] = {label: [] for label in self._classes}
         self.gallery = overlays.Gallery()
 
     def Update(
         self, name: str, truth: np.ndarray, found: np.ndarray, spacing: np.ndarray
-    ) -> dict[int, Scores]:
-        """Adds a case, from class indices `[x, y, z]`, and returns its scores by label value."""
-        for index, rows in enumerate(self._rows.values(), 1):
-            rows.append((name, Score(truth == index, found == index, spacing)))
-        return {value: rows[-1][1] for value, rows in self._rows.items()}
+    ) -> dict[str, Scores]:
+        """Adds a case, from class indices `[x, y, z]`. Returns its scores by label or region."""
+        for label, classes in self._classes.items():
+            solids = np.isin(truth, classes, kind="sort"), np.isin(found, classes, kind="sort")
+            self._rows[label].append((name, Score(*solids, spacing)))
+        return {label: rows[-1][1] for label, rows in self._rows.items()}
 
-    def Figure(self, measure: str, label: int | None = None) -> float:
-        """A measure's mean over cases, for one label or averaged over them all."""
+    @property
+    def last_dice(self) -> float:
+        """The latest case's mean over the foreground classes."""
+        return Mean([self._rows[label][-1][1].dice for label in self._labels])
+
+    def Figure(self, measure: str, label: str | None = None) -> float:
+        """A measure's mean over cases, for one label or region, or averaged over the labels."""
         if label is None:
-            return Mean([self.Figure(measure, value) for value in self._rows])
+            return Mean([self.Figure(measure, own) for own in self._labels])
         return Mean([getattr(scores, measure) for _, scores in self._rows[label]])
 
     @property
@@ -87,24 +108,37 @@ class CaseTable(BaseMetric):
         return self.Figure("dice")
 
     def Metrics(self) -> dict[str, BaseMetric]:
-        """`dice` and the other means, and the same for each label, as in `dice_2`."""
+        """`dice` and the other means, and the same for each label, as in `dice_2`, `dice_liver`."""
         figures: dict[str, BaseMetric] = {
             measure if label is None else f"{measure}_{label}": _Figure(self, measure, label)
             for measure in Scores._fields
             for label in (None, *self._rows)
         }
+        for label, name in self.names.items():
+            figures.setdefault(f"dice_{name}", _Figure(self, "dice", label))
         return figures | {"dice": self}
 
     def Reports(self) -> dict[str, str | np.ndarray]:
-        rows: list[list[object]] = [["case", "label", *Scores._fields]]
+        rows: list[list[object]] = [["case", "label", *Scores._fields, "name"]]
         for case in zip(*self._rows.values(), strict=True):
             for label, (name, scores) in zip(self._rows, case, strict=True):
-                rows.append([name, label, *("" if math.isnan(x) else f"{x:.4f}" for x in scores)])
-        return {"cases.csv": tables.Csv(rows), **self.gallery.Pictures()}
+                figures = ("" if math.isnan(x) else f"{x:.4f}" for x in scores)
+                rows.append([name, label, *figures, self.names.get(label, "")])
+        table = rows if self.names else [row[:-1] for row in rows]
+        return {"cases.csv": tables.Csv(table), **self.gallery.Pictures()}
+
+
+def NameOfEach(label_names: Mapping[str, Sequence[int]]) -> dict[str, str]:
+    """The name of each label that has one of its own, by its value as text.
+
+    >>> NameOfEach({"kidney": [1, 2], "tumour": [2]})
+    {'2': 'tumour'}
+    """
+    return {str(values[0]): name for name, values in label_names.items() if len(values) == 1}
 
 
 class _Figure(BaseMetric):
-    def __init__(self, table: CaseTable, measure: str, label: int | None) -> None:
+    def __init__(self, table: CaseTable, measure: str, label: str | None) -> None:
         self._table, self._measure, self._label = table, measure, label
 
     @property

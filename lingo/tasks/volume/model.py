@@ -23,7 +23,7 @@ from lingo.errors import Suggest
 from lingo.tasks.volume import geometry, inference, layers, losses, preparation
 from lingo.tasks.volume.cases import Case
 from lingo.tasks.volume.input_generator import VolumeInput
-from lingo.tasks.volume.metrics import CaseTable, Mean
+from lingo.tasks.volume.metrics import CaseTable
 from lingo.tasks.volume.unet import UNet
 
 __all__ = ["Segmenter"]
@@ -39,6 +39,8 @@ class Segmenter(BaseTask):
         """The part of the loss that is the voxels' mean cross-entropy."""
         dice_weight: NonNegative = 1.0
         """The part that is 1 less the foreground classes' mean soft Dice."""
+        dice_of_absent_classes: bool = False
+        """That mean also takes in the classes that a batch lacks, which suppresses rare ones."""
         window_shape: tuple[Size, Size, Size] | None = None
         """The voxels of a whole volume that are labelled at once. None takes a patch's."""
         window_overlap: Annotated[float, Range(at_least=0, below=1)] = 0.25
@@ -49,6 +51,8 @@ class Segmenter(BaseTask):
         """The network's layers whose outputs prediction also writes."""
         feature_channels: list[Count] = []
         """Which channels of those; by default, all."""
+
+        _IN_OLDER_RUNS = {"dice_of_absent_classes": True}
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -118,7 +122,7 @@ class Segmenter(BaseTask):
         log_probs = tf.nn.log_softmax(tf.reshape(tensors.Widen(predictions.logits), [*rows, count]))
         truth = tf.one_hot(tf.reshape(input_batch.classes, rows), count, dtype=log_probs.dtype)
         cross_entropy = losses.CrossEntropy(log_probs, truth)
-        dice = losses.SoftDice(tf.exp(log_probs), truth)
+        dice = losses.SoftDice(tf.exp(log_probs), truth, with_absent=p.dice_of_absent_classes)
         loss = p.cross_entropy_weight * cross_entropy + p.dice_weight * dice
         means = {"loss": loss, "cross_entropy": cross_entropy, "dice_loss": dice}
         return {name: (mean, size) for name, mean in means.items()}, {}
@@ -130,7 +134,8 @@ class Segmenter(BaseTask):
         return NestedMap(case=input_batch.case)
 
     def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
-        return CaseTable(self.volumes.params.label_values).Metrics()
+        p = self.volumes.params
+        return CaseTable(p.label_values, p.label_names).Metrics()
 
     def PostProcessDecodeOut(
         self, decode_out: NestedMap, metrics: Mapping[str, Any]
@@ -142,12 +147,17 @@ class Segmenter(BaseTask):
         case = Case.FromFiles(*json.loads(description))
         scan = self.volumes.AsUsed(case).Read()
         found = inference.Segment(self, case.name, scan, self._traced_window).classes
-        truth = preparation.Classes(scan, self.volumes.params.label_values)
+        truth = preparation.Classes(scan, self.volumes.params)
+        is_unlabelled = truth == preparation.IGNORED
+        truth[is_unlabelled] = found[is_unlabelled] = 0
         scores = table.Update(case.name, truth, found, scan.grid.spacing)
-        dice, upright = Mean([s.dice for s in scores.values()]), geometry.Frame(scan.grid)
-        image, truth, found = map(upright.Enter, (scan.image[..., 0], truth, found))
+        dice, upright = table.last_dice, geometry.Frame(scan.grid)
+        image, truth, found = map(upright.Turn, (scan.image[..., 0], truth, found))
         table.gallery.Offer(case.name, dice, image, truth, found, upright.spacing)
-        return case.name, {"dice": dice, "labels": {str(k): s._asdict() for k, s in scores.items()}}
+        labels = {label: own._asdict() for label, own in scores.items()}
+        for label, name in table.names.items():
+            labels[label]["name"] = name
+        return case.name, {"dice": dice, "labels": labels}
 
     @functools.cached_property
     def _traced_window(self) -> Callable[[np.ndarray], Mapping[str, Any]]:

@@ -55,23 +55,50 @@ class Grid:
 
     @property
     def affine(self) -> np.ndarray:
-        """From a voxel's indices to millimetres."""
+        """From a voxel's indices to millimetres: the sform if there is one, or else the qform."""
+        return self._InMillimetres(self.header.get_best_affine())
+
+    @property
+    def forms(self) -> list[np.ndarray]:
+        """Those of the sform and the qform that the header has, in millimetres."""
+        forms = [self.header.get_sform(coded=True)[0]]
+        with contextlib.suppress(ValueError, Nibabel().spatialimages.HeaderDataError):
+            forms.append(self.header.get_qform(coded=True)[0])  # Beside an sform, it may be junk.
+        return [self._InMillimetres(form) for form in forms if form is not None and _HasSize(form)]
+
+    @property
+    def is_oriented(self) -> bool:
+        """Whether it has a qform or an sform, and neither is the mirror image of the other."""
+        return len({np.linalg.det(form) > 0 for form in self.forms}) == 1
+
+    def _InMillimetres(self, affine: np.ndarray) -> np.ndarray:
         unit = _MILLIMETRES.get(int(self.header["xyzt_units"]) % 8, 1.0)
-        return np.asarray(np.diag([unit, unit, unit, 1]) @ self.header.get_best_affine())
+        return np.asarray(np.diag([unit, unit, unit, 1]) @ affine)
 
     @property
     def spacing(self) -> np.ndarray:
         return np.asarray(np.linalg.norm(self.affine[:3, :3], axis=0))
 
-    def Misfit(self, other: Grid) -> str | None:
-        """How this grid differs from another, if it does."""
-        if self.shape != other.shape:
-            return f"its shape is {Dimensions(self.shape)}, not {Dimensions(other.shape)}"
+    def Adopt(self, voxels: np.ndarray, own: Grid) -> np.ndarray:
+        """Another file's `[x, y, z, channels]` along this grid's axes, if it has the same voxels.
+
+        Raises DataError, which says how they differ, if it has not. A tool that writes labels may
+        keep only one of the image's qform and sform, so any pair of those may agree.
+        """
+        orientations, faults = Nibabel().orientations, []
         corners = np.array(list(itertools.product(*((0, size) for size in self.shape), [1])))
-        gap = np.linalg.norm(corners @ (self.affine - other.affine).T, axis=1).max()
-        if gap > _GRID_TOLERANCE * other.spacing.min():
-            return f"its affine differs, and puts voxels up to {gap:.3g} mm away"
-        return None
+        for ours, theirs in itertools.product([self.affine, *self.forms], [own.affine, *own.forms]):
+            turn = orientations.ornt_transform(*map(orientations.io_orientation, (theirs, ours)))
+            turned = orientations.apply_orientation(voxels, turn)
+            difference = theirs @ orientations.inv_ornt_aff(turn, own.shape) - ours
+            gap = np.linalg.norm(corners @ difference.T, axis=1).max()
+            if turned.shape[:3] != self.shape:
+                faults.append(f"its shape is {Dimensions(own.shape)}, not {Dimensions(self.shape)}")
+            elif gap > _GRID_TOLERANCE * self.spacing.min():
+                faults.append(f"its affine differs, and puts voxels up to {gap:.3g} mm away")
+            else:
+                return np.asarray(turned)
+        raise DataError(faults[0])
 
     def Write(self, path: Path, voxels: np.ndarray) -> None:
         """Saves `[x, y, z]` or `[x, y, z, channels]` with this grid's qform, sform and units."""
@@ -88,15 +115,16 @@ class Grid:
 
 
 def Read(path: Path, dtype: Any = None) -> tuple[np.ndarray, Grid]:
-    """The finite values `[x, y, z, channels]` of a file, gzipped or not whatever its name says."""
+    """The values `[x, y, z, channels]` of a file, gzipped or not whatever its name says.
+
+    They may be NaN, which some tools write for the background, but not infinite.
+    """
     with _Open(path) as (image, stream), np.errstate(over="ignore"):  # It is named below.
         grid = Grid(image.header)
         voxels = np.asarray(image.dataobj, dtype).reshape(*grid.shape, -1, order="F")
         stream.read(1)  # Only at its end does gzip verify its checksum.
-    if voxels.dtype.kind == "f" and not np.isfinite(voxels).all():
-        raise DataError(
-            f"{path} has {Where(~np.isfinite(voxels))} NaN or infinite. Replace them, as with 0."
-        )
+    if voxels.dtype.kind == "f" and np.isinf(voxels).any():
+        raise DataError(f"{path} has {Where(np.isinf(voxels))} infinite. Replace them, as with 0.")
     return voxels, grid
 
 
@@ -142,6 +170,10 @@ def _Image(path: Path, stream: Any) -> Any:
     raise DataError(f"{path} is not a NIfTI volume, or is truncated. Export it as .nii.gz.")
 
 
+def _HasSize(affine: np.ndarray) -> bool:
+    return bool(np.isfinite(affine).all() and np.linalg.matrix_rank(affine[:3, :3]) == 3)
+
+
 def _CheckHeader(path: Path, grid: Grid) -> None:
     shape = [int(size) for size in grid.header.get_data_shape()]
     if min(shape) < 1 or math.prod(shape) > MAX_VALUES:
@@ -151,5 +183,5 @@ def _CheckHeader(path: Path, grid: Grid) -> None:
         )
     if grid.header.get_data_dtype().kind not in "iuf":
         raise DataError(f"{path} has colour or complex voxels. Save each part as a channel.")
-    if not np.isfinite(grid.affine).all() or np.linalg.matrix_rank(grid.affine[:3, :3]) < 3:
+    if not _HasSize(grid.affine):
         raise DataError(f"{path} has an affine that gives its voxels no size. Export it again.")

@@ -1,48 +1,161 @@
-"""Proposes classes, spacing, patches and a step budget from the data."""
+"""Proposes classes, intensity scales, spacing, patches and a step budget from the data."""
 
 from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lingo.core.data.readers.problems import Problems
 from lingo.errors import DataError
-from lingo.tasks.volume import cases
+from lingo.tasks.volume import cases, dataset_json, intensities, ranges
+from lingo.tasks.volume.cases import Case
+from lingo.tasks.volume.dataset_json import Description
+from lingo.tasks.volume.facts import BackgroundFirst, Facts
 from lingo.tasks.volume.input_generator import VolumeInput
 from lingo.tasks.volume.unet import UNet
+
+Proposals = Iterator[tuple[str, Any]]
 
 _PASSES, _STEPS = 16, (300, 5000)
 _MOST_PATCHES_PER_VISIT = 32
 _WINDOW_VOXELS = 64**3
+_NARROWEST_CT_RANGE = 200  # Or the noise of a scan would fill the whole scale.
 
 
-def FromData(p: Any, patch_voxels: int, propose_steps: bool) -> Iterator[tuple[str, Any]]:
+def FromData(p: Any, patch_voxels: int, propose_steps: bool) -> Proposals:
     """As `ProposeParams`: each value is in force in `p`, or the user's own is, before the next."""
     catalogue = VolumeInput.Catalogue(p.input)
     catalogue.inventory.problems.Raise()
-    train = [cases.Facts(*example.facts) for example in VolumeInput.ExamplesFor(p.input)]
-    examples = [example for split in catalogue.splits for example in catalogue.Set(split)]
-    facts = [cases.Facts(*example.facts) for example in examples]
+    training = VolumeInput.ExamplesFor(p.input)
+    facts = {
+        Case.FromFiles(example.name, example.files): Facts.FromJson(example.facts)
+        for split in catalogue.splits
+        for example in catalogue.Set(split)
+    }
+    description = None
+    if p.input.use_dataset_json:
+        location = Path(p.input.data_dir).expanduser()
+        description = dataset_json.Above(next(iter(training)).path, location)
 
-    counts = collections.Counter(own.channels for own in facts)
+    counts = collections.Counter(own.channels for own in facts.values())
     yield "input.num_channels", max(counts, key=lambda channels: (counts[channels], channels))
-    values = {value for own in facts for value in own.label_values}
+    for case, own in facts.items():
+        case.CheckChannels(own.channels, p.input.num_channels)
+    yield from _Labels(p.input, facts, description)
+    yield "input.use_mask", any(case.mask for case in facts)
+
+    train = [_InClasses(Facts.FromJson(example.facts), p.input) for example in training]
+    shares = [structure.share_in_padding for own in train for structure in own.structures]
+    yield "input.trim_padding", bool(np.mean(shares or [0]) < 0.01)
+    yield from _Intensities(p.input, train, description)
+    if p.input.seen:
+        yield from _Ranges(p.input, train, facts)
+    yield "input.spacing", tuple(float(f"{step:.5g}") for step in _Spacing(p.input, train))
+    yield from _Patches(p, train, patch_voxels, propose_steps)
+
+
+def _Labels(p: Any, facts: Mapping[Case, Facts], description: Description | None) -> Proposals:
+    if description:
+        yield "input.ignore_label", description.ignore_label
+    values = {value for own in facts.values() for value in own.label_values} - {p.ignore_label}
     if not 2 <= len(values) <= cases.MAX_CLASSES:
         raise DataError(
-            f"The labels in {p.input.data_dir} have {len(values):,} different value(s), "
+            f"The labels in {p.data_dir} have {len(values):,} different value(s), "
             f"{sorted(values)[:10]}, but there must be 2 to {cases.MAX_CLASSES}."
         )
-    yield "input.label_values", sorted(values, key=lambda value: (value != 0, value))
-    yield "input.use_mask", any(cases.Case.FromFiles(x.name, x.files).mask for x in examples)
-    spacing = np.median([own.spacing for own in train], axis=0)
-    yield "input.spacing", tuple(float(f"{step:.5g}") for step in spacing)
+    ones, highs = ([x for x in facts if value in facts[x].label_values] for value in (1, 255))
+    is_unclear = values == {0, 1, 255} != set(p.label_values) and not set(ones) & set(highs)
+    if is_unclear and p.seen:
+        raise DataError(
+            f"{ones[0].label} marks its foreground with 1, and {highs[0].label} with 255. Use one "
+            "value in all the files. If they are two classes, set input.label_values:[0,1,255]."
+        )
+    yield "input.label_values", BackgroundFirst(values)
+    if description:
+        yield "input.label_names", description.NamesOf(values)
 
-    shapes = np.array(
-        [np.multiply(own.shape, own.spacing) / p.input.spacing for own in train]
-    ).round()
+
+def _InClasses(facts: Facts, p: Any) -> Facts:
+    """Without the structures that are no foreground class, as that of `ignore_label` is not."""
+    return facts._replace(structures=[x for x in facts.structures if x.value in p.label_values[1:]])
+
+
+def _Intensities(p: Any, train: Sequence[Facts], description: Description | None) -> Proposals:
+    levels = np.array([own.outline.levels for own in train])  # [case, channel, field of Levels]
+    modalities = ["CT" if share >= 0.5 else "" for share in levels[..., 2].mean(axis=0)]
+    if description and description.modalities:
+        modalities = description.modalities
+        if len(modalities) != p.num_channels:
+            raise DataError(
+                f"{description.path} names {len(modalities)} channel(s), {', '.join(modalities)}, "
+                f"but the cases have {p.num_channels}. Add the missing files, or correct it."
+            )
+    yield "input.modalities", modalities
+    if len(p.modalities) != p.num_channels:  # The input says so, unless there are none.
+        return
+    usual = np.quantile(levels[..., :2], 0.5, axis=0, method="lower")
+    for channel, (dark, bright) in enumerate(usual):
+        if intensities.IsCt(p.modalities[channel]) and -50 < dark < 150 and bright > 900:
+            usual[channel] -= intensities.CT_OFFSET  # Air is at 0, and water at 1024.
+    yield "input.usual_levels", ranges.Spans(usual.T)
+    spans = [_LabelledRange(p, train, channel) for channel in range(p.num_channels)]
+    yield "input.labelled_ranges", ranges.Spans(np.transpose(spans))
+
+
+def _LabelledRange(p: Any, train: Sequence[Facts], channel: int) -> tuple[float, float]:
+    """The range that holds each class's intensities in its median case, however rare the class."""
+    modality, by_class = p.modalities[channel], collections.defaultdict(list)
+    for own in train:
+        origin, unit = (0.0, 1.0) if intensities.IsAbsolute(modality) else own.moments[channel]
+        if intensities.IsCt(modality):
+            origin = own.outline.levels[channel].Offset(p.usual_levels[channel])
+        for structure in own.structures:
+            by_class[structure.value].append(np.subtract(structure.ranges[channel], origin) / unit)
+    medians = [np.median(spans, axis=0) for spans in by_class.values()] or [np.zeros(2)]
+    low, high = float(np.min(medians)), float(np.max(medians))
+    lack = max(0, _NARROWEST_CT_RANGE - (high - low)) if intensities.IsCt(modality) else 0
+    return low - lack / 2, high + lack / 2
+
+
+def _Ranges(p: Any, train: Sequence[Facts], facts: Mapping[Case, Facts]) -> Proposals:
+    outlines = [ranges.InHounsfieldUnits(own.outline, p) for own in train]
+    yield "input.seen.oriented", any(own.is_oriented for own in outlines)
+    usual_spacing = np.quantile([own.spacing for own in outlines], 0.5, axis=0, method="lower")
+    problems = Problems()
+    for case, own in facts.items():
+        try:
+            ranges.CheckAmongCases(ranges.InHounsfieldUnits(own.outline, p), usual_spacing, p)
+        except DataError as error:
+            problems.Add(f"Case {case.name}: {case.images[0]}: {error}")
+    problems.Raise()
+    levels = np.array([own.levels for own in outlines])
+    yield "input.seen.spacings", ranges.Spans([own.spacing for own in outlines])
+    yield "input.seen.extents", ranges.Spans([own.extent for own in outlines])
+    yield "input.seen.dark_levels", ranges.Spans(levels[..., 0])
+    yield "input.seen.bright_levels", ranges.Spans(levels[..., 1])
+
+
+def _Spacing(p: Any, train: Sequence[Facts]) -> np.ndarray:
+    """The median, or less along an axis where a class is thinner in a quarter of its cases."""
+    limits = [np.median([own.outline.spacing for own in train], axis=0)]
+    if p.keep_thin_labels:
+        for value in p.label_values[1:]:
+            if sizes := [x.thickness for own in train for x in own.structures if x.value == value]:
+                limits.append(np.quantile(sizes, 0.25, axis=0, method="lower"))
+    return np.asarray(np.min(limits, axis=0))
+
+
+def _Patches(p: Any, train: Sequence[Facts], patch_voxels: int, propose_steps: bool) -> Proposals:
+    if p.input.trim_padding:
+        extents = np.array([own.outline.extent for own in train])
+    else:
+        extents = np.array([np.multiply(own.shape, own.outline.spacing) for own in train])
+    shapes = (extents / p.input.spacing).round()
     typical, network = np.median(shapes, axis=0), p.task.network
     if issubclass(network.cls, UNet):
         yield "task.network.strides", Strides(typical, p.input.spacing, len(network.dims) - 1)

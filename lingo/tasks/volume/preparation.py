@@ -2,48 +2,79 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from lingo.tasks.volume import geometry
+from lingo.tasks.volume import geometry, intensities
 from lingo.tasks.volume.cases import Scan
 
 IGNORED = 255
-"""The class of voxels outside the volume or its mask, which the loss leaves out."""
-
-_OUTLIER_PERCENT = 0.1
+"""The class of voxels that the loss leaves out: outside the volume or its mask, or unlabelled."""
 
 
-def Image(scan: Scan, frame: geometry.Frame, window: tuple[float, float] | None) -> np.ndarray:
-    """Normalised float32 `[x, y, z, channels]` in `frame`, with 0 outside the mask."""
+def Image(scan: Scan, p: Any) -> tuple[np.ndarray, geometry.Frame]:
+    """Normalised float32 `[x, y, z, channels]`, with 0 outside the mask, and the frame it is in.
+
+    Args:
+        scan: As it was read.
+        p: The params of a `VolumeInput`.
+    """
+    box = geometry.ContentBox(scan.image) if p.trim_padding else geometry.WHOLE
+    frame = geometry.Frame(scan.grid, p.spacing, box)
+    mask = None if scan.mask is None else scan.mask[box]
     image = np.empty((*frame.shape, scan.image.shape[3]), np.float32)
     for channel in range(image.shape[3]):
-        image[..., channel] = frame.Enter(_Normalised(scan.image[..., channel], scan.mask, window))
-    return image
+        values = _Normalised(scan.image[box][..., channel], mask, channel, p)
+        image[..., channel] = frame.Enter(values if mask is None else values * mask)
+    return image, frame
 
 
-def _Normalised(
-    values: np.ndarray, mask: np.ndarray | None, window: tuple[float, float] | None
-) -> np.ndarray:
-    if window:
-        low, high = window
-        mean, deviation = (low + high) / 2, (high - low) / 4
-    else:
-        region = values.ravel("K") if mask is None else values[mask]
-        low, high = np.percentile(region, [_OUTLIER_PERCENT, 100 - _OUTLIER_PERCENT]).tolist()
-        if low == high:  # The outliers are all that there is to see.
-            low, high = float(region.min()), float(region.max())
-        region = region.clip(low, high)
-        mean, deviation = float(region.mean(dtype=float)), float(region.std(dtype=float)) or 1.0
-    scaled: np.ndarray = (values.clip(low, high) - mean) / deviation
-    return scaled if mask is None else scaled * mask
+def _Normalised(values: np.ndarray, mask: np.ndarray | None, channel: int, p: Any) -> np.ndarray:
+    modality = p.modalities[channel] if p.modalities else ""
+    if intensities.IsCt(modality) and p.usual_levels:
+        values = intensities.Hounsfield(values, p.usual_levels[channel])
+    if p.intensity_window:
+        return intensities.Windowed(values, p.intensity_window)
+    if intensities.IsAbsolute(modality):
+        return intensities.Absolute(values, p.labelled_ranges[channel])
+    region = values.ravel("K") if mask is None else values[mask]
+    if p.clip_outliers:
+        return intensities.ClippedAndStandardised(values, region)
+    labelled = p.labelled_ranges[channel] if p.labelled_ranges else ()
+    return intensities.Standardised(values, region, labelled)
 
 
-def Classes(scan: Scan, label_values: Sequence[int]) -> np.ndarray:
-    """The uint8 index of each voxel's label among `label_values`, on the scan's own grid."""
+def Classes(scan: Scan, p: Any) -> np.ndarray:
+    """The uint8 index of each voxel's label among `p.label_values`, on the scan's own grid."""
     assert scan.labels is not None
     classes = np.zeros_like(scan.labels, np.uint8)
-    for index, value in enumerate(label_values):
+    for index, value in enumerate(p.label_values):
         classes[scan.labels == value] = index
+    if p.ignore_label is not None:
+        classes[scan.labels == p.ignore_label] = IGNORED
     return classes
+
+
+def TrainingClasses(scan: Scan, frame: geometry.Frame, p: Any) -> np.ndarray:
+    """The classes in `frame`, which are `IGNORED` outside the mask."""
+    classes = Classes(scan, p)
+    if scan.mask is not None:
+        classes[~scan.mask] = IGNORED
+    upright = frame.Turn(classes[frame.box])
+    resampled = np.array(geometry.Resample(upright, frame.shape), order="C")
+    if p.keep_thin_labels and np.less(frame.shape, upright.shape).any():
+        _RestoreThinParts(resampled, upright)
+    return resampled
+
+
+def _RestoreThinParts(resampled: np.ndarray, original: np.ndarray) -> None:
+    """Puts back each foreground voxel that fell between the new ones and left none of its kind."""
+    places = np.nonzero((original != 0) & (original != IGNORED))
+    classes = original[places]
+    scales = np.divide(resampled.shape, original.shape)
+    moved = [((own + 0.5) * scale).astype(int) for own, scale in zip(places, scales, strict=True)]
+    padded, is_lost = np.pad(resampled, 1), np.ones(len(classes), bool)
+    for step in np.ndindex(3, 3, 3):
+        is_lost &= padded[tuple(map(np.add, moved, step))] != classes
+    resampled[tuple(own[is_lost] for own in moved)] = classes[is_lost]

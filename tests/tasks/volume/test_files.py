@@ -55,8 +55,9 @@ def FlipChecksum(path):
 FAULTS = {
     "shape": ("labelsTr", lambda p: Save(p, LABELS[1:]), "shape is 15x14x8, not 16x14x8"),
     "affine": ("labelsTr", lambda p: Save(p, LABELS, AFFINE + np.eye(4, k=3)), "affine differs"),
-    "nan": ("imagesTr", lambda p: Save(p, With(IMAGE, np.nan)), "at (3, 2, 1), that are NaN"),
-    "huge": ("imagesTr", lambda p: Save(p, IMAGE.astype(float) * 1e300), "NaN or infinite"),
+    "infinite": ("imagesTr", lambda p: Save(p, With(IMAGE, np.inf)), "(3, 2, 1), that are inf"),
+    "all nan": ("imagesTr", lambda p: Save(p, IMAGE * np.nan), "all NaN"),
+    "huge": ("imagesTr", lambda p: Save(p, IMAGE.astype(float) * 1e300), "infinite"),
     "nan label": ("labelsTr", lambda p: Save(p, With(LABELS, np.nan)), "NaN"),
     "fraction": ("labelsTr", lambda p: Save(p, With(LABELS, 1.5)), "whole numbers, such as 1.5"),
     "new label": ("labelsTr", lambda p: Save(p, With(LABELS, 9)), "has the labels [9]"),
@@ -128,7 +129,7 @@ def test_any_damage_is_a_data_error_or_harmless(sound, changes, length):
     except DataError as error:
         assert str(path) in str(error)
     else:
-        assert voxels.shape[:3] == grid.shape and np.isfinite(voxels).all() and grid.spacing.all()
+        assert voxels.shape[:3] == grid.shape and not np.isinf(voxels).any() and grid.spacing.all()
 
 
 def test_other_ways_to_save_a_case_read_alike(tmp_path):

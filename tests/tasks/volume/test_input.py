@@ -5,8 +5,7 @@ import pytest
 import tensorflow as tf
 
 from lingo.errors import DataError
-from lingo.tasks.volume import geometry, preparation
-from lingo.tasks.volume.cases import Case
+from lingo.tasks.volume import preparation
 from lingo.tasks.volume.input_generator import VolumeInput
 from lingo.tasks.volume.patches import Augmentation, Volume
 from tests.tasks.volume import made_up
@@ -44,7 +43,10 @@ def test_each_case_is_read_once_for_all_the_patches_of_its_visit(folder, monkeyp
     generator, loaded = Input(folder, patches_per_visit=5, pool_size=2, cache_megabytes=0), []
     load = generator._Read
     monkeypatch.setitem(vars(generator), "_Read", lambda x: loaded.append(x.name) or load(x))
-    list(generator.Stream(0, once=False).take(30 // generator.params.batch_size))
+    # Stream would read ahead, into the next visit.
+    for _, indices in generator.Order(0, once=False).take(30 // generator.params.batch_size):
+        for example in generator.examples.Take(indices.numpy()):
+            generator.Load(example, 0, once=False)
     assert sorted(loaded) == [f"case_{n}" for n in range(6)] != loaded
 
 
@@ -73,23 +75,6 @@ def test_a_file_that_is_spoilt_during_the_run_is_named(tmp_path):
     with pytest.raises(DataError, match="Case case_0"), generator.ExplainingErrors():
         generator.GetPreprocessedInputBatch()
     generator.Close()
-
-
-def test_each_channel_is_standardised_within_the_mask(tmp_path):
-    made_up.WriteTable(tmp_path, 1)
-    t1, t2, roi = (tmp_path / f"s0/{name}.nii.gz" for name in ("t1", "t2", "roi"))
-    scan = Case("s0", (t1, t2), mask=roi).Read()
-    scan.image[..., 1] = 1e6 * scan.image[..., 1] - 5
-    scan.image[~scan.mask] = 1e9
-    frame = geometry.Frame(scan.grid)
-    image = frame.Leave(preparation.Image(scan, frame, None))
-    np.testing.assert_allclose(image[scan.mask].mean(axis=0), 0, atol=1e-5)
-    np.testing.assert_allclose(image[scan.mask].std(axis=0), 1, atol=1e-5)
-    assert not image[~scan.mask].any()
-    windowed = frame.Leave(preparation.Image(scan, frame, (2.5, 3.5)))[scan.mask]
-    expected = np.clip(4 * (scan.image[scan.mask] - 3), -2, 2)
-    np.testing.assert_allclose(windowed, expected, atol=1e-5)
-    assert not preparation.Image(scan._replace(image=0 * scan.image + 4), frame, None).any()
 
 
 def test_voxels_outside_the_mask_and_the_volume_do_not_count(tmp_path):

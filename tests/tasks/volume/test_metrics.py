@@ -68,7 +68,9 @@ def test_losses_leave_out_voxels_without_a_class():
         -np.log([0.5, 0.8, 0.2]).mean()
     )
     dice = (2 * 1.0 + 1) / (1.3 + 2 + 1), 1 / (0.9 + 1)
-    assert losses.SoftDice(probs, truth).numpy() == pytest.approx(1 - np.mean(dice))
+    assert losses.SoftDice(probs, truth).numpy() == pytest.approx(1 - dice[0])
+    both = losses.SoftDice(probs, truth, with_absent=True)
+    assert both.numpy() == pytest.approx(1 - np.mean(dice))
     assert losses.CrossEntropy(np.log(probs), 0 * truth) == losses.SoftDice(probs, 0 * truth) == 0
 
 

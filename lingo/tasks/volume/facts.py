@@ -1,0 +1,113 @@
+"""What is measured of each labelled case, once, to plan a run from."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lingo.tasks.volume import geometry, intensities, nifti
+from lingo.tasks.volume.intensities import Levels
+
+
+class Outline(NamedTuple):
+    """What can be measured of a scan without its labels. Lists of three are along upright axes."""
+
+    spacing: list[float]
+    extent: list[float]
+    """In millimetres, without its padding."""
+    levels: list[Levels]
+    """Of each channel."""
+    is_oriented: bool
+    """Whether its header tells left from right."""
+
+    @staticmethod
+    def Of(image: np.ndarray, grid: nifti.Grid, box: geometry.Box) -> Outline:
+        frame = geometry.Frame(grid, box=box)
+        levels = [Levels.Of(channel) for channel in np.moveaxis(image[box], 3, 0)]
+        extent = frame.shape * frame.spacing
+        return Outline(frame.spacing.tolist(), extent.tolist(), levels, grid.is_oriented)
+
+
+class Structure(NamedTuple):
+    """The voxels of one label in one case."""
+
+    value: int
+    ranges: list[list[float]]
+    """For each channel, the 0.5 and 99.5 percentiles of their intensities."""
+    thickness: list[float]
+    """Along each upright axis, the mean length of their unbroken runs, in millimetres."""
+    share_in_padding: float
+
+
+class Facts(NamedTuple):
+    """What is kept of a sound case."""
+
+    shape: list[int]
+    """Along upright axes, with its padding."""
+    outline: Outline
+    moments: list[tuple[float, float]]
+    """The mean and deviation by which each channel would be standardised."""
+    label_values: list[int]
+    structures: list[Structure]
+    """For each label but the background."""
+    digest: str
+    """Of its grid, image, labels and mask."""
+
+    @property
+    def channels(self) -> int:
+        return len(self.moments)
+
+    @staticmethod
+    def FromJson(plain: Any) -> Facts:
+        facts = Facts(*plain)
+        outline = Outline(*facts.outline)
+        return facts._replace(
+            outline=outline._replace(levels=[Levels(*own) for own in outline.levels]),
+            structures=[Structure(*own) for own in facts.structures],
+        )
+
+    @staticmethod
+    def Of(
+        image: np.ndarray,
+        labels: np.ndarray,
+        mask: np.ndarray | None,
+        grid: nifti.Grid,
+        label_values: list[int],
+        digest: str,
+    ) -> Facts:
+        box, upright = geometry.ContentBox(image), geometry.Frame(grid)
+        region = image[box].reshape(-1, image.shape[3]) if mask is None else image[mask]
+        moments = [intensities.MeanAndDeviation(channel) for channel in region.T]
+        is_foreground = labels != BackgroundFirst(label_values)[0]
+        values, voxels = labels[is_foreground], image[is_foreground]
+        in_box, run_starts = labels[box][is_foreground[box]], _RunStarts(labels, is_foreground)
+        structures = []
+        for value in BackgroundFirst(label_values)[1:]:
+            own = voxels[values == value]
+            runs = [np.count_nonzero(run_starts[axis] == value) for axis in upright.axes]
+            structures.append(
+                Structure(
+                    value,
+                    ranges=np.percentile(own, [0.5, 99.5], axis=0).T.tolist(),
+                    thickness=(len(own) * upright.spacing / runs).tolist(),
+                    share_in_padding=1 - int(np.count_nonzero(in_box == value)) / len(own),
+                )
+            )
+        outline = Outline.Of(image, grid, box)
+        return Facts(list(upright.shape), outline, moments, label_values, structures, digest)
+
+
+def BackgroundFirst(label_values: Any) -> list[int]:
+    """In order, but for 0, which is the background's wherever it occurs."""
+    return sorted(label_values, key=lambda value: (value != 0, value))
+
+
+def _RunStarts(labels: np.ndarray, is_foreground: np.ndarray) -> list[np.ndarray]:
+    """Along each axis, the label of each foreground voxel that does not continue its neighbour."""
+    starts = []
+    for axis in range(3):
+        lines, is_start = np.moveaxis(labels, axis, 0), np.moveaxis(is_foreground, axis, 0).copy()
+        is_start[1:] &= lines[1:] != lines[:-1]
+        starts.append(lines[is_start])
+    return starts

@@ -1,0 +1,113 @@
+"""Measures the intensities of a scan's channel, and brings them to the scale of a network."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+CT_OFFSET = 1024
+"""Scanners store Hounsfield units plus this, and some converters leave it in."""
+
+_AIR = -1024
+_PADDING = -1500  # Scanners fill what lies outside their circle with -2000, -2048 or -3024.
+_CT = re.compile(r"(?<![a-z])(ce|nc)?cta?(?![a-z])", re.IGNORECASE)
+_OTHER_ABSOLUTE = re.compile(r"(?<![a-z])(suv|nonorm)(?![a-z])", re.IGNORECASE)
+_LINEAR_DEVIATIONS = 4.0
+
+
+def IsCt(modality: str) -> bool:
+    """Whether a channel of this name is in Hounsfield units.
+
+    >>> [IsCt(name) for name in ("CT", "ct_venous", "SPECT", "T1ce")]
+    [True, True, False, False]
+    """
+    return bool(_CT.search(modality))
+
+
+def IsAbsolute(modality: str) -> bool:
+    """Whether a value means the same in every scan, as in CT. In MRI it does not."""
+    return IsCt(modality) or bool(_OTHER_ABSOLUTE.search(modality))
+
+
+class Levels(NamedTuple):
+    """How dark and how bright a channel is, without a CT scanner's padding."""
+
+    dark: float
+    """The 1st percentile."""
+    bright: float
+    """The 95th percentile."""
+    is_hounsfield: bool
+    """Whether it has both air and soft tissue at their Hounsfield units."""
+
+    @staticmethod
+    def Of(values: np.ndarray) -> Levels:
+        below = values[values <= _PADDING]
+        is_padded = 0 < below.size < values.size and np.mean(below == np.median(below)) > 0.5
+        inside = values[values > _PADDING] if is_padded else values
+        dark, bright = np.percentile(inside, [1, 95]).tolist()
+        has_soft_tissue = np.mean((inside > -200) & (inside < 300)) > 0.05
+        return Levels(dark, bright, bool(-1100 < dark < -900 and has_soft_tissue))
+
+    def Offset(self, usual: Sequence[float]) -> int:
+        """1024 if these are the `usual` dark and bright levels of CT with that added, or else 0."""
+        gaps = np.subtract((self.dark, self.bright), usual)
+        lacks_negatives = self.dark > -50  # Fat is at -100.
+        return CT_OFFSET if lacks_negatives and (gaps > CT_OFFSET / 2).all() else 0
+
+    def Less(self, offset: float) -> Levels:
+        return Levels(self.dark - offset, self.bright - offset, self.is_hounsfield)
+
+
+def MeanAndDeviation(values: np.ndarray) -> tuple[float, float]:
+    """Those of the tissue, so that neither the air around it nor a bright lesion changes them."""
+    low, high = np.percentile(values, [0.1, 90]).tolist()
+    is_tissue = values > low + 0.1 * (high - low)
+    tissue = values[is_tissue] if is_tissue.any() else values
+    tissue = tissue.clip(*np.percentile(tissue, [5, 95]).tolist())
+    mean = float(tissue.mean(dtype=float))
+    # Tissue that is nearly uniform must not put the air hundreds of deviations away.
+    deviation = max(float(tissue.std(dtype=float)), (mean - low) / _LINEAR_DEVIATIONS)
+    return mean, deviation or float(values.std(dtype=float)) or 1.0
+
+
+def Standardised(values: np.ndarray, region: np.ndarray, labelled: Sequence[float]) -> np.ndarray:
+    """In deviations from the mean of the `region`. It is linear over the range `labelled`."""
+    mean, deviation = MeanAndDeviation(region)
+    return _Compressed((values - mean) / deviation, max([_LINEAR_DEVIATIONS, *map(abs, labelled)]))
+
+
+def Absolute(values: np.ndarray, labelled: Sequence[float]) -> np.ndarray:
+    """Maps the range `labelled` to -2 to 2, in the same way for every scan."""
+    low, high = labelled
+    return _Compressed((values - (low + high) / 2) / ((high - low) / 4 or 1.0), 2.0)
+
+
+def Hounsfield(values: np.ndarray, usual: Sequence[float]) -> np.ndarray:
+    """CT without an offset, and with air in place of the scanner's padding."""
+    return np.asarray(np.maximum(values - Levels.Of(values).Offset(usual), _AIR))
+
+
+def _Compressed(values: np.ndarray, limit: float) -> np.ndarray:
+    """Beyond the limit, values grow as their logarithm. Clipping would make them all alike."""
+    is_beyond = np.abs(values) > limit
+    beyond = values[is_beyond]
+    values[is_beyond] = np.sign(beyond) * limit * (1 + np.log(np.abs(beyond) / limit))
+    return values
+
+
+def Windowed(values: np.ndarray, window: Sequence[float]) -> np.ndarray:
+    """Clips to the window, and maps that to -2 to 2."""
+    return Absolute(values.clip(*window), window)
+
+
+def ClippedAndStandardised(values: np.ndarray, region: np.ndarray) -> np.ndarray:
+    """Clips to the region's 0.1 and 99.9 percentiles, and gives it mean 0 and deviation 1."""
+    low, high = np.percentile(region, [0.1, 99.9]).tolist()
+    if low == high:  # The outliers are all that there is to see.
+        low, high = float(region.min()), float(region.max())
+    region = region.clip(low, high)
+    mean, deviation = float(region.mean(dtype=float)), float(region.std(dtype=float)) or 1.0
+    return np.asarray((values.clip(low, high) - mean) / deviation)

@@ -1,0 +1,136 @@
+"""The ranges of the scans that a run was trained on, and the refusal of scans far outside them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lingo.core.params import Params
+from lingo.errors import DataError
+from lingo.tasks.volume import intensities, nifti
+from lingo.tasks.volume.facts import Outline
+from lingo.tasks.volume.intensities import Levels
+
+__all__ = ["Seen"]
+
+_Span = tuple[float, float]
+
+_COARSER, _WIDER, _NARROWER = 3, 2, 3  # How many times beyond the range a scan may be.
+_ABSURD = 5
+_OVERRULE = "To take it as it is, set input.seen:None."
+_UNITS = "Check the voxel size and the units in its header."
+
+
+class Seen(Params):
+    """The lowest and highest values among the training cases. What is empty is not checked."""
+
+    spacings: list[_Span] = []
+    """The millimetres between voxels, along each upright axis."""
+    extents: list[_Span] = []
+    """The millimetres that a scan spans without its padding, along each upright axis."""
+    dark_levels: list[_Span] = []
+    """The 1st percentile of each channel."""
+    bright_levels: list[_Span] = []
+    """The 95th percentile of each channel."""
+    oriented: bool = False
+    """Their headers tell left from right, so a scan's must too."""
+
+
+def Spans(rows: Any) -> list[_Span]:
+    """The lowest and highest value of each column."""
+    return [(float(f"{min(x):.4g}"), float(f"{max(x):.4g}")) for x in np.transpose(rows)]
+
+
+def InHounsfieldUnits(outline: Outline, p: Any) -> Outline:
+    """The outline that a scan has once its CT channels have lost any offset."""
+    levels = list(outline.levels)
+    for index, (modality, usual) in enumerate(zip(p.modalities, p.usual_levels, strict=False)):
+        if intensities.IsCt(modality):
+            levels[index] = levels[index].Less(levels[index].Offset(usual))
+    return outline._replace(levels=levels)
+
+
+def CheckAmongCases(outline: Outline, usual_spacing: Any, p: Any) -> None:
+    """Refuses a labelled case whose header or units cannot be those of the others."""
+    _CheckOrientation(outline, p.seen)
+    ratios = np.divide(outline.spacing, usual_spacing)
+    if (ratios > _ABSURD).all() or (ratios < 1 / _ABSURD).all():
+        raise DataError(
+            f"its voxels are {nifti.Dimensions(outline.spacing)} mm, but most cases have "
+            f"{nifti.Dimensions(usual_spacing)}. {_UNITS} {_OVERRULE}"
+        )
+    for index, (modality, (dark, bright)) in enumerate(
+        zip(p.modalities, p.usual_levels, strict=False)
+    ):
+        own = outline.levels[index]
+        spreads = sorted([own.bright - own.dark, bright - dark])
+        is_other_scale = 0 < _ABSURD * spreads[0] < spreads[1]
+        if intensities.IsAbsolute(modality) and is_other_scale and not _HasFatOrAir(modality, own):
+            raise _OtherScale(index, modality, own, (dark, bright))
+
+
+def Check(outline: Outline, p: Any) -> None:
+    """Refuses a scan that the input with params `p` cannot make like those it was trained on."""
+    seen = p.seen
+    _CheckOrientation(outline, seen)
+    if seen.extents:
+        least, most = np.transpose(seen.extents)
+        sizes = (
+            f"it spans {nifti.Dimensions(outline.extent)} mm, in voxels of "
+            f"{nifti.Dimensions(outline.spacing)}, but the training cases spanned "
+            f"{nifti.Dimensions(least)} to {nifti.Dimensions(most)} mm. {_UNITS}"
+        )
+        # Nothing outside a mask is seen or labelled.
+        if (outline.extent > _WIDER * most).any() and not p.use_mask:
+            raise DataError(f"{sizes} If they are right, crop it to the same region. {_OVERRULE}")
+        if (outline.extent < least / _NARROWER).any():
+            raise DataError(f"{sizes} If they are right, give more of the scan. {_OVERRULE}")
+    if seen.spacings:
+        coarsest = np.transpose(seen.spacings)[1]
+        if (outline.spacing > _COARSER * coarsest).any():
+            raise DataError(
+                f"its voxels are {nifti.Dimensions(outline.spacing)} mm, but those of the training "
+                f"cases were {nifti.Dimensions(coarsest)} at most. {_UNITS} If they are right, "
+                f"train on such scans too. {_OVERRULE}"
+            )
+    channels = zip(p.modalities, outline.levels, seen.dark_levels, seen.bright_levels, strict=False)
+    for index, (modality, own, darks, brights) in enumerate(channels):
+        if intensities.IsAbsolute(modality):
+            if not _IsOnScale(modality, own, darks, brights):
+                raise _OtherScale(index, modality, own, (darks[0], brights[1]))
+        elif own.is_hounsfield and darks[0] > -500:
+            raise DataError(
+                f"its channel {index} is in the Hounsfield units of CT, but no training case's "
+                f"was. Use a model that was trained on CT. {_OVERRULE}"
+            )
+
+
+def _CheckOrientation(outline: Outline, seen: Seen) -> None:
+    if seen.oriented and not outline.is_oriented:
+        raise DataError(
+            "its header does not tell left from right: it has neither a qform nor an sform, or "
+            f"one is the mirror image of the other. Export it again. {_OVERRULE}"
+        )
+
+
+def _IsOnScale(modality: str, own: Levels, darks: _Span, brights: _Span) -> bool:
+    room = (brights[1] - darks[0]) / 2
+    is_bright_right = brights[0] - room <= own.bright <= brights[1] + room
+    is_dark_right = darks[0] - room <= own.dark <= darks[1] + room
+    is_squeezed = _ABSURD * (own.bright - own.dark) < brights[0] - darks[1]
+    return is_bright_right and (_HasFatOrAir(modality, own) or (is_dark_right and not is_squeezed))
+
+
+def _HasFatOrAir(modality: str, own: Levels) -> bool:
+    """CT that is cropped to within the body lacks air, but unlike a rescaled one it is below 0."""
+    return intensities.IsCt(modality) and -1100 < own.dark < -30
+
+
+def _OtherScale(index: int, modality: str, own: Levels, usual: Sequence[float]) -> DataError:
+    return DataError(
+        f"most of its channel {index} lies from {own.dark:.4g} to {own.bright:.4g}, but in the "
+        f"training cases from {usual[0]:.4g} to {usual[1]:.4g}. Absolute values matter in "
+        f"{modality}, so export it without rescaling or windowing. {_OVERRULE}"
+    )

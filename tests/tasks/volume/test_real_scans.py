@@ -1,0 +1,445 @@
+"""Scans as they come: in any container, padded, on other scales, and in published layouts."""
+
+import json
+
+import nibabel
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lingo import model_registry
+from lingo.commands import proposals
+from lingo.core.nested_map import NestedMap
+from lingo.core.params import ParamsError, settings, text
+from lingo.errors import DataError
+from lingo.tasks.volume import geometry, layouts, nifti, preparation
+from lingo.tasks.volume.cases import Case, Scan
+from lingo.tasks.volume.input_generator import VolumeInput
+from lingo.tasks.volume.layers import BaseNetwork
+from lingo.tasks.volume.model import Segmenter
+from tests.tasks import catalogues
+from tests.tasks.volume import made_up
+from tests.tasks.volume.made_up import AFFINE, Save
+
+IMAGE, LABELS = made_up.Arrays(0)
+UPRIGHT = np.eye(4)
+
+
+def Plan(folder, **overrides):
+    """The params that `volume.own.UNet` takes from a folder."""
+    p = model_registry.GetParams("volume.own.UNet", "Train")
+    overrides |= {"data_dir": str(folder), "dev_share": 0}
+    given = [settings.Setting(f"input.{key}", repr(x), "test") for key, x in overrides.items()]
+    for setting in given:
+        text.Override(p, setting)
+    proposals.Apply("volume.own.UNet", p, given, {})
+    return p.input
+
+
+def Write(folder, cases, description=None):
+    """Each case is an image and its labels, and perhaps their affine."""
+    for number, (image, labels, *affine) in enumerate(cases):
+        Save(folder / f"imagesTr/c{number:02}_0000.nii", image, *affine or [UPRIGHT])
+        Save(folder / f"labelsTr/c{number:02}.nii", labels, *affine or [UPRIGHT])
+    if description:
+        (folder / "dataset.json").write_text(json.dumps(description, ensure_ascii=False), "utf-8")
+    return folder
+
+
+def AsScan(image, labels=None, mask=None):
+    grid = nifti.Grid(nibabel.Nifti1Image(image, UPRIGHT).header)
+    return Scan(image.astype(np.float32).reshape(*grid.shape, -1), labels, mask, grid)
+
+
+def Prepared(image, p):
+    return preparation.Image(AsScan(image), p)[0][..., 0]
+
+
+class Thresholds(BaseNetwork):
+    """Gives bright voxels the second class and dark ones the third, as `made_up` does."""
+
+    def FProp(self, theta, image):
+        logits = tf.concat([0 * image + 1.5, image + 0.5, -image - 0.5], -1)
+        return NestedMap(logits=logits[..., : self.params.output_dim], maps=NestedMap())
+
+
+def Task(p):
+    p = Segmenter.Params(name="task", input=p, network=Thresholds.Params(), write_probs=True)
+    return p.Instantiate()
+
+
+def Predict(task, path):
+    """The line that `--mode=predict` gives, with its files loaded."""
+    (line,) = task.CreatePredictHandler().Predict(
+        [Case("a", (path,))], lambda _, image: task._Window(tf.constant(image), [])
+    )
+    for key in ("output", "probs"):
+        line[key].write(path.with_name(f"{key}.nii"))
+        line[key] = nibabel.load(path.with_name(f"{key}.nii"), mmap=False)
+    return line
+
+
+@pytest.fixture(scope="module")
+def mri(tmp_path_factory):
+    return Task(Plan(made_up.Write(tmp_path_factory.mktemp("mri"), 3)))
+
+
+# Containers.
+
+
+def InUnits(name, per_millimetre):
+    image = nibabel.Nifti1Image(IMAGE, np.diag([*[per_millimetre] * 3, 1]) @ AFFINE)
+    image.header.set_xyzt_units(name)
+    return image
+
+
+def WithForms(qform, sform, voxels=IMAGE):
+    image = nibabel.Nifti1Image(voxels, None)
+    image.set_qform(qform, None if qform is None else "scanner")
+    image.set_sform(sform, None if sform is None else "aligned")
+    return image
+
+
+CONTAINERS = {
+    "int16": nibabel.Nifti1Image(np.rint(IMAGE * 5000).astype(np.int16), AFFINE),
+    "slope and intercept": nibabel.Nifti1Image(IMAGE, AFFINE, dtype=np.int16),
+    "another scale": nibabel.Nifti1Image(IMAGE.astype(float) * 1e-6 - 3, AFFINE),
+    "another orientation": nibabel.as_closest_canonical(nibabel.Nifti1Image(IMAGE, AFFINE)),
+    "metres": InUnits("meter", 1e-3),
+    "microns": InUnits("micron", 1e3),
+    "qform": WithForms(AFFINE, None),
+    "sform": WithForms(None, AFFINE),
+    "trailing axes": nibabel.Nifti2Image(IMAGE[..., None, None], AFFINE),
+}
+
+
+@pytest.mark.parametrize("container", CONTAINERS.values(), ids=CONTAINERS)
+def test_the_same_scan_in_another_container_gets_the_same_labels(mri, tmp_path, container):
+    container.to_filename(tmp_path / "a.nii.gz")
+    line = Predict(mri, tmp_path / "a.nii.gz")
+    expected = nibabel.as_closest_canonical(nibabel.Nifti1Image(LABELS, AFFINE))
+    found = np.squeeze(nibabel.as_closest_canonical(line["output"]).dataobj)
+    np.testing.assert_array_equal(found, expected.dataobj)
+    assert line["millilitres"]["7"] == pytest.approx((LABELS == 7).sum() * 2 / 1000)
+
+
+def test_labels_in_another_container_than_their_image_lie_over_it(tmp_path):
+    registered = AFFINE + 20 * np.eye(4, k=3)
+    WithForms(AFFINE, registered).to_filename(tmp_path / "image.nii")
+    for labels in (
+        WithForms(AFFINE, None, LABELS),
+        nibabel.as_closest_canonical(nibabel.Nifti1Image(LABELS, registered)),
+        nibabel.Nifti1Image(np.where(LABELS, LABELS, np.nan), registered),
+        nibabel.Nifti1Image(LABELS.astype(np.float32), registered, dtype=np.uint8),
+    ):
+        labels.to_filename(tmp_path / "labels.nii")
+        scan = Case("a", (tmp_path / "image.nii",), tmp_path / "labels.nii").Read()
+        np.testing.assert_array_equal(scan.labels, LABELS)
+
+
+def test_a_foreground_of_255_is_one_class_and_is_not_mixed_with_1(tmp_path):
+    cases = [(IMAGE + n, np.uint8(255) * (LABELS == 2)) for n in range(2)]
+    p = Plan(Write(tmp_path, cases, {"labels": {"background": 0, "spleen": 1}}))
+    assert (p.label_values, p.label_names) == ([0, 255], {"spleen": [255]})
+    Write(tmp_path, [(IMAGE, LABELS // 7)])
+    with pytest.raises(DataError, match=r"c00.nii marks its foreground with 1, and .*c01.nii with"):
+        Plan(tmp_path)
+    assert not Plan(tmp_path, label_values=[0, 1, 255], use_dataset_json=False).label_names
+
+
+# Padding and range.
+
+
+@pytest.mark.parametrize("fill", [0, np.nan, -1000])
+def test_a_margin_changes_no_label_and_is_background(mri, tmp_path, fill):
+    margins = [(30, 30), (0, 7), (3, 0)]
+    line = Predict(mri, Save(tmp_path / "a.nii", np.pad(IMAGE, margins, constant_values=fill)))
+    np.testing.assert_array_equal(line["output"].dataobj, np.pad(LABELS, margins))
+    assert line["probs"].dataobj[0, 0, 0].tolist() == [1, 0, 0]
+
+
+@given(st.lists(st.tuples(*[st.integers(0, 3)] * 3), max_size=3))
+def test_any_layers_of_padding_are_cut_off(layers):
+    image = core = IMAGE[:3, :4, :2, None]
+    for before, after, fill in layers:
+        image = np.pad(
+            image, [(before, after), (after, 0), (1, before), (0, 0)], constant_values=fill
+        )
+    np.testing.assert_array_equal(image[geometry.ContentBox(image)], core)
+
+
+def test_a_blank_scan_has_no_foreground(mri, tmp_path, monkeypatch):
+    monkeypatch.setattr(preparation, "_Normalised", lambda values, *_: values + 9)
+    line = Predict(mri, Save(tmp_path / "a.nii", 0 * IMAGE))
+    assert line["millilitres"] == {"2": 0, "7": 0}
+
+
+def test_noisy_air_around_the_tissue_does_not_change_its_scale():
+    random, p = np.random.default_rng(0), VolumeInput.Params()
+    head = random.rayleigh(2, (30, 30, 30))
+    head[5:25, 5:25, 5:25] = random.normal(100, 30, (20, 20, 20))
+    close, wide = Prepared(head[4:26, 4:26, 4:26], p), Prepared(head, p)
+    np.testing.assert_allclose(wide[4:26, 4:26, 4:26], close, atol=0.05)
+
+
+def test_padding_that_holds_labels_is_kept(tmp_path):
+    image, labels = np.pad(IMAGE, 2), np.pad(LABELS, 2)
+    assert Plan(Write(tmp_path, [(image, labels)])).patch_shape == (16, 16, 8)
+    labels[0] = 2
+    assert not Plan(Write(tmp_path, [(image, labels)])).trim_padding
+
+
+UNLIKE = {
+    "metres without units": (IMAGE, AFFINE / [1000, 1000, 1000, 1], "spans 0.016x0.016x0.014 mm"),
+    "microns without units": (IMAGE, AFFINE * [1000, 1000, 1000, 1], "units in its header"),
+    "thick slices": (IMAGE[::4], AFFINE * [4, 1, 1, 1], "voxels are 2x4x1 mm.* 2x1x1 at most"),
+    "a wide view": (np.tile(IMAGE, (1, 3, 1)), AFFINE, "16x16x42 mm.*crop it"),
+    "one slice": (IMAGE[:, :, 3:4], AFFINE, "give more of the scan"),
+    "CT": (np.where(LABELS, -1000, IMAGE), AFFINE, "Hounsfield units of CT"),
+}
+
+
+@pytest.mark.parametrize(("image", "affine", "phrase"), UNLIKE.values(), ids=UNLIKE)
+def test_a_scan_unlike_the_training_cases_is_refused(mri, tmp_path, image, affine, phrase):
+    with pytest.raises(DataError, match=f"Case a: .*{phrase}.*input.seen:None"):
+        Predict(mri, Save(tmp_path / "a.nii", image, affine))
+
+
+def test_the_ranges_can_be_overruled(mri, tmp_path):
+    task = Task(mri.volumes.params.Copy().Set(seen=None))
+    line = Predict(task, Save(tmp_path / "a.nii", np.tile(IMAGE, (1, 3, 1))))
+    np.testing.assert_array_equal(line["output"].dataobj, np.tile(LABELS, (1, 3, 1)))
+
+
+@pytest.mark.parametrize("forms", [(None, None), (AFFINE * [-1, 1, 1, 1], AFFINE)])
+def test_a_header_that_cannot_tell_left_from_right_is_refused(mri, tmp_path, forms):
+    WithForms(*forms).to_filename(tmp_path / "a.nii")
+    with pytest.raises(DataError, match="does not tell left from right"):
+        Predict(mri, tmp_path / "a.nii")
+
+
+def test_a_training_case_in_other_units_is_refused(tmp_path):
+    Write(tmp_path, [(IMAGE + n, LABELS, np.diag([x, x, x, 1])) for n, x in enumerate([1, 0.1, 1])])
+    with pytest.raises(DataError, match=r"^Case c01: .*0.1x0.1x0.1 mm, but most cases have 1x1x1"):
+        Plan(tmp_path)
+
+
+# Intensities.
+
+
+def Ct(seed=0, tissue=40):
+    """Air, a body, a labelled organ at 150 HU and a bone."""
+    image, labels = np.full((20, 20, 12), -1000.0), np.zeros((20, 20, 12), np.uint8)
+    image[3:17, 3:17], image[5:9, 5:9, 3:9], image[12:14, 12:14] = tissue, 150, 900
+    labels[5:9, 5:9, 3:9] = 1
+    noise = np.random.default_rng(seed).normal(0, 5, image.shape)
+    return np.rint(image + noise).astype(np.int16), labels
+
+
+@pytest.fixture(scope="module")
+def ct(tmp_path_factory):
+    return Plan(Write(tmp_path_factory.mktemp("ct"), map(Ct, range(3))))
+
+
+def test_ct_is_recognised_and_keeps_its_absolute_values(ct):
+    assert ct.modalities == ["CT"]
+    image, labels = Ct()
+    prepared = Prepared(image, ct)
+    # The organ's 150 HU are in the middle of a range of 200, which maps to -2 to 2.
+    np.testing.assert_allclose(prepared[labels == 1], (image[labels == 1] - 150) / 50, atol=0.03)
+    np.testing.assert_array_equal(
+        Prepared(Ct(tissue=300)[0], ct)[labels == 1], prepared[labels == 1]
+    )
+    assert prepared[0, 0, 0] < prepared[4, 4, 0] < prepared[5, 5, 5] < prepared[12, 12, 0]
+
+
+def WithCorners(image, fill):
+    image = image.copy()
+    image[:2, :2] = image[-2:, -2:] = fill
+    return image
+
+
+@pytest.mark.parametrize(("offset", "fill"), [(1024, -1024), (0, -3024), (1024, -3024)])
+def test_ct_with_an_offset_or_a_scanners_padding_is_the_same(ct, tmp_path, offset, fill):
+    plain, other = WithCorners(Ct()[0], -1024), WithCorners(Ct()[0], fill) + offset
+    np.testing.assert_array_equal(Prepared(other, ct), Prepared(plain, ct))
+    assert Predict(Task(ct), Save(tmp_path / "a.nii", other, UPRIGHT))["millilitres"]["1"]
+
+
+@pytest.mark.parametrize("offsets", [(0, 1024, 0), (1024, 0, 1024), (1024, 1024, 1024)])
+def test_training_cases_with_an_offset_give_the_same_scale(ct, tmp_path, offsets):
+    cases = [(Ct(n)[0] + offset, Ct(n)[1]) for n, offset in enumerate(offsets)]
+    p = Plan(Write(tmp_path, cases, {"modality": {"0": "CT"}}))
+    np.testing.assert_array_equal(Prepared(Ct()[0], p), Prepared(Ct()[0], ct))
+
+
+@pytest.mark.parametrize(
+    "rescale",
+    [lambda x: (x.clip(-160, 240) + 160) * 0.6375, lambda x: x / 1000, lambda x: x * 10.0],
+    ids=["a window of 8 bits", "thousandths", "tenfold"],
+)
+def test_ct_on_another_scale_is_refused(ct, tmp_path, rescale):
+    image = rescale(Ct()[0])
+    with pytest.raises(DataError, match="Absolute values matter in CT"):
+        Predict(Task(ct), Save(tmp_path / "a.nii", image, UPRIGHT))
+    with pytest.raises(DataError, match=r"^Case c02: .*Absolute values matter in CT"):
+        Plan(Write(tmp_path / "data", [Ct(1), Ct(2), (image, Ct()[1])]))
+
+
+def test_ct_that_is_cropped_to_within_the_body_is_taken_as_it_is(ct, tmp_path):
+    whole = Ct(tissue=-90)[0]
+    inside = whole[3:17, 3:17]
+    np.testing.assert_array_equal(Prepared(inside, ct), Prepared(whole, ct)[3:17, 3:17])
+    Predict(Task(ct), Save(tmp_path / "a.nii", inside, UPRIGHT))
+
+
+@pytest.mark.parametrize(
+    ("lesion", "spot", "expected"),
+    [(20, 5, 19 / 4), (20, 17, 19 / 16), (5, 20, 1 / (1 + np.log(19 / 4)))],
+)
+def test_a_small_lesion_stays_unlike_a_harmless_spot(tmp_path, lesion, spot, expected):
+    """Above the tissue's 1, the scale is linear up to the lesion and logarithmic beyond."""
+    image, labels = np.random.default_rng(0).normal(1, 0.1, [48] * 3), np.zeros([48] * 3, np.uint8)
+    image[5:8, 5:8, 5:8], image[30:33, 30:33, 30:33], labels[5:8, 5:8, 5:8] = lesion, spot, 1
+    p = Plan(Write(tmp_path, [(image.astype(np.float32), labels)]))
+    prepared = Prepared(image, p)
+    ratio = prepared[6, 6, 6] / prepared[31, 31, 31]
+    assert ratio == pytest.approx(expected, rel=0.01)
+    clipped = Prepared(image, p.Set(clip_outliers=True))
+    assert clipped[6, 6, 6] == clipped[31, 31, 31]
+
+
+def test_each_channel_is_normalised_within_the_mask():
+    image, mask = np.stack([IMAGE, 1e6 * IMAGE - 5], 3), np.ones(IMAGE.shape, bool)
+    mask[-1], image[-1] = False, 1e9 * image[-1]
+    p = VolumeInput.Params()
+    prepared, _ = preparation.Image(AsScan(image, mask=mask), p)
+    for channel in range(2):
+        np.testing.assert_allclose(prepared[:-1, ..., channel], Prepared(IMAGE[:-1], p), atol=1e-5)
+    assert not prepared[-1].any() and not Prepared(0 * IMAGE + 4, p).any()
+    windowed = Prepared(IMAGE, p.Set(intensity_window=(2.5, 3.5)))
+    np.testing.assert_allclose(windowed, np.clip(4 * (IMAGE - 3), -2, 2), atol=1e-5)
+
+
+# Thin and rare labels.
+
+
+def test_resampling_keeps_thin_labels_and_does_not_thicken_others():
+    labels = np.zeros([24] * 3, np.uint8)
+    labels[0], labels[12:18, 6:12, 3:9], labels[21, 21, 21] = 1, 1, 2
+    p = VolumeInput.Params(label_values=[0, 1, 2], spacing=(3, 3, 3))
+    scan = AsScan(labels, labels)
+    frame = geometry.Frame(scan.grid, p.spacing)
+    expected = np.zeros([8] * 3)
+    expected[4:6, 2:4, 1:3] = 1
+    nearest = preparation.TrainingClasses(scan, frame, p.Copy().Set(keep_thin_labels=False))
+    np.testing.assert_array_equal(nearest, expected)
+    expected[0], expected[7, 7, 7] = 1, 2
+    np.testing.assert_array_equal(preparation.TrainingClasses(scan, frame, p), expected)
+
+
+def test_the_spacing_is_no_coarser_than_a_thin_class(tmp_path):
+    sheet = LABELS.copy()
+    sheet[:, :, 0] = 9
+    thick = [(IMAGE + n, LABELS, np.diag([1, 1, 3, 1])) for n in (1, 2)]
+    Write(tmp_path, [(IMAGE, sheet, np.diag([1, 1, 1.5, 1])), *thick])
+    assert Plan(tmp_path).spacing == (1, 1, 1.5)
+    assert Plan(tmp_path, keep_thin_labels=False).spacing == (1, 1, 3)
+
+
+@pytest.mark.parametrize(("share", "repeats"), [(0.25, 3), (0, 1)])
+def test_the_case_of_a_rare_class_is_visited_more_often(tmp_path, share, repeats):
+    Write(tmp_path, [(IMAGE + n, LABELS * (LABELS < (3 if n else 9))) for n in range(12)])
+    order = Plan(tmp_path, rare_class_share=share, batch_size=11 + repeats).Instantiate().Order
+    _, epoch = next(iter(order(0, once=False)))
+    assert np.bincount(epoch).tolist() == [repeats] + [1] * 11
+
+
+# dataset.json.
+
+DECATHLON = {"modality": {"0": "MRI"}, "labels": {"0": "background", "2": "肝", "7": "cyst"}}
+NNUNET = {"channel_names": {"0": "MRI"}, "labels": {"background": 0, "肝": 2, "cyst": "7"}}
+
+
+def Score(task):
+    metrics = task.CreateDecoderMetrics()
+    ((_, batch),) = task.volumes.Stream(0, once=True)
+    ((_, line),) = task.PostProcessDecodeOut(NestedMap(case=batch.case.numpy()), metrics)
+    return {name: metric.value for name, metric in metrics.items()}, line, metrics["dice"]
+
+
+@pytest.mark.parametrize("description", [DECATHLON, NNUNET])
+def test_names_from_dataset_json_reach_scores_and_predictions(tmp_path, description):
+    Write(tmp_path / "Task01", [(IMAGE, LABELS)], description)
+    task = Task(Plan(tmp_path))
+    assert "1 channel(s) (MRI), labels [0, 2, 7] (肝, cyst)" in task.volumes.Summary()
+    assert "Passing over" not in task.volumes.Summary()
+    figures, line, table = Score(task)
+    assert figures["dice_肝"] == figures["dice_2"] == 1 and line["labels"]["7"]["name"] == "cyst"
+    assert table.Reports()["cases.csv"].splitlines()[1] == "c00,2,1.0000,1.0000,1.0000,0.0000,肝"
+    names = Predict(task, Save(tmp_path / "a.nii", IMAGE, UPRIGHT))["label_names"]
+    assert names == {"2": "肝", "7": "cyst"}
+
+
+def test_regions_are_scored_whole_and_the_ignore_label_counts_nowhere(tmp_path):
+    labels = np.where(LABELS == 7, 2, LABELS)  # The network calls these 7.
+    labels[:, :, :4], labels[0, 0, 7] = 8, 7
+    named = {"background": 0, "kidney": [2, 7], "tumour": [7], "ignore": 8}
+    p = Plan(Write(tmp_path, [(IMAGE, labels)], {"labels": named, "regions_class_order": [2, 7]}))
+    assert p.label_values == [0, 2, 7]
+    task = Task(p)
+    figures, _, _ = Score(task)
+    count = np.count_nonzero(LABELS[:, :, 4:])
+    assert figures["dice_kidney"] == pytest.approx(2 * count / (2 * count + 1))
+    assert (figures["dice_tumour"], figures["dice"]) == (0, figures["dice_2"] / 2)
+    ((_, batch),) = task.volumes.Stream(0, once=True)
+    assert np.count_nonzero(batch.classes != preparation.IGNORED) == 16 * 14 * 4
+
+
+def test_the_modality_of_each_channel_chooses_its_scale(tmp_path):
+    image = np.stack([IMAGE, IMAGE], 3)
+    p = Plan(Write(tmp_path, [(image, LABELS)], {"modality": {"1": "noNorm", "0": "T2"}}))
+    first, second = (preparation.Image(AsScan(x), p)[0] for x in (image, image + 0.1))
+    np.testing.assert_allclose(first[..., 0], second[..., 0], atol=1e-4)
+    assert (second[..., 1] > first[..., 1] + 0.1).all()
+
+
+def test_cases_listed_for_validation_are_the_dev_set(tmp_path):
+    made_up.Write(made_up.Write(tmp_path, 3), 1, ("imagesVa", "labelsVa"), shape=(9, 9, 8))
+    for folder in ("imagesVa", "labelsVa"):
+        (tmp_path / folder / "case_0.nii.gz").rename(tmp_path / folder / "other.nii.gz")
+    listed = [{"label": "./labelsVa/other.nii.gz"}, {"label": "./labelsTr/case_1.nii.gz"}]
+    (tmp_path / "dataset.json").write_text(json.dumps({"validation": listed}))
+    assert [x.name for x in catalogues.Sets(VolumeInput, tmp_path)["dev"]] == ["case_1", "other"]
+
+
+@pytest.mark.parametrize(
+    ("content", "phrase"),
+    [
+        ('{"labels": {"0": "background", "2": "liver"}}', r"hold \[7\], which .* does not name"),
+        ('{"modality": {"0": "T1", "1": "T2"}}', "names 2 channel.*have 1"),
+        ('{"file_ending": ".nrrd"}', "file_ending .nrrd"),
+        ('{"labels": {"liver": "two"}}', "not as the Decathlon"),
+        ('{\n"labels": }', "line 2, is not JSON"),
+    ],
+)
+def test_a_dataset_json_that_does_not_fit_is_refused(tmp_path, content, phrase):
+    (Write(tmp_path, [(IMAGE, LABELS)]) / "dataset.json").write_text(content)
+    with pytest.raises(DataError, match=phrase):
+        Plan(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["left kidney", "kidney_right", "Lung_L", "kidneyLeft"])
+def test_a_label_on_one_side_is_not_mirrored(name):
+    p = VolumeInput.Params(label_names={"bright cleft": [1]})
+    p.augment.flip_axes = [0]
+    p.Instantiate()
+    with pytest.raises(ParamsError, match=f"{name}' is on one side"):
+        p.Set(label_names={name: [1]}).Instantiate()
+
+
+def test_nnunets_only_channel_gives_its_name_to_the_case(tmp_path):
+    (case,) = layouts.Unlabelled(Save(tmp_path / "liver_7_0000.nii.gz", IMAGE), 1)
+    assert case.name == "liver_7"
