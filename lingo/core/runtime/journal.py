@@ -88,6 +88,13 @@ class Journal:
         )
         self._WriteEvent(step=step, summary=_Summary(value=[_Summary.Value(tag=name, image=image)]))
 
+    def Text(self, step: int, name: str, markdown: str) -> None:
+        """Adds text to TensorBoard."""
+        metadata = tf.compat.v1.SummaryMetadata(plugin_data={"plugin_name": "text"})
+        tensor = tf.make_tensor_proto(markdown.encode("utf-8", "backslashreplace"))
+        value = _Summary.Value(tag=name, tensor=tensor, metadata=metadata)
+        self._WriteEvent(step=step, summary=_Summary(value=[value]))
+
     def Close(self) -> None:
         self._lines.close()
         if self._events is not None:
