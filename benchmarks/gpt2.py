@@ -26,8 +26,8 @@ from typing import Any
 
 import numpy as np
 
-from lingo import trainer
-from lingo.commands import experiment, served_run
+from lingo.runs import jobs
+from lingo.runs.config import RunConfig
 
 _PROMPTS = ["The meaning of life is", "In 1969, Neil Armstrong", "def add(a, b):", "Grüße 🙂 aus"]
 _TOKENS = 32
@@ -146,12 +146,12 @@ def main() -> int:
     command = [given.python, "-c", _PEER, given.model]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with tempfile.TemporaryDirectory() as scratch, subprocess.Popen(command, **pipes) as peer:
-        settings = f"task.pretrained:{given.model!r};task.decode.max_steps:{_TOKENS}"
-        flags = ["--model=lm.gpt2.Small", "--run_locally=cpu", f"--logdir={scratch}"]
-        args = trainer._Parser().parse_args([*flags, f"--model_params_override={settings}"])
-        run = experiment.FolderFor(args)
-        _, live = served_run.Build(args, run)
-        served_run.Load(live, run)
+        overrides = {"task.pretrained": given.model, "task.decode.max_steps": _TOKENS}
+        config = RunConfig("lm.gpt2.Small", logdir=Path(scratch), overrides=overrides)
+        chosen = jobs.Inspect(config.Replace(mode="predict", run_locally="cpu"))
+        from lingo.runs import serving
+
+        live, _ = serving.Restored(chosen, None)
         result = Compare(live, peer, Path(scratch))
     missed = Missed(result)
     print(json.dumps(result | {"missed": missed}))

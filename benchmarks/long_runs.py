@@ -14,9 +14,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from lingo.commands import console
+from lingo.runs import config, startup
 
-console.StartTensorFlow(verbose=False)  # As the command line does, with its allocator.
+startup.StartTensorFlow(config.RunConfig())  # As the command line does, with its allocator.
 
 # ruff: noqa: E402
 import numpy as np

@@ -13,8 +13,7 @@ import numpy as np
 import scipy.signal
 import soundfile
 
-from lingo import trainer
-from lingo.commands import experiment, served_run
+import lingo
 from lingo.tasks.asr import audio
 
 
@@ -31,22 +30,15 @@ def main():
     parser.add_argument("logdir")
     parser.add_argument("files", nargs="+", type=Path)
     args = parser.parse_args()
-    flags = trainer._Parser().parse_args([f"--logdir={args.logdir}", "--mode=predict"])
-    run = experiment.FolderFor(flags)
-    _, live = served_run.Build(flags, run)
-    served_run.Load(live, run)
-    handler = live.model.GetTask().CreatePredictHandler()
+    run = lingo.Load(args.logdir)
 
     def Texts(files, batch):
-        texts = []
-        for start in range(0, len(files), batch):
-            examples = [x for path in files[start : start + batch] for _, x in handler.Read(path)]
-            lines = handler.Predict(examples, lambda name, /, **feeds: live.Run(name, feeds))
-            texts += [line["text"] for line in lines]
-        return np.array(texts)
+        chunks = (files[start : start + batch] for start in range(0, len(files), batch))
+        return np.array([line["text"] for chunk in chunks for line in run.Predict(chunk)])
 
+    Texts(args.files[:1], 1)  # It builds the model, which is not to be timed.
     start = time.process_time()
-    texts = Texts(args.files, 32)
+    texts = Texts(args.files, len(args.files))
     cpu_seconds = time.process_time() - start
     seconds = sum(audio.Inspect(path).seconds for path in args.files)
     with tempfile.TemporaryDirectory() as folder:

@@ -7,14 +7,13 @@ is imported only when one of its models is asked for.
 from __future__ import annotations
 
 import ast
-import contextlib
 import copy
 import dataclasses
 import functools
 import importlib
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, overload
 
@@ -34,6 +33,13 @@ __all__ = [
 
 _C = TypeVar("_C", bound=type)
 _registered: dict[str, type] = {}
+_with_onednn = {
+    *("image.mnist.LeNet5", "image.mnist.Gan", "test.MnistV2", "bench.LeNet5", "bench.Transformer"),
+    *("car.kitti.Pillars", "car.kitti.PillarsTiny", "lm.gpt2.Small"),
+    *("mt.own.Transformer", "mt.multi30k.Transformer"),
+    *("volume.own.UNet", "volume.hippocampus.UNet", "volume.hippocampus.DeepMedic"),
+}
+"""lingo's own stand here, since this must be known before their import brings in TensorFlow."""
 
 
 class UnknownModelError(UserError, LookupError):
@@ -45,8 +51,7 @@ class _Registrar:
     """A class decorator, used bare or with options.
 
     `name` replaces the name that the class would get. `onednn=True` has the trainer switch on
-    oneDNN's CPU kernels, which are faster for most 2D convolutions. TensorFlow fixes that as it is
-    imported, so the trainer reads this option from the file's source, before it runs the file.
+    oneDNN's CPU kernels, which are faster for most 2D convolutions.
     """
 
     base_name: str
@@ -57,7 +62,7 @@ class _Registrar:
     def __call__(self, *, name: str = "", onednn: bool = False) -> Callable[[_C], _C]: ...
     def __call__(self, cls: Any = None, *, name: str = "", onednn: bool = False) -> Any:
         if cls is None:
-            return functools.partial(self, name=name)
+            return functools.partial(self, name=name, onednn=onednn)
         if self.base_name not in (base.__name__ for base in inspect.getmro(cls)):
             raise UserError(f"{cls.__name__} must derive from base_model_params.{self.base_name}.")
         name = name or _NameFor(cls.__module__, cls.__name__)
@@ -68,6 +73,8 @@ class _Registrar:
         if name in _Catalog() and _Catalog()[name].module != cls.__module__:
             raise UserError(f"{name} is the name of one of lingo's models. Choose another.")
         _registered[name] = cls
+        if onednn:
+            _with_onednn.add(name)
         symbols.TrustModule(cls.__module__)
         return cls
 
@@ -86,17 +93,31 @@ def GetClass(name: str) -> Any:
             return cls
     if name not in _registered and name in _Catalog():
         importlib.import_module(_Catalog()[name].module)
-    if name not in _registered:
+    CheckIsKnown(name)
+    return _registered[name]
+
+
+def CheckIsKnown(name: str) -> None:
+    """Raises UnknownModelError if no model has this name. It imports nothing."""
+    if name not in _registered and name not in _Catalog():
         raise UnknownModelError(
             f"There is no model {name}.{Suggest(name, ListModels())} --mode=list shows them all, "
             "and --model_imports=FILE.py adds your own."
         )
-    return _registered[name]
+
+
+def NameOf(cls: type) -> str | None:
+    """The name that a class is registered under, if it is."""
+    return next((name for name, known in _registered.items() if known is cls), None)
 
 
 def GetParams(name: str, dataset: str) -> Any:
     """The params of the model `name`, with those of `dataset`, such as `Train`, as its input."""
-    experiment = GetClass(name)()
+    return ParamsOf(GetClass(name)(), dataset, name)
+
+
+def ParamsOf(experiment: Any, dataset: str, name: str) -> Any:
+    """The same for an instance of a `ModelParams` class, which need not be registered."""
     try:
         params = experiment.Model().Copy()  # A class may hand out the same params each time.
     except NotImplementedError as error:
@@ -130,13 +151,9 @@ def _NameFor(module: str, class_name: str) -> str:
     return ".".join([*([part for part in parts if part != "params"] or parts), class_name])
 
 
-def WantsOneDnn(name: str, files: Iterable[Path] = ()) -> bool:
-    """Whether lingo or one of these files registers `name` with `onednn=True`. It runs no code."""
-    entries = dict(_Catalog())
-    for path in files:
-        with contextlib.suppress(OSError, SyntaxError, ValueError):  # Importing it will say so.
-            entries |= _Registrations(path, path.stem)
-    return name in entries and entries[name].onednn
+def WantsOneDnn(name: str) -> bool:
+    """Whether a model, of lingo's or among those registered so far, asks for oneDNN's kernels."""
+    return name in _with_onednn
 
 
 class _Entry(NamedTuple):
@@ -144,7 +161,6 @@ class _Entry(NamedTuple):
 
     module: str
     doc: str
-    onednn: bool
 
 
 @functools.cache
@@ -165,9 +181,7 @@ def _Registrations(path: Path, module: str) -> dict[str, _Entry]:
             continue
         for decorator in cls.decorator_list:
             if re.search(r"Register(Single|Multi)TaskModel", ast.unparse(decorator)):
-                given = {
-                    k.arg: ast.literal_eval(k.value) for k in getattr(decorator, "keywords", ())
-                }
-                entry = _Entry(module, ast.get_docstring(cls) or "", given.get("onednn", False))
-                found[given.get("name") or _NameFor(module, cls.name)] = entry
+                given = {k.arg: k.value for k in getattr(decorator, "keywords", ())}
+                name = ast.literal_eval(given["name"]) if given else _NameFor(module, cls.name)
+                found[name] = _Entry(module, ast.get_docstring(cls) or "")
     return found

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lingo import model_registry, trainer
-from lingo.commands import overrides
+from lingo.core.params import settings
 from lingo.core.testing import goldens
 
 __all__ = ["CompareToGoldenParams", "TakeStep"]
@@ -32,7 +32,9 @@ def CompareToGoldenParams(name: str, folder: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, "utf-8")
         return
-    problem = "There is no such file." if golden is None else overrides.Changes(golden, text)
+    problem = "There is no such file."
+    if golden is not None:
+        problem = settings.Describe(settings.Compare(settings.Split(golden), settings.Split(text)))
     raise AssertionError(
         f"The params of {name} are not those in {path}:\n{problem}\n"
         "If that is meant, run the test with LINGO_UPDATE_GOLDENS=1."

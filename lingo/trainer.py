@@ -13,9 +13,12 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from lingo import commands
-from lingo.commands import cluster_flags, flags
+from lingo.commands import flags
+from lingo.core.devices import peers
+from lingo.runs import run
 
 
 def _Parser() -> argparse.ArgumentParser:
@@ -81,6 +84,12 @@ def _Parser() -> argparse.ArgumentParser:
         help="trainer, trainer_client, controller, worker, ps, input, executor_tpu, evaler_<set> "
         "or decoder_<set>; by default, train and then evaluate and decode each held-out set",
     )
+    add(
+        "--checkpoint",
+        type=flags.Checkpoint,
+        metavar="WHICH",
+        help="the one to score, predict with or export: best (default), last, or a step",
+    )
     add("--logtostderr", "--alsologtostderr", **flags.SWITCH, help="show TensorFlow's own log too")
     add("--tune", **flags.SWITCH, help="for benchmark: also try XLA, and print the best overrides")
     add("--diff", metavar="OTHER", help="for inspect_params: compare with this model or run")
@@ -94,7 +103,29 @@ def _Parser() -> argparse.ArgumentParser:
     add("--minimize", metavar="METRIC", help="what picks the best (default eval_dev.loss)")
     add("--maximize", metavar="METRIC", help="the same, as in eval_dev.accuracy")
 
-    cluster_flags.AddTo(parser)
+    add = parser.add_argument_group("devices and machines").add_argument
+    size: dict[str, Any] = {"type": flags.Size, "metavar": "N"}
+    count: dict[str, Any] = {"type": flags.Count, "metavar": "N"}
+    add("--run_locally", choices=["cpu", "gpu", "tpu"], help="the device (default: a GPU, if any)")
+    add("--tpu", metavar="ADDRESS", help="trains on the TPU at grpc://host:port, or the local one")
+    add("--worker_gpus", **count, help="the GPUs that this process uses, with a replica on each")
+    add("--cpu_devices", **size, help="makes N logical CPU devices, with a replica on each")
+    add("--worker_split_size", **size, help="the devices that one replica spans (default 1)")
+    add("--cluster_spec", metavar="SPEC", help="worker=host:port,host:port@ps=host:port")
+    add("--task", **count, help="which of its job's addresses is this process's (default 0)")
+    add("--worker_replicas", **size, help="the number of workers, checked against the cluster")
+    add("--ps_replicas", **count, help="the same for parameter servers")
+    add(
+        "--tf_data_service_address",
+        metavar="ADDRESSES",
+        help="the --job=input processes that make the training batches, as host:port,host:port",
+    )
+    add(
+        "--peer_timeout",
+        type=flags.Seconds,
+        metavar="SECONDS",
+        help=f"how long another process may be silent (default {peers.DEFAULT_TIMEOUT_SECONDS:g})",
+    )
 
     add = parser.add_argument_group("serving").add_argument
     add(
@@ -110,7 +141,7 @@ def _Parser() -> argparse.ArgumentParser:
     add("--model_task_name", metavar="NAME", help="one task of a model that has several")
     add(
         "--export_format",
-        choices=["saved_model", "litert"],
+        choices=run.EXPORT_FORMATS,
         help="for write_inference_graph: litert also writes export/model.tflite",
     )
     add("--int8", **flags.SWITCH, help="with --export_format=litert: quantise the weights")

@@ -8,6 +8,7 @@ import lingo.tasks
 from lingo import datasets, model_registry
 from lingo.core import base_input_generator, base_model, base_model_params
 from lingo.errors import UserError
+from lingo.runs import user_code
 
 OURS = sorted(model_registry._Catalog())
 
@@ -170,14 +171,16 @@ def test_each_model_builds_in_a_graph_as_lingvos_model_tests_ask(name):
                 assert one.num_batcher_threads == 1
 
 
-def test_onednn_is_read_from_the_source_without_running_it(tmp_path):
-    path = tmp_path / "mine.py"
+def test_onednn_is_known_before_tensorflow_is_imported(tmp_path):
+    path = tmp_path / "convs.py"
     path.write_text(
-        "raise SystemExit\n"
-        "@RegisterSingleTaskModel(onednn=True)\nclass Convs: pass\n"
-        "@model_registry.RegisterSingleTaskModel\nclass Plain: pass\n"
+        "from lingo import model_registry\n"
+        "from lingo.core.base_model_params import SingleTaskModelParams\n"
+        "FAST = True\n"
+        "@model_registry.RegisterSingleTaskModel(onednn=FAST)\n"
+        "class Convs(SingleTaskModelParams): pass\n"
     )
-    files = [tmp_path / "absent.py", path]
-    names = ["mine.Convs", "mine.Plain", "image.mnist.LeNet5", "bench.Lstm", "unknown"]
-    wanted = [model_registry.WantsOneDnn(name, files) for name in names]
-    assert wanted == [True, False, True, False, False]
+    assert user_code.WantsOneDnn("convs.Convs", [str(tmp_path / "absent.py"), str(path)])
+    names = ["image.mnist.LeNet5", "bench.Lstm", "unknown"]
+    assert [user_code.WantsOneDnn(name, []) for name in names] == [True, False, False]
+    assert model_registry._with_onednn <= model_registry.ListModels().keys()

@@ -1,12 +1,13 @@
-"""One module for each `--mode`: the only place that joins the registry and the runtime."""
+"""One module for each `--mode`: it reads its flags, calls the library and prints."""
 
 from __future__ import annotations
 
 import argparse
 import importlib
 
-from lingo.commands import cluster_flags, console
+from lingo.commands import console
 from lingo.errors import UserError
+from lingo.runs import placement
 
 MODES = {
     "sync": "train",
@@ -28,8 +29,13 @@ MODES = {
 _STARTING_MODES = [
     *("sync", "async", "inspect_params", "inspect_model", "profile", "benchmark", "sweep"),
 ]
+_PROCESS_FLAGS = [
+    *("job", "cluster_spec", "task", "worker_replicas", "ps_replicas", "peer_timeout"),
+    "tf_data_service_address",
+]
 _MODES_OF_FLAG = {
-    **dict.fromkeys(["job", *cluster_flags.PROCESS_FLAGS], cluster_flags.TRAINING_MODES),
+    **dict.fromkeys(_PROCESS_FLAGS, placement.TRAINING_MODES),
+    "checkpoint": [*placement.TRAINING_MODES, "predict", "write_inference_graph", "sweep"],
     "init_from": _STARTING_MODES,
     "reset_trainer": _STARTING_MODES,
     **{flag: ["sweep"] for flag in ("sweep", "trials", "minimize", "maximize")},

@@ -8,26 +8,27 @@ import functools
 import logging
 from typing import TYPE_CHECKING, Any
 
-from lingo.commands import console, experiment
-from lingo.commands.experiment import Experiment
+from lingo.commands import console, flags
 from lingo.core.json_text import ToJson
 from lingo.errors import UserError
+from lingo.runs import jobs
 
 if TYPE_CHECKING:
     from lingo.core.runtime.benchmark import Trial
+    from lingo.runs.experiment import Experiment
 
 _log = logging.getLogger(__name__)
 
 
 def Run(args: argparse.Namespace) -> None:
-    chosen = experiment.ForInspection(args)
+    chosen = jobs.Inspect(flags.ToConfig(args))
     from lingo.core.runtime import benchmark
     from lingo.core.runtime.benchmark_run import TimedRun
 
-    build = functools.partial(Build, args, chosen)
+    build = functools.partial(Build, chosen)
     count = StepCount(args, chosen, benchmark.TIMED_STEPS)
     run = TimedRun(chosen.params, build, count)
-    result = {"model": chosen.name or None, **benchmark.Measure(run)}
+    result = {"model": chosen.name, **benchmark.Measure(run)}
     _log.info("%s", _Summary(result))
     if args.tune:
         as_given = benchmark.Trial.Of("", run.steps)
@@ -48,12 +49,10 @@ def StepCount(args: argparse.Namespace, chosen: Experiment, default: int) -> int
     return count
 
 
-def Build(args: argparse.Namespace, chosen: Experiment, params: Any) -> Any:
+def Build(chosen: Experiment, params: Any) -> Any:
     """The experiment's model, made from `params`, with its training data checked."""
-    from lingo.commands import scoring_jobs
-
-    model = dataclasses.replace(chosen, params=params).Build()
-    scoring_jobs.PrepareData(args, [(task, task.input_generator) for task in model.tasks])
+    model = chosen.Build(params)
+    chosen.CheckData([(task, task.input_generator) for task in model.tasks])
     return model
 
 

@@ -15,6 +15,7 @@ from lingo.core import text_files
 from lingo.core.params import hints, settings, values
 from lingo.core.params.settings import Setting
 from lingo.errors import Suggest, UserError
+from lingo.runs.config import ConfigFile
 
 MAX_CHARS = 1 << 16
 
@@ -27,25 +28,9 @@ _ESCAPED = re.compile(r"[\b\t\n\f\r]")  # What "runs\first" or "data\train" come
 _BACKSLASHES = "Put a path with backslashes in 'single quotes'."
 
 
-@dataclasses.dataclass
-class Config:
-    """What a file says. Its overrides stay apart, to be laid under those of the command line."""
-
-    flags: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """Values by flag. Once the command line is read, only those that it did not replace."""
-    origins: dict[str, str] = dataclasses.field(default_factory=dict)
-    """The file and line of each."""
-    override_files: list[str] = dataclasses.field(default_factory=list)
-    overrides: list[Setting] = dataclasses.field(default_factory=list)
-
-    def Name(self, flag: str) -> str:
-        """How a message names a flag: with its file and line, if it came from there."""
-        return f"{self.origins[flag]}: {flag}" if flag in self.flags else f"--{flag}"
-
-
 def Read(
     path: Path, flags: Mapping[str, argparse.Action], parse: Callable[[list[str]], Any]
-) -> Config:
+) -> ConfigFile:
     """Reads the file, with its paths made absolute.
 
     Args:
@@ -53,7 +38,7 @@ def Read(
         flags: Each flag that it may set, by name.
         parse: Reads command-line words, raising a UserError for a bad value.
     """
-    config, folder = Config(), path.parent
+    config, folder = ConfigFile(), path.parent
     for line, (key, *rest), value in _Entries(path):
         where = f"{path}, line {line}"
         if any(_ESCAPED.search(x) for x in _Paths(key, rest, value, flags)):

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import os
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Annotated, Any, NoReturn
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NoReturn
 
 from lingo.commands import config_file
 from lingo.core import text_files
 from lingo.core.params import hints, values
 from lingo.errors import Suggest, UserError
-
-_MOST_DEVICES = 4096
+from lingo.runs import config
 
 
 class Parser(argparse.ArgumentParser):
@@ -27,13 +26,13 @@ class Parser(argparse.ArgumentParser):
         """The flags, laid over those of any `--config` file. `config` is what is left of that."""
         try:
             parsed = self._Parse(args, namespace)
-            path, parsed.config = getattr(parsed, "config", None), config_file.Config()
+            path, parsed.config = getattr(parsed, "config", None), config.ConfigFile()
             if path:
                 # argparse gives no default to a name that has a value, so this shows what is typed.
                 typed = vars(self._Parse(args, argparse.Namespace(**dict.fromkeys(vars(parsed)))))
-                config = parsed.config = config_file.Read(path, self._Settable(), self._Parse)
-                config.flags = {key: x for key, x in config.flags.items() if typed[key] is None}
-                vars(parsed).update(config.flags)
+                filed = parsed.config = config_file.Read(path, self._Settable(), self._Parse)
+                filed.flags = {key: x for key, x in filed.flags.items() if typed[key] is None}
+                vars(parsed).update(filed.flags)
         except UserError as error:
             self.exit(2, f"Error: {error}\n")
         return parsed
@@ -61,39 +60,32 @@ def _Typed(text: str, hint: Any) -> Any:
         raise argparse.ArgumentTypeError(f"expected {hints.Describe(hint)}, not {text!r}") from None
 
 
-def Seed(text: str) -> int:
-    """TensorFlow takes seeds modulo 2³¹ - 1, so larger ones would repeat smaller ones."""
-    return int(_Typed(text, Annotated[int, hints.Range(at_least=0, below=2**31 - 1)]))
+def _Checked(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    """As argparse's `type`, which shows the message of no other kind of error."""
+
+    def Read(text: str) -> Any:
+        try:
+            return read(text)
+        except UserError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return Read
 
 
-def Size(text: str) -> int:
-    """A number of devices or processes. One beyond any cluster would take minutes to refuse."""
-    return int(_Typed(text, Annotated[int, hints.Range(at_least=1, at_most=_MOST_DEVICES)]))
+Seed = functools.partial(_Typed, hint=config.Seed)
+Size = functools.partial(_Typed, hint=config.SomeDevices)
+Count = functools.partial(_Typed, hint=config.DeviceCount)
+Seconds = functools.partial(_Typed, hint=hints.Positive)
+Checkpoint = functools.partial(_Typed, hint=hints.Count | Literal["best", "last"])
+Encoding = _Checked(text_files.CodecName)
+Folder = _Checked(config.LocalPath)
 
 
-def Count(text: str) -> int:
-    return int(_Typed(text, Annotated[int, hints.Range(at_least=0, at_most=_MOST_DEVICES)]))
-
-
-def Seconds(text: str) -> float:
-    return float(_Typed(text, hints.Positive))
-
-
-def Encoding(text: str) -> str:
-    """Python's own name for an encoding, so that two spellings of one are the same setting."""
-    try:
-        return text_files.CodecName(text)
-    except UserError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def Folder(text: str) -> Path:
-    """An absolute path. The shell leaves a `~` after `=` as it is."""
-    if not text:
-        raise argparse.ArgumentTypeError("expected a path, but it is empty")
-    if "://" in text:  # Or gs://bucket would quietly become a local folder named `gs:`.
-        raise argparse.ArgumentTypeError(f"expected a local path, not {text!r}. Mount it first.")
-    return Path(os.path.normpath(Path(text).expanduser().absolute()))
+def ToConfig(args: argparse.Namespace) -> config.RunConfig:
+    """What the flags ask of a run. Those of one mode alone, such as `--inputs`, are left out."""
+    names = {field.name for field in dataclasses.fields(config.RunConfig)}
+    given = {name: x for name, x in vars(args).items() if name in names and x is not None}
+    return config.RunConfig(**given, config_file=args.config)
 
 
 SWITCH: dict[str, Any] = {

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import argparse
 
-from lingo.commands import console, experiment
+from lingo.commands import console, flags
+from lingo.runs import jobs
 
 
 def Run(args: argparse.Namespace) -> None:
-    chosen = experiment.ForInspection(args)
-    sets = sorted([experiment.TRAIN, *chosen.HeldOutSets()])
+    chosen = jobs.Inspect(flags.ToConfig(args))
+    sets = sorted(["Train", *chosen.HeldOutSets()])
     if args.mode == "inspect_decoder" and not any(task.can_decode for task in chosen.Build().tasks):
         sets = []
     console.Print(";".join(sets).lower())

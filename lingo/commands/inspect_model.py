@@ -5,14 +5,15 @@ from __future__ import annotations
 import argparse
 import logging
 
-from lingo.commands import console, experiment
+from lingo.commands import console, flags
 from lingo.errors import DataError
+from lingo.runs import jobs
 
 _log = logging.getLogger(__name__)
 
 
 def Run(args: argparse.Namespace) -> None:
-    chosen = experiment.ForInspection(args)
+    chosen = jobs.Inspect(flags.ToConfig(args))
     import tensorflow as tf
 
     from lingo.core.runtime.analysis import Analysis

@@ -7,18 +7,19 @@ import logging
 import shlex
 from typing import Any
 
-from lingo.commands import benchmark, console, experiment
+from lingo.commands import benchmark, console, flags
 from lingo.core.json_text import ToJson
 from lingo.errors import UserError
+from lingo.runs import jobs
 
 _log = logging.getLogger(__name__)
 _PRINTED_OPS = 15
 
 
 def Run(args: argparse.Namespace) -> None:
-    run_folder = experiment.FolderFor(args)
+    run_folder = flags.ToConfig(args).folder
     run_folder.CheckIsSafeToWrite(args.data_dir)
-    chosen = experiment.ForInspection(args)
+    chosen = jobs.Inspect(flags.ToConfig(args))
     from lingo.core.runtime import engines, files, profile, profile_trace
     from lingo.core.runtime.benchmark_run import TimedRun
 
@@ -26,7 +27,7 @@ def Run(args: argparse.Namespace) -> None:
     folder = run_folder.path / "profile"
 
     def Build(params: Any) -> Any:
-        model = benchmark.Build(args, chosen, params)
+        model = benchmark.Build(chosen, params)
         if not engines.Of(model).can_watch_ops:
             raise UserError(
                 "--mode=profile cannot name the ops on a mesh. Profile a model that fits one "
@@ -51,7 +52,7 @@ def Run(args: argparse.Namespace) -> None:
         shlex.quote(str(folder)),
     )
     result = {
-        "model": chosen.name or None,
+        "model": chosen.name,
         "steps": len(run.steps),
         "traced_step_ms": round(run.fastest.seconds * 1e3, 3),
         "table": str(folder / "profile.txt"),

@@ -22,17 +22,18 @@ def ToJson(value: Any, indent: int | None = None) -> str:
     >>> ToJson({"label": "猫", "loss": float("nan")})
     '{"label": "猫", "loss": null}'
     """
-    text = json.dumps(_Plain(value), ensure_ascii=False, allow_nan=False, indent=indent)
+    text = json.dumps(Plain(value), ensure_ascii=False, allow_nan=False, indent=indent)
     return _STILL_ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def _Plain(value: Any) -> Any:
+def Plain(value: Any) -> Any:
+    """What reading the value's JSON would give."""
     if isinstance(value, (np.ndarray, np.generic)):
         value = value.tolist()
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, Mapping):
-        return {str(key): _Plain(item) for key, item in value.items()}
+        return {str(key): Plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_Plain(item) for item in value]
+        return [Plain(item) for item in value]
     return value.decode(errors="replace") if isinstance(value, bytes) else value

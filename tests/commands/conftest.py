@@ -17,7 +17,7 @@ import tensorflow as tf
 
 import lingo
 from lingo import model_registry, trainer
-from lingo.commands import user_code
+from lingo.runs import user_code
 
 TOY = Path(__file__).with_name("toy.py")
 collect_ignore = [TOY.name]

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from lingo import model_registry
-from lingo.commands import user_code
 from lingo.core.data.records import source
+from lingo.runs import user_code
 from tests.docs import pages
 
 

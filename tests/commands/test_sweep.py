@@ -94,7 +94,7 @@ class Parabola:
             (control := args.logdir / "control").mkdir(parents=True, exist_ok=True)
             (control / "params.txt").write_text("task.train.max_steps : 8")
             return 0, {}
-        x, step = float(args.swept[0].text), int(args.max_steps)
+        x, step = float(args.overrides[0].text), args.pause_at
         return 0, {"step": step, "eval_dev": {"gain": step - (x - 3) ** 2}}
 
 

@@ -11,9 +11,10 @@ import pytest
 import tensorflow as tf
 
 from lingo import model_registry, trainer
-from lingo.commands import cluster_flags
+from lingo.commands import flags as flag_types
 from lingo.commands.sweep import process
 from lingo.core.runtime import benchmark
+from lingo.runs import placement
 from tests.docs import pages
 from tests.tasks.asr import made_up as speech
 from tests.tasks.car import made_up as scans
@@ -94,7 +95,7 @@ def follow(tmp_path, monkeypatch, capsys):
 
     def Type(flags):
         if NEEDS_OTHERS.search(" ".join(flags)):
-            return cluster_flags.Read(trainer._Parser().parse_args(flags))
+            return placement.Read(flag_types.ToConfig(trainer._Parser().parse_args(flags)))
         status = trainer.main(Shortened(flags))
         out, err = capsys.readouterr()
         assert status == 0, f"lingo {' '.join(flags)}\n{err}"

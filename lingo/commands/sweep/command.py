@@ -13,7 +13,7 @@ from typing import Any
 
 import filelock
 
-from lingo.commands import console
+from lingo.commands import console, flags
 from lingo.commands.sweep import process, record, search, space
 from lingo.commands.sweep.record import Sweep, Trial
 from lingo.core import tables
@@ -116,18 +116,18 @@ def _RunTrial(
     deadline = time.monotonic() + _SAVING_SECONDS
     while run.has_live_trainer and time.monotonic() < deadline:
         time.sleep(0.2)
-    flags = _With(args, mode="sync", logdir=run.path, swept=_Overrides(trial))
+    config = flags.ToConfig(args).Replace(mode="sync", logdir=run.path, overrides=_Overrides(trial))
     if len(searcher.stages) > 1 and trial.budget is None:
-        # The run is recorded with its whole budget, from which a schedule may be worked out.
-        status, _ = process.Train(_With(flags, job="controller"))
+        # The budget may follow from the data.
+        status, _ = process.Train(config.Replace(job="controller"))
         trial.budget = None if status else _MaxSteps(run)
     while trial.state == "running":
         sweep.Save()
         if trial.budget is not None:
             steps = math.ceil(trial.budget * searcher.stages[len(trial.scores)])
-            flags = _With(flags, model=None, max_steps=str(steps))
+            config = config.Replace(model=None, max_steps=trial.budget, pause_at=steps)
         if not status:
-            status, result = process.Train(flags)
+            status, result = process.Train(config)
         score = math.nan if status else _Score(args, sweep, result)
         if not math.isfinite(score):
             trial.state = "failed"
@@ -140,10 +140,6 @@ def _RunTrial(
             trial.state = "pruned"
     sweep.Save()
     return status
-
-
-def _With(args: argparse.Namespace, **changes: Any) -> argparse.Namespace:
-    return argparse.Namespace(**vars(args) | changes)
 
 
 def _MaxSteps(run: RunFolder) -> int:

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import io
-import json
 import multiprocessing
 import os
 import signal
 import threading
 from typing import Any
 
-from lingo.commands import console, train
+from lingo.commands import console
+from lingo.runs import jobs
+from lingo.runs.config import RunConfig
 
 
-def Train(args: argparse.Namespace) -> tuple[int, dict[str, Any]]:
+def Train(config: RunConfig) -> tuple[int, dict[str, Any]]:
     """The exit status and the result. If this process is stopped or killed, that one saves."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    child = context.Process(target=_Child, args=(args, theirs))
+    child = context.Process(target=_Child, args=(config, theirs))
     child.start()
     theirs.close()
     try:
@@ -33,13 +32,12 @@ def Train(args: argparse.Namespace) -> tuple[int, dict[str, Any]]:
         child.join()
 
 
-def TrainHere(args: argparse.Namespace) -> tuple[int, dict[str, Any]]:
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        status = console.Guard(lambda: train.Run(args))
-    return status, {} if status else json.loads(output.getvalue().splitlines()[-1])
+def TrainHere(config: RunConfig) -> tuple[int, dict[str, Any]]:
+    result: dict[str, Any] = {}
+    return console.Guard(lambda: result.update(jobs.Run(config) or {})), result
 
 
-def _Child(args: argparse.Namespace, parent: Any) -> None:
+def _Child(config: RunConfig, parent: Any) -> None:
     os.setpgrp()  # Ctrl-C then reaches only the parent, and the trial is told once.
 
     def StopWithParent() -> None:
@@ -48,6 +46,6 @@ def _Child(args: argparse.Namespace, parent: Any) -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=StopWithParent, daemon=True).start()
-    outcome = TrainHere(args)
+    outcome = TrainHere(config)
     with contextlib.suppress(OSError):
         parent.send(outcome)

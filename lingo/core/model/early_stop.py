@@ -3,21 +3,43 @@
 from __future__ import annotations
 
 import math
+import re
 
-from lingo.core.params import Count, InstantiableParams, NonNegative, Params
+from lingo.core.params import Count, InstantiableParams, NonNegative, Params, ParamsError
 
 __all__ = ["EarlyStop", "MetricHistoryParams"]
+
+_LOWER_IS_BETTER = {
+    *("loss", "pplx", "ppl", "perplexity", "xent", "nll", "bits", "error", "errors", "err"),
+    *("wer", "cer", "ser", "ter", "mse", "rmse", "mae", "distance", "hausdorff"),
+}
+_HIGHER_IS_BETTER = {
+    *("accuracy", "acc", "correct", "precision", "recall", "f", "auc", "ap", "map", "iou"),
+    *("dice", "bleu", "chrf", "rouge", "psnr", "ssim", "reward"),
+}
+
+
+def IsLowerBetter(metric: str) -> bool | None:
+    """What the last word that lingo knows in a metric's name says, or None if there is none.
+
+    >>> [IsLowerBetter(name) for name in ("log_pplx", "macro_f1", "car/recall_loss", "hits")]
+    [True, False, True, None]
+    """
+    for word in reversed(re.findall("[a-z]+", metric.lower())):
+        if word in _LOWER_IS_BETTER | _HIGHER_IS_BETTER:
+            return word in _LOWER_IS_BETTER
+    return None
 
 
 class MetricHistoryParams(Params):
     """Which figure says how good a checkpoint is."""
 
-    jobname: str = "eval_dev"
-    """`eval_<set>` or `decoder_<set>`."""
-    metric: str = "log_pplx"
-    """One of its metrics. A task that reports no `log_pplx` goes by its `loss`."""
-    minimize: bool = True
-    """Whether lower is better."""
+    jobname: str | None = None
+    """`eval_<set>` or `decoder_<set>`. None is the job on `Dev` that has the task's main metric."""
+    metric: str | None = None
+    """One of its metrics. None is the task's main one."""
+    minimize: bool | None = None
+    """Whether lower is better. None goes by the metric's name."""
 
     _UNSUPPORTED = {
         "local_filesystem": False,
@@ -45,14 +67,32 @@ class EarlyStop:
     def __init__(self, params: Params) -> None:
         params.Validate()
         self.params = params.Copy().Freeze()
+        history = self.params.metric_history
+        minimize = history.minimize
+        if minimize is None:
+            minimize = IsLowerBetter(history.metric or "loss")
+        if minimize is None:
+            raise ParamsError(
+                f"lingo does not know whether a lower {history.metric} is better. Set "
+                "train.early_stop.metric_history.minimize."
+            )
+        self._sign = 1 if minimize else -1
         self.best_step: int | None = None
         self.best_value = 0.0
+        self.improved_at = 0
+        """The first step that reached the best value."""
 
     def Update(self, step: int, value: float) -> bool:
-        """Takes an evaluation's result, and returns whether it is the new best."""
-        p = self.params
-        gain = (self.best_value - value) * (1 if p.metric_history.minimize else -1)
-        if not math.isfinite(value) or (self.best_step is not None and gain <= p.tolerance):
+        """Takes an evaluation's result, and returns whether it is the new best.
+
+        Of two equal values the later is best, since an accuracy on few examples soon stands still.
+        """
+        if not math.isfinite(value):
+            return False
+        gain = (self.best_value - value) * self._sign
+        if self.best_step is None or gain > self.params.tolerance:
+            self.improved_at = step
+        elif gain != 0:
             return False
         self.best_step, self.best_value = step, value
         return True
@@ -61,4 +101,4 @@ class EarlyStop:
         p = self.params
         if not p.window or self.best_step is None or step < p.min_steps:
             return False
-        return step - self.best_step > p.window
+        return step - self.improved_at > p.window

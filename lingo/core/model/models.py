@@ -217,6 +217,7 @@ class MultiTaskModel(BaseModel):
                     f"Set train.{name}."
                 )
             task.train.Set(**{name: defaults.Get(name)})
+        task.train.max_steps = p.train.max_steps  # Its schedule may follow that.
         return task
 
     def _SchedulerParams(self) -> TaskScheduler.Params:

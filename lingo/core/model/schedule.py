@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from lingo.core.base import random_streams
 from lingo.core.base.layer import BaseLayer
-from lingo.core.params import REQUIRED, Count, NonNegative, ParamsError, Positive, Size
+from lingo.core.params import REQUIRED, Count, NonNegative, ParamsError, Positive, Probability, Size
 
 __all__ = [
     "BaseSchedule",
@@ -206,7 +206,17 @@ class _CosineParams(BaseSchedule.Params):
     final_value: float = 0.0
     """The value from `total_steps` on."""
     total_steps: Size = 0
-    """The length of the curve. It does not follow `max_steps`, so that a run can be extended."""
+    """The length of the curve. Left unset in a task's `train`, it is that run's `max_steps`."""
+
+
+def FollowsMaxSteps(params: BaseSchedule.Params) -> bool:
+    """Whether a schedule has a length, and leaves it to the run."""
+    return isinstance(params, _CosineParams) and not params.total_steps
+
+
+def ForRun(params: BaseSchedule.Params, max_steps: int) -> BaseSchedule.Params:
+    """The schedule for a run of so many steps."""
+    return params.Copy().Set(total_steps=max(max_steps, 1)) if FollowsMaxSteps(params) else params
 
 
 class CosineSchedule(BaseSchedule):
@@ -231,8 +241,10 @@ class LinearRampupCosineSchedule(BaseSchedule):
     class Params(_CosineParams):
         warmup_init: float = 0
         """Where the warm-up starts."""
-        warmup_steps: Count = 0
-        """How long it takes to reach `initial_value`."""
+        warmup_steps: Count | None = 0
+        """How long it takes to reach `initial_value`. None takes `warmup_share` of the curve."""
+        warmup_share: Probability = 0.05
+        """The share of `total_steps` that is warm-up, if `warmup_steps` is None."""
         num_splits: Count = 1
         """Multiplies the value and the pace. 0 takes the cluster's number of splits."""
 
@@ -241,7 +253,10 @@ class LinearRampupCosineSchedule(BaseSchedule):
     def _At(self, step: tf.Tensor) -> tf.Tensor:
         p = self.params
         splits = p.num_splits or self.cluster.num_splits_per_client
-        warmup = _Line(_Progress(step, 0, p.warmup_steps // splits), p.warmup_init, p.initial_value)
+        warmup_steps = p.warmup_steps
+        if warmup_steps is None:
+            warmup_steps = int(round(p.warmup_share * p.total_steps, 6))
+        warmup = _Line(_Progress(step, 0, warmup_steps // splits), p.warmup_init, p.initial_value)
         decay = _Cosine(_Progress(step, 0, p.total_steps // splits), p.initial_value, p.final_value)
         return splits * tf.minimum(warmup, decay)
 

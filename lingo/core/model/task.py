@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +11,7 @@ import tensorflow as tf
 from lingo.core.base import random_streams, updates
 from lingo.core.base.layer import BaseLayer, Weight
 from lingo.core.data.generators import BaseInputGenerator
-from lingo.core.model import lora, splits, train_params
+from lingo.core.model import lora, schedule, splits, train_params
 from lingo.core.model.averages import WeightAverages
 from lingo.core.model.learner import Learner, LearningParams
 from lingo.core.model.metrics import NUM_SAMPLES, BaseMetric, Metric, Metrics
@@ -63,7 +63,10 @@ class BaseTask(BaseLayer):
             )
         if self.params.input is not None:
             self.CreateChild("input", self.params.input)
-        self.CreateChildren("learners", _LearnerParams(train, type(params)().train))
+        learners = _LearnerParams(train, type(params)().train)
+        for learner in learners:
+            learner.lr_schedule = schedule.ForRun(learner.lr_schedule, train.max_steps)
+        self.CreateChildren("learners", learners)
         self.global_step = _MakeGlobalStep()
         self.ema: WeightAverages | None = None
         self._latest: dict[str, Any] = {}
@@ -110,6 +113,13 @@ class BaseTask(BaseLayer):
     ) -> Iterable[tuple[Any, Any]] | None:
         """Updates `metrics` from what `Decode` gave, as arrays. Returns `(key, prediction)`s."""
         return None
+
+    def MainMetric(self) -> tuple[Literal["eval", "decoder"], str]:
+        """The kind of job and the figure by which the best checkpoint is chosen on `Dev`.
+
+        A task that reports no `log_pplx` goes by its `loss`.
+        """
+        return "eval", "log_pplx"
 
     def Inference(self) -> Subgraphs:
         """What is served, built from placeholders and `self.theta`. The first is the main one."""

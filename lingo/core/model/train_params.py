@@ -28,8 +28,11 @@ class RunParams(Params):
     """Writes checkpoints while training goes on."""
     summary_interval_steps: Size = 100
     """How often metrics go to TensorBoard. `metrics.jsonl` has every step."""
-    eval_interval_steps: Count = 1000
-    """How often a run with no `--job` evaluates while it trains. 0 evaluates only at the end."""
+    eval_interval_steps: Count | None = None
+    """How often a run with no `--job` evaluates while it trains. 0 evaluates only at the end.
+
+    None follows the run's length, and the cost of an evaluation.
+    """
     early_stop: EarlyStop.Params | None = EarlyStop.Params()
     """Which metric picks the best checkpoint, and when to stop for lack of progress."""
     ema_decay: Decay = 0.0
@@ -96,7 +99,7 @@ class EvalParams(Params):
     start_decoder_after: Count = 0
     """The same for decoding."""
     load_checkpoint_from: str = ""
-    """The checkpoint that an evaler or decoder job scores, in place of the run's newest."""
+    """The checkpoint that an evaler or decoder job scores, in place of one of the run's own."""
 
     _UNSUPPORTED = {"decode_all_checkpoints": False, "eval_all_checkpoints": False}
 

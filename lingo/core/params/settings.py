@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from lingo.core import text_files
 from lingo.core.params import keys, values
@@ -22,7 +24,7 @@ _PIECE = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """One `key:value`, with the value still as text."""
+    """One `key:value`, with the value as text."""
 
     key: str
     text: str
@@ -31,6 +33,37 @@ class Setting:
 
     def __str__(self) -> str:
         return f"{self.key} : {self.text}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TypedSetting(Setting):
+    """One whose value came from Python, and is assigned as it is. Its text is only for records."""
+
+    value: Any = None
+
+
+def Typed(key: str, value: Any, origin: str) -> TypedSetting:
+    return TypedSetting(key, values.Format(value), origin, value)
+
+
+Changes = dict[str, tuple[str | None, str | None]]
+"""For each key that differs, its old and its new text. None is for a side that lacks it."""
+
+
+def Compare(old: Iterable[Setting], new: Iterable[Setting]) -> Changes:
+    """Where two whole sets of params differ. `cluster` is left out, since it changes no result."""
+    before, after = ({setting.key: setting.text for setting in side} for side in (old, new))
+    pairs = {key: (before.get(key), after.get(key)) for key in sorted(before | after)}
+    return {k: (a, b) for k, (a, b) in pairs.items() if a != b and not k.startswith("cluster.")}
+
+
+def Describe(changes: Changes, limit: int = 12) -> str:
+    """A line for each change, with those of keys that both sides have first."""
+    ordered = sorted(changes.items(), key=lambda change: None in change[1])
+    lines = [f"  {key}: {old or '(none)'} -> {new or '(none)'}" for key, (old, new) in ordered]
+    if len(lines) > limit:
+        lines[limit:] = [f"  and {len(lines) - limit} more"]
+    return "\n".join(lines)
 
 
 def Split(text: str, origin: str = "") -> list[Setting]:

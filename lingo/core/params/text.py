@@ -10,8 +10,8 @@ from typing import Any, get_args
 
 from lingo.core.params import hints, keys, settings, symbols, values
 from lingo.core.params.errors import ParamNameError, ParamsError, ParamTypeError
-from lingo.core.params.params import HoldsParams, InstantiableParams, Params, Receipt
-from lingo.core.params.settings import Setting
+from lingo.core.params.params import HoldsParams, InstantiableParams, Params, Receipt, _Copy
+from lingo.core.params.settings import Setting, TypedSetting
 from lingo.errors import Suggest
 
 _QUOTED_INDEX = re.compile(rf"\[(?:{values.QUOTED})\]")
@@ -25,6 +25,7 @@ class _Node:
     origin: str
     text: str | None = None
     children: dict[str, _Node] = dataclasses.field(default_factory=dict)
+    typed: TypedSetting | None = None
 
 
 def Load(params: Params, text: str | Iterable[Setting]) -> None:
@@ -74,18 +75,30 @@ class _Writer:
             for part in keys.Split(self._root._Home(line.key)):
                 node = node.children.setdefault(part, _Node(keys.Join(node.key, part), line.origin))
             node.text, node.origin = line.text, line.origin
+            node.typed = line if isinstance(line, TypedSetting) else None
         return tree
 
     def _Updated(self, value: Any, hint: Any, node: _Node) -> Any:
         """What `value` becomes under the settings of `node`. Params are changed in place."""
         self._at = node
-        if node.text is not None:
+        if node.typed:
+            value = self._Given(node.typed.value, value, hint)
+        elif node.text is not None:
             value = self._Parse(node.text, value, hint)
         if not node.children:
             return value
         if all(part.startswith("[") for part in node.children):
             return self._UpdatedItems(value, hint, node)
         return self._UpdatedParams(value, hint, node)
+
+    def _Given(self, value: Any, current: Any, hint: Any) -> Any:
+        """A value from Python. Text for a param that takes none, as in `"SGD"`, is parsed."""
+        try:
+            hints.Check(value, values.HintFor(current) if hint is Any else hint)
+        except hints.Misfit:
+            if isinstance(value, str):
+                return self._Parse(value, current, hint)
+        return _Copy(value)
 
     def _Parse(self, text: str, current: Any, hint: Any) -> Any:
         if not HoldsParams(current) and text == values.Format(current):

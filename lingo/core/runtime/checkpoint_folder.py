@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import re
 import time
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,11 @@ import tensorflow as tf
 from google.protobuf import text_format
 
 from lingo.core.data import arrays
-from lingo.core.runtime import bundles, files
+from lingo.core.runtime import bundles, files, run_folder
+from lingo.core.runtime.run_folder import BEST_FILE, CHECKPOINT_NAME, Choice
 from lingo.errors import DataError
 
 _log = logging.getLogger(__name__)
-_NAME = re.compile(r"ckpt-(\d{8,})")
 
 
 class CheckpointFolder:
@@ -31,9 +30,27 @@ class CheckpointFolder:
         return self.path / f"ckpt-{step:08d}"
 
     def Steps(self) -> list[int]:
-        """The steps that have a checkpoint, oldest first. The files count, not the list of them."""
-        names = [path.stem for path in self.path.glob("ckpt-*.index")]
-        return sorted(int(match[1]) for match in map(_NAME.fullmatch, names) if match)
+        return run_folder.Steps(self.path)
+
+    def BestStep(self) -> int | None:
+        return run_folder.BestStep(self.path)
+
+    def MarkBest(self, step: int | None) -> None:
+        if step is None:
+            (self.path / BEST_FILE).unlink(missing_ok=True)
+        elif step != self.BestStep():
+            files.WriteText(self.path / BEST_FILE, f"{self.Prefix(step).name}\n")
+
+    def Read(self, choice: Choice) -> tuple[Path, dict[str, np.ndarray]] | None:
+        """The chosen checkpoint and its tensors, or None if there are no checkpoints."""
+        is_last = choice == "last" or (choice == "best" and self.BestStep() is None)
+        if is_last or not self.Steps():
+            return self.ReadNewest(set_aside=False)
+        step = run_folder.ChosenStep(self.path, choice)
+        try:
+            return self.Prefix(step), bundles.Read(self.Prefix(step))
+        except bundles.DamagedCheckpointError as error:
+            raise type(error)(f"{error}\n--checkpoint=last or a step chooses another.") from None
 
     def ReadNewest(self, *, set_aside: bool) -> tuple[Path, dict[str, np.ndarray]] | None:
         """The newest whole checkpoint and its tensors, or None if there are no checkpoints.
@@ -42,7 +59,7 @@ class CheckpointFolder:
         only once a whole one is found.
         """
         present = self.Steps()
-        listed = _NAME.fullmatch(Path(self._ReadState().model_checkpoint_path).name)
+        listed = CHECKPOINT_NAME.fullmatch(Path(self._ReadState().model_checkpoint_path).name)
         steps = {*present, *([int(listed[1])] if listed else [])}
         damaged: list[tuple[Path, Exception]] = []
         for prefix in map(self.Prefix, sorted(steps, reverse=True)):
@@ -87,6 +104,7 @@ class CheckpointFolder:
             else:
                 doomed += reversed(bundles.Files(self.Prefix(old)))
         self._WriteState(state, [kept for kept in steps if kept not in expired])
+        self.MarkBest(best)
         for path in doomed:
             path.unlink(missing_ok=True)
 
@@ -122,15 +140,15 @@ class CheckpointFolder:
         files.WriteText(self.path / "checkpoint", text_format.MessageToString(state))
 
 
-def ReadFrom(location: str | Path) -> tuple[Path, dict[str, np.ndarray]]:
-    """A checkpoint named by its prefix or one of its files, or the newest of a folder or a run."""
+def ReadFrom(location: str | Path, choice: Choice) -> tuple[Path, dict[str, np.ndarray]]:
+    """A checkpoint named by its prefix or one of its files, or one of a folder or a run."""
     path = Path(location).expanduser()
     if path.name == "checkpoint" and path.is_file():
         path = path.parent
     if path.is_dir():
         for folder in (path, path / "train"):
-            if newest := CheckpointFolder(folder).ReadNewest(set_aside=False):
-                return newest
+            if found := CheckpointFolder(folder).Read(choice):
+                return found
     else:
         prefix = arrays.CheckpointPrefix(path)
         if bundles.Files(prefix):

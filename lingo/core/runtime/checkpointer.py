@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import functools
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +21,8 @@ from lingo.core.runtime.checkpoint_folder import CheckpointFolder
 from lingo.errors import UserError
 
 __all__ = ["CheckpointMismatchError", "Checkpointer"]
+
+_log = logging.getLogger(__name__)
 
 
 class CheckpointMismatchError(UserError):
@@ -78,34 +81,40 @@ class Checkpointer:
             pending, self._pending = self._pending, None
             pending.result()
 
-    def Restore(self, sess: Any = None) -> str | None:
-        """Loads the newest whole checkpoint and returns its prefix. With none, it initialises."""
+    def Restore(self, sess: Any = None, *, allow_missing: bool = False) -> str | None:
+        """Loads the newest whole checkpoint of the folder, or of a run there. Returns its prefix.
+
+        If there is none it raises a DataError, or with `allow_missing` initialises the variables.
+        """
         self._CheckMayRestore()
-        if newest := self.folder.ReadNewest(set_aside=False):
-            CheckSameMeaning(self._model, *newest)
-            Assign(self._Variables(sess), *newest, sess=sess)
-            return str(newest[0])
+        folders = (self.folder, CheckpointFolder(self.folder.path / "train"))
+        if not allow_missing or any(folder.Steps() for folder in folders):
+            return self._Load(sess, self.folder.path)
         if sess:
             sess.run([variable.initializer for variable in self._Variables(sess).values()])
         return None
 
     def RestoreIfNeeded(self, sess: Any = None) -> str | None:
-        """`Restore`, unless the session has its variables already or an eager model has trained."""
+        """Restores or else initialises, unless the variables are there or the model has trained."""
         self._CheckMayRestore()
-        if not sess:
-            return None if self._model.global_step.numpy() else self.Restore()
-        with sess.graph.as_default():
-            ready = [variable.is_initialized() for variable in self._Variables(sess).values()]
-        return None if all(sess.run(ready)) else self.Restore(sess)
+        if sess:
+            with sess.graph.as_default():
+                ready = [variable.is_initialized() for variable in self._Variables(sess).values()]
+        is_ready = all(sess.run(ready)) if sess else self._model.global_step.numpy() > 0
+        return None if is_ready else self.Restore(sess, allow_missing=True)
 
     def RestoreFromPath(
         self, sess: Any = None, checkpoint_path: str | os.PathLike[str] = ""
     ) -> None:
         """Loads one checkpoint, or the newest of a folder."""
         self._CheckMayRestore()
-        checkpoint = checkpoint_folder.ReadFrom(Path(checkpoint_path))
-        CheckSameMeaning(self._model, *checkpoint)
-        Assign(self._Variables(sess), *checkpoint, sess=sess)
+        self._Load(sess, Path(checkpoint_path))
+
+    def _Load(self, sess: Any, location: Path) -> str:
+        prefix, tensors = checkpoint_folder.ReadFrom(location, "last")
+        CheckSameMeaning(self._model, prefix, tensors)
+        Assign(self._Variables(sess), prefix, tensors, sess=sess)
+        return str(prefix)
 
     @functools.cached_property
     def _names(self) -> dict[str, str]:
@@ -126,6 +135,14 @@ def Restorable(model: BaseModel, tensors: Mapping[str, np.ndarray]) -> dict[str,
     """All that training needs, less a loss scale that a run in another precision did not save."""
     variables = model.NetworkVariables() | model.TrainerVariables()
     return {k: v for k, v in variables.items() if k in tensors or not k.startswith("loss_scale")}
+
+
+def LoadNetwork(model: BaseModel, prefix: Path, tensors: Mapping[str, np.ndarray]) -> int:
+    """Gives the model what scoring needs of a checkpoint, and returns its step."""
+    _log.debug("Loading %s.", prefix)
+    CheckSameMeaning(model, prefix, tensors)
+    Assign(model.NetworkVariables() | {"global_step": model.global_step}, prefix, tensors)
+    return int(tensors["global_step"])
 
 
 def CheckSameMeaning(model: BaseModel, prefix: Path, tensors: Mapping[str, np.ndarray]) -> None:

@@ -39,6 +39,7 @@ class _Reader:
         engine: engines.Engine,
     ) -> None:
         self.task = task
+        self.count = 0
         inherited = task.CopyBaseParams(task.params, input_params.Copy())
         self.input: BaseInputGenerator = inherited.Instantiate()
         score = functools.partial(compute, task)
@@ -84,6 +85,8 @@ class HeldOutJob(abc.ABC):
     """Scores one data set, and keeps the results in the folder `name` of the run."""
 
     KIND: str
+    WORK_PER_EXAMPLE: float
+    """Roughly what it takes to score an example, where training on one takes 1."""
 
     def __init__(self, model: BaseModel, dataset: str, input_params: Any, logdir: Path) -> None:
         self.name = f"{self.KIND}_{dataset.lower()}"
@@ -108,6 +111,11 @@ class HeldOutJob(abc.ABC):
         """The same inputs under their tasks' names, which is "" in a model of one task."""
         return {key: reader.input for key, reader in self._readers.items()}
 
+    @property
+    def work(self) -> float:
+        """What the latest scoring took, in the units of `WORK_PER_EXAMPLE`."""
+        return self.WORK_PER_EXAMPLE * sum(reader.count for reader in self._readers.values())
+
     def HasStarted(self, step: int) -> bool:
         """Whether it is asked to run at this step of training."""
         return any(step >= self._Settings(r.task)[1] for r in self._readers.values())
@@ -123,7 +131,8 @@ class HeldOutJob(abc.ABC):
             scores = self._Score(key, reader.task, reader.Batches(limits[key], whole, tick))
             scores["num_samples"] = reader.count
             figures |= {JoinNames(key, name): value for name, value in sorted(scores.items())}
-        self._whole_result = (step, figures) if whole or not any(limits.values()) else None
+        is_cut = any(0 < limits[key] <= reader.count for key, reader in self._readers.items())
+        self._whole_result = (step, figures) if whole or not is_cut else None
         self._Record(step, figures)
         return figures
 
@@ -167,6 +176,7 @@ class Evaler(HeldOutJob):
     """The weighted mean of each of the task's metrics."""
 
     KIND = "eval"
+    WORK_PER_EXAMPLE = 1 / 3
 
     def _Settings(self, task: BaseTask) -> tuple[int, int]:
         return task.params.eval.samples_per_summary, task.params.eval.start_eval_after
@@ -188,6 +198,7 @@ class Decoder(HeldOutJob):
     """The task's decoder metrics, and its predictions in `predictions.jsonl`."""
 
     KIND = "decoder"
+    WORK_PER_EXAMPLE = 3.0
 
     def _Serves(self, task: BaseTask) -> bool:
         return task.can_decode

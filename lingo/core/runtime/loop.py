@@ -22,6 +22,7 @@ from lingo.core.runtime import (
     divergence,
     engines,
     lockstep,
+    selection,
     standard_hooks,
     tf_errors,
     warm_start,
@@ -54,16 +55,19 @@ class Trainer:
         jobs: Sequence[HeldOutJob] = (),
         *,
         start_from: Path | None = None,
+        pause_at: int | None = None,
         show_progress: bool = True,
     ) -> None:
         """Restores the model and traces its step.
 
         With `start_from`, it passes over the run's checkpoints and starts anew from that one.
+        With `pause_at` it stops at that step, as a part of a run of `train.max_steps`.
         A worker that is not the chief has only the user's hooks, and `logdir` is for their files.
         """
         p = model.run_params
         self._model = model
         self._logdir = logdir
+        self._pause_at = pause_at
         self._engine = engines.Of(model)
         self._lockstep = lockstep.Lockstep(self._engine)
         self._signals = StopSignals()
@@ -76,7 +80,7 @@ class Trainer:
         if self._engine.is_chief:
             hooks += [
                 standard_hooks.Summaries(p),
-                standard_hooks.Evaluation(p, jobs, self._signals.RaiseIfReceived),
+                selection.Evaluation(model, jobs, self._signals.RaiseIfReceived),
                 standard_hooks.Checkpointing(p, self._checkpointer, self._SavedState),
                 *([Progress(p.max_steps)] if show_progress else []),
             ]
@@ -139,6 +143,8 @@ class Trainer:
     def _ShouldStop(self, session: Session) -> bool:
         if session.step >= self._model.run_params.max_steps:
             session.RequestStop("train.max_steps is reached")
+        if self._pause_at is not None and session.step >= self._pause_at:
+            session.RequestStop("this stage of the run is over")
         if session.stop_reason or self._signals.received:
             self._engine.Settle()
         self._signals.RaiseIfReceived()

@@ -9,6 +9,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import filelock
 
@@ -18,6 +19,12 @@ from lingo.core.params import Params, assets, hints
 from lingo.core.runtime import files, logdirs, manifests
 from lingo.errors import DataError, UserError
 
+Choice = Literal["best", "last"] | int
+"""Which of a run's checkpoints: one of these two, or that of a step."""
+CHECKPOINT_NAME = re.compile(r"ckpt-(\d{8,})")
+BEST_FILE = "best_checkpoint"
+"""In `train/`, it names the checkpoint that the trainer found best."""
+
 _LOCK_PATIENCE_SECONDS = 1.0  # An evaler holds the lock for an instant, to see if it is free.
 _WRITTEN_WITHOUT_A_RUN = (
     *("control/lock", "control/log.txt", "control/assets/*", "control/sets.npz"),
@@ -26,7 +33,7 @@ _WRITTEN_WITHOUT_A_RUN = (
 )
 """What a start that was cut short, a profile or a pretrained model's export leaves in a folder."""
 _CHECKPOINT_FILE = re.compile(r"ckpt-(\d+)\.(index|meta|data-\d+-of-\d+)")
-_JOB_FILE = re.compile(r"checkpoint|(metrics|predictions)\.jsonl|events\.out\.tfevents\..*")
+_JOB_FILE = re.compile(r"(best_)?checkpoint|(metrics|predictions)\.jsonl|events\.out\.tfevents\..*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +48,8 @@ class Record:
     """The fingerprint of each task's training data."""
     held_out: dict[str, str] = dataclasses.field(default_factory=dict)
     """That of each held-out set that the trainer has scored. Format 1 has none."""
+    derived: list[str] | None = None
+    """The keys of the overrides that lingo worked out itself. An older record does not say."""
     format_version: int = formats.RUN
 
 
@@ -51,6 +60,7 @@ _RECORD_TYPES = {
     "seed": int,
     "data": dict[str, str],
     "held_out": dict[str, str],
+    "derived": list[str] | None,
     "format_version": int,
 }
 
@@ -94,7 +104,7 @@ class RunFolder:
         try:
             fields = json.loads(self._record_file.read_text("utf-8-sig"))
             formats.RefuseNewer(self, fields["format_version"], formats.RUN)
-            fields = {"held_out": {}} | fields
+            fields = {"held_out": {}, "derived": None} | fields
             return Record(**{k: hints.Check(fields[k], t) for k, t in _RECORD_TYPES.items()})
         except formats.NewerFormatError:
             raise
@@ -177,6 +187,35 @@ class RunFolder:
                 return False
         except filelock.Timeout:
             return True
+
+
+def Steps(train: Path) -> list[int]:
+    """The steps that have a checkpoint, oldest first. The files count, not the list of them."""
+    matches = (CHECKPOINT_NAME.fullmatch(path.stem) for path in train.glob("ckpt-*.index"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def BestStep(train: Path) -> int | None:
+    """The step that the trainer found best, if it chose one and that checkpoint is there."""
+    path = train / BEST_FILE
+    match = CHECKPOINT_NAME.fullmatch(path.read_text("utf-8").strip()) if path.is_file() else None
+    return int(match[1]) if match and int(match[1]) in Steps(train) else None
+
+
+def ChosenStep(train: Path, choice: Choice | None) -> int:
+    """The step of a checkpoint. None is the best, and where none is marked as that, the last is."""
+    steps = Steps(train)
+    if not steps:
+        raise DataError(f"{train.parent} has no checkpoint. Train first.")
+    step = BestStep(train) if choice in (None, "best") else choice
+    if not isinstance(step, int):
+        return steps[-1]
+    if step not in steps:
+        raise DataError(
+            f"{train} has no checkpoint of step {step}. Its newest are those of "
+            f"{', '.join(map(str, steps[-10:]))}."
+        )
+    return step
 
 
 def _MoveJobFiles(folder: Path, target: Path) -> None:

@@ -9,21 +9,24 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ECHO_SECONDS = 0.02  # A wrapper such as `timeout` passes on a signal that we have had already.
 
 
-class Interrupted(BaseException):
-    """A signal ended the work. Like KeyboardInterrupt, it is not an Exception."""
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the work."""
 
     def __init__(self, number: int) -> None:
         super().__init__(signal.Signals(number).name)
         self.exit_status = 128 + number
+        self.result: dict[str, Any] | None = None
+        """Where training stood when it was saved, if that is what was stopped."""
 
 
 class StopSignals:
-    """While entered, the first signal only sets `received`. A second Ctrl-C exits at once."""
+    """While entered, the first signal only sets `received`. A second Ctrl-C ends a command."""
 
     def __init__(self) -> None:
         self.received: int | None = None
@@ -34,27 +37,31 @@ class StopSignals:
 
     @contextlib.contextmanager
     def Deferred(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
-            yield  # Only the main thread is told of signals.
-            return
-        # Python runs a handler only between its own instructions, so not during a long step. A
-        # thread that reads the wake-up socket hears of each signal at once.
-        reader, writer = socket.socketpair()
-        writer.setblocking(False)
-        watcher = threading.Thread(target=_Watch, args=(reader,), daemon=True)
-        watcher.start()
-        old_socket = signal.set_wakeup_fd(writer.fileno())
-        try:
-            with _HandledBy(self._Note):
-                yield
-        finally:
-            signal.set_wakeup_fd(old_socket)
-            writer.close()
-            watcher.join()
-            reader.close()
+        # Only the command may leave at once. In a notebook, that would end the kernel.
+        is_command = signal.getsignal(signal.SIGINT) is _Raise and _IsMainThread()
+        with _LeavingAtOnce() if is_command else contextlib.nullcontext(), _HandledBy(self._Note):
+            yield
 
     def _Note(self, number: int, frame: object) -> None:
         self.received = self.received or number
+
+
+@contextlib.contextmanager
+def _LeavingAtOnce() -> Iterator[None]:
+    # Python runs a handler only between its own instructions, so not during a long step. A
+    # thread that reads the wake-up socket hears of each signal at once.
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    watcher = threading.Thread(target=_Watch, args=(reader,), daemon=True)
+    watcher.start()
+    old_socket = signal.set_wakeup_fd(writer.fileno())
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(old_socket)
+        writer.close()
+        watcher.join()
+        reader.close()
 
 
 def _Watch(reader: socket.socket) -> None:
@@ -79,16 +86,21 @@ def _Say(message: str) -> None:
 
 def Raising() -> contextlib.AbstractContextManager[None]:
     """Makes both signals raise Interrupted, outside `StopSignals.Deferred`."""
+    return _HandledBy(_Raise)
 
-    def Raise(number: int, frame: object) -> None:
-        raise Interrupted(number)
 
-    return _HandledBy(Raise)
+def _Raise(number: int, frame: object) -> None:
+    raise Interrupted(number)
+
+
+def _IsMainThread() -> bool:
+    """Only that is told of signals."""
+    return threading.current_thread() is threading.main_thread()
 
 
 @contextlib.contextmanager
 def _HandledBy(handler: Callable[[int, object], None]) -> Iterator[None]:
-    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    numbers = _SIGNALS if _IsMainThread() else ()
     old_handlers = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield

@@ -38,7 +38,7 @@ def WarmStart(model: BaseModel, source: Path | None = None) -> dict[str, np.ndar
     loaded: set[str] = set()
     carried: dict[str, np.ndarray] = {}
     if location:
-        prefix, tensors = checkpoint_folder.ReadFrom(location)
+        prefix, tensors = checkpoint_folder.ReadFrom(location, "last")
         if p.reset_trainer:
             loaded |= _LoadNetwork(model, prefix, lora.Merged(tensors))
         else:
@@ -133,7 +133,7 @@ def _LoadNetwork(model: BaseModel, prefix: Path, tensors: dict[str, np.ndarray])
 def _LoadByRules(
     model: BaseModel, location: str, renames: Sequence[tuple[str, str]], exclusions: Sequence[str]
 ) -> set[str]:
-    prefix, tensors = checkpoint_folder.ReadFrom(location)
+    prefix, tensors = checkpoint_folder.ReadFrom(location, "last")
     tensors = lora.Merged(tensors)
     matcher = NameMatcher(model, prefix, tensors)
     variables, values, idle = {}, {}, dict(renames)

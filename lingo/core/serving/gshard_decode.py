@@ -94,7 +94,7 @@ class GShardDecode:
             raise UserError("A model is loaded already. Make another GShardDecode.")
         if self._address:
             _RequireAnswer(self._address[1], int(self._address[2]))
-        prefix, tensors = checkpoint_folder.ReadFrom(Path(checkpoint))
+        prefix, tensors = checkpoint_folder.ReadFrom(Path(checkpoint), "best")
         params = _ModelParams(params, RunFolder(prefix.parent.parent))
         device = self._worker_job if self._tpu else None
 

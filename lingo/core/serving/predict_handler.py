@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
+import numpy as np
+
 from lingo.errors import UserError
 
 if TYPE_CHECKING:
@@ -67,6 +69,10 @@ class PredictHandler(abc.ABC):
     def ReadPrompt(self, text: str) -> Any:
         """The example for a `--prompt`."""
         raise UserError("--prompt: this model does not read text. Give it files, with --inputs.")
+
+    def ReadArray(self, array: np.ndarray, name: str) -> Any:
+        """The example for one of `Run.Predict`'s `arrays`, which errors call `name`."""
+        raise UserError(f"{name}: this model does not read arrays. Give it inputs or prompts.")
 
     @abc.abstractmethod
     def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from lingo.core.data.readers import folders
@@ -39,6 +40,7 @@ class Prediction:
         prompts: Texts.
         output_dir: Where results that are files go. If one would replace a file that lingo did not
             write, `Lines` raises a UserError before it writes any.
+        arrays: Inputs that are in memory already.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class Prediction:
         inputs: Sequence[Path],
         prompts: Sequence[str] = (),
         output_dir: Path | None = None,
+        arrays: Iterable[Any] = (),
     ) -> None:
         if output_dir and handler.output_files == "never":
             raise UserError(
@@ -56,9 +59,14 @@ class Prediction:
         if not output_dir and handler.output_files == "required":
             raise UserError("This model's results are files. Name their folder with --output_dir.")
         self.failures = 0
+        self.first_failure = ""
         self._handler = handler
         self._output_dir = output_dir
-        self._prompts = [_Example(t, Path("prompt"), handler.ReadPrompt(t)) for t in prompts]
+        self._given = [_Example(t, Path("prompt"), handler.ReadPrompt(t)) for t in prompts]
+        for index, array in enumerate(arrays):
+            name = f"arrays[{index}]"
+            example = handler.ReadArray(np.asarray(array), name)
+            self._given.append(_Example(name, Path(f"array_{index}"), example))
         self._files = [pair for path in inputs for pair in self._Find(path)]
         self._taken: set[str] = set()
         for path, _ in self._files if output_dir else ():
@@ -71,7 +79,7 @@ class Prediction:
 
     def Lines(self, run: RunSubgraph) -> Iterator[dict[str, Any]]:
         """A result for each good input, in order."""
-        examples = itertools.chain(self._prompts, self._Read())
+        examples = itertools.chain(self._given, self._Read())
         while batch := list(itertools.islice(examples, self._handler.batch_size)):
             for example, result in self._Predict(batch, run):
                 yield {"input": example.name, **self._WriteFiles(example, result)}
@@ -152,7 +160,7 @@ class Prediction:
 
     def _AllStems(self) -> Iterator[Path]:
         """The stem of every example. It reads the inputs only if the names are inside them."""
-        yield from (prompt.stem for prompt in self._prompts)
+        yield from (example.stem for example in self._given)
         names_its_outputs = type(self._handler).OutputName is not PredictHandler.OutputName
         for path, relative in self._files:
             if not names_its_outputs:
@@ -175,6 +183,7 @@ class Prediction:
 
     def _Fail(self, message: str) -> None:
         self.failures += 1
+        self.first_failure = self.first_failure or message
         _log.error("%s", message)
 
 

@@ -74,7 +74,7 @@ class Predictor:
 
     def Load(self, checkpoint: str | os.PathLike[str]) -> None:
         """Takes other weights. A `Run` under way finishes with the old ones."""
-        prefix, tensors = checkpoint_folder.ReadFrom(os.fspath(checkpoint))
+        prefix, tensors = checkpoint_folder.ReadFrom(os.fspath(checkpoint), "best")
         for name, spec in self._weights.items():  # The graph's own restore op takes any shape.
             if misfit := checkpointer.Misfit(name, spec, tensors.get(name)):
                 raise checkpointer.CheckpointMismatchError(

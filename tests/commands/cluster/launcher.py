@@ -12,7 +12,7 @@ import struct
 import sys
 from pathlib import Path
 
-import lingo.commands.training_run  # noqa: F401
+import lingo.runs.training  # noqa: F401
 from lingo import trainer
 
 SIOCSIFFLAGS, UP = 0x8914, 0x1

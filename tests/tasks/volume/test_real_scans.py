@@ -351,7 +351,7 @@ def test_the_spacing_is_no_coarser_than_a_thin_class(tmp_path):
 
 @pytest.mark.parametrize(("share", "repeats"), [(0.25, 3), (0, 1)])
 def test_the_case_of_a_rare_class_is_visited_more_often(tmp_path, share, repeats):
-    Write(tmp_path, [(IMAGE + n, LABELS * (LABELS < (3 if n else 9))) for n in range(12)])
+    Write(tmp_path, [(IMAGE + n, LABELS * ((3 if n else 9) > LABELS)) for n in range(12)])
     order = Plan(tmp_path, rare_class_share=share, batch_size=11 + repeats).Instantiate().Order
     _, epoch = next(iter(order(0, once=False)))
     assert np.bincount(epoch).tolist() == [repeats] + [1] * 11

@@ -120,3 +120,66 @@ class BaseArrayInput(BaseInputGenerator):
             return position + number * size + tf.size(ids, tf.int64), batch
 
         return indices.batch(size).enumerate().map(Batch).prefetch(2)
+
+
+class GivenArrays(BaseArrayInput):
+    """The arrays that a program handed to `lingo.Train`."""
+
+    class Params(BaseArrayInput.Params):
+        batch_size: Size = 32
+        _data: Any = None  # It is no param, so a run does not record it. Copies share it.
+
+    def Arrays(self) -> Mapping[str, npt.ArrayLike]:
+        arrays: Mapping[str, npt.ArrayLike] = _GivenData(self.params)
+        return arrays
+
+
+class GivenDataset(BaseDatasetInput):
+    """The `tf.data.Dataset` that a program handed to `lingo.Train`."""
+
+    class Params(BaseDatasetInput.Params):
+        batch_size: Size = 32
+        _data: Any = None
+
+    def Examples(self) -> tf.data.Dataset:
+        return _GivenData(self.params)
+
+
+def InputFor(data: Any, name: str) -> BaseInputGenerator.Params:
+    """The input for a dict of arrays or a dataset of dicts. A pair stands for `data` and `label`.
+
+    A dataset whose every field has a first axis of unknown size is taken to be batched already.
+    """
+    params: GivenArrays.Params | GivenDataset.Params
+    if isinstance(data, tf.data.Dataset):
+        _Fields(data.element_spec, f"Each element of {name}")
+        shapes = [spec.shape for spec in tf.nest.flatten(data.element_spec)]
+        if all(shape.rank and shape[0] is None for shape in shapes):
+            data = data.unbatch()
+        is_pair = isinstance(data.element_spec, tuple)
+        params = GivenDataset.Params()
+        params._data = data.map(lambda *pair: _Fields(pair, name)) if is_pair else data
+    else:
+        params = GivenArrays.Params()
+        params._data = _Fields(data, name)
+    return params
+
+
+def _Fields(data: Any, name: str) -> Mapping[str, Any]:
+    if isinstance(data, tuple) and len(data) == 2:
+        return {"data": data[0], "label": data[1]}
+    if not isinstance(data, Mapping):
+        raise DataError(
+            f"{name} must be a dict of fields, or a pair (data, label), but is a "
+            f"{type(data).__name__}."
+        )
+    return data
+
+
+def _GivenData(params: Any) -> Any:
+    if params._data is None:
+        raise DataError(
+            "This run was trained on data from Python, which it does not keep. Give that to "
+            "lingo.Train again, as train_data."
+        )
+    return params._data

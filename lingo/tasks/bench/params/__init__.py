@@ -20,7 +20,7 @@ def _Briefly(p: _P) -> _P:
     return p
 
 
-@model_registry.RegisterSingleTaskModel(onednn=True)
+@model_registry.RegisterSingleTaskModel
 class LeNet5(SingleTaskModelParams):
     """For timing: LeNet-5 without dropout, on batches of 256 random images."""
 
@@ -31,7 +31,7 @@ class LeNet5(SingleTaskModelParams):
         return _Briefly(mnist.LeNet5().Task().Set(dropout_prob=0))
 
 
-@model_registry.RegisterSingleTaskModel(onednn=True)
+@model_registry.RegisterSingleTaskModel
 class Transformer(SingleTaskModelParams):
     """For timing: four causal Transformer layers of width 256, on 16 x 128 random tokens."""
 

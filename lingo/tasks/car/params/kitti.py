@@ -15,7 +15,7 @@ from lingo.tasks.car.kitti_layout import Frame
 from lingo.tasks.car.pillars import PointPillars
 
 
-@model_registry.RegisterSingleTaskModel(onednn=True)
+@model_registry.RegisterSingleTaskModel
 class Pillars(SingleTaskModelParams):
     """PointPillars at its published size, for a GPU: --data_dir holds KITTI's training/."""
 
@@ -60,7 +60,7 @@ class Pillars(SingleTaskModelParams):
         return (p.split == "dev") == (not p.data_dir or "dev" in KittiInput.Catalogue(p).splits)
 
 
-@model_registry.RegisterSingleTaskModel(onednn=True)
+@model_registry.RegisterSingleTaskModel
 class PillarsTiny(Pillars):
     """A small PointPillars that fits a few of KITTI's frames in minutes on a CPU."""
 

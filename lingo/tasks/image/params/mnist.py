@@ -31,7 +31,7 @@ def _Cosine(steps: int) -> schedule.CosineSchedule.Params:
     return schedule.CosineSchedule.Params(total_steps=steps, final_value=0.01)
 
 
-@model_registry.RegisterSingleTaskModel(onednn=True)
+@model_registry.RegisterSingleTaskModel
 class LeNet5(Base):
     """LeNet-5, which reads over 99% of MNIST's test digits right after a minute or two."""
 
@@ -69,7 +69,7 @@ class LeNet5(Base):
             yield "task.train.lr_schedule.total_steps", self.SAMPLE_STEPS
 
 
-@model_registry.RegisterSingleTaskModel(name="test.MnistV2", onednn=True)
+@model_registry.RegisterSingleTaskModel(name="test.MnistV2")
 class MnistV2(Base):
     """One convolution and a softmax. It exists for its golden values, and reads digits poorly."""
 
@@ -89,7 +89,7 @@ class MnistV2(Base):
         return p
 
 
-@model_registry.RegisterSingleTaskModel(onednn=True)
+@model_registry.RegisterSingleTaskModel
 class Gan(Base):
     """Draws digits: two learners in one task. Its samples are train/samples-<step>.png."""
 

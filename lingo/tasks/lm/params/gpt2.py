@@ -16,7 +16,7 @@ from lingo.tasks.lm.gpt2 import files, model
 from lingo.tasks.lm.gpt2.tokenizer import Gpt2Tokenizer
 
 
-@model_registry.RegisterSingleTaskModel(onednn=True)
+@model_registry.RegisterSingleTaskModel
 class Small(recipes.CorpusModelParams):
     """GPT-2 (124M weights): continues a --prompt as it is, or fine-tunes on text in --data_dir."""
 

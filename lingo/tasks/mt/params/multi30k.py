@@ -8,7 +8,7 @@ from lingo.tasks.mt.multi30k_input import Multi30kInput
 from lingo.tasks.mt.recipe import SmallTransformer
 
 
-@model_registry.RegisterSingleTaskModel(onednn=True)
+@model_registry.RegisterSingleTaskModel
 class Transformer(SmallTransformer):
     """Translates tokenised captions from English to German: --data_dir holds Multi30k's tok/."""
 

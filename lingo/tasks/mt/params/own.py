@@ -11,7 +11,7 @@ from lingo.tasks.mt.own_input import ParallelTextInput
 from lingo.tasks.mt.recipe import SmallTransformer
 
 
-@model_registry.RegisterSingleTaskModel(onednn=True)
+@model_registry.RegisterSingleTaskModel
 class Transformer(SmallTransformer):
     """Translates as your own sentences do: --data_dir holds two parallel files, or one table."""
 

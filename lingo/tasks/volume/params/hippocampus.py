@@ -18,14 +18,14 @@ class Base(own.Base):
         return super().Train().Set(test_every=5, label_values=[0, 1, 2], augment=augment)
 
 
-@model_registry.RegisterSingleTaskModel(onednn=True)
+@model_registry.RegisterSingleTaskModel
 class UNet(Base):
     """A 3D U-Net that labels the front and the back of the hippocampus in MRI."""
 
     STEPS = 1500
 
 
-@model_registry.RegisterSingleTaskModel(onednn=True)
+@model_registry.RegisterSingleTaskModel
 class DeepMedic(Base):
     """The same with three pathways, each of which sees further and more coarsely."""
 

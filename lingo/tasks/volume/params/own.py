@@ -67,6 +67,6 @@ def _WatchDice(p: Any) -> Iterator[tuple[str, Any]]:
         yield f"{key}.minimize", p.Get(f"{key}.metric").startswith("hausdorff")
 
 
-@model_registry.RegisterSingleTaskModel(onednn=True)
+@model_registry.RegisterSingleTaskModel
 class UNet(Base):
     """A 3D U-Net for your own NIfTI volumes: in the Decathlon's layout, or listed in train.csv."""

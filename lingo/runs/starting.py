@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lingo.core.params import values
-from lingo.core.params.settings import Setting
+from lingo.core.params import settings, values
 from lingo.core.runtime.run_folder import RunFolder
 from lingo.errors import UserError
 
@@ -15,7 +13,7 @@ _RESET = "reset_trainer"
 _SOURCES = ("init_from_checkpoint_override", "init_from_checkpoint_rules")
 
 
-def OwnNetwork(run: RunFolder, params: Any, recorded: Sequence[Setting]) -> Path | None:
+def OwnNetwork(run: RunFolder, params: Any) -> Path | None:
     """The folder to take the network from, if the run is to start over from its own end.
 
     The same command again, as after a crash, resumes what the first began. Any other way of
@@ -26,7 +24,8 @@ def OwnNetwork(run: RunFolder, params: Any, recorded: Sequence[Setting]) -> Path
     if not run.has_checkpoints:
         # A reset moves the run away before it saves step 0, and may have been cut short there.
         return run.latest_archive if train.reset_trainer and not has_source else None
-    before = {setting.key: setting.text for setting in recorded}
+    has_record = run.ReadRecord() and run.params_file.exists()
+    before = {x.key: x.text for x in settings.ReadFile(run.params_file)} if has_record else {}
     new = [
         name
         for name in (*_SOURCES, _RESET)

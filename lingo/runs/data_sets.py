@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lingo.commands import starting
 from lingo.core.data.catalogue import CatalogueInput, run_sets
 from lingo.core.params import settings, text
 from lingo.core.params.settings import Setting
 from lingo.core.runtime import files
 from lingo.core.runtime.run_folder import Record, RunFolder
 from lingo.errors import UserError
+from lingo.runs import starting
 
 if TYPE_CHECKING:
     from lingo.core.model.models import BaseModel
@@ -28,10 +28,8 @@ def Attach(params: Any, run: RunFolder | None, record: Record | None) -> None:
     inputs = _CatalogueInputs(params)
     if not inputs:
         return
-    train, own = params.train, None
-    if run and train.reset_trainer:
-        recorded = settings.ReadFile(run.params_file) if run.params_file.exists() else []
-        own = starting.OwnNetwork(run, params, recorded)
+    train = params.train
+    own = starting.OwnNetwork(run, params) if run and train.reset_trainer else None
     resumed = run if record and not own else None
     named = (own, train.init_from_checkpoint_override, *train.init_from_checkpoint_rules)
     sources = [Path(location) for location in named if location]

@@ -1,22 +1,28 @@
-"""Imports the files and modules that `--model_imports` names."""
+"""The user's own code: the files and modules that `--model_imports` names, and their classes."""
 
 from __future__ import annotations
 
 import importlib
 import importlib.util
+import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from lingo.commands import console
+from lingo import model_registry
 from lingo.core.params import symbols
 from lingo.errors import UserError
+from lingo.runs import messages
+
+_WANTS_ONEDNN = 42
+"""An exit status that no failure has."""
 
 
-def Locate(flag_values: Iterable[str] | None) -> list[str]:
+def Locate(flag_values: Iterable[str]) -> list[str]:
     """Absolute paths for files and names for modules, so that they can be found from anywhere."""
     found = []
-    for value in flag_values or ():
+    for value in flag_values:
         for item in [value] if Path(value).is_file() else map(str.strip, value.split(",")):
             if item.endswith(".py") or "/" in item:
                 found.append(str(Path(item).expanduser().resolve()))
@@ -37,11 +43,43 @@ def Import(targets: Iterable[str]) -> None:
         except UserError:
             raise
         except Exception as error:
-            where = "" if isinstance(error, SyntaxError) else console.UserFrame(error)
+            where = "" if isinstance(error, SyntaxError) else messages.UserFrame(error)
             raise UserError(
                 f"Cannot import {target}: {type(error).__name__}: {error}{where}"
             ) from None
         symbols.TrustModule(name)
+
+
+def NameOf(model: Any) -> str:
+    """The name that a run records for a model. A task's params have none."""
+    if isinstance(model, type):
+        if hasattr(model, "Params"):
+            raise UserError(f"model is the class {model.__name__}. Give its Params().")
+        return model_registry.NameOf(model) or f"{model.__module__}.{model.__name__}"
+    return model if isinstance(model, str) else ""
+
+
+def ImportsFor(model: Any) -> list[str]:
+    """What another process must import for a class or params that this one has."""
+    cls = getattr(model, "cls", model)
+    module = sys.modules.get(cls.__module__) if isinstance(cls, type) else None
+    path = getattr(module, "__file__", None)
+    # Importing a script would run it, and a notebook has no file.
+    if not module or not path or module.__name__.partition(".")[0] in ("__main__", "lingo"):
+        return []
+    return [str(Path(path).resolve()) if Path(path).stem == module.__name__ else module.__name__]
+
+
+def WantsOneDnn(name: str, imports: list[str]) -> bool:
+    """Whether a model asks for oneDNN, found out without importing TensorFlow into this process.
+
+    Only running the user's file can tell, so if one speaks of it, another process does that.
+    """
+    files = (Path(target) for target in imports if Path(target).is_file())
+    if not any(b"onednn" in path.read_bytes() for path in files):
+        return model_registry.WantsOneDnn(name)
+    command = [sys.executable, "-P", "-m", __name__, name, *imports]
+    return subprocess.run(command, capture_output=True, check=False).returncode == _WANTS_ONEDNN
 
 
 def _ImportModule(name: str) -> str:
@@ -72,3 +110,8 @@ def _ImportFile(path: Path) -> str:
 def _AddToPath(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))  # Last, so that a stray `random.py` hides nothing.
+
+
+if __name__ == "__main__":
+    Import(sys.argv[2:])
+    sys.exit(_WANTS_ONEDNN if model_registry.WantsOneDnn(sys.argv[1]) else 0)

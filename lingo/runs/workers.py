@@ -1,54 +1,33 @@
-"""What several devices add to a command, and the part of a worker that is not the chief."""
+"""Holds the workers of a cluster to the same params and data, and names their devices."""
 
 from __future__ import annotations
 
-import argparse
 import json
 import logging
-import tempfile
-from pathlib import Path
 
-from lingo.commands import overrides, scoring_jobs
-from lingo.commands.experiment import Experiment
 from lingo.core.devices import local
 from lingo.core.model.models import BaseModel
 from lingo.core.params import settings
 from lingo.core.runtime import engines
-from lingo.core.runtime.loop import Trainer
 from lingo.errors import UserError
+from lingo.runs.experiment import Experiment
 
 _log = logging.getLogger(__name__)
 _PATHS = ("data_dir", "file_pattern")  # Machines may keep the same data in different places.
 
 
-def Assist(args: argparse.Namespace, chosen: Experiment) -> None:
-    """Takes each step with the chief, and leaves no file and no result."""
-    CheckSameParams(chosen)
-    model = chosen.Build()
-    scoring_jobs.PrepareData(args, [(task, task.input_generator) for task in model.tasks])
-    SameData(model)
-    AnnounceDevices(model)
-    with (
-        tempfile.TemporaryDirectory(prefix="lingo-") as folder,
-        engines.Of(model).cluster.OneSplit(),
-    ):
-        session = Trainer(model, Path(folder)).Run()
-    ending = f"Stopped by {session.error}" if session.error else "Finished"
-    _log.info("%s at step %s. Worker 0 saves and reports.", ending, f"{session.step:,}")
-    if session.error:
-        raise session.error
-
-
 def CheckSameParams(chosen: Experiment) -> None:
     """Workers that built different models would wait for each other, or add up unlike things."""
-    if not (chosen.joined and chosen.joined.has_peers):
+    joined = chosen.setup.joined
+    if not (joined and joined.has_peers):
         return
     lines = [x for x in settings.Split(chosen.params.ToText()) if not x.key.endswith(_PATHS)]
-    flags = [f"seed : {chosen.seed}", f"gpus : {chosen.joined.cluster.job_spec.gpus_per_replica}"]
+    flags = [f"seed : {chosen.setup.seed}", f"gpus : {joined.cluster.job_spec.gpus_per_replica}"]
     own = "\n".join([*flags, *map(str, lines)])
-    if changes := overrides.Changes(chosen.joined.FromChief(own.encode()).decode(), own, limit=4):
+    chiefs = joined.FromChief(own.encode()).decode()
+    if changes := settings.Compare(settings.Split(chiefs), settings.Split(own)):
         raise UserError(
-            f"This worker's settings are not worker 0's:\n{changes}\n"
+            f"This worker's settings are not worker 0's:\n{settings.Describe(changes, 4)}\n"
             "Start every worker with the same flags, but for --task."
         )
 

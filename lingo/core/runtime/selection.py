@@ -1,0 +1,144 @@
+"""Evaluates while training goes on, to choose the best checkpoint and to stop early."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from lingo.core.base.building import JoinNames
+from lingo.core.model.early_stop import EarlyStop, MetricHistoryParams
+from lingo.core.model.metrics import NUM_SAMPLES
+from lingo.core.model.models import BaseModel
+from lingo.core.model.train_params import RunParams
+from lingo.core.params import ParamsError
+from lingo.core.runtime.evaluation import Evaler, HeldOutJob
+from lingo.core.runtime.hooks import Hook, Session
+from lingo.errors import Suggest
+
+_EVALUATIONS = 10
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 10, 1000
+_SHARE_OF_WORK = 0.15
+"""The most that evaluating adds to training. It is counted and not timed, so that runs repeat."""
+
+
+def IsRequested(params: RunParams) -> bool:
+    """Whether the user has asked for early stopping, or chosen the metric of the best."""
+    p = params.early_stop
+    return p is not None and bool(p.window or p.metric_history.jobname or p.metric_history.metric)
+
+
+def Watched(model: BaseModel) -> tuple[str, str]:
+    """The job and the metric that choose the best checkpoint: the user's, or else the task's."""
+    p = model.run_params.early_stop
+    history = p.metric_history if p else MetricHistoryParams()
+    kind, main = model.GetTask().MainMetric() if model.task_names == [""] else ("eval", "log_pplx")
+    job = history.jobname or (f"{kind}_dev" if history.metric in (None, main) else "eval_dev")
+    return job, history.metric or (main if job.startswith(kind) else "log_pplx")
+
+
+class Evaluation(Hook):
+    """Evaluates at regular steps, keeps track of the best, and stops when that is long ago."""
+
+    def __init__(
+        self, model: BaseModel, jobs: Sequence[HeldOutJob], tick: Callable[[], None]
+    ) -> None:
+        p = self._run = model.run_params
+        self._tick = tick
+        self._jobname, self._metric = Watched(model)
+        early_stop = p.early_stop.Copy() if p.early_stop else EarlyStop.Params()
+        early_stop.metric_history.metric = self._metric
+        self._early_stop: EarlyStop = early_stop.Instantiate()
+        names = [job.name for job in jobs]
+        if IsRequested(p) and self._jobname not in names:
+            raise ParamsError(
+                f"train.early_stop.metric_history.jobname is {self._jobname!r}, but this "
+                f"model has only {', '.join(names) or 'a training set'}."
+            )
+        if IsRequested(p) and p.eval_interval_steps == 0:
+            raise ParamsError("train.early_stop needs evaluations: set train.eval_interval_steps.")
+        self._chooses = self._jobname in names and p.eval_interval_steps != 0
+        # Decoding is slow, so it waits for the end unless it picks the best checkpoint.
+        self._jobs = [job for job in jobs if isinstance(job, Evaler) or job.name == self._jobname]
+        self._all_jobs = jobs
+        self._evaluated_at = 0
+        self._examples_to_wait = 0.0
+        """How many must be trained on before another evaluation is within its share of the work."""
+
+    def SessionStarted(self, session: Session) -> None:
+        for job in self._all_jobs:
+            job.Rewind(session.step)
+        self._Advance(session)  # A signal may have cut this step's evaluation short.
+
+    def IterationFinished(self, session: Session) -> None:
+        self._examples_to_wait = max(self._examples_to_wait - session.metrics[NUM_SAMPLES], 0.0)
+        if not self._chooses:  # Nobody knows how an earlier best compares with this step.
+            self._early_stop.best_step = None
+        self._Advance(session)
+
+    def SessionFinished(self, session: Session) -> None:
+        """The last step can be the best too, whatever has ended the run."""
+        is_compared = self._evaluated_at == session.step and session.best_step is not None
+        if self._chooses and session.step and not is_compared and not session.error:
+            self._Evaluate(session)
+
+    def _Advance(self, session: Session) -> None:
+        session.best_step = self._early_stop.best_step if self._chooses else None
+        if session.step > self._evaluated_at and self._IsDue(session.step):
+            self._Evaluate(session)
+        if self._early_stop.ShouldStop(self._evaluated_at):
+            since = f"{self._early_stop.improved_at:,}"
+            session.RequestStop(
+                f"{self._jobname} {self._metric} has not improved since step {since}"
+            )
+
+    def _IsDue(self, step: int) -> bool:
+        p = self._run
+        if self._chooses and step >= p.max_steps:
+            return True
+        if p.eval_interval_steps is not None:
+            return p.eval_interval_steps > 0 and step % p.eval_interval_steps == 0
+        interval = _LONGEST_INTERVAL
+        if self._chooses:
+            interval = min(max(p.max_steps // _EVALUATIONS, _SHORTEST_INTERVAL), interval)
+        return step % interval == 0 and self._examples_to_wait <= 0
+
+    def _Evaluate(self, session: Session) -> None:
+        jobs = [job for job in self._jobs if job.HasStarted(session.step)]
+        results = {job.name: job.Run(whole=False, tick=self._tick) for job in jobs}
+        self._evaluated_at = session.step
+        self._examples_to_wait = sum(job.work for job in jobs) / _SHARE_OF_WORK
+        figures = results.get(self._jobname)
+        if figures and self._early_stop.Update(session.step, self._Value(figures)):
+            session.best_step = session.step
+            session.RequestSave()
+
+    def _Value(self, figures: Mapping[str, float]) -> float:
+        if self._metric in figures:
+            return figures[self._metric]
+        losses = [value for key, value in figures.items() if key.rpartition("/")[2] == "loss"]
+        if self._metric == "log_pplx" and losses:
+            return sum(losses)
+        raise ParamsError(
+            f"train.early_stop.metric_history.metric is {self._metric!r}, but {self._jobname} "
+            f"has {', '.join(figures)}.{Suggest(self._metric, figures)}"
+        )
+
+    def GetState(self) -> Mapping[str, Any]:
+        state = {"evaluated_at": self._evaluated_at, "examples_to_wait": self._examples_to_wait}
+        if self._early_stop.best_step is not None:
+            state[self._Key("best_step")] = self._early_stop.best_step
+            state[self._Key("best_value")] = self._early_stop.best_value
+            state[self._Key("improved_at")] = self._early_stop.improved_at
+        return state
+
+    def SetState(self, state: Mapping[str, Any]) -> None:
+        self._evaluated_at = int(state.get("evaluated_at", 0))
+        self._examples_to_wait = float(state.get("examples_to_wait", 0))
+        best_step = state.get(self._Key("best_step"))
+        self._early_stop.best_step = None if best_step is None else int(best_step)
+        self._early_stop.best_value = float(state.get(self._Key("best_value"), 0))
+        self._early_stop.improved_at = int(state.get(self._Key("improved_at"), best_step or 0))
+
+    def _Key(self, name: str) -> str:
+        """Names the metric, so that a run resumed with another does not compare the two."""
+        return JoinNames(self._jobname, self._metric, name)

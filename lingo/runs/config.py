@@ -1,0 +1,148 @@
+"""What a caller asks of a run, from Python or from the command line. Needs no TensorFlow."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import typing
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from lingo.core import text_files
+from lingo.core.params import Count, Positive, Range, hints
+from lingo.core.params.settings import Setting
+from lingo.core.runtime.run_folder import Choice, RunFolder
+from lingo.errors import Suggest, UserError
+
+Seed = Annotated[int, Range(at_least=0, below=2**31 - 1)]
+"""TensorFlow takes seeds modulo 2³¹ - 1, so larger ones would repeat smaller ones."""
+DeviceCount = Annotated[int, Range(at_least=0, at_most=4096)]
+"""A number of devices or processes. One beyond any cluster would take minutes to refuse."""
+SomeDevices = Annotated[int, Range(at_least=1, at_most=4096)]
+
+
+@dataclasses.dataclass
+class ConfigFile:
+    """What a `--config` file says. Its overrides stay apart, to be laid under all others."""
+
+    flags: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Values by flag. Once the command line is read, only those that it did not replace."""
+    origins: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The file and line of each."""
+    override_files: list[str] = dataclasses.field(default_factory=list)
+    overrides: list[Setting] = dataclasses.field(default_factory=list)
+
+    def Name(self, flag: str) -> str:
+        """How a message names a flag: with its file and line, if it came from there."""
+        return f"{self.origins[flag]}: {flag}" if flag in self.flags else f"--{flag}"
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig:
+    """The flags of docs/command-line.md under their own names, and what only Python can give."""
+
+    # The experiment.
+    model: Any = None
+    """A registered name, a `ModelParams` class, or a task's params. None is the folder's."""
+    model_imports: Sequence[str] = ()
+    model_params_override: Sequence[str] = ()
+    model_params_file_override: Sequence[str] = ()
+    overrides: Mapping[str, Any] | Sequence[Setting] = ()
+    """Values by key, which apply after the two above."""
+    max_steps: int | str | None = None
+    precision: Literal["float32", "bfloat16", "float16"] | None = None
+    seed: Seed | None = None
+    config_file: ConfigFile = dataclasses.field(default_factory=ConfigFile)
+
+    # Its data and its folder.
+    logdir: Path | None = None
+    data_dir: Path | None = None
+    train_data: Any = None
+    """Arrays or a `tf.data.Dataset`, for a model that has no data sets of its own."""
+    dev_data: Any = None
+    test_data: Any = None
+    encoding: str | None = None
+    download: bool = False
+    init_from: Path | None = None
+    reset_trainer: bool = False
+
+    # What to do.
+    mode: str = "sync"
+    job: str | None = None
+    checkpoint: Choice | None = None
+    """Which is scored and served. None is the best."""
+    pause_at: Count | None = None
+    """Stops at this step, with the schedule of the whole of `max_steps`."""
+    logtostderr: bool = False
+
+    # Where to do it.
+    run_locally: Literal["cpu", "gpu", "tpu"] | None = None
+    tpu: str | None = None
+    worker_gpus: DeviceCount | None = None
+    cpu_devices: SomeDevices | None = None
+    worker_split_size: SomeDevices | None = None
+    cluster_spec: str | None = None
+    task: DeviceCount | None = None
+    worker_replicas: SomeDevices | None = None
+    ps_replicas: DeviceCount | None = None
+    tf_data_service_address: str | None = None
+    peer_timeout: Positive | None = None
+
+    @classmethod
+    def FromKeywords(cls, keywords: Mapping[str, Any]) -> RunConfig:
+        """Checks a caller's keywords. None leaves one out, and a list of one may be its item."""
+        declared = typing.get_type_hints(cls, include_extras=True)
+        fields = {}
+        for name, value in keywords.items():
+            if name not in declared:
+                raise UserError(f"There is no keyword {name}.{Suggest(name, declared)}")
+            if value is not None:
+                fields[name] = _Checked(name, value, declared[name])
+        return cls(**fields)
+
+    def Replace(self, **changes: Any) -> RunConfig:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def folder(self) -> RunFolder:
+        """The run's folder that it names or implies."""
+        if self.logdir:
+            return RunFolder(self.logdir)
+        if self.model is None:
+            raise UserError(
+                "Name a model, as in --model=image.mnist.LeNet5, or a run with --logdir. "
+                "--mode=list shows the models, and --help the flags."
+            )
+        named = getattr(self.model, "cls", self.model)
+        return RunFolder(Path.cwd() / "runs" / Path(getattr(named, "__name__", named)).name)
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """The sets that were given in memory, by name."""
+        given = {"Train": self.train_data, "Dev": self.dev_data, "Test": self.test_data}
+        return {name: data for name, data in given.items() if data is not None}
+
+
+def LocalPath(path: str | os.PathLike[str]) -> Path:
+    """An absolute path. The shell leaves a `~` after `=` as it is."""
+    text = os.fspath(path)
+    if not text:
+        raise UserError("expected a path, but it is empty")
+    if "://" in text:  # Or gs://bucket would quietly become a local folder named `gs:`.
+        raise UserError(f"expected a local path, not {text!r}. Mount it first.")
+    return Path(os.path.normpath(Path(text).expanduser().absolute()))
+
+
+def _Checked(name: str, value: Any, hint: Any) -> Any:
+    is_text = isinstance(value, (str, os.PathLike))
+    try:
+        if is_text and hint == Path | None:
+            return LocalPath(value)
+        if is_text and name == "encoding":
+            return text_files.CodecName(value)
+        return hints.Check([value] if is_text and hint == Sequence[str] else value, hint)
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from None
+    except hints.Misfit:
+        raise UserError(f"{name} must be {hints.Describe(hint)}, not {value!r:.80}.") from None

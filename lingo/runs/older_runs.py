@@ -1,0 +1,119 @@
+"""Reads what a run has stored, so that one that an earlier lingo began goes on as it was."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from lingo.core.model import early_stop, schedule
+from lingo.core.params import Params, assets, keys, settings, text, values
+from lingo.core.params.params import HoldsParams
+from lingo.core.params.settings import Setting
+from lingo.core.runtime.run_folder import Record, RunFolder
+from lingo.runs import overrides
+from lingo.runs.overrides import DERIVED, RECORDED
+
+
+class StoredRun:
+    """A run's record and `params.txt`, as today's lingo would have stored them.
+
+    Args:
+        folder: The run's.
+        record: Its record.
+        defaults: The model's params as its code has them today.
+    """
+
+    def __init__(self, folder: RunFolder, record: Record, defaults: Any) -> None:
+        self.folder = folder
+        self._record = record
+        self._home = defaults._Home
+        lines = settings.ReadFile(folder.params_file) if folder.params_file.is_file() else []
+        self._texts = {line.key: line.text for line in lines}
+        derived = record.derived
+        if derived is None:  # lingo spelt its own keys in full, whereas users write `train.`.
+            derived = [key for key, _ in record.overrides if key.startswith(("task.", "input."))]
+        recorded = [
+            Setting(k, v, DERIVED if k in derived else RECORDED) for k, v in record.overrides
+        ]
+        users_keys = {self._home(setting.key) for setting in recorded if setting.origin != DERIVED}
+        self._schedule_keys = self._FixedScheduleKeys(defaults) - users_keys
+        left_out = self._schedule_keys | (self._FormerDefaults() - users_keys)
+        self.overrides = [setting for setting in recorded if setting.key not in left_out]
+        self.params = [line for line in lines if line.key not in left_out]
+
+    def KeepBehaviour(self, params: Params, given: list[Setting]) -> list[Setting]:
+        """Sets each param that the run is older than to what lingo did before it had that param.
+
+        Returns those settings, which reach the held-out sets and the record as overrides do. The
+        overrides that are `given` win.
+        """
+        kept: list[Setting] = []
+        for key, older in list(_InOlderRuns(params, "")) if self._texts else ():
+            setting = Setting(key, values.Format(older), DERIVED)
+            is_known = any(f"{other}.".startswith((f"{key}.", f"{key}[")) for other in self._texts)
+            was_kept_before = (key, setting.text) in self._record.overrides
+            is_given = any(self._home(own.key) == key for own in given)
+            is_gone = any(overrides.Replaces(own, setting, params) for own in kept)
+            if (was_kept_before or not is_known) and not is_given and not is_gone:
+                text.Override(params, setting)
+                kept.append(setting)
+        return kept
+
+    def KeepSchedule(self, params: Any, given: list[Setting]) -> list[Setting]:
+        """Keeps a schedule that was begun with a fixed length, until `max_steps` is changed."""
+        if str(params.train.max_steps) != self._texts.get(self._home("train.max_steps")):
+            return []
+        kept = []
+        for key in sorted(self._schedule_keys):
+            setting = Setting(key, self._texts[key], DERIVED)
+            if not any(overrides.Replaces(own, setting, params) for own in given):
+                text.Override(params, setting)
+                kept.append(setting)
+        return kept
+
+    def RestoreProposals(self) -> dict[str, Setting]:
+        """Loads what the run derived from its data, which today's lingo would derive otherwise."""
+        for path in self.folder.assets.glob("*"):
+            assets.Put(path.name, path.read_bytes())
+        recorded = (Setting(key, value, DERIVED) for key, value in self._record.overrides)
+        return {s.key: s for s in recorded if not s.key.startswith("task.train.")}
+
+    def _FixedScheduleKeys(self, defaults: Any) -> set[str]:
+        """The keys of the length and the warm-up, if only the run's schedule has fixed ones."""
+        today = defaults.train.lr_schedule if "lr_schedule" in defaults.train else None
+        prefix = self._home("train.lr_schedule")
+        is_fixed = self._texts.get(f"{prefix}.total_steps", "0") != "0"
+        if not (today and schedule.FollowsMaxSteps(today) and is_fixed):
+            return set()
+        is_same_class = self._texts.get(f"{prefix}.cls") == values.Format(today.cls)
+        names = [name for name in ("total_steps", "warmup_steps") if name in today]
+        return {f"{prefix}.{name}" for name in names if is_same_class}
+
+    def _FormerDefaults(self) -> set[str]:
+        """The keys that chose the best checkpoint before the task and the metric's name did."""
+        if self._record.derived is not None:
+            return set()
+        stop = self._home("train.early_stop")
+        jobname, metric, minimize = (
+            f"{stop}.metric_history.{name}" for name in ("jobname", "metric", "minimize")
+        )
+        is_direction_known = early_stop.IsLowerBetter(self._texts.get(metric, "")) is not None
+        found = {minimize} if is_direction_known else set()
+        if self._texts.get(f"{stop}.window", "0") == "0":  # Or these say where the run ends.
+            found |= {jobname, metric, self._home("train.eval_interval_steps")}
+        return found
+
+
+def _InOlderRuns(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    """What each Params in a tree, or a class that it derives from, declares in `_IN_OLDER_RUNS`."""
+    if isinstance(value, Params):
+        declared: dict[str, Any] = {}
+        for cls in reversed(type(value).__mro__):
+            declared |= vars(cls).get("_IN_OLDER_RUNS", {})
+        for name, item in value._values.items():
+            if name in declared:
+                yield keys.Join(key, name), declared[name]
+            yield from _InOlderRuns(item, keys.Join(key, name))
+    elif HoldsParams(value):
+        for part, item in keys.Items(value):
+            yield from _InOlderRuns(item, keys.Join(key, part))

@@ -1,0 +1,149 @@
+"""Scores a run's checkpoints on its data sets, and says which checkpoint that was."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lingo.core.model.models import BaseModel
+from lingo.core.runtime import analysis, checkpoint_folder, checkpointer, engines
+from lingo.core.runtime.checkpoint_folder import CheckpointFolder
+from lingo.core.runtime.evaluation import Decoder, Evaler, HeldOutJob
+from lingo.core.runtime.run_folder import Choice, RunFolder
+from lingo.errors import UserError
+from lingo.runs import data_sets, experiment
+from lingo.runs.experiment import Experiment
+from lingo.runs.startup import Setup
+
+_log = logging.getLogger(__name__)
+_KINDS: dict[str, type[HeldOutJob]] = {"evaler": Evaler, "decoder": Decoder}
+_POLL_SECONDS = 0.3
+
+Wanted = Sequence[tuple[str, str]]
+"""Pairs of a kind of job and a data set. The kind "" asks for each that the model can do."""
+
+
+def Score(
+    setup: Setup, folder: RunFolder, wanted: Wanted, *, follow: bool = True
+) -> dict[str, Any]:
+    """Scores the chosen checkpoint. With `follow` it first keeps up with a trainer, to its end."""
+    chosen = experiment.Choose(setup, as_recorded=True)
+    model, earlier, now = chosen.Build(), setup.record, chosen.ToRecord({}, {})
+    apart = [name for _, name in wanted if earlier and data_sets.IsChosenAnew(name, earlier, now)]
+    if apart:
+        _log.info(
+            "This is not the run's own %s set, so results go to %s.", apart[0], folder.overridden
+        )
+    jobs = MakeJobs(chosen, model, folder, wanted, apart)
+    chosen.CheckData([pair for job in jobs for pair in job.inputs])
+    if earlier:
+        data_sets.CheckTraining(folder, earlier, model, trains=False)
+        data_sets.CheckHeldOut(folder, earlier, chosen.ToRecord({}, data_sets.Fingerprints(jobs)))
+        data_sets.WriteAdded(folder, chosen.params)
+    choice = setup.config.checkpoint
+    with Running(model, jobs):
+        if follow and not _NamedCheckpoint(model) and not isinstance(choice, int):
+            _Follow(model, folder, jobs)
+        step = checkpointer.LoadNetwork(model, *ReadChosen(model, folder, choice))
+        figures = {job.name: job.Run(whole=True) for job in jobs}
+    return Result(chosen, model, step, step) | {"checkpoint": step} | figures
+
+
+def MakeJobs(
+    chosen: Experiment,
+    model: BaseModel,
+    folder: RunFolder,
+    wanted: Wanted | None,
+    apart: Collection[str] = (),
+) -> list[HeldOutJob]:
+    """The jobs that are wanted. None asks for all that the model can do, on each held-out set.
+
+    The results of the sets in `apart` go to a folder of their own, and leave the run's as they are.
+    """
+    if wanted is None:
+        requests = [("", *pair) for pair in chosen.HeldOutSets().items()]
+    else:
+        requests = [(kind, *chosen.Dataset(name)) for kind, name in wanted]
+    jobs = []
+    for kind, dataset, params in requests:
+        is_apart = dataset.lower() in map(str.lower, apart)
+        for cls in [_KINDS[kind]] if kind else _KINDS.values():
+            job = cls(model, dataset, params, folder.overridden if is_apart else folder.path)
+            if job.inputs:
+                jobs.append(job)
+            elif kind:
+                raise UserError(
+                    f"--job={job.name}: the task does not implement Decode. Use "
+                    f"--job=evaler_{dataset.lower()}."
+                )
+    return jobs
+
+
+@contextlib.contextmanager
+def Running(model: BaseModel, jobs: Sequence[HeldOutJob]) -> Iterator[None]:
+    """Puts the jobs on the first replica's devices, and closes their files afterwards."""
+    with contextlib.ExitStack() as cleanup, engines.Of(model).cluster.OneSplit():
+        for job in jobs:
+            cleanup.callback(job.Close)
+        yield
+
+
+def ReadChosen(
+    model: BaseModel, folder: RunFolder, choice: Choice | None
+) -> tuple[Path, dict[str, np.ndarray]]:
+    """The checkpoint to score or serve, and its tensors. A line says which it is."""
+    named = _NamedCheckpoint(model)
+    if not named and not folder.has_checkpoints:
+        raise UserError(f"{folder} has no checkpoint. Train first, or name a run with --logdir.")
+    if named and choice is not None and not Path(named).expanduser().is_dir():
+        raise UserError(
+            "task.eval.load_checkpoint_from names one checkpoint, so --checkpoint "
+            "has no effect. Leave one out."
+        )
+    prefix, tensors = checkpoint_folder.ReadFrom(
+        named or folder.train, "best" if choice is None else choice
+    )
+    step, beside = int(tensors.get("global_step", 0)), CheckpointFolder(prefix.parent)
+    is_best, is_last = step == beside.BestStep(), step in beside.Steps()[-1:]
+    which = ", the best" if is_best else ", the last" if is_last else ""
+    _log.info("Using step %s%s: %s.", f"{step:,}", which, prefix)
+    return prefix, tensors
+
+
+def HasCheckpoint(model: BaseModel, folder: RunFolder) -> bool:
+    return bool(_NamedCheckpoint(model)) or folder.has_checkpoints
+
+
+def Result(chosen: Experiment, model: BaseModel, start_step: int, step: int) -> dict[str, Any]:
+    """What the result of every job starts with."""
+    return {
+        "model": chosen.name,
+        "start_step": start_step,
+        "step": step,
+        "replicas": engines.Of(model).num_replicas,
+        "weights": analysis.CountWeights(model),
+    }
+
+
+def _NamedCheckpoint(model: BaseModel) -> str | None:
+    return next(filter(None, (task.params.eval.load_checkpoint_from for task in model.tasks)), None)
+
+
+def _Follow(model: BaseModel, folder: RunFolder, jobs: Sequence[HeldOutJob]) -> None:
+    """Scores the newest checkpoint whenever there is a new one, for as long as a trainer runs."""
+    checkpoints, scored = CheckpointFolder(folder.train), None
+    while folder.has_live_trainer:
+        steps = checkpoints.Steps()
+        if steps and steps[-1] != scored and (newest := checkpoints.ReadNewest(set_aside=False)):
+            scored = max(steps[-1], checkpointer.LoadNetwork(model, *newest))
+            for job in jobs:
+                if job.HasStarted(scored):
+                    job.Run(whole=False)
+        else:
+            time.sleep(_POLL_SECONDS)

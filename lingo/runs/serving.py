@@ -1,0 +1,158 @@
+"""A trained model at work: its predictions, its exports, and its task for eager calls."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import tensorflow as tf
+
+from lingo.core.base import calls
+from lingo.core.model.models import BaseModel
+from lingo.core.model.task import BaseTask
+from lingo.core.params.nested_map import NestedMap
+from lingo.core.runtime import checkpointer, warm_start
+from lingo.core.serving import export
+from lingo.core.serving.live_model import LiveModel
+from lingo.core.serving.prediction import Prediction
+from lingo.errors import DataError, Suggest, UserError
+from lingo.runs import messages, scoring
+from lingo.runs.experiment import Experiment
+
+_log = logging.getLogger(__name__)
+
+
+class Predictions:
+    """A run's model, ready for any number of passes over inputs. It needs no training data."""
+
+    def __init__(self, chosen: Experiment, task_name: str | None) -> None:
+        self.live = _Live(chosen, task_name, to_predict=True)
+        self._task = TaskOf(self.live.model, task_name)
+        if self._task.CreatePredictHandler() is None:
+            raise UserError(
+                f"{type(self._task).__name__} has no CreatePredictHandler(), so it reads no "
+                "inputs. Export it with --mode=write_inference_graph, and run it with a Predictor."
+            )
+        self.live.Load(*_Weights(chosen, self.live.model))
+
+    def Lines(
+        self,
+        inputs: Sequence[Path],
+        prompts: Sequence[str],
+        arrays: Iterable[Any],
+        output_dir: Path | None,
+        encoding: str | None,
+    ) -> Iterator[dict[str, Any]]:
+        """A result for each good input. If any was bad, a DataError follows the last of them."""
+        handler = self._task.CreatePredictHandler()
+        assert handler is not None
+        handler.encoding = encoding
+        prediction, done = Prediction(handler, inputs, prompts, output_dir, arrays), 0
+        for line in prediction.Lines(lambda subgraph, /, **feeds: self.live.Run(subgraph, feeds)):
+            yield line
+            done += 1
+        if prediction.failures:
+            error = DataError(
+                f"{prediction.failures:,} input(s), named above, failed; {done:,} did not."
+            )
+            error.add_note(prediction.first_failure)
+            raise error
+
+
+def Export(
+    chosen: Experiment, task_name: str | None, litert_dtype: Literal["float32", "int8"] | None
+) -> dict[str, Any]:
+    """Writes the inference graph, the SavedModel and perhaps a LiteRT file, and describes them."""
+    config, (live, step) = chosen.setup.config, Restored(chosen, task_name)
+    # LiteRT's converter and interpreter heed no log level.
+    with contextlib.nullcontext() if config.logtostderr else messages.SilencedStderr():
+        report = export.Export(live, config.folder.path, litert_dtype)
+    for name, cause in report["unchecked"].items():
+        _log.warning(
+            "The subgraph %s was exported but not checked, as it does not run on made-up feeds: %s"
+            "\nThe task's InferenceExample can give real ones.",
+            name,
+            cause,
+        )
+    for other in export.LITERT.values():
+        path = config.folder.path / other
+        if path.exists() and str(path) != report.get("litert", {}).get("path"):
+            _log.info("%s is from an earlier export, and was left as it is.", path)
+    return {"model": chosen.name, "step": step, "checkpoint": step, **report}
+
+
+def Restored(chosen: Experiment, task_name: str | None) -> tuple[LiveModel, int]:
+    """The model with all its subgraphs and the chosen checkpoint's weights, and their step."""
+    live = _Live(chosen, task_name, to_predict=False)
+    prefix, tensors = _Weights(chosen, live.model)
+    live.Load(prefix, tensors)
+    return live, int(tensors.get("global_step", 0))
+
+
+def EagerModel(chosen: Experiment) -> BaseModel:
+    """The model with the chosen checkpoint's weights. It evaluates wherever it is called."""
+    model: BaseModel = chosen.Build(chosen.params.Copy().Set(is_eval=True))
+    checkpointer.LoadNetwork(model, *_Weights(chosen, model))
+    return model
+
+
+def TaskOf(model: BaseModel, task_name: str | None) -> BaseTask:
+    if not task_name and model.task_names != [""]:
+        names = " or ".join(model.task_names)
+        raise UserError(f"This model has several tasks. Add --model_task_name, with {names}.")
+    return model.GetTask(task_name)
+
+
+def Activations(task: BaseTask, batch: Mapping[str, Any], pattern: str) -> dict[str, np.ndarray]:
+    """The first output of each layer whose path has a match of `pattern`, in its last call."""
+    try:
+        wanted = re.compile(pattern)
+    except re.error as error:
+        raise UserError(f"{pattern!r} is not a regular expression: {error}.") from None
+    outputs: dict[str, np.ndarray] = {}
+
+    def Watch(call: calls.Call, run: Callable[[], Any]) -> Any:
+        result = run()
+        parts = [result.logits] if hasattr(result, "logits") else tf.nest.flatten(result)
+        first = next((part for part in parts if isinstance(part, tf.Tensor)), None)
+        if hasattr(first, "numpy"):  # Within a traced loop, it has no value.
+            outputs[call.layer.path] = np.asarray(first)
+        return result
+
+    def AsTensor(value: Any) -> tf.Tensor:
+        tensor = tf.convert_to_tensor(value)
+        return tf.cast(tensor, task.params.dtype) if tensor.dtype == tf.float64 else tensor
+
+    # Where it can, it leaves out the loss, so that the batch needs no labels.
+    has_predictions = type(task).ComputePredictions is not BaseTask.ComputePredictions
+    forward = task.ComputePredictions if has_predictions else task.FPropTower
+    with calls.Observe(Watch):
+        forward(task.theta, NestedMap(batch).Transform(AsTensor))
+    if found := {path: x for path, x in outputs.items() if wanted.search(path)}:
+        return found
+    raise UserError(
+        f"No layer's path matches {pattern!r}.{Suggest(pattern, outputs)} The pattern '' gives "
+        f"all {len(outputs)}."
+    )
+
+
+def _Live(chosen: Experiment, task_name: str | None, *, to_predict: bool) -> LiveModel:
+    return LiveModel(chosen.params, task_name, chosen.setup.seed, chosen.Build, to_predict)
+
+
+def _Weights(chosen: Experiment, model: BaseModel) -> tuple[Path, Mapping[str, np.ndarray]]:
+    """The checkpoint that an evaler would score, or with none the model's pretrained weights."""
+    config = chosen.setup.config
+    if not scoring.HasCheckpoint(model, config.folder) and (
+        weights := warm_start.Pretrained(model)
+    ):
+        _log.info(
+            "Using the pretrained weights as they are, since %s has no checkpoint.", config.folder
+        )
+        return warm_start.PRETRAINED, weights | {"global_step": np.zeros([], np.int64)}
+    return scoring.ReadChosen(model, config.folder, config.checkpoint)

@@ -1,0 +1,132 @@
+"""Readies the process for a run: TensorFlow, the other processes, the seed and the user's code.
+
+Several of TensorFlow's settings are fixed as it is imported. So `Start` comes before the import of
+the modules that need it: `experiment`, `training`, `scoring` and `serving`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import logging
+import os
+import platform
+import random
+import sys
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lingo import model_registry
+from lingo.core.runtime.run_folder import Record, RunFolder
+from lingo.errors import UserError
+from lingo.runs import messages, placement, user_code
+from lingo.runs.config import RunConfig
+
+if TYPE_CHECKING:
+    from lingo.core.runtime.engines import Engine, tpu
+
+_ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """Which model a process is to run, and where."""
+
+    config: RunConfig
+    folder: RunFolder | None
+    """The folder, if any, whose record gives what the config leaves out."""
+    record: Record | None
+    name: str
+    """The model's, or "" if only its params describe it."""
+    imports: list[str]
+    seed: int
+    placement: placement.Placement
+    """It is no part of the record: a run may resume anywhere."""
+    joined: Engine | None = None
+    """The engine, if this process trains with others."""
+    tpu: tpu.Slice | None = None
+
+
+def Start(config: RunConfig, folder: RunFolder | None) -> Setup:
+    """Refuses a config that contradicts the folder's record, and then starts TensorFlow."""
+    record = folder.ReadRecord() if folder else None
+    name, seed = _Identify(config, folder, record)
+    imports = user_code.Locate(config.model_imports) or (record.imports if record else [])
+    if isinstance(config.model, str) and not imports and "tensorflow" not in sys.modules:
+        model_registry.CheckIsKnown(name)  # It fails now, before TensorFlow's slow import.
+    where = placement.Read(config)
+    StartTensorFlow(config, name, imports)
+    import tensorflow as tf
+
+    from lingo.core.devices.cluster import Cluster
+    from lingo.core.runtime import engines
+    from lingo.core.runtime.engines import tpu
+
+    joined, tpu_slice = None, None
+    if where.jobs:
+        joined = engines.Join(where.MakeCluster(Cluster.Params()), where.jobs, where.timeout)
+    if where.tpu and where.trains:
+        tpu_slice = tpu.Slice(where.tpu, where.timeout)
+    tf.random.set_seed(seed)
+    random.seed(seed)  # lingo draws from neither of these, but a user's model file may.
+    np.random.seed(seed)
+    user_code.Import(imports)
+    imports = imports or user_code.ImportsFor(config.model)
+    return Setup(config, folder, record, name, imports, seed, where, joined, tpu_slice)
+
+
+def StartTensorFlow(config: RunConfig, name: str = "", imports: list[str] | None = None) -> None:
+    """Imports TensorFlow and opens the devices, set up as the config and the named model ask."""
+    where, verbose = placement.Read(config), config.logtostderr
+    if "tensorflow" not in sys.modules:  # It reads these once.
+        is_open = _ONEDNN not in os.environ and platform.machine() == "x86_64"
+        if is_open and user_code.WantsOneDnn(name, imports or []):
+            os.environ[_ONEDNN] = "1"
+        # malloc hands each large tensor back to the system, which zeroes it anew at every step.
+        os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+        os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(1 << 22))  # Else it is 64 GB.
+        # Importing and tracing make millions of objects that last, which the collector would
+        # otherwise walk again and again.
+        gc.set_threshold(100_000)
+    if not verbose:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    with contextlib.nullcontext() if verbose else messages.SilencedStderr():
+        import tensorflow as tf
+
+        if where.gpus == 0:
+            with contextlib.suppress(RuntimeError):  # It has started. The cluster leaves them idle.
+                tf.config.set_visible_devices([], "GPU")
+        gpus = tf.config.get_visible_devices("GPU")
+    if not verbose:
+        tf.get_logger().setLevel(logging.ERROR)
+    if config.run_locally == "gpu" and not gpus:
+        raise UserError("--run_locally=gpu, but TensorFlow finds no GPU. --logtostderr shows why.")
+    from lingo.core.devices import local
+
+    local.MakeCpus(where.cpus or 1)  # Now, because the user's code may run an op.
+    if not where.jobs:
+        local.RequireGpus(where.gpus or 0)
+
+
+def _Identify(
+    config: RunConfig, folder: RunFolder | None, record: Record | None
+) -> tuple[str, int]:
+    """The model's name and the seed."""
+    name = None if config.model is None else user_code.NameOf(config.model)
+    if record is None:
+        if name is None and not (folder and folder.params_file.is_file()):
+            raise UserError(f"{folder} is not a run's folder. Add --model to start a run there.")
+        return name or "", config.seed or 0
+    for flag, given, recorded in (
+        ("model", name, record.model),
+        ("seed", config.seed, record.seed),
+    ):
+        if given is not None and given != recorded:
+            then, now = ("a task's params" if x == "" else x for x in (recorded, given))
+            raise UserError(
+                f"{folder} holds a run of --{flag}={then}, not {now}. Choose another --logdir, "
+                f"or leave out --{flag} to use that run."
+            )
+    return record.model, record.seed
