@@ -29,6 +29,7 @@ def test_each_example_counts_once_though_the_last_batch_is_short(finished, toy):
         "step": 6,
         "replicas": 1,
         "weights": 4 * 5 + 5 + 5 * 3 + 3,
+        "checkpoint": 6,
         "train": {name: value for name, value in run.Lines()[-1].items() if name != "step"},
         "eval_test": {
             "loss": Loss(toy, run.Tensors()),

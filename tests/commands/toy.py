@@ -265,7 +265,7 @@ class Everything(Plain):
         )
         p.train.hooks.append(Nudge.Params())
         p.train.early_stop.window = 7
-        p.train.early_stop.metric_history.metric = "step_seen"
+        p.train.early_stop.metric_history.Set(metric="step_seen", minimize=True)
         return p
 
 

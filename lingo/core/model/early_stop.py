@@ -6,6 +6,7 @@ import math
 import re
 
 from lingo.core.params import Count, InstantiableParams, NonNegative, Params, ParamsError
+from lingo.errors import Suggest
 
 __all__ = ["EarlyStop", "MetricHistoryParams"]
 
@@ -72,9 +73,10 @@ class EarlyStop:
         if minimize is None:
             minimize = IsLowerBetter(history.metric or "loss")
         if minimize is None:
+            hint = Suggest(str(history.metric), _LOWER_IS_BETTER | _HIGHER_IS_BETTER)
             raise ParamsError(
-                f"lingo does not know whether a lower {history.metric} is better. Set "
-                "train.early_stop.metric_history.minimize."
+                f"lingo does not know whether a lower {history.metric} is better.{hint} Set "
+                "train.early_stop.metric_history.minimize to say."
             )
         self._sign = 1 if minimize else -1
         self.best_step: int | None = None
