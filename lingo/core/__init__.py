@@ -27,6 +27,7 @@ _HOMES = {
     "builder_layers": "layers.combinators",
     "catalogue": "data.catalogue",
     "checkpointer": "runtime.checkpointer",
+    "classification": "model.classification",
     "cluster": "devices.cluster",
     "cluster_factory": "devices.cluster_factory",
     "conformer_layer": "layers.conformer",
@@ -102,6 +103,7 @@ if TYPE_CHECKING:  # The same table, for type checkers. A test keeps the two in 
     from lingo.core.layers.recurrent import scan as recurrent
     from lingo.core.layers.softmax import entmax as entmax
     from lingo.core.model import base_model as base_model
+    from lingo.core.model import classification as classification
     from lingo.core.model import early_stop as early_stop
     from lingo.core.model import gshard as gshard_builder
     from lingo.core.model import learner as learner
@@ -134,6 +136,7 @@ if TYPE_CHECKING:  # The same table, for type checkers. A test keeps the two in 
         "bn_layers",
         "builder_layers",
         "checkpointer",
+        "classification",
         "cluster",
         "cluster_factory",
         "conformer_layer",

@@ -54,15 +54,17 @@ def test_it_resumes_exactly(trained, moved):
 
 
 def test_a_moved_run_predicts_and_exports_without_its_data(trained, moved, tmp_path):
-    prompts, hidden = ["the 😀 ש", ""], trained.data.rename(tmp_path / "hidden")
+    prompts, hidden = ["naïve 😀", ""], trained.data.rename(tmp_path / "hidden")
+    respelt = "\ufeffNai\u0308ve\u00a0😀\r"
     try:
-        lines = Lines(moved("--mode=predict", *(f"--prompt={text}" for text in prompts)))
+        flags = (f"--prompt={text}" for text in [*prompts, respelt])
+        *lines, same_text = Lines(moved("--mode=predict", *flags))
         moved("--mode=write_inference_graph")
     finally:
         hidden.rename(trained.data)
     assert [x["text"] for x in lines] == [x["input"] + x["continuation"] for x in lines]
     assert [x["input"] for x in lines] == prompts
-    assert all(x["continuation"] for x in lines)
+    assert all(x["continuation"] and x["truncated"] for x in lines)
     export = moved.path / "export/saved_model"
     assert len(list(export.glob("assets.extra/characters-*.json"))) == 1
     loaded = tf.saved_model.load(str(export))
@@ -70,9 +72,18 @@ def test_a_moved_run_predicts_and_exports_without_its_data(trained, moved, tmp_p
     assert [x.decode() for x in served["continuation"].numpy()[::-1]] == [
         x["continuation"] for x in lines
     ]
+    assert same_text["continuation"] == lines[0]["continuation"]
+    again = loaded.signatures["serving_default"](prompt=tf.constant([respelt]))
+    assert again["continuation"][0] == served["continuation"][1] and again["truncated"][0]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="which the training text does not"):
+        loaded.signatures["serving_default"](prompt=tf.constant(["the ש"]))
     feeds = {"ids": tf.constant([[3 + ord("\n")]]), "lengths": tf.constant([1])}
     same, other = (loaded.signatures["ids"](**feeds, seed=tf.constant(n, tf.int64)) for n in (0, 1))
     assert same["continuation"][0] == served["continuation"][0] != other["continuation"][0]
+
+
+def test_a_prompt_in_another_script_is_refused(moved):
+    moved("--mode=predict", "--prompt=the ש", status=2).Says("--prompt has 'ש' (U+05E9)")
 
 
 @pytest.mark.parametrize("fault", ["has changed", "is missing"])
@@ -107,7 +118,7 @@ def test_a_tokenizer_that_is_chosen_by_its_class_is_learned_and_kept(new_run, tm
         "tokens of 290 kinds"
     )
     assert len(list(run.path.glob("control/assets/sentencepiece-*.model"))) == 1
-    outcome = run("--mode=predict", "--prompt=the 😀 ש", chosen)
+    outcome = run("--mode=predict", "--prompt=the 😀 ש", chosen, "input.characters:None")
     assert outcome.result["text"].startswith("the 😀 ש")
     assert "code has changed" not in outcome.err
     assert "eval_dev" in run.As(None)(chosen, "--job=evaler_dev").result
@@ -135,7 +146,7 @@ def test_experts_report_their_load(new_run, tmp_path):
 def test_words_are_continued_after_a_space(new_run, tmp_path):
     run = new_run("lm.wikitext2.Lstm")
     run(Data(tmp_path), QUICK, ADAM, "task.lm.softmax.num_sampled:8", "--max_steps=1")
-    (prompts := tmp_path / "prompts.txt").write_text("the cat\n\ndog\n")
+    (prompts := tmp_path / "prompts.txt").write_text("the cat\n\nhat\n")
     lines = Lines(run("--mode=predict", f"--inputs={prompts}", "task.decode.num_hyps:2"))
     assert [line["input"] for line in lines] == [f"{prompts}:1", f"{prompts}:3"]
     assert lines[0]["text"].startswith("the cat ")

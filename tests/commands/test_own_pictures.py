@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 SMALL = ["task.extract.stage_dims=[8]", "train.save_interval_steps=50", "--max_steps=100"]
 CLASSES = ["bars; 'upright' #1", "полосы"]
@@ -37,8 +38,14 @@ def test_it_learns_and_reports(run):
     run.outcome.Says("notes.txt", "12x12 to 30x30, read as 12x12 grey, in 2 classes")
     for line in run.Lines("decoder_dev", "predictions.jsonl"):
         assert line["prediction"]["label"] == line["key"].split("/")[0]
+        assert np.exp(-line["prediction"]["loss"]) == pytest.approx(
+            line["prediction"]["probability"]
+        )
     assert "полосы,1.0000" in (run.path / "decoder_dev" / "classes.csv").read_text("utf-8")
     assert list((run.path / "decoder_dev").glob("confusion*.png"))
+    events = EventAccumulator(str(run.path / "decoder_dev")).Reload()
+    assert "| полосы |" in events.Tensors("summary")[-1].tensor_proto.string_val[0].decode()
+    assert events.SummaryMetadata("summary").plugin_data.plugin_name == "text"
 
 
 def test_the_schedule_follows_the_users_budget(run):

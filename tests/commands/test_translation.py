@@ -48,7 +48,8 @@ def test_it_learns_and_writes_what_it_scored(trained):
     assert scores["chrf"] > 80 and scores["num_samples"] == 12
     assert scores["bleu"] == pytest.approx(sacrebleu.corpus_bleu(hypotheses, [references]).score)
     assert scores["chrf"] == pytest.approx(sacrebleu.corpus_chrf(hypotheses, [references]).score)
-    assert "|tok:13a|" in (folder / "bleu.txt").read_text()
+    assert "|tok:13a|" in scores["bleu_signature"]
+    assert scores["bleu_signature"] in (folder / "bleu.txt").read_text()
     lines = trained.Lines("decoder_test", "predictions.jsonl")
     written = [(x["key"], x["prediction"]["translation"]) for x in lines]
     assert written == list(zip(sources, hypotheses, strict=True))
@@ -70,7 +71,9 @@ def test_predict_and_the_saved_model_translate_as_the_decoder_did(trained, moved
     sources = [source for source, _ in made_up.Pairs(12, seed=1)]
     wanted = (trained.path / "decoder_test/hypotheses.txt").read_text("utf-8").splitlines()
     file = tmp_path / "new.txt"
-    file.write_text("\r\n".join([*sources[1:], "", "x " * 300, sources[0]]), encoding="utf-16")
+    file.write_text(
+        "\r\n".join([*sources[1:], "", "red " * 20, sources[0].upper()]), encoding="utf-16"
+    )
     flags = "--mode=predict", f"--prompt={sources[0]}", f"--inputs={file}"
     (config := tmp_path / "training.toml").write_text('encoding = "utf-16"')
     assert trainer.main([f"--logdir={moved.path}", f"--config={config}", *flags]) == 2
@@ -82,7 +85,8 @@ def test_predict_and_the_saved_model_translate_as_the_decoder_did(trained, moved
     lines = [json.loads(line) for line in out.splitlines()]
     assert [line["translation"] for line in lines] == [*wanted, "", wanted[0]]
     assert lines[-1]["input"] == f"{file}:14"
-    assert f"{file}, line 13: it is over the limit of 256 tokens" in err
+    assert f"{file}:13: The source has a sentence of over" in err
+    assert not any("truncated" in line for line in lines)
 
     moved("--mode=write_inference_graph")
     export = shutil.move(moved.path / "export/saved_model", tmp_path / "export")
@@ -93,8 +97,10 @@ def test_predict_and_the_saved_model_translate_as_the_decoder_did(trained, moved
     assert [text.decode().strip() for text in found] == wanted
     ids = model.signatures["ids"](src_ids=tf.zeros([1, 0], tf.int32), src_lens=tf.constant([0]))
     assert ids["translation"].numpy().tolist() == [b""]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="the longest in training had 17"):
+        serve(src_strings=tf.constant(["red " * 20]))
     with pytest.raises(tf.errors.InvalidArgumentError, match="limit of 256 tokens"):
-        serve(src_strings=tf.constant(["x " * 300]))
+        model.signatures["ids"](src_ids=tf.ones([1, 256], tf.int32), src_lens=tf.constant([256]))
 
 
 def test_another_vocabulary_is_refused(new_run, trained, tmp_path):

@@ -163,6 +163,7 @@ def test_a_task_on_users_files(follow):
     (Folder("reviews") / "all.csv").write_text("\n".join(["text,label", *rows]))
     [result] = follow("own task")
     assert result["eval_dev"]["accuracy"] == 1 and "eval_test" not in result
+    assert result["decoder_dev"]["macro_f1"] == 1
     assert result["eval_dev"]["num_samples"] == pytest.approx(20, abs=13)  # Three deviations.
 
 
@@ -174,7 +175,7 @@ def test_speed(follow):
 
 def test_text(follow):
     for name in ("my_text", "tinyshakespeare"):
-        text.Write(Folder(name))
+        (text.Write(Folder(name)) / "a play.txt").write_text("ROMEO: Peace.\n")
     assert follow("text")[1]["text"].startswith("ROMEO:")
 
 
@@ -191,6 +192,9 @@ def test_gshard(follow):
 
 def test_translation(follow):
     pairs.Write(Folder("my_pairs"))
+    for suffix, sentence in ("src", "A cat runs."), ("tgt", "Eine Katze rennt."):
+        with Path(f"my_pairs/train.{suffix}").open("a") as file:
+            file.write(f"{sentence}\n")
     Path("sentences.txt").write_text("a cat\n")
     assert follow("translation")[1]["source"] == "a cat"
     names = {}

@@ -45,10 +45,10 @@ def _Describe(axis: Axis) -> str:
     return "..." if axis is ... else str(axis)
 
 
-def Checked(tensor: tf.Tensor, holds: tf.Tensor, message: str) -> tf.Tensor:
+def Checked(tensor: tf.Tensor, holds: tf.Tensor, message: str | tf.Tensor) -> tf.Tensor:
     """`tensor`, if `holds`. If not, this raises InputError, or its graph fails. XLA skips it."""
     if tf.executing_eagerly() and not holds:
-        raise InputError(message)
+        raise InputError(message if isinstance(message, str) else message.numpy().decode())
     with tf.control_dependencies([tf.debugging.Assert(holds, [BAD_INPUT, message])]):
         return tf.identity(tensor)
 

@@ -67,10 +67,16 @@ class BaseMetric(abc.ABC):
     def value(self) -> float:
         """The figure so far."""
 
+    @property
+    def signature(self) -> str | None:
+        """How the figure was computed, if only figures that agree in that compare."""
+        return None
+
     def Reports(self) -> dict[str, str | np.ndarray]:
         """What decoding leaves in its folder.
 
-        That is text by file name, and uint8 `[height, width, channels]` pictures by name.
+        That is text by file name, and uint8 `[height, width, channels]` pictures by name. The
+        pictures, and the texts whose names end in `.md`, go to TensorBoard too.
         """
         return {}
 

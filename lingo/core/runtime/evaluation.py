@@ -94,7 +94,7 @@ class HeldOutJob(abc.ABC):
         self._folder = logdir / self.name
         self._model = model
         self._journal: journal.Journal | None = None
-        self._whole_result: tuple[int, dict[str, float]] | None = None
+        self._whole_result: tuple[int, dict[str, Any]] | None = None
         self._readers = {
             key: _Reader(model.GetTask(key), params, self._Compute, engines.Of(model))
             for key, params in model.InputsOf(input_params).items()
@@ -120,12 +120,12 @@ class HeldOutJob(abc.ABC):
         """Whether it is asked to run at this step of training."""
         return any(step >= self._Settings(r.task)[1] for r in self._readers.values())
 
-    def Run(self, *, whole: bool, tick: Callable[[], None] = lambda: None) -> dict[str, float]:
+    def Run(self, *, whole: bool, tick: Callable[[], None] = lambda: None) -> dict[str, Any]:
         """Scores the whole set or the task's sample of it. `tick` is called before each batch."""
         step = int(self._model.global_step.numpy())
         if self._whole_result and self._whole_result[0] == step:
             return self._whole_result[1]
-        figures: dict[str, float] = {}
+        figures: dict[str, Any] = {}
         limits = {key: self._Settings(reader.task)[0] for key, reader in self._readers.items()}
         for key, reader in self._readers.items():
             scores = self._Score(key, reader.task, reader.Batches(limits[key], whole, tick))
@@ -147,11 +147,12 @@ class HeldOutJob(abc.ABC):
             self._journal.Close()
         self._journal = None
 
-    def _Record(self, step: int, figures: Mapping[str, float]) -> None:
-        shown = (f"{k} {v:,}" if isinstance(v, int) else f"{k} {v:.4g}" for k, v in figures.items())
+    def _Record(self, step: int, figures: Mapping[str, Any]) -> None:
+        numbers = {name: value for name, value in figures.items() if not isinstance(value, str)}
+        shown = (f"{k} {v:,}" if isinstance(v, int) else f"{k} {v:.4g}" for k, v in numbers.items())
         _log.info("%s at step %s: %s", self.name, f"{step:,}", ", ".join(shown))
         self._Journal().Replace(step, figures)
-        self._Journal().Scalars(step, figures)
+        self._Journal().Scalars(step, numbers)
 
     def _Journal(self) -> journal.Journal:
         self._journal = self._journal or journal.Journal(self._folder)
@@ -169,7 +170,7 @@ class HeldOutJob(abc.ABC):
         """A batch's outputs, and its number of examples."""
 
     @abc.abstractmethod
-    def _Score(self, key: str, task: BaseTask, batches: Iterator[Any]) -> dict[str, float]: ...
+    def _Score(self, key: str, task: BaseTask, batches: Iterator[Any]) -> dict[str, Any]: ...
 
 
 class Evaler(HeldOutJob):
@@ -186,7 +187,7 @@ class Evaler(HeldOutJob):
         count, _ = metrics.pop(NUM_SAMPLES)
         return metrics, count
 
-    def _Score(self, key: str, task: BaseTask, batches: Iterator[Any]) -> dict[str, float]:
+    def _Score(self, key: str, task: BaseTask, batches: Iterator[Any]) -> dict[str, Any]:
         means: dict[str, AverageMetric] = collections.defaultdict(AverageMetric)
         for metrics in batches:
             for name, (value, weight) in metrics.items():
@@ -211,7 +212,7 @@ class Decoder(HeldOutJob):
     def _Compute(self, task: BaseTask, batch: Any) -> tuple[Any, tf.Tensor]:
         return task.Decode(batch), BaseInputGenerator.CountExamples(batch)
 
-    def _Score(self, key: str, task: BaseTask, batches: Iterator[Any]) -> dict[str, float]:
+    def _Score(self, key: str, task: BaseTask, batches: Iterator[Any]) -> dict[str, Any]:
         metrics = task.CreateDecoderMetrics()
         with files.Replacing(self._folder / key / "predictions.jsonl") as file:
             for outputs in batches:
@@ -219,7 +220,11 @@ class Decoder(HeldOutJob):
                     print(ToJson({"key": example, "prediction": prediction}), file=file)
         for metric in metrics.values():
             self._WriteReports(key, metric.Reports())
-        return {name: float(m.value) for name, m in metrics.items() if name != NUM_SAMPLES}
+        scores = {name: float(m.value) for name, m in metrics.items() if name != NUM_SAMPLES}
+        signatures = {
+            f"{name}_signature": m.signature for name, m in metrics.items() if m.signature
+        }
+        return {**scores, **signatures}
 
     def _WriteReports(self, key: str, reports: Mapping[str, Any]) -> None:
         step = int(self._model.global_step.numpy())
@@ -229,5 +234,7 @@ class Decoder(HeldOutJob):
                 files.WriteText(path, report)
                 with files.Writing(path):
                     Manifests().Add(path)
+                if path.suffix == ".md":
+                    self._Journal().Text(step, JoinNames(key, path.stem), report)
             else:
                 self._Journal().Image(step, JoinNames(key, name), report)

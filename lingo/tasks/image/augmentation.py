@@ -57,4 +57,6 @@ class Augmentation(BaseLayer):
             interpolation="BILINEAR",
         )
         lit = moved * (1 + p.brightness * gain)[:, None, None, None]
-        return tf.ensure_shape(tf.minimum(lit, 255), images.shape)
+        # Light saturates at white, unless the picture has values beyond that, as a deep one may.
+        ceiling = tf.maximum(tf.reduce_max(images, [1, 2, 3], keepdims=True), 255)
+        return tf.ensure_shape(tf.minimum(lit, ceiling), images.shape)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from lingo.core import layers
@@ -14,7 +13,8 @@ from lingo.core.base import shapes, tensors
 from lingo.core.base.layer import BaseLayer
 from lingo.core.data.generators import BaseInputGenerator, BaseTinyDatasetInput
 from lingo.core.layers.dropout import DropoutRate
-from lingo.core.model.metrics import AverageMetric, BaseMetric, Metrics
+from lingo.core.model import classification
+from lingo.core.model.metrics import BaseMetric, Metrics
 from lingo.core.model.schedule import LinearRampupExponentialDecayScaledByNumSplitSchedule
 from lingo.core.model.task import BaseTask, Subgraphs
 from lingo.core.model.train_params import TrainParams
@@ -75,22 +75,25 @@ class BaseClassifier(BaseTask):
         logits = tensors.Widen(self.ComputePredictions(theta, input_batch).logits)
         labels, weights = _LabelsAndWeights(input_batch)
         ids = input_batch.get("sample_ids", tf.fill(tf.shape(labels), -1))
-        return NestedMap(ids=ids, labels=labels, weights=weights, probs=tf.nn.softmax(logits))
+        decoded = NestedMap(ids=ids, labels=labels, weights=weights, logits=logits)
+        decoded.probs = tf.nn.softmax(logits)
+        if "raw" in input_batch and input_batch.raw.shape[3:] in ([1], [3]):
+            decoded.pictures = input_batch.raw
+        return decoded
+
+    @property
+    def _classes(self) -> Sequence[str | int]:
+        return range(self.params.softmax.num_classes)
 
     def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
-        return {"accuracy": AverageMetric()}
+        return classification.CreateMetrics(self._classes, "pictures")
 
     def PostProcessDecodeOut(
         self, decode_out: NestedMap, metrics: Mapping[str, Any]
     ) -> list[tuple[Any, Any]]:
-        predictions = []
-        for row in np.flatnonzero(decode_out.weights):
-            probs, truth = decode_out.probs[row], decode_out.labels[row]
-            label = probs.argmax()
-            metrics["accuracy"].Update(label == truth, decode_out.weights[row])
-            prediction = {"label": label, "probability": probs[label], "truth": truth}
-            predictions.append((decode_out.ids[row], prediction))
-        return predictions
+        out = decode_out
+        pictures = out.get("pictures")
+        return classification.Score(metrics, out.ids, out.labels, out.logits, pictures, out.weights)
 
     def Inference(self) -> Subgraphs:
         return inference.ClassifierSubgraphs(self)

@@ -2,44 +2,154 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
+
+from lingo.core.base import shapes
+from lingo.tasks.image import depth, pictures
 
 _JPEG_RATIOS = (1, 2, 4, 8)
 _LUMA = (0.299, 0.587, 0.114)
 _EXIF_SEARCH_BYTES = 1 << 17
 _ORIENTATION_TAG = 0x0112
+_PADDING = 128
+_ASPECT_MARGIN = 3  # Enough for a phone's upright picture, after training on level ones.
 
 
-def Decode(encoded: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
-    """A JPEG, PNG, GIF, BMP or WebP picture as uint8 `[height, width, 1 or 3]`.
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How a run reads pictures. Each is the param of `PictureInput` with the same name."""
 
-    It is turned as its EXIF says, laid on white if it is transparent, and stretched to the shape.
+    value_range: tuple[float, float] | None = None
+    least_contrast: float = 0.0
+    keep_proportions: bool = False
+    aspect_ratios: tuple[float, float] | None = None
+    needs_colour: bool = False
+    decoder_version: int = 2
+
+
+_DEFAULTS = Options()
+
+
+def Decode(encoded: tf.Tensor, shape: Sequence[int], options: Options = _DEFAULTS) -> tf.Tensor:
+    """A picture as `[height, width, 1 or 3]`, with black at 0 and white at 255.
+
+    It is uint8, or float32 if there is a `value_range`.
 
     Args:
-        encoded: A scalar string, the file's bytes.
+        encoded: A scalar string: a JPEG, PNG, GIF, BMP or WebP file, or a `.npy` array of float32.
         shape: `(height, width, channels)`.
+        options: The run's.
     """
     height, width, channels = shape
-    pixels = tf.case(
-        [
-            (_StartsWith(encoded, b"\xff\xd8"), lambda: _Jpeg(encoded, max(height, width))),
-            (_StartsWith(encoded, b"\x89PNG"), lambda: _Png(encoded)),
-            (_StartsWith(encoded, b"BM"), lambda: _Bmp(encoded)),
-        ],
-        default=lambda: _GifOrWebp(encoded),
-    )
-    pixels = tf.ensure_shape(pixels, [None, None, 3])
-    pixels = tf.cond(
-        tf.reduce_all(tf.equal(tf.shape(pixels)[:2], [height, width])),
+
+    def Fit(pixels: tf.Tensor) -> tf.Tensor:
+        pixels = _RefuseUnlike(pixels, options)
+        fitted = (_Padded if options.keep_proportions else _Resized)(pixels, [height, width])
+        fitted = tf.broadcast_to(fitted, [height, width, 3])
+        fitted = Grey(fitted) if channels == 1 else fitted
+        if options.value_range is None:
+            return tf.saturate_cast(tf.round(fitted), tf.uint8)
+        if pixels.dtype == tf.uint8:
+            return tf.round(fitted)
+        # A deep file that holds only 8 bits gives exactly what an 8-bit one does.
+        return tf.where(depth.AreMultiples(pixels, 1), tf.round(fitted), fitted)
+
+    return tf.ensure_shape(WithPixels(encoded, Fit, max(height, width), options), shape)
+
+
+def WithPixels(
+    encoded: tf.Tensor,
+    use: Callable[[tf.Tensor], tf.Tensor],
+    side: int,
+    options: Options = _DEFAULTS,
+) -> tf.Tensor:
+    """What `use` makes of a picture's pixels, once they are upright and opaque.
+
+    It gets `[rows, columns, 1 or 3]` from 0 to 255, as uint8, or as float32 if the picture is deep.
+    A large photograph may have been scaled down, to no less than twice `side`.
+    """
+    is_old = options.decoder_version == 1
+
+    def Ordinary() -> tf.Tensor:
+        pixels = tf.case(
+            [
+                (_StartsWith(encoded, b"\xff\xd8"), lambda: _Jpeg(encoded, side)),
+                (_StartsWith(encoded, b"\x89PNG"), lambda: _Png(encoded, tf.uint8)),
+                (_StartsWith(encoded, b"BM"), lambda: _Bmp(encoded)),
+            ],
+            default=lambda: _FirstFrame(encoded) if is_old else _GifOrWebp(encoded),
+        )
+        return use(_Opaque(pixels, is_old))
+
+    def Deep() -> tf.Tensor:
+        values = tf.cond(
+            is_array, lambda: _Array(encoded), lambda: tf.cast(_Png(encoded, tf.uint16), tf.float32)
+        )
+        colour, alpha = values[..., :3], values[..., 3:]
+        if is_old:
+            colour = tf.clip_by_value(colour, 0, 65535) // 256
+        else:
+            colour = depth.Scale(colour, options.value_range, options.least_contrast)
+        return use(_Opaque(tf.concat([colour, alpha / 257], axis=2), is_old))
+
+    is_array = _StartsWith(encoded, b"\x93NUMPY")
+    is_deep_png = _StartsWith(encoded, b"\x89PNG") & tf.equal(_Bytes(encoded, 24, 1)[0], 16)
+    return tf.cond(is_array | is_deep_png, Deep, Ordinary)
+
+
+def Grey(pixels: tf.Tensor) -> tf.Tensor:
+    """Float32 `[height, width, 1 or 3]` to `[height, width, 1]`."""
+    height, width, _ = tf.unstack(tf.shape(pixels), 3)
+    rgb = tf.reshape(tf.broadcast_to(pixels, [height, width, 3]), [-1, 3])
+    return tf.reshape(tf.matmul(rgb, [[weight] for weight in _LUMA]), [height, width, 1])
+
+
+def _RefuseUnlike(pixels: tf.Tensor, options: Options) -> tf.Tensor:
+    """Fails for a picture that cannot be made like the training pictures."""
+    if options.needs_colour:
+        pixels = shapes.Checked(
+            pixels,
+            tf.reduce_any(tf.not_equal(pixels, pixels[..., :1])),
+            "it is grey, but all the training pictures have colour. Give it in colour, or train "
+            "on grey pictures too. input.needs_colour=False classifies it nonetheless.",
+        )
+    if options.aspect_ratios:
+        least, most = options.aspect_ratios
+        ratio = tf.shape(pixels)[1] / tf.shape(pixels)[0]
+        pixels = shapes.Checked(
+            pixels,
+            (ratio >= least / _ASPECT_MARGIN) & (ratio <= most * _ASPECT_MARGIN),
+            f"it is far wider or taller than the training pictures, whose width is {least:g} to "
+            f"{most:g} times their height. Crop it to what it should show.",
+        )
+    return pixels
+
+
+def _Resized(pixels: tf.Tensor, size: tf.Tensor | list[int]) -> tf.Tensor:
+    return tf.cond(
+        tf.reduce_all(tf.equal(tf.shape(pixels)[:2], size)),
         lambda: tf.cast(pixels, tf.float32),
-        lambda: tf.image.resize(pixels, [height, width], antialias=True),
+        lambda: tf.image.resize(pixels, size, antialias=True),
     )
-    if channels == 1:
-        pixels = tf.reshape(tf.matmul(tf.reshape(pixels, [-1, 3]), [[w] for w in _LUMA]), shape)
-    return tf.ensure_shape(tf.cast(tf.round(pixels), tf.uint8), shape)
+
+
+def _Padded(pixels: tf.Tensor, size: list[int]) -> tf.Tensor:
+    """Scaled to fit within the size, and centred on grey."""
+    own = tf.cast(tf.shape(pixels)[:2], tf.float32)
+    inner = tf.maximum(tf.cast(tf.round(own * tf.reduce_min(size / own)), tf.int32), 1)
+    room = tf.concat([size - inner, [0]], 0)
+    margins = tf.stack([room // 2, room - room // 2], axis=1)
+    return tf.pad(_Resized(pixels, inner), margins, constant_values=_PADDING)
+
+
+def _Bytes(data: tf.Tensor, start: tf.Tensor | int, count: int) -> tf.Tensor:
+    """Some of a string's bytes, as int32. Those past its end are 0."""
+    part = tf.strings.substr(data, tf.minimum(start, tf.strings.length(data)), count)
+    return tf.cast(tf.io.decode_raw(part, tf.uint8, fixed_length=count), tf.int32)
 
 
 def _StartsWith(encoded: tf.Tensor, magic: bytes) -> tf.Tensor:
@@ -60,16 +170,28 @@ def _Jpeg(encoded: tf.Tensor, side: int) -> tf.Tensor:
     return _Upright(pixels, tf.strings.substr(encoded, 0, _EXIF_SEARCH_BYTES), b"Exif\0\0")
 
 
-def _Png(encoded: tf.Tensor) -> tf.Tensor:
+def _Png(encoded: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     head = _Split(encoded, b"IDAT")[0]
-    colour_type = tf.io.decode_raw(tf.strings.substr(encoded, 25, 1), tf.uint8)[0]
     # The alpha that TensorFlow adds to a picture of under 8 bits is almost 0, so none is asked for.
     pixels = tf.cond(
-        (colour_type >= 4) | (tf.size(_Split(head, b"tRNS")) > 1),
-        lambda: _OnWhite(tf.io.decode_png(encoded, 4)),
-        lambda: tf.io.decode_png(encoded, 3),
+        (_Bytes(encoded, 25, 1)[0] >= 4) | (tf.size(_Split(head, b"tRNS")) > 1),
+        lambda: tf.io.decode_png(encoded, 4, dtype),
+        lambda: tf.io.decode_png(encoded, 3 if dtype == tf.uint8 else 0, dtype),
     )
     return _Upright(pixels, head, b"eXIf")
+
+
+def _Array(encoded: tf.Tensor) -> tf.Tensor:
+    """What `numpy.save` wrote of float32 `[height, width, 1, 3 or 4]`. Alpha goes up to 65,535."""
+    start = 10 + tf.reduce_sum(_Bytes(encoded, 8, 2) * [1, 256])
+    pattern = r"(?s)\{'descr': '<f4', 'fortran_order': False, 'shape': \((\d+, \d+, [134])\).*"
+    header = tf.strings.substr(encoded, 10, start - 10)
+    message = "an array must be float32 of the shape (height, width, channels), in C order."
+    header = shapes.Checked(header, tf.strings.regex_full_match(header, pattern), message)
+    sizes = tf.strings.regex_replace(header, pattern, r"\1")
+    sizes = tf.raw_ops.StringSplitV2(input=sizes[None], sep=", ").values
+    values = tf.io.decode_raw(tf.strings.substr(encoded, start, -1), tf.float32)
+    return tf.reshape(values, tf.ensure_shape(tf.strings.to_number(sizes, tf.int32), [3]))
 
 
 def _Bmp(encoded: tf.Tensor) -> tf.Tensor:
@@ -86,20 +208,60 @@ def _Bmp(encoded: tf.Tensor) -> tf.Tensor:
     return tf.cond(tf.equal(tf.shape(pixels)[2], 1), LookUp, lambda: pixels[..., :3])
 
 
-def _GifOrWebp(encoded: tf.Tensor) -> tf.Tensor:
+def _FirstFrame(encoded: tf.Tensor) -> tf.Tensor:
     pixels = tf.raw_ops.DecodeImage(contents=encoded, expand_animations=False)
-    pixels = tf.reshape(pixels, tf.shape(pixels)[-3:])
-    return tf.cond(tf.equal(tf.shape(pixels)[2], 4), lambda: _OnWhite(pixels), lambda: pixels)
+    return tf.reshape(pixels, tf.shape(pixels)[-3:])
 
 
-def _OnWhite(rgba: tf.Tensor) -> tf.Tensor:
-    colour, alpha = tf.split(rgba, [3, 1], axis=2)
+def _GifOrWebp(encoded: tf.Tensor) -> tf.Tensor:
+    pixels = _FirstFrame(encoded)
+
+    def Webp() -> tf.Tensor:
+        # The chunk is its name, four bytes of size, perhaps a JPEG's marker, and the EXIF block.
+        parts = _Split(encoded, b"EXIF")
+        chunk = tf.cond(tf.size(parts) > 1, lambda: parts[1], lambda: tf.constant(b""))
+        block = tf.strings.substr(chunk + b"\0\0\0\0", 4, _EXIF_SEARCH_BYTES)
+        return _Upright(pixels, b"EXIF" + _Split(block, b"Exif\0\0")[-1], b"EXIF")
+
+    return tf.cond(_StartsWith(encoded, b"GIF"), lambda: _WithGifAlpha(encoded, pixels), Webp)
+
+
+def _WithGifAlpha(encoded: tf.Tensor, pixels: tf.Tensor) -> tf.Tensor:
+    """TensorFlow draws a GIF's transparent colour black. Drawing it again in white reveals it."""
+    flags = _Bytes(encoded, 10, 1)[0]
+    blocks = 13 + flags // 128 * 3 * 2 ** (flags % 8 + 1)  # After the global palette.
+    before = _Split(tf.strings.substr(encoded, blocks, -1), b"\x21\xf9\x04")[0]
+    start = blocks + tf.strings.length(before) + 3
+    control = _Bytes(encoded, start, 15)  # The graphic control block, and the frame's header.
+
+    def Replace(data: tf.Tensor, at: tf.Tensor, new: bytes) -> tf.Tensor:
+        return tf.strings.substr(data, 0, at) + new + tf.strings.substr(data, at + len(new), -1)
+
+    def AddAlpha() -> tf.Tensor:
+        has_own_palette = tf.equal(control[5], ord(",")) & (control[14] >= 128)
+        entry = tf.where(has_own_palette, start + 15, 13) + 3 * control[3]
+        on_white = _FirstFrame(Replace(Replace(encoded, start, b"\0"), entry, b"\xff\xff\xff"))
+        is_clear = tf.reduce_all(tf.equal(pixels, 0) & tf.equal(on_white, 255), 2, keepdims=True)
+        return tf.concat([pixels, 255 * tf.cast(~is_clear, tf.uint8)], axis=2)
+
+    is_transparent = _StartsWith(tf.strings.substr(encoded, blocks, 1), b"!") & (control[0] % 2 > 0)
+    return tf.cond(is_transparent, AddAlpha, lambda: pixels)
+
+
+def _Opaque(pixels: tf.Tensor, always_on_white: bool) -> tf.Tensor:
+    """Lays what is transparent on white, or on black if all that it shows is nearly white."""
+    pixels = tf.ensure_shape(pixels, [None, None, None])
+    colour, alpha = pixels[..., :3], pixels[..., 3:]
 
     def Blend() -> tf.Tensor:
-        ink = tf.cast(255 - colour, tf.float32) * (tf.cast(alpha, tf.float32) / 255)
-        return 255 - tf.cast(tf.round(ink), tf.uint8)
+        ink, cover = tf.cast(colour, tf.float32), tf.cast(alpha, tf.float32) / 255
+        is_light = tf.reduce_min(tf.where(cover > 0, ink, 255)) >= pictures.NEARLY_WHITE
+        paper = tf.where(is_light & (not always_on_white), 0.0, 255.0)
+        below_paper = (paper - ink) * cover
+        is_whole = pixels.dtype.is_integer
+        return tf.cast(paper - (tf.round(below_paper) if is_whole else below_paper), pixels.dtype)
 
-    return tf.cond(tf.equal(tf.reduce_min(alpha), 255), lambda: colour, Blend)
+    return tf.cond(tf.reduce_all(tf.equal(alpha, 255)), lambda: colour, Blend)
 
 
 def _Upright(pixels: tf.Tensor, head: tf.Tensor, marker: bytes) -> tf.Tensor:

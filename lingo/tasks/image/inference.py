@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -31,12 +32,14 @@ def ClassifierSubgraphs(task: BaseClassifier) -> Subgraphs:
     if shape[2] in _PICTURE_CHANNELS:
         with tf.name_scope("encoded"):
             encoded = placeholder(tf.string, [None], "image_bytes")
+            decode = getattr(task.input_generator, "DecodePicture", None)
+            decode = decode or functools.partial(decoding.Decode, shape=shape)
             decoded = tf.map_fn(
-                lambda one: decoding.Decode(one, shape),
+                lambda one: tf.cast(decode(one), tf.float32),
                 encoded,
-                fn_output_signature=tf.TensorSpec(shape, tf.uint8),
+                fn_output_signature=tf.TensorSpec(shape, tf.float32),
             )
-            fetches = _FromPixels(task, tf.cast(decoded, tf.float32))
+            fetches = _FromPixels(task, decoded)
             subgraphs["encoded"] = (fetches, {"image_bytes": encoded})
     with tf.name_scope("pixels"):
         pixels = placeholder(tf.float32, [None, *shape], "pixels")

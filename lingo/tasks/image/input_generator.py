@@ -11,7 +11,7 @@ import tensorflow as tf
 from lingo.core.data.generators import BaseTinyDatasetInput
 from lingo.core.params import Count, ParamsError, Size
 from lingo.core.runtime import bundles
-from lingo.tasks.image import mnist_files
+from lingo.tasks.image import decoding, digits, mnist_files
 
 __all__ = ["FakeMnistData", "MnistTestInput", "MnistTrainInput"]
 
@@ -29,8 +29,13 @@ class _MnistInputBase(BaseTinyDatasetInput):
         """Where `--download` finds the IDX files."""
         label_modulus: Size | None = None
         """Labels each image with its digit modulo this: 2 tells odd from even."""
+        digit_box: Size | None = 20
+        """The side of the square that the digits fill. A picture that is served is cropped to its
+        digit and scaled to this. With None it is only stretched to `data_shape`."""
         data_shape: tuple[Count, ...] = (28, 28, 1)
         batch_size: Size = 256
+
+        _IN_OLDER_RUNS = {"digit_box": None}
 
     DOWNLOAD_FOLDER = "mnist"
 
@@ -53,6 +58,15 @@ class _MnistInputBase(BaseTinyDatasetInput):
 
     def _Preprocess(self, raw: tf.Tensor) -> tf.Tensor:
         return tf.image.per_image_standardization(raw)
+
+    def DecodePicture(self, encoded: tf.Tensor) -> tf.Tensor:
+        """A picture file's bytes as one example's `raw`, for serving."""
+        p = self.params
+        if p.digit_box is None:
+            return decoding.Decode(encoded, p.data_shape)
+        if p.digit_box > min(p.data_shape[:2]):
+            raise ParamsError(f"digit_box is {p.digit_box}, which is larger than data_shape.")
+        return digits.Decode(encoded, p.data_shape, p.digit_box)
 
     def Download(self) -> None:
         if not self.params.data_dir:

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.model import named_axes
-from lingo.core.model.metrics import BaseMetric
 from lingo.core.model.named_axes import NamedAxis
 from lingo.core.params import ParamsError
-from lingo.core.params.nested_map import NestedMap
 from lingo.tasks.image.classifier import ModelV2
-from lingo.tasks.image.confusion import ConfusionMetric
 from lingo.tasks.image.own_input import PictureInput
 
 __all__ = ["PictureClassifier"]
 
 
 class PictureClassifier(ModelV2):
-    """`ModelV2` on a `PictureInput`. Decoding names the classes, and scores each of them."""
+    """`ModelV2` on a `PictureInput`. Its results give the classes by name."""
 
     def __init__(self, params: ModelV2.Params) -> None:
         super().__init__(params)
@@ -35,17 +31,9 @@ class PictureClassifier(ModelV2):
         if isinstance(generator, PictureInput):
             generator.pixels  # noqa: B018  Reading it decodes every picture.
 
-    def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
-        return super().CreateDecoderMetrics() | {"macro_f1": ConfusionMetric(self._names)}
-
-    def PostProcessDecodeOut(
-        self, decode_out: NestedMap, metrics: Mapping[str, Any]
-    ) -> list[tuple[Any, Any]]:
-        metrics["macro_f1"].Update(decode_out.labels, decode_out.probs.argmax(axis=1))
-        return [
-            (name, found | {key: self._names[found[key]] for key in ("label", "truth")})
-            for name, found in super().PostProcessDecodeOut(decode_out, metrics)
-        ]
+    @property
+    def _classes(self) -> Sequence[str | int]:
+        return self._names or super()._classes
 
     def NamedAxes(self) -> list[NamedAxis]:
         return named_axes.Of(self.softmax, "classes", self._names) if self._names else []

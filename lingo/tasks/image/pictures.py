@@ -1,102 +1,197 @@
-"""Picture files: tells them from strays, checks their headers, and reads them for `Decode`."""
+"""Picture files: tells them from strays, checks them, and reads them for `decoding.Decode`."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import hashlib
 import io
+import re
 import stat
+import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from lingo.errors import DataError
+from lingo.core import extras
+from lingo.core.data.catalogue import Example
+from lingo.errors import DataError, UserError
+from lingo.tasks.image import depth
 
 MAX_PIXELS = 120_000_000
 """Above a 108-megapixel camera's pictures."""
 MAX_FILE_BYTES = 1 << 30
+NEARLY_WHITE = 224
+"""A transparent picture with nothing darker than this would vanish on white."""
 
 _ORIENTATION = 0x0112  # EXIF's tag.
 _DRAFT_SIDE = 512  # A photograph is checked at no less than this, which is several times faster.
 
 # Not all that Pillow knows: some of its other formats run programs.
-_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP", "TIFF", "PPM")
+_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP", "TIFF", "PPM", "AVIF", "JPEG2000")
 _SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".gif", ".bmp", ".webp", ".tif", ".tiff"),
-    *(".pbm", ".pgm", ".ppm", ".pnm"),
-    *(".heic", ".heif", ".avif", ".jxl", ".jp2"),  # Refused by name, rather than passed over.
+    *(".pbm", ".pgm", ".ppm", ".pnm", ".pfm", ".heic", ".heif", ".hif", ".avif", ".jp2"),
+    ".jxl",  # Refused by name, rather than passed over.
 }
+_HEIF = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)(?!.*avi[fs])", re.DOTALL)
+_SIXTEEN_BITS = re.compile(r"(.*;16)([BLN])")  # In one of Pillow's raw modes, with the byte order.
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Header:
-    """What a picture's first bytes say."""
+class Facts(NamedTuple):
+    """What the check of a picture finds."""
 
     height: int
     width: int
-    is_grey: bool
+    has_colour: bool
     is_native: bool
     """Whether `Decode` takes the file's own bytes."""
+    levels: depth.Levels | None
+    """Those of a deep picture."""
+    in_version_1: tuple[int, int, bool]
+    """The first three, as a run with `input.decoder_version` 1 took them from the header."""
+
+    @property
+    def aspect_ratio(self) -> float:
+        return self.width / self.height
+
+
+def FactsOf(example: Example) -> Facts:
+    """An example's facts, which the catalogue keeps as plain lists."""
+    facts = Facts(*example.facts)
+    return facts._replace(levels=depth.Levels(*facts.levels)) if facts.levels else facts
 
 
 def IsPicture(path: Path) -> bool:
     """Whether a file claims to be a picture, by its name or else by its content."""
     if path.suffix.lower() in _SUFFIXES:
         return True
-    try:
-        ReadHeader(path)
-    except DataError:
-        return False
-    return True
+    with contextlib.suppress(DataError), _Opened(path):
+        return True
+    return False
 
 
-def ReadHeader(path: Path) -> Header:
-    """Raises DataError for a file that is no picture, or too large a one."""
+def Inspect(path: Path) -> tuple[Facts, bytes]:
+    """Decodes a picture. Returns its facts, and a digest that is the same in any format or mode."""
     with _Opened(path) as image:
-        return _HeaderOf(image)
-
-
-def Inspect(path: Path) -> tuple[Header, bytes]:
-    """Decodes a picture. Returns its header, turned upright, and a digest of what it shows."""
-    with _Opened(path) as image:
-        header = _HeaderOf(image)
-        if image.format in ("JPEG", "MPO") and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
-            header = dataclasses.replace(header, height=header.width, width=header.height)
+        width, height = stored_size = image.size
+        is_native = _IsNative(image)
+        is_colour_mode = not _IsGreyMode(image.mode)
         image.draft(None, (_DRAFT_SIDE, _DRAFT_SIDE))
-        _CheckPixels(path, image)
-        # The same picture in another format or mode has the same digest.
-        pixels = image if image.mode.startswith("I") else image.convert("RGBA")
-        return header, hashlib.sha256(repr(pixels.size).encode() + pixels.tobytes()).digest()
+        values = _DeepValues(path, image)
+        # Pillow has already turned a TIFF.
+        if image.getexif().get(_ORIENTATION) in (5, 6, 7, 8) and image.format != "TIFF":
+            width, height = height, width
+        old_size = (height, width) if image.format in ("JPEG", "MPO") else stored_size[::-1]
+        in_version_1 = (*old_size, is_colour_mode)
+        levels = None if values is None else depth.Measure(values[..., :3])
+        pixels = np.asarray(image.convert("RGBA")) if values is None else _Narrowed(values)
+        digest = hashlib.sha256(repr(pixels.shape[1::-1]).encode() + pixels.tobytes()).digest()
+        return Facts(height, width, _HasColour(pixels), is_native, levels, in_version_1), digest
 
 
 def Read(path: Path) -> bytes:
-    """The bytes to give `Decode`: the file's own, or a PNG of them if it lacks that format."""
+    """The bytes to give `Decode`: the file's own, or else the picture as a PNG or an array."""
     with _Opened(path) as image:
         if _IsNative(image):
             return path.read_bytes()
-        _CheckPixels(path, image)
-        upright = ImageOps.exif_transpose(image)
-        if upright.mode.startswith("I"):
-            upright = Image.fromarray(np.clip(np.asarray(upright), 0, 65535).astype(np.uint16))
+        file = io.BytesIO()
+        if (values := _DeepValues(path, image)) is not None:
+            np.save(file, np.ascontiguousarray(values, "<f4"))
         else:
-            upright = upright.convert("RGBA")
-        png = io.BytesIO()
-        upright.save(png, "PNG", compress_level=0)
-        return png.getvalue()
+            ImageOps.exif_transpose(image).convert("RGBA").save(file, "PNG", compress_level=0)
+        return file.getvalue()
 
 
-def _HeaderOf(image: Image.Image) -> Header:
-    is_grey = image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
-    return Header(image.height, image.width, is_grey, _IsNative(image))
+def Preview(
+    path: Path, size: tuple[int, int], value_range: tuple[float, float] | None
+) -> list[Image.Image]:
+    """Red, green and blue as floats of 0 to 255, much as `Decode` gives them, without TensorFlow.
+
+    They have at least the `size`, a height and a width, if the picture has.
+    """
+    with _Opened(path) as image:
+        image.draft(None, (2 * max(size),) * 2)
+        values = _DeepValues(path, image)
+        if values is None:
+            black, white, opaque = 0.0, 255.0, 255
+            values = np.asarray(ImageOps.exif_transpose(image).convert("RGBA"))
+        else:
+            (black, white), opaque = value_range or (0.0, 65535.0), 65535
+    colour = (values[..., :3].astype(np.float32) - black) * (255 / (white - black))
+    if not (values[..., 3:] == opaque).all():
+        cover = values[..., 3:].astype(np.float32) / opaque
+        paper = 0 if (colour[cover[..., 0] > 0] >= NEARLY_WHITE).all() else 255
+        colour = paper + (colour - paper) * cover
+    return [Image.fromarray(colour[..., index % colour.shape[2]]) for index in range(3)]
 
 
-def _CheckPixels(path: Path, image: Image.Image) -> None:
-    if image.mode == "F":
-        raise DataError(f"{path}: its pixels are floats, of no set range. Save it as PNG.")
+def _HasColour(pixels: np.ndarray) -> bool:
+    if pixels.shape[2] == 1:
+        return False
+    red, green, blue, *alpha = np.moveaxis(pixels, 2, 0)
+    return bool((((red != green) | (red != blue)) & (alpha[0] > 0 if alpha else True)).any())
+
+
+def _IsGreyMode(mode: str) -> bool:
+    return mode in ("1", "L", "LA", "F") or mode.startswith("I")
+
+
+def _DeepValues(path: Path, image: Any) -> np.ndarray | None:
+    """The upright `[height, width, 1, 3 or 4]` of a picture of over 8 bits, or else None."""
+    if image.mode == "F" or image.mode.startswith("I"):
+        values = np.asarray(ImageOps.exif_transpose(image))[..., None]
+        is_known = np.isfinite(values)  # Maps and scans mark what was not measured as NaN.
+        if not is_known.any():
+            raise DataError(f"{path}: none of its pixels is a finite number.")
+        return np.where(is_known, values, values[is_known].min())
+    tiles = getattr(image, "tile", None)
+    if not tiles or image.mode not in ("RGB", "RGBA"):
+        return None
+    if tiles[0].codec_name == "ppm" and (most := tiles[0].args[-1]) > 255:
+        shape = (image.height, image.width, 3)
+        values = np.fromfile(path, ">u2", np.prod(shape), offset=tiles[0].offset).reshape(shape)
+        return np.round(values * (65535 / most)).astype(np.uint16)  # As Pillow scales a grey one.
+    if not _SIXTEEN_BITS.fullmatch(_RawMode(tiles[0])):
+        return None
+
+    # Pillow keeps only the high byte of 16-bit colour. The other byte order gives the low one.
+    is_grey_with_alpha = _RawMode(tiles[0]).startswith("LA")
+    with _Opened(path) as again:
+        assert isinstance(again, ImageFile.ImageFile)
+        again.tile = [_ForLowBytes(tile) for tile in tiles]
+        low = np.asarray(ImageOps.exif_transpose(again))
+    high = np.asarray(ImageOps.exif_transpose(image), np.uint16)
+    return np.asarray(256 * high + (low[..., [1, 1, 1, 3]] if is_grey_with_alpha else low))
+
+
+def _RawMode(tile: Any) -> str:
+    return str(tile.args[0] if isinstance(tile.args, tuple) else tile.args)
+
+
+def _ForLowBytes(tile: Any) -> Any:
+    """The same part of a file, to be unpacked in the other byte order."""
+    bands, order = _RawMode(tile)[:-1], _RawMode(tile)[-1]
+    is_big = order == "B" or (order == "N" and sys.byteorder == "big")
+    # Pillow has no such mode for grey with alpha, whose four bytes are read as four channels.
+    mode = "RGBA" if bands.startswith("LA") else bands + ("L" if is_big else "B")
+    return tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
+
+
+def _Narrowed(values: np.ndarray) -> np.ndarray:
+    """Deep values in the smallest type that holds them. Those of 8 bits become RGBA."""
+    colour, alpha = values[..., :3], values[..., 3:]
+    if (colour % 1).any() or colour.min() < 0 or colour.max() > 65535:
+        return values
+    if colour.max() > 255 and (colour % 257).any():
+        return values.astype(np.uint16)
+    rgba = np.full([*values.shape[:2], 4], 255, np.uint8)
+    rgba[..., :3] = colour // 257 if colour.max() > 255 else colour
+    rgba[..., 3:] = alpha // 257 if alpha.size else 255
+    return rgba
 
 
 def _IsNative(image: Image.Image) -> bool:
@@ -106,6 +201,18 @@ def _IsNative(image: Image.Image) -> bool:
     if image.format == "WEBP":
         return not getattr(image, "is_animated", False)
     return image.format in ("PNG", "JPEG", "MPO", "GIF")
+
+
+def _FormatsFor(path: Path) -> tuple[str, ...]:
+    """The formats that Pillow may try. For HEIF, this loads the library that reads it."""
+    with path.open("rb") as file:
+        if not _HEIF.match(file.read(40)):
+            return _FORMATS
+    try:
+        extras.Import("pillow_heif", "Reading HEIC").register_heif_opener()
+    except UserError as error:
+        raise DataError(f"{path}: {error}") from None
+    return ("HEIF",)
 
 
 @contextlib.contextmanager
@@ -118,7 +225,8 @@ def _Opened(path: Path) -> Iterator[Image.Image]:
             raise DataError(f"{path}: it is empty, or not a regular file.")
         if status.st_size > MAX_FILE_BYTES:
             raise DataError(f"{path}: it is over the limit of {MAX_FILE_BYTES >> 30} GiB a file.")
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+        formats = _FormatsFor(path)
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=formats) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise DataError(f"{path}: {image.width:,} x {image.height:,} is {too_large}")
             yield image
@@ -128,7 +236,8 @@ def _Opened(path: Path) -> Iterator[Image.Image]:
         raise DataError(f"{path}: it is {too_large}") from None
     except UnidentifiedImageError:
         raise DataError(
-            f"{path}: it is damaged, or not a JPEG, PNG, GIF, BMP, WebP, TIFF or PNM picture."
+            f"{path}: it is damaged, or not a JPEG, PNG, GIF, BMP, WebP, TIFF, PNM, HEIC, AVIF or "
+            "JPEG 2000 picture. A TIFF of floats must be grey."
         ) from None
     except Exception as error:  # Pillow's parsers raise errors of many kinds on a damaged file.
         cause = getattr(error, "strerror", None) or f"it is damaged ({error})"

@@ -1,18 +1,18 @@
-"""Lists running text as passages, by which copies are found. It never holds a whole file."""
+"""Lists running text and documents as passages, by which copies are found."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lingo.core import text_files
+from lingo.core.data import unicode_text
 from lingo.core.data.catalogue import Example, HoldOut, Listing, Origin, division
 from lingo.core.data.catalogue.examples import Key, Normalized
-from lingo.core.data.catalogue.listing import SPLIT
-from lingo.core.data.readers import table
+from lingo.core.data.readers import table, workbook
+from lingo.core.data.readers.columns import Column
 from lingo.errors import DataError
 
 HOLD_OUT = HoldOut(most=1 << 20, beside_test=True, from_end=True)
@@ -26,37 +26,36 @@ _LINE_OR_PART = re.compile(
     rf"|.{{1,{_LONGEST}}}(?= )|.{{1,{_LONGEST}}}"  # some words, or some characters.
 )
 _ABOUT_NAME = re.compile(r"(readme|licen[cs]e|copying|(sha\d*|md5)sums)(\.\w+)?", re.IGNORECASE)
+_METADATA_NAME = re.compile(r"dataset.(infos?|dict|metadata)\.json")  # Hugging Face's and Kaggle's.
 
 
 def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
-    """The passages of every text file, each named for its file."""
-    encoding, present = listing.params.encoding, set(listing.files)
+    """The passages of every text file and document, each named for its file or row."""
+    p, present = listing.params, set(listing.files)
 
     @functools.cache
     def IsText(path: Path) -> bool:
         is_unpacked = path.suffix == ".gz" and path.with_suffix("") in present
-        return not is_unpacked and listing.HoldsText(path)
+        is_table = bool(p.text_column) and table.IsTable(path)
+        return not is_unpacked and (is_table or listing.HoldsText(path))
 
     def IsCorpus(path: Path) -> bool:
-        return not _ABOUT_NAME.fullmatch(path.name) and IsText(path)
+        is_metadata = p.text_column and _METADATA_NAME.fullmatch(path.name)
+        return not is_metadata and not _ABOUT_NAME.fullmatch(path.name) and IsText(path)
 
     files = listing.Files(IsCorpus if any(map(IsCorpus, listing.files)) else IsText, joined=True)
-    full = [
-        (origin, path) for origin, path in files if any(map(str.strip, _Pieces(path, encoding)))
-    ]
+    full = [(origin, path) for origin, path in files if not _IsEmpty(listing, path)]
     filled = {origin.split for origin, _ in full}
     for origin, path in files:
-        if not listing.is_format_1 and _HasSplitColumn(path, encoding):
-            raise DataError(
-                f"{path} is a table with a column split, but this model reads running text, and "
-                "would train on every row. Save each set's text as train.txt, dev.txt or test.txt."
-            )
         if origin.split not in filled:
             raise DataError(f"{path} is empty: it has no {origin.split} text. Add some.")
     cut = _CutInFormat1(listing, full) if listing.is_format_1 else -1
     for origin, path in full:
+        if p.text_column and table.HoldsRows(path, encoding=p.encoding):
+            yield from _FromTable(listing, path, origin.split)
+            continue
         name = listing.Name(path)
-        for text in _Passages(_Lines(_Pieces(path, encoding))):
+        for text in _Passages(_Lines(_Pieces(listing, path))):
             parts = [text]
             if origin.split == "train":
                 parts = [text[:cut], text[cut:]] if 0 < cut < len(text) else parts
@@ -65,9 +64,27 @@ def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
                 yield origin, Example(name, text=part)
 
 
-def _HasSplitColumn(path: Path, encoding: str | None) -> bool:
-    column = dataclasses.replace(SPLIT, optional=False)
-    return table.IsTable(path) and table.HasColumns(path, [column], encoding=encoding)
+def _IsEmpty(listing: Listing, path: Path) -> bool:
+    return not workbook.IsWorkbook(path) and not any(map(str.strip, _Pieces(listing, path)))
+
+
+def _FromTable(listing: Listing, path: Path, split: str) -> Iterator[tuple[Origin, Example]]:
+    """The passages of a table or of JSON, in which each row is a document."""
+    p, column = listing.params, Column(listing.params.text_column, may_be_blank=True)
+    if not table.HasColumns(path, [column], encoding=p.encoding):
+        names = ", ".join(repr(x[:40]) for x in table.ColumnNames(path, encoding=p.encoding)[:12])
+        raise DataError(
+            f"{path} is a table or JSON, but has no column or field named {column.name}"
+            f"{f', only {names}' if names else ''}. If one holds whole documents, name it with "
+            f"input.text_column. Otherwise write each example out in one named {column.name}, as "
+            "the model is to read it, or move the file away."
+        )
+    name = listing.Name(path)
+    for number, (origin, row) in enumerate(listing.RowsOf(path, split, [column])):
+        document = row.cells[column.name]
+        if document := unicode_text.Normalize(document) if p.normalize_text else document:
+            for text in _Passages(_Lines([document + "\n"])):
+                yield origin, Example(f"{name}, document {number + 1}", text=text)
 
 
 def Content(passage: str) -> bytes:
@@ -107,10 +124,11 @@ def _Lines(pieces: Iterable[str]) -> Iterator[str]:
     yield from _LINE_OR_PART.findall(held)
 
 
-def _Pieces(path: Path, encoding: str | None) -> Iterator[str]:
+def _Pieces(listing: Listing, path: Path) -> Iterator[str]:
     """A file's text, with no empty lines at either end and with one last line feed."""
     feeds: int | None = None
-    for piece in text_files.Pieces(path, encoding):
+    pieces = text_files.Pieces(path, listing.params.encoding)
+    for piece in unicode_text.ComposePieces(pieces) if listing.params.normalize_text else pieces:
         if text := piece.rstrip("\n"):
             yield text.lstrip("\n") if feeds is None else "\n" * feeds + text
             feeds = len(piece) - len(text)
@@ -122,5 +140,5 @@ def _Pieces(path: Path, encoding: str | None) -> Iterator[str]:
 def _CutInFormat1(listing: Listing, files: list[tuple[Origin, Path]]) -> int:
     """Runs of format 1 held out from this character of the training text on, even in mid-word."""
     paths = [path for origin, path in files if origin.split == "train"]
-    total = sum(len(piece) for path in paths for piece in _Pieces(path, listing.params.encoding))
+    total = sum(len(piece) for path in paths for piece in _Pieces(listing, path))
     return division.CutOfText(total, listing.params.dev_share, HOLD_OUT)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from lingo.core.data import download, tokenizers
+from lingo.core.data import download, tokenizers, unicode_text
 from lingo.core.data.catalogue import (
     CatalogueInput,
     Example,
@@ -37,9 +37,9 @@ _CHUNK_CHARS = 1 << 20  # How much text the tokenizer is given at a time.
 class CorpusInput(CatalogueInput):
     """Windows of the text files in a folder: `ids`, `labels` and `weights`, `[batch, length]`.
 
-    The files are joined by the end-of-text id, which also stands for a line end if the tokenizer
-    cannot spell one. Training shuffles the windows and shifts them for each epoch. Evaluation has
-    each token as a label exactly once.
+    Files and documents are joined by the end-of-text id, which also stands for a line end if the
+    tokenizer cannot spell one. Training shuffles the windows and shifts them for each epoch.
+    Evaluation has each token as a label exactly once.
     """
 
     class Params(CatalogueInput.Params):
@@ -50,19 +50,27 @@ class CorpusInput(CatalogueInput):
         """The tokens in a window."""
         tokenizer: tokenizers.BaseTokenizer.Params = tokenizers.CharTokenizer.Params()
         """What makes ids of the text."""
+        text_column: str | None = "text"
+        """The column or JSON field that holds each document. None reads such files as text."""
+        normalize_text: bool = True
+        """Composes the accents (NFC) of all text, and drops byte-order marks and CR line ends."""
+        characters: str | None = None
+        """Those of the training text. Others in a prompt are respelt or refused. None takes all."""
 
         _ALIASES = {"dev_fraction": "dev_share"}
+        _IN_OLDER_RUNS = {"text_column": None, "normalize_text": False, "characters": None}
 
     NOUN = "passages"
-    LISTING_PARAMS = ("dev_share",)
+    LISTING_PARAMS = ("dev_share", "text_column", "normalize_text")
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         self.CreateChild("tokenizer", self.params.tokenizer)
+        self.normalizes_text, self._characters = self.params.normalize_text, self.params.characters
 
     @classmethod
     def Layout(cls, p: Any) -> str:
-        return "text files"
+        return "text files, or JSON or tables with a column text"
 
     @classmethod
     def List(cls, listing: Listing) -> Iterator[tuple[Origin, Example]]:
@@ -85,6 +93,11 @@ class CorpusInput(CatalogueInput):
         """What comes before the start of a line, and so what an empty prompt is."""
         ids = self.tokenizer.Encode("\n")
         return int(ids[-1] if self.tokenizer.Decode(ids) == "\n" else self.tokenizer.eos_id)
+
+    @functools.cached_property
+    def alphabet(self) -> unicode_text.Alphabet | None:
+        """The characters that a prompt may have, or None for any."""
+        return unicode_text.Alphabet(self._characters) if self._characters else None
 
     @property
     def num_tokens(self) -> int:
@@ -147,7 +160,7 @@ class CorpusInput(CatalogueInput):
 
 
 def _Chunks(passages: Iterable[Example]) -> Iterator[str]:
-    """The passages of one file, joined again. A chunk ends with a line of any usual length."""
+    """The passages of one document, joined again. A chunk ends with a line of a usual length."""
     held: list[str] = []
     size = 0
     for passage in passages:

@@ -10,6 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from lingo.core.base import shapes
+from lingo.core.data import unicode_text
+from lingo.core.data.readers import Column, table
 from lingo.core.data.readers import text as text_reader
 from lingo.core.params.nested_map import NestedMap
 from lingo.core.serving.predict_handler import PredictHandler, RunSubgraph
@@ -43,7 +45,8 @@ def Subgraphs(task: LanguageModel) -> dict[str, tuple[_Tensors, _Tensors]]:
 
 def Example(task: LanguageModel, subgraph: str, size: int) -> dict[str, Any]:
     """Feeds that fit any context."""
-    texts, ids = ["a", "", "b"] * size, np.zeros([size, 1], np.int32)
+    known = getattr(task.input_generator.params, "characters", None) or "ab"
+    texts, ids = [known[0], "", known[len(known) // 2]] * size, np.zeros([size, 1], np.int32)
     if subgraph in ("ids", "logits"):
         return {"ids": ids}
     return {"text" if subgraph == "default" else "prompt": texts[:size]}
@@ -63,8 +66,21 @@ def _Start(task: LanguageModel) -> tuple[int, bool]:
     return generator.tokenizer.sos_id, True
 
 
+def _Reading(task: LanguageModel) -> tuple[bool, unicode_text.Alphabet | None]:
+    """Whether the model's text is normalised, and the characters that its prompts may have."""
+    generator = task.input_generator
+    if isinstance(generator, CorpusInput):
+        return generator.normalizes_text, generator.alphabet
+    return False, None
+
+
 def _PromptIds(task: LanguageModel, prompts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """As `Continuer.ReadPrompt`: padded ids and their lengths."""
+    normalizes, alphabet = _Reading(task)
+    if normalizes:
+        prompts = unicode_text.NormalizeInGraph(prompts)
+    if alphabet:
+        prompts = alphabet.CheckedInGraph(alphabet.RespellInGraph(prompts), "The prompt")
     tokens, (start, always) = task.input_generator.tokenizer.Tokenize(prompts), _Start(task)
     ids, lengths = tokens.to_tensor(start), tf.cast(tokens.row_lengths(), tf.int32)
     if always:
@@ -90,6 +106,8 @@ def _Continue(task: LanguageModel, ids: tf.Tensor, lengths: tf.Tensor) -> tuple[
     fetches = {
         "continuation": texts[:, 0],
         "continuations": texts,
+        "truncated": ~hyps.ended[:, 0],
+        "ended": hyps.ended,
         "new_ids": hyps.ids,
         "new_lengths": hyps.lengths,
         "log_probs": hyps.log_probs,
@@ -106,7 +124,9 @@ def _Logits(task: LanguageModel) -> tuple[_Tensors, _Tensors]:
 def _Score(task: LanguageModel) -> tuple[_Tensors, _Tensors]:
     """Lingvo's subgraph, which scores whole texts."""
     text, tokenizer = _Placeholder(tf.string, [None]), task.input_generator.tokenizer
-    tokens, (start, has_ends) = tokenizer.Tokenize(text), _Start(task)
+    normalizes, _ = _Reading(task)
+    tokens = tokenizer.Tokenize(unicode_text.NormalizeInGraph(text) if normalizes else text)
+    start, has_ends = _Start(task)
     lengths = tf.cast(tokens.row_lengths(), tf.int32) + int(has_ends)
     padded = tokens.to_tensor(tokenizer.eos_id)
     ids = tf.pad(padded, [[0, 0], [1, 0]], constant_values=start)
@@ -136,9 +156,9 @@ def _OneSegment(task: LanguageModel, ids: tf.Tensor) -> _Tensors:
 
 
 class Continuer(PredictHandler):
-    """Continues each `--prompt`, and each line of a text file that is not blank."""
+    """Continues each `--prompt`, each line of a text file that is not blank, and a table's rows."""
 
-    suffixes = (".txt",)
+    suffixes = (".txt", ".txt.gz")
     batch_size = 8
 
     def __init__(self, task: LanguageModel) -> None:
@@ -148,18 +168,26 @@ class Continuer(PredictHandler):
         return {"ids": _FromIds(self._task)}
 
     def Read(self, path: Path) -> Iterator[tuple[str, Any]]:
-        return text_reader.ReadExamples(
-            path,
-            lambda line, where: self._Encode(line, f"{where}: the prompt"),
-            "prompt",
-            encoding=self.encoding,
-        )
+        def Parse(prompt: str, where: str) -> tuple[str, list[int]]:
+            return self._Encode(prompt, f"{where}: the prompt")
+
+        text_column = getattr(self._task.input_generator.params, "text_column", "text")
+        if text_column and table.HoldsRows(path, encoding=self.encoding):
+            column = Column("prompt", (text_column,))
+            return table.ReadExamples(path, column, Parse, encoding=self.encoding)
+        return text_reader.ReadExamples(path, Parse, "prompt", encoding=self.encoding)
 
     def ReadPrompt(self, text: str) -> tuple[str, list[int]]:
         return self._Encode(text, "--prompt")
 
     def _Encode(self, text: str, what: str) -> tuple[str, list[int]]:
-        ids, (start, always) = self._task.input_generator.tokenizer.Encode(text), _Start(self._task)
+        normalizes, alphabet = _Reading(self._task)
+        text = spelt = unicode_text.Normalize(text) if normalizes else text
+        if alphabet:
+            spelt = alphabet.Respell(text)
+            alphabet.Check(spelt, what)
+        ids = self._task.input_generator.tokenizer.Encode(spelt)
+        start, always = _Start(self._task)
         ids = [start, *ids] if always or not ids else ids
         if (limit := self._task.lm.max_prompt_length) and len(ids) > limit:
             raise DataError(
@@ -172,8 +200,12 @@ class Continuer(PredictHandler):
         lengths = [len(ids) for _, ids in examples]
         padded = [ids + [0] * (max(lengths) - len(ids)) for _, ids in examples]
         fetches = run("ids", ids=padded, lengths=lengths, seed=0)
-        for (prompt, _), row in zip(examples, fetches["continuations"], strict=True):
+        results = zip(examples, fetches["continuations"], fetches["ended"], strict=True)
+        for (prompt, _), row, ended in results:
             best, *others = (text.decode() for text in row)
-            yield {"text": prompt + best, "continuation": best} | (
-                {"other_continuations": others} if others else {}
-            )
+            line: dict[str, Any] = {"text": prompt + best, "continuation": best}
+            if not ended[0]:
+                line["truncated"] = True
+            if others:
+                line |= {"other_continuations": others, "others_truncated": (~ended[1:]).tolist()}
+            yield line

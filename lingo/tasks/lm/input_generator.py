@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from lingo.core.data import generic_input
+from lingo.core.data import generic_input, unicode_text
 from lingo.core.data.generators import BaseSequenceInputGenerator
 from lingo.core.params.nested_map import NestedMap
 
@@ -15,7 +15,8 @@ class LmInput(BaseSequenceInputGenerator):
     """The lines or records of `file_pattern`, bucketed by their number of words.
 
     A batch has `ids`, `labels`, `paddings` and `weights`, `[batch, time]`, and `word_count` and
-    `bucket_keys`, `[batch]`. A text is cut at `target_max_length` tokens.
+    `bucket_keys`, `[batch]`. A text is cut at `target_max_length` tokens. In a script without
+    spaces, `word_count` counts each character.
     """
 
     class Params(BaseSequenceInputGenerator.Params):
@@ -26,8 +27,9 @@ class LmInput(BaseSequenceInputGenerator):
         self, file_pattern: str, input_source_weights: list[float] | None = None
     ) -> NestedMap:
         def Process(record: tf.Tensor) -> tuple[NestedMap, tf.Tensor]:
-            words = tf.size(tf.strings.split(record))
-            return NestedMap(text=record, word_count=words), words
+            spaced = tf.strings.regex_replace(record, f"[{unicode_text.UNSPACED}]", r" \0 ")
+            words, key = (tf.size(tf.strings.split(text)) for text in (spaced, record))
+            return NestedMap(text=record, word_count=words), key
 
         weighted = {"input_source_weights": input_source_weights} if input_source_weights else {}
         texts, keys = generic_input.GenericInput(

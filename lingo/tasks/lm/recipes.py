@@ -7,6 +7,7 @@ from typing import Any
 
 from lingo.core import decoding
 from lingo.core.base.initializers import WeightInit
+from lingo.core.data import unicode_text
 from lingo.core.layers.attention.batch_major import TransformerLayer
 from lingo.core.layers.attention.feed_forward import TransformerFeedForwardLayer
 from lingo.core.layers.layer_norm import RMSNorm
@@ -33,10 +34,9 @@ class CorpusModelParams(SingleTaskModelParams):
         if "context" in p.task.lm and not p.task.lm.position_emb:
             yield "task.lm.context", p.input.length
         if p.input.data_dir:
-            tokenizer = p.input.tokenizer
-            yield from p.input.cls.ExamplesFor(p.input).ProposeVocabulary(
-                "input.tokenizer", tokenizer
-            )
+            tokenizer, examples = p.input.tokenizer, p.input.cls.ExamplesFor(p.input)
+            yield from examples.ProposeVocabulary("input.tokenizer", tokenizer)
+            yield "input.characters", unicode_text.CharactersOf(examples)
             yield "task.lm.vocab_size", tokenizer.Instantiate().vocab_size
 
 

@@ -113,7 +113,8 @@ class _IdsHandler(PredictHandler):
         width = max(map(len, examples))
         ids = np.array([row + [0] * (width - len(row)) for row in examples], np.int32)
         hyps = run("default", ids=ids, lengths=list(map(len, examples)))
-        for best, length, log_prob in zip(
-            *(hyps[name][:, 0] for name in ("ids", "lengths", "log_probs")), strict=True
+        for best, length, log_prob, ended in zip(
+            *(hyps[name][:, 0] for name in ("ids", "lengths", "log_probs", "ended")), strict=True
         ):
-            yield {"text": " ".join(map(str, best[:length])), "log_prob": float(log_prob)}
+            line = {"text": " ".join(map(str, best[:length])), "log_prob": float(log_prob)}
+            yield line if ended else line | {"truncated": True}

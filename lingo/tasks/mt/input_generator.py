@@ -5,24 +5,31 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from lingo.core.data import order, packing, tokenizers
+from lingo.core.base import shapes
+from lingo.core.data import order, packing, tokenizers, unicode_text
 from lingo.core.data.catalogue import CatalogueInput, Example, Examples, HoldOut
 from lingo.core.data.catalogue.examples import KeyOfParams
 from lingo.core.data.catalogue.indexed_input import Gatherer
 from lingo.core.data.readers.problems import Problems
-from lingo.core.params import Probability, Size
+from lingo.core.data.tokenizers import ops
+from lingo.core.params import Count, Probability, Size
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
+from lingo.tasks.mt import sentences
 
 __all__ = ["BasePairInput"]
 
 _SHORTEST_ROW = 64  # Shorter rows leave more of themselves empty, and longer ones slow attention.
 _PAIRS_PER_TOKEN_OF_A_BATCH = 8  # A stretch then has about a hundred batches.
+_SAMPLE_PAIRS = 5000  # So many show what is usual in a training set.
+
+LENGTH_MARGIN = 1.5
+"""A model is trusted with sentences up to this many times the length of those it was trained on."""
 
 _Reader = Callable[[tf.Tensor], tf.Tensor]
 
@@ -59,23 +66,124 @@ class BasePairInput(CatalogueInput):
 
         Training leaves longer pairs out, and says so. Anywhere else they are an error.
         """
+        max_share_lost: Probability = 0.01
+        """The share of training pairs that the model may be unable to learn.
+
+        If more are too long, `mt.own.Transformer` raises `max_length`. If more have a translation
+        that the tokenizer cannot write, the tokenizer is refused.
+        """
+        normalize_text: bool = True
+        """Composes the accents (NFC) of all text, and drops byte-order marks and CR line ends."""
+        characters: str | None = None
+        """Those of the training sources. Others are respelt or refused. None accepts all."""
+        longest_source: Count = 0
+        """The characters in the longest training source. Longer ones are split. 0 is no limit."""
+        most_sentences: Count = 0
+        """99% of training sources have at most so many sentences. More are split. 0 is no limit."""
+
+        _IN_OLDER_RUNS = {
+            "max_share_lost": 1.0,
+            "normalize_text": False,
+            "characters": None,
+            "longest_source": 0,
+            "most_sentences": 0,
+        }
 
     NOUN = "pairs"
+    LISTING_PARAMS: ClassVar[tuple[str, ...]] = ("normalize_text",)
     SHUFFLES_ONE_PASS = False
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
-        self.CreateChild("tokenizer", self.params.tokenizer)
+        p = self.params
+        self.CreateChild("tokenizer", p.tokenizer)
+        self._normalizes, self._characters = p.normalize_text, p.characters
+        self._longest_source, self._most_sentences = p.longest_source, p.most_sentences
+        self._max_share_lost = p.max_share_lost
 
     @classmethod
     def HoldOutRule(cls, p: Any) -> HoldOut:
         return HoldOut(most=2000)  # So many give a steady BLEU, and more are slow to decode.
 
-    def EncodeSource(self, text: str, where: str) -> np.ndarray:
-        """A sentence's ids, with its end. Raises DataError, which starts with `where`, if long."""
-        if (ids := self._Encode(text)) is None:
-            raise DataError(f"{where}: {self._too_long} Split it into sentences, one a line.")
-        return ids
+    # What the training set shows.
+
+    def SourceRange(self) -> dict[str, Any]:
+        """The values of `characters`, `longest_source` and `most_sentences` that this set gives."""
+        sample = [pair.text for pair in self.examples.Sample(_SAMPLE_PAIRS)]
+        counts = sentences.Split(tf.constant(sample)).row_lengths()
+        return {
+            "characters": unicode_text.CharactersOf(self.examples),
+            "longest_source": max(len(pair.text) for pair in self.examples),
+            "most_sentences": int(np.quantile(counts, 0.99, method="higher")),
+        }
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """`[pairs, 2]`: the tokens of each source and target, with their ends."""
+        return self._encoded.lengths
+
+    @property
+    def has_many_long_pairs(self) -> bool:
+        """Whether over `max_share_lost` of the pairs are longer than `max_length`."""
+        too_long, fitting = len(self._tokenized.too_long), len(self._tokenized.fitting)
+        return too_long > self._max_share_lost * (too_long + fitting)
+
+    def CheckTranslationsCanBeWritten(self) -> None:
+        """Refuses a tokenizer that normalises the translations, or lacks their characters."""
+        sample, changed = self.examples.Sample(_SAMPLE_PAIRS), []
+        for pair in sample:
+            written = self.tokenizer.Decode(self.tokenizer.Encode(pair.label))
+            if written.split() != pair.label.split():
+                changed.append(pair.Fault(f"{pair.label!r} becomes {written!r}"))
+        if len(changed) > self._max_share_lost * len(sample):
+            raise DataError(
+                f"input.tokenizer cannot write {len(changed) / len(sample):.0%} of the training "
+                f"translations, so the model could never give them. In {changed[0]}. Leave the "
+                "tokenizer for lingo to learn, or accept the loss with input.max_share_lost=1."
+            )
+
+    # New sources.
+
+    def Sentences(self, sources: tf.Tensor, *, checked: bool) -> tf.RaggedTensor:
+        """Makes `[batch]` sources like those of training: for each, the texts to translate.
+
+        With `checked`, a text that is still too long, or has unknown characters, fails the graph.
+        """
+        if self._normalizes:
+            sources = unicode_text.NormalizeInGraph(sources)
+        sources = sentences.Strip(sources)
+        parts = sentences.Split(sources)
+        is_long = _Exceeds(tf.strings.length(sources, unit="UTF8_CHAR"), self._longest_source)
+        is_split = is_long | _Exceeds(parts.row_lengths(), self._most_sentences)
+        owners = parts.value_rowids()
+        is_part = tf.gather(is_split, owners)
+        # A source that stays whole takes the place of its first sentence.
+        texts = tf.where(is_part, parts.values, tf.gather(sources, owners))
+        is_kept = is_part | tf.not_equal(owners, ops.Before(owners, -1))
+        texts = self._InTrainingSpelling(texts[is_kept])
+        return tf.RaggedTensor.from_value_rowids(
+            self._Checked(texts) if checked else texts, owners[is_kept], parts.nrows()
+        )
+
+    def _InTrainingSpelling(self, texts: tf.Tensor) -> tf.Tensor:
+        return self._alphabet.RespellInGraph(texts) if self._alphabet else texts
+
+    def _Checked(self, texts: tf.Tensor) -> tf.Tensor:
+        if self._alphabet:
+            texts = self._alphabet.CheckedInGraph(texts, "The source")
+        limit = int(LENGTH_MARGIN * self._longest_source)
+        message = (
+            f"The source has a sentence of over {limit:,} characters, but the longest in training "
+            f"had {self._longest_source:,} (input.longest_source). Split it, one sentence a line."
+        )
+        is_long = _Exceeds(tf.strings.length(texts, unit="UTF8_CHAR"), limit)
+        return shapes.Checked(texts, ~tf.reduce_any(is_long), message)
+
+    @functools.cached_property
+    def _alphabet(self) -> unicode_text.Alphabet | None:
+        return unicode_text.Alphabet(self._characters) if self._characters else None
+
+    # Batches.
 
     @property
     def _too_long(self) -> str:
@@ -89,7 +197,7 @@ class BasePairInput(CatalogueInput):
         return np.array([*ids, self.tokenizer.eos_id], np.int32) if fits else None
 
     @functools.cached_property
-    def _encoded(self) -> _Encoded:
+    def _tokenized(self) -> _Encoded:
         self.CheckAll()
         p, examples = self.params, self._Limited(self.catalogue, self.params)
 
@@ -108,13 +216,18 @@ class BasePairInput(CatalogueInput):
         found = examples.Prepared([KeyOfParams(p.tokenizer), p.max_length], dtypes, Encode)
         fitting = examples.Take(np.flatnonzero(found["fits"]))
         too_long = examples.Take(np.flatnonzero(~found["fits"]))
+        return _Encoded(found["ids"], found["lengths"].reshape([-1, 2]), too_long, fitting)
+
+    @functools.cached_property
+    def _encoded(self) -> _Encoded:
+        split, found = self.params.split, self._tokenized
         # Leaving a pair out of a set that the user chose would change its score.
-        if not fitting or not (p.split == "train" or self.catalogue.IsDrawn(p.split)):
+        if not found.fitting or not (split == "train" or self.catalogue.IsDrawn(split)):
             problems = Problems()
-            for pair in too_long:
+            for pair in found.too_long:
                 problems.Add(pair.Fault(f"{self._too_long} Split the pair, or raise the limit."))
             problems.Raise()
-        return _Encoded(found["ids"], found["lengths"].reshape([-1, 2]), too_long, fitting)
+        return found
 
     @functools.cached_property
     def examples(self) -> Examples:
@@ -144,7 +257,7 @@ class BasePairInput(CatalogueInput):
     def Load(self, example: Example, number: int, once: bool) -> Mapping[str, Any]:
         fields: dict[str, Any] = {}
         for side, text in (("src", example.text), ("tgt", example.label)):
-            ids = self.EncodeSource(text, example.where)
+            ids = [*self.tokenizer.Encode(text), self.tokenizer.eos_id]
             fields |= {
                 f"{side}.ids": ids,
                 f"{side}.weights": np.ones(len(ids)),
@@ -206,3 +319,8 @@ class BasePairInput(CatalogueInput):
 
     def _ContentInFormat1(self) -> Iterator[bytes]:
         return (ascii((pair.text, pair.label)).encode() for pair in self.examples)
+
+
+def _Exceeds(values: tf.Tensor, limit: int) -> tf.Tensor:
+    """Whether each value is over a limit, of which 0 is none."""
+    return (values > limit) & bool(limit)

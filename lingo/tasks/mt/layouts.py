@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import collections
+import html
 import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from lingo.core.data import unicode_text
 from lingo.core.data.catalogue import Example, Listing, Origin
 from lingo.core.data.catalogue.listing import SPLIT
 from lingo.core.data.readers import marks, table, text
-from lingo.core.data.readers.columns import MissingColumnError
+from lingo.core.data.readers.columns import Locate, MissingColumnError
 from lingo.core.data.readers.table import Column, Row
 from lingo.errors import DataError
 
@@ -25,8 +27,29 @@ _SOURCE = Column("source", ("src",))
 _TARGET = Column("target", ("tgt", "trg", "translation"))
 _ENGLISH = ("en", "eng", "english")
 _NOT_DATA = re.compile(
-    r"(readme|_about|licen[cs]e|sha256sums)\b.*|.*\.(ids|md|py|scores|xml)", re.I
+    r"(readme|_about|licen[cs]e|sha256sums|dataset.(infos?|metadata))\b.*"
+    r"|.*\.(ids|md|py|scores|xml)",
+    re.IGNORECASE,
 )
+_SEGMENT = re.compile(r"<seg\b[^>]*>(.*)</seg>")
+_MARKUP = re.compile(
+    r"</?(srcset|refset|tstset|doc|p|hl|h1|url|keywords|speaker|talkid|title|description|reviewer"
+    r"|translator)\b.*>",
+    re.IGNORECASE,
+)
+_FIRST_MARKUP = re.compile(r"<(srcset|refset|tstset|doc|url)\b.*>", re.IGNORECASE)
+# The rows of published tables without a header that hold more than a pair, and their columns.
+_PUBLISHED_ROWS = {
+    r"\d+\.\d+\t[^\t]+\t[^\t]+": ["score", "source", "target"],  # WikiMatrix and CCMatrix.
+    r"\d+\t[^\t]+\t\d+\t[^\t]+": ["id", "source", "second id", "target"],  # Tatoeba.
+    # The Tatoeba Challenge, whose rows start with codes such as `eng` and `cmn_Hans`.
+    r"([a-z]{3}(_\w+)?\t){2}[^\t]*[^\w\t][^\t]*\t[^\t]+": [
+        "language",
+        "second language",
+        "source",
+        "target",
+    ],
+}
 
 
 def List(listing: Listing) -> Pairs:
@@ -56,7 +79,7 @@ def List(listing: Listing) -> Pairs:
 def FromParallelFiles(listing: Listing, source_file: Path, target_file: Path, split: str) -> Pairs:
     """Line n of one file is the translation of line n of the other, whatever is blank."""
     files, origin = (source_file, target_file), Origin(split, f"{source_file} and {target_file}")
-    sides = (map(str.strip, text.ReadLines(x, encoding=listing.params.encoding)) for x in files)
+    sides = (_Sentences(listing, path) for path in files)
     counts, ends, num_pairs, first_gap = [0, 0], [0, 0], 0, ""
     for number, pair in enumerate(itertools.zip_longest(*sides), 1):
         for side in (0, 1):
@@ -65,7 +88,7 @@ def FromParallelFiles(listing: Listing, source_file: Path, target_file: Path, sp
         if all(pair):
             num_pairs += 1
             where = f"{source_file}, line {number} and {target_file}, line {number}"
-            yield origin, Example(text=pair[0], label=pair[1], where=where)
+            yield origin, _Pair(listing, *pair)._replace(where=where)
         elif any(pair) and not first_gap:
             first_gap = f"{source_file if pair[0] else target_file}, line {number} has no partner"
     if not all(counts):
@@ -86,6 +109,26 @@ def FromParallelFiles(listing: Listing, source_file: Path, target_file: Path, sp
         listing.notes.append(f"Left out {lonely:,} pair(s) with a blank side: {first_gap}.")
 
 
+def _Pair(listing: Listing, source: str, target: str) -> Example:
+    if listing.params.normalize_text:
+        source, target = unicode_text.Normalize(source), unicode_text.Normalize(target)
+    return Example(text=source, label=target)
+
+
+def _Sentences(listing: Listing, path: Path) -> Iterator[str]:
+    """The lines of a file. In one with WMT's or IWSLT's tags, a line of those alone is blank."""
+    may_strip = "strip_markup" in listing.params and listing.params.strip_markup
+    has_markup = False
+    for number, line in enumerate(text.ReadLines(path, encoding=listing.params.encoding)):
+        sentence = line.strip()
+        if number == 0 and may_strip:
+            has_markup = bool(_FIRST_MARKUP.fullmatch(sentence))
+        if has_markup and (segment := _SEGMENT.fullmatch(sentence)):
+            yield html.unescape(segment[1]).strip()
+        else:
+            yield "" if has_markup and _MARKUP.fullmatch(sentence) else sentence
+
+
 def _Sides(listing: Listing, files: list[Path]) -> dict[Path, str]:
     """The last word of each file's path that is no mark, before any ending that all share."""
     names = []
@@ -104,8 +147,7 @@ def _Direction(listing: Listing, sides: dict[Path, str]) -> tuple[str, str]:
     source = (p.source_name or "").casefold() or _Among(names, _SOURCE.name, *_SOURCE.synonyms)
     target = (p.target_name or "").casefold() or _Among(names, _TARGET.name, *_TARGET.synonyms)
     if not source and not target and len(names) == 2 and (source := _Among(names, *_ENGLISH)):
-        note = f"Translating from English. For the other way, set input.target_name={source}."
-        listing.notes.append(note)
+        _NoteEnglishSource(listing, source)
     others = [name for name in names if name not in (source, target)]
     if source and not target and len(others) == 1:
         target = others[0]
@@ -150,7 +192,8 @@ def _Partners(
 
 
 def _MayBeTable(listing: Listing, path: Path) -> bool:
-    return table.IsTable(path) or len(_FirstCells(listing, path)) > 1
+    holds_rows = table.HoldsRows(path, encoding=listing.params.encoding)
+    return holds_rows or len(_FirstCells(listing, path)) > 1
 
 
 def _FirstCells(listing: Listing, path: Path) -> list[str]:
@@ -158,17 +201,55 @@ def _FirstCells(listing: Listing, path: Path) -> list[str]:
     return next(filter(None, lines), "").split("\t")
 
 
-def _FromTable(listing: Listing, path: Path, split: str) -> Pairs:
+def SourceColumn(source_name: str | None) -> Column:
+    """The column of a table whose cells `--mode=predict` translates."""
+    if source_name:
+        return Column(source_name, (_SOURCE.name, "text"), may_be_blank=True)
+    return Column(_SOURCE.name, (*_SOURCE.synonyms, "text", *_ENGLISH), may_be_blank=True)
+
+
+def _Columns(listing: Listing, path: Path) -> tuple[Column, Column]:
+    """The source's and the target's. In a table of two languages, one implies the other."""
     p = listing.params
     source = Column(p.source_name) if p.source_name else _SOURCE
     target = Column(p.target_name) if p.target_name else _TARGET
+    if (p.source_name and p.target_name) or table.HasColumns(
+        path, [source, target], encoding=p.encoding
+    ):
+        return source, target
+    ignored = [SPLIT, Column("id", ("index", "idx")), *map(Column, p.group_columns)]
+    names = table.ColumnNames(path, encoding=p.encoding)
+    names = [x for x in names if x and not any(column.Candidates([x]) for column in ignored)]
+    chosen = p.source_name or p.target_name
+    given = Column(chosen) if chosen else Column(_ENGLISH[0], _ENGLISH[1:])
+    if len(names) != 2 or len(found := given.Candidates(names)) != 1:
+        return source, target
+    first, other = Column(names[found[0]]), Column(names[1 - found[0]])
+    if not chosen:
+        _NoteEnglishSource(listing, first.name)
+    return (other, first) if p.target_name else (first, other)
+
+
+def _NoteEnglishSource(listing: Listing, name: str) -> None:
+    note = f"Translating from English. For the other way, set input.target_name={name}."
+    if note not in listing.notes:
+        listing.notes.append(note)
+
+
+def _FromTable(listing: Listing, path: Path, split: str) -> Pairs:
+    encoding = listing.params.encoding
+    source, target = _Columns(listing, path)
     is_empty, faults = True, listing.problems.count
+    headerless = _RowsWithoutHeader if (source, target) == (_SOURCE, _TARGET) else None
     try:
-        for origin, row in listing.RowsOf(path, split, [source, target], _RowsWithoutHeader):
+        for origin, row in listing.RowsOf(path, split, [source, target], headerless):
             is_empty = False
             if listing.is_format_1:  # It did not read the column `split`.
                 origin = origin._replace(split=split)
-            yield origin, Example(text=row.cells[source.name], label=row.cells[target.name])
+            yield origin, _Pair(listing, row.cells[source.name], row.cells[target.name])
+        if is_empty and not table.HasColumns(path, [source, target], encoding=encoding):
+            # JSON has no header, so each row was a fault. This names the cause once.
+            Locate([source, target], table.ColumnNames(path, encoding=encoding), str(path))
     except MissingColumnError as error:
         cure = "Or choose two with input.source_name and input.target_name."
         raise DataError(f"{error} {cure}") from None
@@ -189,12 +270,14 @@ def _IsPlainPair(cells: list[str], group_columns: list[str]) -> bool:
 def _RowsWithoutHeader(listing: Listing, path: Path) -> Iterator[Row] | None:
     """The rows of a TSV file that starts with a pair, as corpora are often published."""
     p = listing.params
-    is_tabbed = ".tsv" in path.name.lower() or not table.IsTable(path)
-    if p.source_name or p.target_name or not is_tabbed:
+    if ".tsv" not in path.name.lower() and table.HoldsRows(path, encoding=p.encoding):
         return None
     cells = _FirstCells(listing, path)
     if len(cells) < 2 or table.HasColumns(path, [_SOURCE, _TARGET], encoding=p.encoding):
         return None
+    for pattern, names in _PUBLISHED_ROWS.items():
+        if not listing.is_format_1 and re.fullmatch(pattern, "\t".join(cells)):
+            return table.ReadHeaderless(path, names, listing.problems, encoding=p.encoding)
     if not listing.is_format_1 and not _IsPlainPair(cells, p.group_columns):
         return None
     listing.notes.append(

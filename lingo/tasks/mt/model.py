@@ -20,6 +20,7 @@ from lingo.errors import DataError
 from lingo.tasks.mt import inference, scores
 from lingo.tasks.mt.decoder import CountSentences, TransformerDecoder
 from lingo.tasks.mt.encoder import TransformerEncoder
+from lingo.tasks.mt.input_generator import BasePairInput
 
 __all__ = ["TransformerModel"]
 
@@ -37,9 +38,12 @@ class TransformerModel(BaseTask):
         max_length_ratio: NonNegative = 2.0
         """A translation has at most this many tokens for each of its source's..."""
         max_length_extra: Count = 10
-        """...and this many more."""
+        """...and this many more. The registered models raise it if the training pairs need that."""
         bleu_tokenizer: scores.BleuTokenizer = "13a"
-        """How sacrebleu splits words: `none` for tokenised text, `zh` or `char` without spaces."""
+        """How sacrebleu splits words. `none` is for tokenised text.
+
+        `13a` gives way to `zh` or `char` if spaces do not separate the references' words.
+        """
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -79,6 +83,8 @@ class TransformerModel(BaseTask):
                 f"have {' and '.join(f'{n:,}' for n in sorted(tables))}. Use the vocabulary that "
                 "the model was made for, or train in a new --logdir."
             )
+        if isinstance(generator, BasePairInput) and generator.params.split == "train":
+            generator.CheckTranslationsCanBeWritten()
 
     def ComputePredictions(self, theta: NestedMap, input_batch: NestedMap) -> NestedMap:
         encoded = self.enc.FProp(theta.enc, input_batch.src)
@@ -96,7 +102,8 @@ class TransformerModel(BaseTask):
 
         Returns:
             `topk_ids`, `[batch, num_hyps, time]`, and as `[batch, num_hyps]` their `topk_lens`,
-            `topk_scores` and text, `topk_decoded`. A source without text has an empty translation.
+            `topk_scores`, text, `topk_decoded`, and whether they stopped at the limit on their
+            length, `topk_truncated`. A source without text has an empty translation.
         """
         search, tokenizer, (ratio, extra) = self._search, self.tokenizer, self._length_limit
         packed = self.dec.PackSource(theta.dec, self.enc.FProp(theta.enc, source))
@@ -118,12 +125,17 @@ class TransformerModel(BaseTask):
             topk_ids=hyps.ids,
             topk_lens=hyps.lengths,
             topk_scores=hyps.scores,
+            topk_truncated=~hyps.ended & (hyps.lengths > 0),
             topk_decoded=tf.reshape(tokenizer.IdsToStrings(ids, lens), [batch, count]),
         )
 
     def DecodeWithTheta(self, theta: NestedMap, input_batch: NestedMap) -> NestedMap:
         texts = {"source": input_batch.src.text, "reference": input_batch.tgt.text}
-        return NestedMap(self.Translate(theta, input_batch.src), **texts)
+        if not isinstance(self.input_generator, BasePairInput):
+            return NestedMap(self.Translate(theta, input_batch.src), **texts)
+        # A score counts every source, even one that `predict` would refuse.
+        found = inference.TranslateText(self, theta, input_batch.src.text, checked=False)
+        return NestedMap(found, **texts)
 
     def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
         return scores.Scores(self._bleu_tokenizer)
@@ -132,13 +144,11 @@ class TransformerModel(BaseTask):
         self, decode_out: NestedMap, metrics: Mapping[str, Any]
     ) -> list[tuple[str, dict[str, Any]]]:
         out, predictions = decode_out, []
-        for source, reference, texts, hyp_scores in zip(
-            out.source, out.reference, out.topk_decoded, out.topk_scores, strict=True
-        ):
-            result = inference.Result(source.decode(), texts, hyp_scores)
+        results = inference.Results(out)
+        for source, reference, result in zip(out.source, out.reference, results, strict=True):
             for metric in metrics.values():
                 metric.Update(result["translation"], reference.decode())
-            predictions.append((result.pop("source"), result | {"reference": reference.decode()}))
+            predictions.append((source.decode(), result | {"reference": reference.decode()}))
         return predictions
 
     def NamedAxes(self) -> list[NamedAxis]:

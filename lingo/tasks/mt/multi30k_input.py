@@ -5,6 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
+
 from lingo.core.data import download
 from lingo.core.data.catalogue import Listing
 from lingo.errors import DataError
@@ -32,6 +34,18 @@ _SHA256 = {
     ),
 }
 
+# How the Moses tokenizer, which made these files, spells English. Its own output stays as it is.
+_TOKENIZATION = (
+    (" & ", " &amp; "),
+    (r"((?:^| )[^& ]+);", r"\1 ;"),
+    ('["\u201c\u201d]', " &quot; "),
+    ("['\u2019]", " &apos;"),
+    ("[()!?#$%=]", r" \0 "),
+    ("[,:]( |$)", r" \0"),
+    (r"([^ .])\.( +&quot; *)?$", r"\1 .\2"),
+    ("^ +| +$|( ) +", r"\1"),
+)
+
 
 class Multi30kInput(BasePairInput):
     """The authors' lower-cased, tokenised files. `dev` is their val, and `test` their test2016."""
@@ -57,6 +71,11 @@ class Multi30kInput(BasePairInput):
                     )
                 files.append(path)
             yield from layouts.FromParallelFiles(listing, files[0], files[1], split)
+
+    def _InTrainingSpelling(self, texts: tf.Tensor) -> tf.Tensor:
+        for pattern, rewrite in _TOKENIZATION if self._normalizes else ():
+            texts = tf.strings.regex_replace(texts, pattern, rewrite)
+        return super()._InTrainingSpelling(texts)
 
     def Download(self) -> None:
         assert self.params.data_dir, "--download sets data_dir."

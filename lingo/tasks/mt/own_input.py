@@ -19,8 +19,12 @@ class ParallelTextInput(BasePairInput):
         """The source's column, or the end of its files' names, as `de` in `train.de`."""
         target_name: str | None = None
         """The same for the target."""
+        strip_markup: bool = True
+        """Reads only the sentences of parallel files that have WMT's or IWSLT's tags."""
 
-    LISTING_PARAMS = ("source_name", "target_name")
+        _IN_OLDER_RUNS = {"strip_markup": False}
+
+    LISTING_PARAMS = (*BasePairInput.LISTING_PARAMS, "source_name", "target_name", "strip_markup")
 
     @classmethod
     def Layout(cls, p: Any) -> str:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from lingo.core.base.initializers import WeightInit
 from lingo.core.layers.attention.transformer import TransformerLayer
@@ -11,7 +14,7 @@ from lingo.core.layers.softmax.shared import SharedSoftmaxLayer
 from lingo.core.layers.softmax.smoothing import UniformLabelSmoother
 from lingo.core.model import optimizer, schedule
 from lingo.core.model.model_params import SingleTaskModelParams
-from lingo.tasks.mt.input_generator import BasePairInput
+from lingo.tasks.mt.input_generator import LENGTH_MARGIN, BasePairInput
 from lingo.tasks.mt.model import TransformerModel
 
 __all__ = ["SmallTransformer"]
@@ -86,10 +89,11 @@ class SmallTransformer(SingleTaskModelParams):
     def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
         yield "task.decoder.model_dim", p.task.encoder.model_dim
         yield "task.decoder.source_dim", p.task.encoder.model_dim
-        if p.input.max_length > p.task.decode.max_steps:  # Or long translations would be cut off.
-            yield "task.decode.max_steps", p.input.max_length
         if p.input.data_dir:
             yield from self._FromData(p)
+            yield from self._Range(p)
+        if p.input.max_length > p.task.decode.max_steps:  # Or long translations would be cut off.
+            yield "task.decode.max_steps", p.input.max_length
         if p.train.lr_schedule.cls is schedule.LinearRampupCosineSchedule:
             yield "task.train.lr_schedule.total_steps", max(p.train.max_steps, 1)
             yield "task.train.lr_schedule.warmup_steps", p.train.lr_schedule.total_steps // 12
@@ -101,3 +105,16 @@ class SmallTransformer(SingleTaskModelParams):
         if p.task.encoder.shared_emb:
             yield "task.encoder.shared_emb.num_classes", size
         yield "task.decoder.softmax.num_classes", size
+
+    def _Range(self, p: Any) -> Iterator[tuple[str, Any]]:
+        """What the training sources are like, and how long their translations get."""
+        generator = p.input.Instantiate()
+        for name, value in generator.SourceRange().items():
+            yield f"input.{name}", value
+        sources, targets = generator.lengths.T
+        # The limit counts the end of the translation, but not that of the source.
+        needed = np.max(targets - p.task.max_length_ratio * (sources - 1))
+        extra = math.ceil(LENGTH_MARGIN * needed)
+        # A run that began before lengths were stored keeps its limit.
+        if p.input.longest_source and extra > p.task.max_length_extra:
+            yield "task.max_length_extra", extra

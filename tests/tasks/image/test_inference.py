@@ -12,8 +12,9 @@ from lingo.core import cluster_factory
 from lingo.core.nested_map import NestedMap
 from lingo.core.serving import export, litert
 from lingo.core.serving.live_model import LiveModel
+from lingo.tasks.image import mnist_files
 
-IMAGES = np.random.default_rng(0).integers(0, 256, (5, 28, 28, 1), np.uint8)
+IMAGES = mnist_files.Load(None, "x_test", "y_test")[0][:5]
 
 
 def Pair(params, folder, served=None, **options):

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lingo import model_registry
 from lingo.errors import DataError
 from lingo.tasks.image.own_input import PictureInput
 from tests.tasks import catalogues
+from tests.tasks.image import made_up
 
 
 def _Picture(size=(8, 8), mode="L", kind="PNG", name="", **options):
@@ -34,12 +34,7 @@ def _Sets(location, share=0.0, seed=0):
 
 
 def _Proposed(location, share=0.0):
-    """The input's params, as the registered model derives them."""
-    p = model_registry.GetParams("image.own.Classifier", "Train")
-    p.input.Set(data_dir=str(location), dev_share=share)
-    for key, value in model_registry.GetClass("image.own.Classifier")().ProposeParams(p):
-        p.Set(**{key: value})
-    return p.input
+    return made_up.Proposed(location, dev_share=share).input
 
 
 @pytest.mark.parametrize("dev", ["dev", "val", "Valid", "validation"])
@@ -156,6 +151,33 @@ def test_tables(tmp_path, tables, location):
     }
 
 
+def test_hugging_faces_metadata_gives_the_labels(tmp_path):
+    _Write(tmp_path, ["train/1.png", "train/2.png", "test/3.png"])
+    _Write(tmp_path, {"train/metadata.csv": "file_name,id,label\n1.png,7,a\n2.png,8,b"})
+    _Write(tmp_path, {"test/metadata.jsonl": '{"file_name": "3.png", "label": "a"}'})
+    assert _Sets(tmp_path) == {
+        "train": {"train/1.png": "a", "train/2.png": "b"},
+        "test": {"test/3.png": "a"},
+    }
+
+
+def test_kaggles_ids_have_no_folder_or_suffix(tmp_path):
+    _Write(tmp_path, ["train/1.png", "train/2.png", "test/1.png", "test/2.png"])
+    _Write(tmp_path, {"trainLabels.csv": "id,label\n1,a\n2.png,b", "train/1.xml": "<box/>"})
+    _Write(tmp_path, {"sampleSubmission.csv": "id,label\n1,a\n2,a"})
+    assert _Sets(tmp_path) == {"train": {"train/1.png": "a", "train/2.png": "b"}}
+    with pytest.raises(DataError, match=r"line 2: '1' could be .*1\.png or .*1\.png"):
+        _Sets(_Write(tmp_path, ["masks/1.png"]))
+
+
+def test_fastais_is_valid_marks_the_dev_set(tmp_path):
+    _Write(tmp_path, ["1.png", "2.png", "3.png"])
+    table = "fname,label,is_valid\n1.png,a,False\n2.png,b,0\n3.png,a,True"
+    assert _Sets(_Write(tmp_path, {"labels.csv": table}))["dev"] == {"3.png": "a"}
+    with pytest.raises(DataError, match="line 3: is_valid is 'maybe'"):
+        _Sets(_Write(tmp_path, {"labels.csv": table.replace("0", "maybe")}))
+
+
 def test_a_table_whose_first_file_is_missing_still_gives_the_labels(tmp_path):
     _Write(tmp_path, ["monday/1.png", "tuesday/2.png"])
     _Write(tmp_path, {"labels.csv": "path,label\ngone.png,a\nmonday/1.png,a\ntuesday/2.png,b"})
@@ -225,7 +247,11 @@ def test_the_shape_is_the_median_pictures_scaled_down(tmp_path):
     _Write(tmp_path, {"a/1.png": _Picture((20, 10)), "b/1.png": _Picture((20, 10)), "b/x.png": ""})
     assert _Proposed(tmp_path).data_shape == (10, 20, 1)
     _Write(tmp_path, {f"b/{i}.jpg": _Picture((400, 100), "RGB", "JPEG", exif=exif) for i in "234"})
+    assert _Proposed(tmp_path).data_shape == (128, 32, 1)  # Their three channels are equal.
+    assert _Proposed(tmp_path).aspect_ratios == (0.25, 2)
+    Image.new("RGB", (100, 400), "red").save(tmp_path / "b/5.png")
     assert _Proposed(tmp_path).data_shape == (128, 32, 3)
+    assert not _Proposed(tmp_path).needs_colour
 
 
 def test_one_check_names_every_fault(tmp_path):

@@ -3,6 +3,7 @@
 import io
 import os
 import struct
+import sys
 import zlib
 
 import numpy as np
@@ -14,17 +15,17 @@ from PIL import Image, ImageOps
 
 from lingo.core.data.readers import folders
 from lingo.errors import DataError
-from lingo.tasks.image import decoding, pictures
+from lingo.tasks.image import pictures
+from tests.tasks.image import made_up
 
 SHAPE = (24, 40, 3)
 _ROWS, _COLUMNS = np.mgrid[:24, :40]
 RGB = np.uint8(np.stack([_ROWS * 10, _COLUMNS * 6, 250 - _ROWS * 4 - _COLUMNS * 3], -1))
 
 
-def _Decoder(shape):
-    spec = [tf.TensorSpec([], tf.string)]
-    graph = tf.function(lambda x: decoding.Decode(x, shape), spec, autograph=False)
-    return lambda data: graph(data).numpy().astype(int)
+def _Decoder(shape, **options):
+    decode = made_up.Decoder(shape, **options)
+    return lambda data: decode(data).astype(int)
 
 
 DECODE = _Decoder(SHAPE)
@@ -81,10 +82,58 @@ def test_a_transparent_colour_becomes_white(mode, clear):
     np.testing.assert_array_equal(DECODE(data), _AsShown(data))
 
 
-def test_a_gif_is_transparent_on_black():
-    image = _InMode("P")
-    image.putpixel((0, 0), 40)
-    assert DECODE(_Bytes(image, "GIF", transparency=40))[0, 0].tolist() == [0, 0, 0]
+def _Drawing(ink, kind):
+    """A bar of one grey level, on a transparent background that is of the same level."""
+    drawing = Image.new("RGBA", (40, 24), (ink, ink, ink, 0))
+    drawing.paste((ink, ink, ink, 255), (10, 0, 20, 24))
+    return _Bytes(drawing, kind, lossless=True)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "GIF", "WEBP"])
+@pytest.mark.parametrize("ink", [0, 255])
+def test_a_drawing_does_not_vanish_into_its_background(kind, ink):
+    assert DECODE(_Drawing(ink, kind))[0, [0, 15, 30], 0].tolist() == [255 - ink, ink, 255 - ink]
+
+
+def test_an_older_run_keeps_its_backgrounds_and_its_top_8_bits():
+    decode = _Decoder(SHAPE, decoder_version=1)
+    assert (decode(_Drawing(255, "PNG")) == 255).all() and not decode(_Drawing(0, "GIF")).any()
+    assert (decode(_Bytes(Image.fromarray(np.full([24, 40], 4095, np.uint16)), "PNG")) == 15).all()
+
+
+@pytest.mark.parametrize("kind", ["HEIF", "AVIF", "JPEG2000"])
+def test_phones_photographs_are_read_upright(tmp_path, kind):
+    pytest.importorskip("pillow_heif").register_heif_opener()
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    stored = RGB if kind == "JPEG2000" else np.rot90(RGB)
+    Image.fromarray(stored).save(tmp_path / "photo", kind, exif=exif.tobytes(), quality=95)
+    assert pictures.IsPicture(tmp_path / "photo")
+    assert pictures.Inspect(tmp_path / "photo")[0][:3] == (24, 40, True)
+    assert np.abs(DECODE(pictures.Read(tmp_path / "photo")) - RGB).mean() < 4  # They are lossy.
+
+
+def test_heic_without_its_library_names_the_extra(tmp_path, monkeypatch):
+    (tmp_path / "a.heic").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(DataError, match=r"a\.heic: Reading HEIC needs pillow-heif.*extra heif"):
+        pictures.Read(tmp_path / "a.heic")
+
+
+def test_padding_keeps_the_proportions():
+    decode = _Decoder((8, 8, 1), keep_proportions=True)
+    rows = decode(_Bytes(Image.new("L", (40, 10)), "PNG"))[..., 0]
+    assert rows.tolist() == [[level] * 8 for level in (128, 128, 128, 0, 0, 128, 128, 128)]
+
+
+def test_what_cannot_be_made_like_the_training_pictures_is_refused():
+    decode = _Decoder(SHAPE, needs_colour=True, aspect_ratios=(1.0, 1.5))
+    decode(_Bytes(_InMode("RGB").resize((9, 16)), "PNG"))
+    for size in (10, 31), (46, 10):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="far wider or taller"):
+            decode(_Bytes(_InMode("RGB").resize(size), "PNG"))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="it is grey"):
+        decode(_Bytes(_InMode("L").convert("RGB"), "JPEG"))
 
 
 @pytest.mark.parametrize("options", [{}, {"transparency": 1}])
@@ -109,7 +158,7 @@ def test_an_animation_gives_its_first_frame(tmp_path, kind):
     assert np.abs(DECODE(pictures.Read(tmp_path / "film")) - _AsShown(data)).max() <= 2
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_turns_a_picture_upright(tmp_path, kind, orientation):
     stored = Image.fromarray(RGB.transpose(1, 0, 2) if orientation > 4 else RGB)
@@ -119,6 +168,7 @@ def test_exif_turns_a_picture_upright(tmp_path, kind, orientation):
     data = _Bytes(stored, kind, exif=exif)
     (tmp_path / "photo").write_bytes(data)
     assert np.abs(DECODE(pictures.Read(tmp_path / "photo")) - _AsShown(data)).max() <= 2
+    assert pictures.Inspect(tmp_path / "photo")[0][:2] == (24, 40)
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
@@ -155,9 +205,9 @@ def test_a_huge_picture_is_refused_from_its_header(tmp_path, side):
         (b"", "empty"),
         (b"<html>404</html>", "not a JPEG"),
         (_Bytes(_InMode("RGB"), "TIFF")[:-200], "damaged"),
-        (_Bytes(_InMode("F"), "TIFF"), "floats"),
+        (_Bytes(Image.new("F", (4, 4), np.nan), "TIFF"), "finite"),
     ],
-    ids=["empty", "html", "truncated", "floats"],
+    ids=["empty", "html", "truncated", "nan"],
 )
 def test_a_bad_file_is_named_with_its_cause(tmp_path, data, cause):
     (tmp_path / "bad.png").write_bytes(data)

@@ -3,6 +3,8 @@
 import gzip
 import hashlib
 import itertools
+import json
+import unicodedata
 
 import numpy as np
 import pytest
@@ -52,6 +54,8 @@ def Batches(generator, position=0, once=False, count=-1):
         {"notes/a": f"\n{BOOK}\n\n", "cover.png": b"\x89PNG\r\n\x1a\n\0\0"},
         {"a.txt.gz": gzip.compress(BOOK[:-1].encode()), "README.md": "About", "empty.txt": ""},
         {"a.txt": BOOK, "a.txt.gz": gzip.compress(BOOK.encode())},
+        {"a.txt": unicodedata.normalize("NFD", BOOK)},
+        {"a.jsonl": json.dumps({"text": unicodedata.normalize("NFD", BOOK).replace("\n", "\r\n")})},
     ],
 )
 def test_the_last_tenth_is_dev_however_the_file_was_saved(tmp_path, files):
@@ -59,6 +63,49 @@ def test_the_last_tenth_is_dev_however_the_file_was_saved(tmp_path, files):
         "train": ["".join(LINES[:18])],
         "dev": ["".join(LINES[18:])],
     }
+
+
+DOCUMENTS = ['She said "é".\n\nA second paragraph.', "", "日本"]
+OBJECTS = [{"id": 1, "text": text, "meta": {"url": "x"}} for text in DOCUMENTS]
+JSON_LINES = "\n".join(map(json.dumps, OBJECTS))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.jsonl": JSON_LINES, "dataset_info.json": '{"features": {}}'},
+        {"a.jsonl.gz": gzip.compress(JSON_LINES.encode("utf-8-sig"))},
+        {"c4-train.00000-of-01024.json.gz": gzip.compress(JSON_LINES.encode())},
+        {"AA/wiki_00": JSON_LINES},
+        {"a.json": json.dumps(OBJECTS)},
+        {"indented.json": json.dumps(OBJECTS, indent=2)},
+        {f"{n}.json": json.dumps(x, indent=2) for n, x in enumerate(OBJECTS)},
+        {"a.csv": 'id,Text\n1,"She said ""é"".\n\nA second paragraph."\n2,\n3,日本'},
+        {"a.tsv": 'text\tid\n"She said ""é"".\n\nA second paragraph."\t1\n日本\t3'},
+    ],
+    ids=lambda files: next(iter(files)),
+)
+def test_each_row_is_a_document(tmp_path, files):
+    assert Texts(Folder(tmp_path, files), 0) == {"train": [DOCUMENTS[0] + "\n", "日本\n"]}
+
+
+def test_documents_are_parted_by_the_end_of_text(tmp_path):
+    generator = Input(Folder(tmp_path, {"a.jsonl": JSON_LINES}), dev_fraction=0, length=64)
+    [(_, batch)] = Batches(generator, once=True)
+    spelt = [[byte + 3 for byte in f"{text}\n".encode()] for text in DOCUMENTS]
+    assert batch["labels"][batch["weights"] > 0].tolist() == [*spelt[0], 2, *spelt[2]]
+
+
+def test_columns_choose_the_text_and_its_set(tmp_path):
+    table = "body,split\none,train\ntwo,test\n"
+    Folder(tmp_path, {"a.csv": table})
+    assert Texts(tmp_path, 0, text_column="body") == {"train": ["one\n"], "test": ["two\n"]}
+    assert Texts(tmp_path, 0, text_column=None) == {"train": [table]}
+
+
+def test_an_older_run_keeps_its_accents_apart(tmp_path):
+    Folder(tmp_path, {"a.txt": "e\u0301\n"})
+    assert Texts(tmp_path, 0, normalize_text=False) == {"train": ["e\u0301\n"]}
 
 
 def test_names_make_sets(tmp_path):
@@ -125,7 +172,11 @@ def test_a_long_text_is_tokenised_in_whole_lines(tmp_path, monkeypatch):
         ({"a.py": TEXT.encode("latin-1"), "b.txt": TEXT}, "a.py, line 3: not UTF-8"),
         ({"a": TEXT.encode("utf-16"), "b.txt": TEXT}, "a, line 1: .*--encoding=utf-16"),
         ({"a.txt": TEXT, "book.pdf": b"%PDF-" + bytes(99)}, "Most of the data.*book.pdf"),
-        ({"a.jsonl": '{"text": "Hello, world", "split": "test"}'}, "a table with a column split"),
+        ({"a.jsonl": '{"messages": [{"role": "user"}]}'}, "a.jsonl .*only 'messages'"),
+        ({"a.json": '[{"prompt": "a", "completion": "b"}]'}, "only 'prompt', 'completion'"),
+        ({"a.csv": "title,body\na,b"}, "only 'title', 'body'.*input.text_column"),
+        ({"a.json": '["Some text.", "Some more."]'}, "a.json is a table or JSON, but has no"),
+        ({"a.jsonl": '{"text": "Hello, world"}\n{"text": "Hel'}, "a.jsonl, line 2: not JSON"),
         ({"train.txt": TEXT, "dev.txt": ""}, "dev.txt is empty"),
     ],
 )

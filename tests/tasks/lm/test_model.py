@@ -111,6 +111,30 @@ def test_lines_are_batched_and_scored_as_in_lingvo(tmp_path, fixed, width):
         np.testing.assert_allclose(metrics[name], expected, rtol=1e-5, err_msg=name)
 
 
+def test_each_character_of_an_unspaced_script_counts_as_a_word(tmp_path):
+    (tmp_path / "text.txt").write_text("我爱 New York的雪\n", "utf-8")
+    p = LmInput.Params(file_pattern=f"text:{tmp_path}/text.txt", bucket_batch_limit=[1])
+    batch = p.Instantiate().GetPreprocessedInputBatch()
+    assert batch.word_count.numpy().tolist() == [6]
+
+
+def test_only_a_continuation_that_reaches_the_limit_is_truncated():
+    fetches = {
+        "continuations": np.array([[b"x", b"y"], [b"z", b""]], object),
+        "ended": np.array([[True, False], [False, True]]),
+    }
+    handler = Task(Rnn()).CreatePredictHandler()
+    ended, cut = handler.Predict([("a", [5]), ("b", [6])], lambda *_, **__: fetches)
+    assert "truncated" not in ended and cut["truncated"] is True
+    assert (ended["others_truncated"], cut["others_truncated"]) == ([True], [False])
+
+
+def test_prompts_are_read_from_a_table(tmp_path):
+    (path := tmp_path / "prompts.jsonl").write_text('{"prompt": "ab"}\n{"text": "c"}\n')
+    found = list(Task(Rnn()).CreatePredictHandler().Read(path))
+    assert found == [(f"{path}:1", ("ab", [1, 5, 6])), (f"{path}:2", ("c", [1, 7]))]
+
+
 def test_the_default_subgraph_scores_each_text_with_its_end():
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         task = Task(Rnn())

@@ -79,9 +79,7 @@ def test_long_pairs_are_left_out_of_training_and_refused_elsewhere(tmp_path):
         (tmp_path / f"{split}.src").write_text(f"{a * 69}\n{b}\n{c}\n")
         (tmp_path / f"{split}.tgt").write_text(f"A\n{'B' * 70}\nC\n")
     train = Input(tmp_path, max_length=70)
-    assert len(train.EncodeSource("a" * 69, "--prompt")) == 70
-    with pytest.raises(DataError, match="--prompt: it is over the limit of 70 tokens"):
-        train.EncodeSource("a" * 70, "--prompt")
+    assert train.lengths.tolist() == [[70, 2], [2, 2]]
     assert train.Summary().startswith("2 pairs") and train.row_length == 80
     assert f"Left out 1 more, as {tmp_path / 'train.src'}, line 2 and" in train.Summary()
     with pytest.raises(DataError, match=r"test.tgt, line 2: .* limit of 70 tokens"):

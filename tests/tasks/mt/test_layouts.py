@@ -1,6 +1,8 @@
 """From a user's files to pairs."""
 
 import gzip
+import json
+import unicodedata
 
 import pytest
 from hypothesis import given, settings
@@ -15,6 +17,12 @@ EN, DE = 'a "dog"\nthe sun\n', "ein Hund\ndie ☀\n"
 PAIRS = [('a "dog"', "ein Hund"), ("the sun", "die ☀")]
 CSV = 'id,Source,Target\n1,"a ""dog""",ein Hund\n2,the sun,die ☀\n'
 TSV = 'a "dog"\tein Hund\nthe sun\tdie ☀\n'
+NESTED = [{"id": "7", "translation": {"de": de, "en": en}} for en, de in PAIRS]
+
+
+def Rows(template):
+    """A line for each pair, which has `{0}` for its source and `{1}` for its target."""
+    return "".join(template.format(*pair) + "\n" for pair in PAIRS)
 
 
 def Read(folder, files, source=None, target=None, location="."):
@@ -50,6 +58,21 @@ def Read(folder, files, source=None, target=None, location="."):
         {"from a spreadsheet.tsv": TSV.replace('a "dog"', '"a ""dog"""').replace("\n", "\t\n")},
         {"deu.txt": TSV.replace("\n", "\tCC-BY\n"), "_about.txt": "x"},
         {"my_pairs.txt": TSV},
+        {"nested.jsonl": "\n".join(map(json.dumps, NESTED))},
+        {"lines.json": "\n".join(map(json.dumps, NESTED)), "dataset_info.json": '{"a": 1}'},
+        {"array.json.gz": gzip.compress(json.dumps(NESTED, indent=2).encode())},
+        {"flat.json": json.dumps([{"source": en, "target": de} for en, de in PAIRS])},
+        {"languages.csv": CSV.replace("Source,Target", "English,German")},
+        {"languages.tsv": "de\ten\n" + Rows("{1}\t{0}")},
+        {"anki.txt": Rows("{0}\t{1}\tCC-BY 2.0 (France) Attribution: tatoeba.org #28 (CM)")},
+        {"tatoeba.tsv": "\ufeff" + Rows("1276\t{0}\t77\t{1}")},
+        {"challenge.txt": Rows("fra\tcmn_Hans\t{0}\t{1}")},
+        {"WikiMatrix.de-en.tsv": Rows("1.2417\t{0}\t{1}")},
+        {
+            "wmt-src.en.sgm": '<srcset a="b">\n<doc>\n' + Rows('<seg id="1">{0}</seg>') + "</doc>",
+            "wmt-ref.de.sgm": '<refset a="b">\n<doc>\n' + Rows('<seg id="1">{1}</seg>') + "</doc>",
+        },
+        {"train.tags.en": "<url>a</url>\n" + EN, "train.tags.de": "<url>b</url>\n" + DE},
     ],
     ids=lambda files: next(iter(files)),
 )
@@ -75,6 +98,27 @@ def test_names_choose_the_columns_of_a_table_that_is_named_itself(tmp_path):
     assert found["train"] == [pair[::-1] for pair in PAIRS]
 
 
+@pytest.mark.parametrize(("source", "target"), [("de", None), (None, "en"), ("de", "en")])
+def test_names_choose_the_direction_of_nested_translations(tmp_path, source, target):
+    found = Read(tmp_path, {"a.json": json.dumps(NESTED)}, source, target)
+    assert found["train"] == [pair[::-1] for pair in PAIRS]
+
+
+@pytest.mark.parametrize("name", ["a.tsv", "a.src"])
+def test_accents_are_composed_except_in_older_runs(tmp_path, name):
+    source, target = (unicodedata.normalize("NFD", text) for text in ("café", "한국"))
+    files = {name: f"{source}\t{target}"} if name == "a.tsv" else {name: source, "a.tgt": target}
+    assert Read(tmp_path, files) == {"train": [("caf\u00e9", "\ud55c\uad6d")]}
+    [pair] = catalogues.Sets(ParallelTextInput, tmp_path, normalize_text=False)["train"]
+    assert (pair.text, pair.label) == (source, target)
+
+
+def test_markup_can_be_kept(tmp_path):
+    catalogues.WriteFiles(tmp_path, {"a.src": "<url>a</url>", "a.tgt": "<url>b</url>"})
+    [pair] = catalogues.Sets(ParallelTextInput, tmp_path, strip_markup=False)["train"]
+    assert pair.label == "<url>b</url>"
+
+
 def test_a_pair_with_a_blank_side_is_left_out_by_line(tmp_path):
     found = Read(tmp_path, {"train.src": "a\nb\nc\n", "train.tgt": "A\n\nC\n"})
     assert found["train"] == [("a", "A"), ("c", "C")]
@@ -89,8 +133,9 @@ def test_a_pair_with_a_blank_side_is_left_out_by_line(tmp_path):
         ({"a.src": "one\n\nthree\nfour\n", "a.tgt": "eins\nzwei\ndrei\n\n"}, "Either line n"),
         ({"a.src": "one\n\nthree\nfour", "a.tgt": "eins\nzwei\ndrei\n"}, "Either line n"),
         ({"a.tsv": "one\teins\ttrain\ntwo\tzwei\ttest\n"}, "no column is named source"),
-        ({"a.tsv": "de\ten\n" + TSV}, "no column is named source"),
-        ({"a.tsv": "1276\tLet's go.\t77\tLos!\n"}, "no column is named source"),
+        ({"a.tsv": "eng\tdeu\tfra\tspa\na\tb\tc\td\n"}, "no column is named source"),
+        ({"a.tsv": "1276\tLet's go.\tLos!\n"}, "no column is named source"),
+        ({"a.jsonl": '{"translation": {"de": "a", "fr": "b"}}'}, "(?s)'de', 'fr'.*source_name"),
         ({"train.src": EN, "train.tgt": DE, "train.csv": CSV}, "train.csv could each be"),
         ({"train.src": EN, "train.tgt": "\n \n"}, r"train.tgt is empty"),
         ({"train.src": EN, "train.tgt": "a\ngroß\n".encode("latin-1")}, r"train.tgt, line 2"),
@@ -106,7 +151,7 @@ def test_a_pair_with_a_blank_side_is_left_out_by_line(tmp_path):
         ({}, "has no pairs to train on"),
         ({"train.csv": ""}, "train.csv is empty"),
         ({"train.csv": "source,target\n"}, "header but no rows"),
-        ({"train.csv": "en,de\na,b\n"}, r"(?s)no column is named source.*input.source_name"),
+        ({"train.csv": "fr,de\na,b\n"}, r"(?s)no column is named source.*input.source_name"),
         ({"train.csv": CSV + "3,x,\n"}, "line 4: it has no target"),
         ({"train.tsv": TSV + "x\n"}, "line 3: it needs source, a tab"),
         ({"train.tsv": TSV + "x\ty\tz\n"}, "line 3: it has more tabs"),

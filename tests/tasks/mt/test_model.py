@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import sacrebleu
 import tensorflow as tf
 
 from lingo.core import cluster_factory, layers, tokenizers
@@ -104,6 +105,7 @@ def test_the_search_scores_as_the_full_pass_whatever_the_batch():
     sources = [*SOURCES, [2]]
     found = task.Translate(task.theta, Batch(sources, sources).src).Transform(np.array)
     assert found.topk_lens.tolist() == [[4, 4], [2, 2], [0, 0]]
+    assert found.topk_truncated.tolist() == [[True, True], [True, True], [False, False]]
     for source, hyps, lens, hyp_scores in zip(
         SOURCES, found.topk_ids, found.topk_lens, found.topk_scores, strict=False
     ):
@@ -153,3 +155,33 @@ def test_bleu_is_the_formula(tokenizer, precisions, lengths):
     assert bleu.value == pytest.approx(100 * brevity * math.prod(precisions) ** 0.25)
     assert f"|tok:{tokenizer}|" in bleu.Reports()["bleu.txt"]
     assert bleu.Reports()["hypotheses.txt"] == "a b c d e.\n"
+
+
+@pytest.mark.parametrize(
+    ("reference", "hypothesis", "tokenizer"),
+    [
+        ("我的iPhone在桌子上。", "我的iPhone在椅子上。", "zh"),
+        ("私は毎日東京へ行きます。", "私は毎日京都へ行きます。", "char"),
+        ("나는 학교에 갑니다", "나는 학교로 갑니다", "char"),
+        ("ฉันไปโรงเรียน", "เขาไปโรงเรียน", "char"),
+        ("ខ្ញុំទៅសាលារៀន", "គាត់ទៅសាលារៀន", "char"),
+        ("They call the city 北京 there.", "They call the town 北京 there.", "13a"),
+        ("Я иду в школу утром.", "Я иду в школу днём.", "13a"),
+    ],
+)
+def test_bleu_splits_words_as_the_references_need(reference, hypothesis, tokenizer):
+    exact, near = (scores.Scores("13a")["bleu"] for _ in range(2))
+    exact.Update(reference, reference)
+    near.Update(hypothesis, reference)
+    assert exact.value == pytest.approx(100)
+    assert (
+        near.value == sacrebleu.corpus_bleu([hypothesis], [[reference]], tokenize=tokenizer).score
+    )
+    assert f"|eff:no|tok:{tokenizer}|" in near.signature
+
+
+def test_references_of_under_four_words_can_score_100():
+    bleu = scores.Scores("13a")["bleu"]
+    for text in ("Hund", "Guten Tag!"):
+        bleu.Update(text, text)
+    assert bleu.value == pytest.approx(100) and "|eff:yes|" in bleu.signature

@@ -7,9 +7,10 @@ order in which the data passes through them:
 - `examples` checks each example once, and keeps the result in the `cache`.
 - `division` holds out a dev set, and keeps copies and groups on one side.
 - `run_sets` remembers the outcome, so that every later job of a run reads the same sets.
-- `indexed_input` makes batches of one set.
+- `indexed_input` makes batches of one set, and `class_input` does so for a classifier.
 """
 
+from lingo.core.data.catalogue.class_input import ClassInput
 from lingo.core.data.catalogue.division import HoldOut
 from lingo.core.data.catalogue.examples import Example, Examples, Inspection
 from lingo.core.data.catalogue.indexed_input import CatalogueInput, Stack
@@ -17,6 +18,7 @@ from lingo.core.data.catalogue.listing import Listing, Origin
 
 __all__ = [
     "CatalogueInput",
+    "ClassInput",
     "Example",
     "Examples",
     "HoldOut",

@@ -19,6 +19,7 @@ Sets = dict[str, np.ndarray]
 """The indices of each set's examples in the inventory."""
 
 _NEVER = 2.0  # Above every draw.
+_FEWEST_TO_SCORE = 5  # A class of this many examples can spare one for the dev set.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,12 +145,26 @@ def _HeldOut(
     else:
         limit = len(train) * (1 + params.dev_share) / 2  # One large group must not take it all.
         draws = np.where(sizes > limit, _NEVER, Draws(keys, params.split_seed))
-        spare = _Spare(inventory.columns["labels"][train], draws[clusters])
+        labels = inventory.columns["labels"][train]
+        spare = _Spare(labels, draws[clusters])
         count = np.sum(spare < _Share(len(train), rule, params))
         order = np.argsort(draws)
         order = order[IsAmong(draws[order], spare) & is_fresh[order]]
+        drawn, of_classes = order[: max(int(count), 1)], _FirstOfClasses(labels, clusters, order)
+        order = np.concatenate([drawn, of_classes[~IsAmong(of_classes, drawn)]])
         order = order[np.cumsum(sizes[order]) <= limit]
+        count = len(order)
     return IsAmong(clusters, order[: max(int(count), 1)])
+
+
+def _FirstOfClasses(labels: np.ndarray, clusters: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Each class's first cluster in the order, so that a rare class is held out too."""
+    ranks = np.full(clusters.max() + 1, len(order))
+    ranks[order] = np.arange(len(order))
+    _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    firsts = np.full(len(counts), len(order))
+    np.minimum.at(firsts, classes, ranks[clusters])
+    return np.asarray(order[Distinct(firsts[(firsts < len(order)) & (counts >= _FEWEST_TO_SCORE)])])
 
 
 def _HeldOutInFormat1(

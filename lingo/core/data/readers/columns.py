@@ -21,6 +21,8 @@ class Column:
     name: str
     synonyms: tuple[str, ...] = ()
     """Names that stand in when no column is called `name`."""
+    fallbacks: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
+    """Names that stand in, the earliest first, when no synonym does either, such as `id`."""
     optional: bool = False
     """A table may lack it."""
     may_be_blank: bool = False
@@ -33,7 +35,8 @@ class Column:
         [1]
         """
         keys = [_Key(cell) for cell in header]
-        for names in ({_Key(self.name)}, set(map(_Key, self.synonyms))):
+        fallbacks = ({_Key(name)} for name in self.fallbacks)
+        for names in ({_Key(self.name)}, set(map(_Key, self.synonyms)), *fallbacks):
             if found := [index for index, key in enumerate(keys) if key in names]:
                 return found
         return []

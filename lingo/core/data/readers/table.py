@@ -1,4 +1,4 @@
-"""The one reader of tables: CSV, TSV, JSON Lines or a workbook, as people save them."""
+"""The one reader of tables: CSV, TSV, JSON or a workbook, as people save them."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ import json
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
+from lingo.core import text_files
 from lingo.core.data.readers import columns, delimited, text, workbook
 from lingo.core.data.readers.columns import Column
 from lingo.core.data.readers.problems import Problems
@@ -24,7 +26,9 @@ _LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _JSON_DECODER = json.JSONDecoder(
     object_pairs_hook=tuple, parse_int=str, parse_float=str, parse_constant=lambda _: None
 )
+_START_OF_VALUE = re.compile(r"[^\s,\[\]]")
 
+_T = TypeVar("_T")
 _Records = Iterator[tuple[int, dict[str, str]]]
 
 
@@ -64,6 +68,13 @@ def IsTable(path: Path) -> bool:
     return bool(re.search(r"\.(csv|tsv|jsonl|ndjson)(\.gz)?$", path.name, re.IGNORECASE))
 
 
+def HoldsRows(path: Path, *, encoding: str | None = None) -> bool:
+    """Whether a file is a table or JSON, by its name or its start, and so is not running text."""
+    if IsTable(path) or path.name.lower().removesuffix(".gz").endswith(".json"):
+        return True
+    return path.is_file() and bool(re.match(r'\s*(\[\s*)?\{\s*"', _Start(path, encoding)))
+
+
 def ReadTable(
     path: Path,
     wanted: Sequence[Column],
@@ -86,8 +97,8 @@ def ReadTable(
     lines = _Lines(path, encoding)
     if workbook.IsWorkbook(path):
         records = workbook.Read(path, wanted, faults)
-    elif _IsJsonLines(path, _CheckedFirstLine(path, lines)):
-        records = _JsonRecords(path, lines(), wanted, faults)
+    elif objects := _JsonObjects(path, encoding):
+        records = _JsonRecords(path, objects, wanted, faults)
     else:
         records = _DelimitedRecords(path, lines, wanted, faults)
     needed = [column.name for column in wanted if not column.may_be_blank]
@@ -99,7 +110,7 @@ def ReadTable(
 def HasColumns(path: Path, wanted: Sequence[Column], *, encoding: str | None = None) -> bool:
     """Whether a file has a header that names all the wanted columns that are not optional.
 
-    Only its start is read. In JSON Lines, the keys of an object stand for the header.
+    Only its start is read. In JSON, the keys of an object stand for the header.
 
     Raises:
         DataError: The file cannot be read, or is not text in that encoding.
@@ -107,10 +118,35 @@ def HasColumns(path: Path, wanted: Sequence[Column], *, encoding: str | None = N
     lines = _Lines(path, encoding)
     if workbook.IsWorkbook(path):
         return workbook.HasColumns(path, wanted)
-    if _IsJsonLines(path, _FirstLine(lines)):
-        top = itertools.islice(lines(), delimited.MAX_LINES_ABOVE_HEADER)
+    if _Start(path, encoding) and (objects := _JsonObjects(path, encoding)):
+        top = itertools.islice(objects, delimited.MAX_LINES_ABOVE_HEADER)
         return any(_JsonRecords(path, top, wanted, Problems()))
     return not columns.Missing(wanted, delimited.FindHeader(lines(), wanted).names)
+
+
+def ColumnNames(path: Path, *, encoding: str | None = None) -> list[str]:
+    """The cells of a text table's first line, or the keys of its first object. Else none."""
+    if workbook.IsWorkbook(path):
+        return []
+    if not (objects := _JsonObjects(path, encoding)):
+        return _Trimmed(delimited.FindHeader(_Lines(path, encoding)(), []).names)
+    try:
+        return [key for _, first in itertools.islice(objects, 1) for key, _ in _JsonPairs(first)]
+    except DataError:  # Reading the rows will name the fault.
+        return []
+
+
+def ReadExamples(
+    path: Path, column: Column, parse: Callable[[str, str], _T], *, encoding: str | None = None
+) -> Iterator[tuple[str, _T]]:
+    """As `text.ReadExamples`, for the cells of one column."""
+    problems = Problems()
+    for row in ReadTable(path, [column], problems, encoding=encoding):
+        try:
+            yield f"{path}:{row.line}", parse(row.cells[column.name], row.where)
+        except DataError as error:
+            problems.Add(error)
+    problems.Raise()
 
 
 def ReadHeaderless(
@@ -128,7 +164,7 @@ def ReadHeaderless(
     lines = _Lines(path, encoding)
     if workbook.IsWorkbook(path):
         records = workbook.ReadHeaderless(path, names, problems)
-    elif _IsJsonLines(path, _CheckedFirstLine(path, lines)):
+    elif _JsonObjects(path, encoding):
         raise DataError(f"{path} is JSON Lines. Give each object the keys {' and '.join(names)}.")
     else:
         records = _TabbedRecords(path, lines, names, problems)
@@ -141,24 +177,39 @@ def _Lines(path: Path, encoding: str | None) -> delimited.Lines:
     return functools.partial(text.ReadLines, path, encoding=encoding)
 
 
-def _FirstLine(lines: delimited.Lines) -> str:
-    """The first line that is not blank, or "" if there is none."""
-    return next((line for line in lines() if line.strip()), "")
+def _Start(path: Path, encoding: str | None) -> str:
+    """Some text from a file's first character that is not a space, or "" if there is none."""
+    return next(filter(None, map(str.lstrip, text_files.Pieces(path, encoding))), "")
 
 
-def _IsJsonLines(path: Path, first_line: str) -> bool:
-    is_named_so = path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
-    return is_named_so or bool(re.match(r'\s*\{\s*"', first_line))
-
-
-def _CheckedFirstLine(path: Path, lines: delimited.Lines) -> str:
-    """The first line that is not blank. Raises DataError if it shows that the file has no rows."""
-    first = _FirstLine(lines)
-    if not first:
+def _JsonObjects(path: Path, encoding: str | None) -> Iterator[tuple[int, str]] | None:
+    """The line and the text of each object of a JSON file. None for a file of another kind."""
+    if not (start := _Start(path, encoding)):
         raise DataError(f"{path} is empty.")
-    if re.match(r"\s*(\[\s*(\{|$)|\{\s*$)", first):
-        raise DataError(f"{path} is one JSON document. Save it as JSON Lines: an object a line.")
-    return first
+    if re.match(r"\[\s*(\{|$)|\[\s*\n|\{\s*\n", start):
+        return _ObjectsOfDocument(path, "".join(text_files.Pieces(path, encoding)))
+    is_named_so = re.search(r"\.(jsonl?|ndjson)(\.gz)?$", path.name, re.IGNORECASE)
+    if not is_named_so and not re.match(r'\{\s*"', start):
+        return None
+    lines = enumerate(text.ReadLines(path, encoding=encoding), 1)
+    return ((number, line) for number, line in lines if line.strip())
+
+
+def _ObjectsOfDocument(path: Path, document: str) -> Iterator[tuple[int, str]]:
+    """Those of an array, or of objects that are each spread over several lines."""
+    line, previous, end = 1, 0, 0
+    while found := _START_OF_VALUE.search(document, end):
+        start = found.start()
+        line, previous = line + document.count("\n", previous, start), start
+        try:
+            _, end = _JSON_DECODER.raw_decode(document, start)
+        except json.JSONDecodeError as error:
+            raise DataError(f"{path}, line {error.lineno}: not JSON: {error.msg}.") from None
+        except RecursionError:
+            raise DataError(f"{path}, line {line}: it is nested too deeply.") from None
+        yield line, document[start:end]
+    if re.match(r"\s*\[", document) and "]" not in document[end:]:
+        raise DataError(f"{path} is cut short: its array is never closed.")
 
 
 def _CompleteRows(
@@ -218,24 +269,32 @@ def _Trimmed(record: list[str]) -> list[str]:
 
 
 def _JsonRecords(
-    path: Path, lines: Iterable[str], wanted: Sequence[Column], problems: Problems
+    path: Path, objects: Iterable[tuple[int, str]], wanted: Sequence[Column], problems: Problems
 ) -> _Records:
     locate = functools.lru_cache(64)(functools.partial(columns.Locate, wanted, where=""))
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
+    for number, source in objects:
         try:
-            pairs = _JSON_DECODER.decode(line)
-            if not isinstance(pairs, tuple):
-                raise DataError(": it is not a JSON object.")
+            pairs = _JsonPairs(source)
             indices = locate(tuple(key for key, _ in pairs))
             yield number, {name: _JsonCell(*pairs[index]) for name, index in indices.items()}
         except DataError as error:
             problems.Add(f"{path}, line {number}{error}")
-        except json.JSONDecodeError as error:
-            problems.Add(f"{path}, line {number}: not JSON at column {error.colno}: {error.msg}.")
-        except RecursionError:
-            problems.Add(f"{path}, line {number}: it is nested too deeply.")
+
+
+def _JsonPairs(source: str) -> list[tuple[str, object]]:
+    """An object's keys and values. Hugging Face's `translation` gives one for each language."""
+    try:
+        pairs = _JSON_DECODER.decode(source)
+    except json.JSONDecodeError as error:
+        raise DataError(f": not JSON at column {error.colno}: {error.msg}.") from None
+    except RecursionError:
+        raise DataError(": it is nested too deeply.") from None
+    if not isinstance(pairs, tuple):
+        raise DataError(": it is not a JSON object.")
+    flat: list[tuple[str, object]] = []
+    for key, value in pairs:
+        flat += value if key == "translation" and isinstance(value, tuple) else [(key, value)]
+    return flat
 
 
 def _JsonCell(key: str, value: object) -> str:

@@ -76,8 +76,8 @@ class Merger:
         symbols, rows = characters.values, characters.value_rowids()
         # No piece spans two characters that are in none together. The stretches between such
         # places, words as a rule, are independent, and all take a step at once.
-        is_apart = tf.equal(self._inner_pairs.Find(_Before(symbols, "") + symbols), MISSING)
-        is_apart |= tf.not_equal(rows, _Before(rows, -1))
+        is_apart = tf.equal(self._inner_pairs.Find(Before(symbols, "") + symbols), MISSING)
+        is_apart |= tf.not_equal(rows, Before(rows, -1))
         stretches = tf.cumsum(tf.cast(is_apart, tf.int32))
         shapes = [tf.TensorShape([]), *[tf.TensorShape([None])] * 3]
         _, symbols, rows, _ = tf.while_loop(
@@ -91,9 +91,9 @@ class Merger:
     def _Step(
         self, _: tf.Tensor, symbols: tf.Tensor, rows: tf.Tensor, stretches: tf.Tensor
     ) -> list[tf.Tensor]:
-        pairs = _Before(symbols, "") + symbols
-        ranks = self._ranks.Find(_Before(symbols, "") + self._joint + symbols)
-        may_join = tf.not_equal(ranks, MISSING) & tf.equal(stretches, _Before(stretches, -1))
+        pairs = Before(symbols, "") + symbols
+        ranks = self._ranks.Find(Before(symbols, "") + self._joint + symbols)
+        may_join = tf.not_equal(ranks, MISSING) & tf.equal(stretches, Before(stretches, -1))
         count = tf.size(symbols, tf.int64)
         order = tf.cast(ranks, tf.int64) * count + tf.range(count)  # Of equals, the leftmost.
         order = tf.where(may_join, order, tf.int64.max)
@@ -104,5 +104,6 @@ class Merger:
         return [tf.reduce_any(joins), symbols[kept], rows[kept], stretches[kept]]
 
 
-def _Before(values: tf.Tensor, first: int | str) -> tf.Tensor:
+def Before(values: tf.Tensor, first: int | str) -> tf.Tensor:
+    """The value before each of `[n]` values, with `first` for the first."""
     return tf.concat([tf.constant([first], values.dtype), values], 0)[:-1]

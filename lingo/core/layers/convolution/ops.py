@@ -40,8 +40,12 @@ def Convolve(
         x, strides = _Subsample(x, strides), ones
 
     def Kernel(x: tf.Tensor, strides: Sequence[int], padding: str) -> tf.Tensor:
-        if len(window) == 3 and precision.IsCpu(x.device) and not _pywrap_util_port.IsMklEnabled():
-            return _ConvolveBySlices(x, filters, strides, padding)
+        if len(window) == 3 and precision.IsCpu(x.device):
+            # Without AVX-512, oneDNN's filter gradient is a hundred times slower if it has to pad.
+            if padding == "SAME":
+                x, padding = _Pad(x, window, strides, is_causal=False), "VALID"
+            if not _pywrap_util_port.IsMklEnabled():
+                return _ConvolveBySlices(x, filters, strides)
         if not depthwise:
             return tf.nn.convolution(
                 x, filters, strides, padding, spatial.CHANNELS_LAST[len(window)]
@@ -100,17 +104,13 @@ def TransposedSizes(
     ]
 
 
-def _ConvolveBySlices(
-    x: tf.Tensor, filters: tf.Tensor, strides: Sequence[int], padding: str
-) -> tf.Tensor:
-    """A 3D convolution as a 2D one, with depth in the batch and its taps among the channels.
+def _ConvolveBySlices(x: tf.Tensor, filters: tf.Tensor, strides: Sequence[int]) -> tf.Tensor:
+    """A VALID 3D convolution as a 2D one, with depth in the batch and its taps among the channels.
 
     Without oneDNN, the gradients of a CPU's 3D kernel are several times slower, above all with few
     channels or a stride.
     """
     *window, in_channels, out_channels = filters.shape
-    if padding == "SAME":
-        x = _Pad(x, window, strides, is_causal=False)
     count = shapes.GetShape(x)[1] - window[0] + 1
     taps = [x[:, tap : tap + count : strides[0]] for tap in range(window[0])]
     batch, depth, *sizes, _ = shapes.GetShape(taps[0])

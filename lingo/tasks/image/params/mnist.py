@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -14,7 +16,8 @@ from lingo.core.model import schedule
 from lingo.core.model.model_params import MultiTaskModelParams, SingleTaskModelParams
 from lingo.core.model.models import MultiTaskModel
 from lingo.core.params import Params
-from lingo.tasks.image import classifier, gan, input_generator
+from lingo.errors import DataError
+from lingo.tasks.image import classifier, digits, gan, input_generator, mnist_files
 
 
 class Base(SingleTaskModelParams):
@@ -25,6 +28,14 @@ class Base(SingleTaskModelParams):
 
     def Test(self) -> input_generator.MnistTestInput.Params:
         return input_generator.MnistTestInput.Params()
+
+    def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
+        if p.input.cls is input_generator.MnistTrainInput and p.input.data_dir:
+            with contextlib.suppress(DataError):  # The check of the data will report it.
+                folder = Path(p.input.data_dir).expanduser()
+                images, _ = mnist_files.Load(folder, p.input.data, p.input.label)
+                if not digits.FillBox(images[:1000], p.input.digit_box):  # As in Fashion-MNIST.
+                    yield "input.digit_box", None
 
 
 def _Cosine(steps: int) -> schedule.CosineSchedule.Params:
@@ -61,6 +72,7 @@ class LeNet5(Base):
         return p
 
     def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
+        yield from super().ProposeParams(p)
         is_sample = p.input.cls is input_generator.MnistTrainInput and not (
             p.input.data_dir or p.input.ckpt
         )

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import logging
 import math
-import re
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lingo import model_registry
-from lingo.core.data.catalogue import Example
 from lingo.core.model import optimizer, schedule
 from lingo.core.model.model_params import SingleTaskModelParams
-from lingo.errors import DataError
+from lingo.tasks.image import depth, pictures
+from lingo.tasks.image.augmentation import Augmentation
+from lingo.tasks.image.cues import Cues
 from lingo.tasks.image.own_classifier import PictureClassifier
 from lingo.tasks.image.own_input import PictureInput
-from lingo.tasks.image.pictures import Header
 from lingo.tasks.image.resnet import ResNet
 
-_log = logging.getLogger(__name__)
 _SMALLEST_SIDE = 8
 
 
@@ -28,7 +25,8 @@ class Classifier(SingleTaskModelParams):
     """A small residual network for your own pictures: --data_dir holds train/<class>/*."""
 
     SIDE = 64
-    """Pictures are scaled down to the area of a square of this side."""
+    """Pictures are scaled down to the area of a square of this side, or for classes that differ in
+    fine detail of two or four times this side."""
     MIN_STEPS = 300
 
     def Train(self) -> PictureInput.Params:
@@ -55,9 +53,8 @@ class Classifier(SingleTaskModelParams):
     def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
         if not p.input.data_dir:
             return
-        examples = list(PictureInput.Catalogue(p.input).Set(p.input.split))
-        yield "input.class_names", _Classes(p.input, examples)
-        yield "input.data_shape", _Shape(examples, self.SIDE)
+        yield from PictureInput.ProposeClasses(p)
+        yield from _ProposeReading(p.input, self.SIDE)
         yield "task.softmax.num_classes", len(p.input.class_names)
 
         if p.task.extract.cls is ResNet:
@@ -71,6 +68,7 @@ class Classifier(SingleTaskModelParams):
             )
 
         # A larger set is given more steps, but fewer passes: 16 over 1,000 pictures, 2 over 60,000.
+        examples = PictureInput.Catalogue(p.input).Set(p.input.split)
         count = min(len(examples), p.input.num_samples or math.inf)
         steps = round(512 * math.sqrt(count) / p.input.batch_size, -1)
         yield "task.train.max_steps", max(int(steps), self.MIN_STEPS)
@@ -79,34 +77,44 @@ class Classifier(SingleTaskModelParams):
             yield "task.train.lr_schedule.warmup_steps", p.train.lr_schedule.total_steps // 20
 
 
-def _Classes(p: PictureInput.Params, examples: Sequence[Example]) -> list[str]:
-    """In order, with 9 before 10, so that classes which are numbers keep them as their indices."""
+def _ProposeReading(p: PictureInput.Params, side: int) -> Iterator[tuple[str, Any]]:
+    """How pictures are read and changed, and what serving must know of the training pictures."""
+    catalogue = PictureInput.Catalogue(p)
+    examples = catalogue.Set(p.split)
+    facts = list(map(pictures.FactsOf, examples))
+    # The dev pictures that are drawn from the training data must lie within its ranges too.
+    drawn = catalogue.Set("dev") if catalogue.IsDrawn("dev") and "dev" in catalogue.splits else ()
+    seen = [*facts, *map(pictures.FactsOf, drawn)]
+    if deep := [x.levels for x in seen if x.levels]:
+        value_range, least_contrast = depth.RangeOf(deep)
+        yield "input.value_range", value_range
+        if p.value_range == value_range:
+            yield "input.least_contrast", least_contrast
 
-    def NaturalOrder(label: str) -> tuple[list[str], str]:
-        parts = re.split(r"(\d+)", label)
-        return [part.rjust(20, "0") if part.isdigit() else part for part in parts], label
+    cues = Cues(examples if p.adapt_to_labels else examples.Take([]), p.value_range)
+    if cues.NeedProportions():
+        yield "input.keep_proportions", True
+    headers = [x.in_version_1 if p.decoder_version == 1 else x[:3] for x in facts]
+    heights, widths, colours = zip(*headers, strict=True)
+    shapes = [_Shape(heights, widths, side * factor, p.keep_proportions) for factor in (1, 2, 4)]
+    height, width = cues.SmallestShape(list(dict.fromkeys(shapes)))
+    yield "input.data_shape", (height, width, 3 if any(colours) else 1)
 
-    classes = sorted({example.label for example in examples}, key=NaturalOrder)
-    if len(classes) < 2:
-        catalogue = PictureInput.Catalogue(p)
-        catalogue.inventory.problems.Raise()
-        raise DataError(
-            f"{catalogue.Source(p.split)} has one class, {classes[0]!r}, and a classifier needs "
-            "two. --data_dir must hold train/, or a folder for each class."
-        )
-    spellings: dict[str, str] = {}
-    for label in classes:
-        if (first := spellings.setdefault(label.strip().casefold(), label)) != label:
-            _log.warning("These count as different classes: %r and %r.", first, label)
-            break
-    return classes
+    height, width, channels = p.data_shape
+    ratios = [width / height, *(x.aspect_ratio for x in seen)]
+    yield "input.aspect_ratios", (float(f"{min(ratios):.3g}"), float(f"{max(ratios):.3g}"))
+    yield "input.needs_colour", channels == 3 and all(x.has_colour for x in seen)
+    if p.augment and p.augment.cls is Augmentation:
+        for name in cues.HarmfulChanges((height, width), p.augment):
+            yield f"input.augment.{name}", 0.0
 
 
-def _Shape(examples: Sequence[Example], side: int) -> tuple[int, int, int]:
-    """The median picture's shape, scaled down to the area of a square of this side."""
-    headers = [Header(*example.facts) for example in examples]
-    height = statistics.median_low(header.height for header in headers)
-    width = statistics.median_low(header.width for header in headers)
+def _Shape(
+    heights: Sequence[int], widths: Sequence[int], side: int, is_padded: bool
+) -> tuple[int, int]:
+    """The usual picture's height and width, scaled down to the area of a square of this side."""
+    height, width = statistics.median_low(heights), statistics.median_low(widths)
+    if is_padded:  # Both tall and wide pictures must fit.
+        height = width = statistics.median_high(map(max, heights, widths))
     scale = min(1, side / math.sqrt(height * width))
-    height, width = (max(round(x * scale), _SMALLEST_SIDE) for x in (height, width))
-    return height, width, 1 if all(header.is_grey for header in headers) else 3
+    return max(round(height * scale), _SMALLEST_SIDE), max(round(width * scale), _SMALLEST_SIDE)

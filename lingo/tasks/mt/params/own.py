@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lingo import model_registry
+from lingo.errors import DataError
 from lingo.tasks.mt.own_input import ParallelTextInput
 from lingo.tasks.mt.recipe import SmallTransformer
 
@@ -17,6 +18,8 @@ class Transformer(SmallTransformer):
 
     BATCH_TOKENS = 2048
     MIN_STEPS = 300
+    MAX_LENGTH = 1024
+    """`input.max_length` is raised up to this. Attention over longer rows is too slow."""
 
     def Train(self) -> ParallelTextInput.Params:
         p = ParallelTextInput.Params()
@@ -31,5 +34,23 @@ class Transformer(SmallTransformer):
             size = min(max(int(round(self.VOCAB_SIZE * scale, -2)), 500), 16000)
             yield "input.tokenizer.vocab_size", size
         yield from super()._FromData(p)
+        yield from self._MaxLength(p)
         yield "input.batch_size", max(self.BATCH_TOKENS // p.input.Instantiate().row_length, 1)
         yield "task.train.max_steps", max(int(round(self.STEPS * scale, -2)), self.MIN_STEPS)
+
+    def _MaxLength(self, p: Any) -> Iterator[tuple[str, Any]]:
+        """Doubles `input.max_length` until all but a few pairs fit, unless the user has set it."""
+        if not p.input.Instantiate().has_many_long_pairs:
+            return
+        trial, fits = p.input.Copy(), False
+        while not fits and trial.max_length < self.MAX_LENGTH:
+            trial.max_length = min(2 * trial.max_length, self.MAX_LENGTH)
+            fits = not trial.Instantiate().has_many_long_pairs
+        given = p.input.max_length
+        yield "input.max_length", trial.max_length
+        if not fits and p.input.max_length != given:
+            raise DataError(
+                f"Over {p.input.max_share_lost:.0%} of the pairs in {p.input.data_dir} have more "
+                f"than {self.MAX_LENGTH:,} tokens. Split them into sentences, or set "
+                "input.max_length to the longest that is to be trained on."
+            )

@@ -1,0 +1,106 @@
+"""The layouts of a user's labelled pictures: a folder for each class, or tables."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from lingo.core.data.catalogue import Example, Listing, Origin
+from lingo.core.data.catalogue.class_folders import ClassName
+from lingo.core.data.readers import Column, Row, marks
+from lingo.errors import DataError
+from lingo.tasks.image import pictures
+
+_PATH_NAMES = ("file", "filename", "filepath", "image", "image_path", "image_file", "image_name")
+_COLUMNS = (
+    Column(
+        "path",
+        (*_PATH_NAMES, "img", "fname"),
+        fallbacks=("image_id", "img_id", "id", "id_code", "name"),
+    ),
+    Column("label", ("class", "class_name", "category", "labels", "target")),
+    Column("is_valid", optional=True),  # As fastai marks its dev set.
+)
+
+
+def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
+    """Each picture with its class. A training table comes before folders."""
+    if not {None, "train"} & set(listing.Tables(_COLUMNS, lists=pictures.IsPicture).values()):
+        for origin, path, label in listing.ClassFolders(pictures.IsPicture):
+            yield origin, Example(listing.Name(path), (str(path),), label=label)
+    finder = _PictureFinder(listing)
+    first_rows: dict[str, tuple[str, str]] = {}
+    for origin, row in listing.Rows(_COLUMNS, lists=pictures.IsPicture):
+        with listing.CollectingFaults():
+            path, label = finder.Find(row), ClassName(row.cells["label"])
+            if origin.split == marks.TRAIN and _IsForValidation(row):
+                origin = origin._replace(split=marks.DEV)
+            name = Path(os.path.normpath(listing.Name(path))).as_posix()
+            first_label, first_row = first_rows.setdefault(name, (label, row.where))
+            if label != first_label:  # A picture may be listed twice, to weigh more.
+                raise DataError(
+                    f"{row.where}: {name} is labelled {label!r}, but {first_label!r} at "
+                    f"{first_row}. A picture has one class."
+                )
+            yield origin, Example(name, (str(path),), label=label)
+    # Beside a training table, a held-out set may be a folder for each class.
+    classes = {label for label, _ in first_rows.values()}
+    for path in listing.Unused() if classes and not listing.is_format_1 else ():
+        name, label = listing.Name(path), ClassName(path.parent.name)
+        if label in classes and listing.IsHeldOut(path.parent) and pictures.IsPicture(path):
+            split = marks.Of(name.split("/")[:-2], path)
+            assert split
+            yield Origin(split, str(path.parents[1])), Example(name, (str(path),), label=label)
+
+
+class _PictureFinder:
+    """Finds the picture that a row names. A contest's table omits the folder or the suffix."""
+
+    def __init__(self, listing: Listing) -> None:
+        self._listing = listing
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        paths = collections.defaultdict(list)
+        for path in self._listing.files:
+            for name in {path.name, path.stem}:
+                paths[name].append(path)
+        return paths
+
+    def Find(self, row: Row) -> Path:
+        cell = row.cells["path"]
+        try:
+            return row.File("path")
+        except DataError:
+            name = Path(cell.replace("\\", "/"))
+            found = [
+                path
+                for path in self._by_name.get(name.name, ())
+                if path.parts[-len(name.parts) : -1] == name.parts[:-1] and self._MayList(row, path)
+            ]
+            if not found:
+                raise
+        if len(found) > 1:
+            raise DataError(
+                f"{row.where}: {cell!r} could be {found[0]} or {found[1]}. Give its path from the "
+                "table's folder."
+            )
+        return found[0]
+
+    def _MayList(self, row: Row, path: Path) -> bool:
+        """Each set may number its pictures from 1, so a row takes none from another set."""
+        own = marks.InName(row.cells.get("split", self._listing.Name(row.table))) or {marks.TRAIN}
+        folders = self._listing.Name(path).rpartition("/")[0]
+        is_in_other_set = self._listing.IsHeldOut(path) and not marks.InName(folders) & own
+        is_in_training = marks.TRAIN in marks.InName(folders) and marks.TEST in own
+        return pictures.IsPicture(path) and not is_in_other_set and not is_in_training
+
+
+def _IsForValidation(row: Row) -> bool:
+    cell = row.cells.get("is_valid", "false")
+    if cell.casefold() not in ("true", "1", "false", "0"):
+        raise DataError(f"{row.where}: is_valid is {cell!r}, but must be true or false.")
+    return cell.casefold() in ("true", "1")

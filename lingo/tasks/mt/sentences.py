@@ -1,0 +1,45 @@
+"""Splits sources into sentences and joins their translations, in plain ops that an export has."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from lingo.core.data import unicode_text
+
+_CUT = "\x1e"  # ASCII's record separator marks the end of a sentence.
+_CLOSERS = "\"'\u201c\u201d\u2019\u00ab\u00bb)\\]\u300d\u300f\uff09"
+_SPACE = r"[\s\pZ]"
+# Full stops and question marks, with those of Arabic, Urdu, Hindi, Armenian, Amharic and so on.
+_END = f"([.!?\u2026\u061f\u06d4\u0964\u0589\u1362\u104b\u17d4][{_CLOSERS}]*)"
+_END_WITHOUT_SPACE = "([\u3002\uff01\uff1f]+[\u201d\u2019\u300d\u300f\uff09]*)"
+_TITLES = "mr|mrs|ms|dr|prof|st|mt|jr|sr|sra|mme|vs|nr|ca|bzw"
+# An initial, `e.g.`, an ordinal as German writes it, or a title.
+_ABBREVIATION = rf"((?:^|{_SPACE}|\()(?:\p{{Lu}}|(?:\pL\.)+\pL|\d\d?|(?i:{_TITLES}))\.)"
+
+
+def Split(texts: tf.Tensor) -> tf.RaggedTensor:
+    """The sentences of each of `[batch]` texts. A blank text has one, which is empty."""
+    marked = tf.strings.regex_replace(texts, f"{_END}({_SPACE})", rf"\1{_CUT}\2")
+    marked = tf.strings.regex_replace(marked, _END_WITHOUT_SPACE, rf"\1{_CUT}")
+    marked = tf.strings.regex_replace(marked, _ABBREVIATION + _CUT, r"\1")
+    # In text that has capitals, no sentence starts with a small letter.
+    has_capitals = tf.strings.regex_full_match(texts, r"(?s).*\p{Lu}.*")
+    unmarked = tf.strings.regex_replace(marked, rf"{_CUT}({_SPACE}*\p{{Ll}})", r"\1")
+    marked = tf.where(has_capitals, unmarked, marked)
+    # Punctuation alone is no sentence.
+    marked = tf.strings.regex_replace(marked, rf"{_CUT}([^\pL\pN]*)({_CUT}|$)", r"\1\2")
+    sentences = tf.strings.split(marked, _CUT)
+    return sentences.with_values(Strip(sentences.values))
+
+
+def Strip(texts: tf.Tensor) -> tf.Tensor:
+    """Texts without spaces of any kind at their ends."""
+    return tf.strings.regex_replace(texts, f"^{_SPACE}+|{_SPACE}+$", "")
+
+
+def Join(sentences: tf.Tensor, owners: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """Joins `[sentences, ...]` into `[count, ...]` texts, with spaces if their script has those."""
+    joined = tf.strings.unsorted_segment_join(sentences, owners, count, separator=_CUT)
+    wide = f"{unicode_text.HAN}{unicode_text.KANA}\u3000-\u303f\uff01-\uff60"
+    joined = tf.strings.regex_replace(joined, f"([{wide}][{_CLOSERS}]*){_CUT}", r"\1")
+    return tf.strings.regex_replace(joined, _CUT, " ")

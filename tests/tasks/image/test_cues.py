@@ -1,0 +1,86 @@
+"""What tells the classes apart survives the defaults that `image.own.Classifier` chooses."""
+
+import numpy as np
+import pytest
+
+from lingo.tasks.image import mnist_files
+from tests.tasks.image import made_up
+
+CHANGES = {"brightness", "degrees", "shift", "zoom"}
+ROWS, COLUMNS = np.mgrid[-16:16, -16:16]
+
+
+def _Noisy(levels, random):
+    return np.uint8(np.clip(levels + random.normal(0, 3, np.shape(levels)), 0, 255))
+
+
+def _Disc(random, x=0.0, y=0.0, radius=6.0, level=200):
+    return _Noisy(20 + level * np.clip(radius - np.hypot(COLUMNS - x, ROWS - y), 0, 1), random)
+
+
+def _Brightness(label, random):
+    return _Disc(random, *random.uniform(-6, 6, 2), random.uniform(4, 8), 180 + 20 * label)
+
+
+def _Size(label, random):
+    return _Disc(random, *random.uniform(-6, 6, 2), 7 + label, random.uniform(100, 220))
+
+
+def _Place(label, random):
+    return _Disc(random, 3 * label, 0, random.uniform(4, 8), random.uniform(100, 220))
+
+
+def _Tilt(label, random):
+    distance = ROWS - 0.12 * label * COLUMNS - random.uniform(-6, 6)
+    return _Noisy(20 + random.uniform(100, 220) * np.exp(-(distance**2) / 8), random)
+
+
+def _Zeroed(p):
+    return {name for name in CHANGES if not p.input.augment.Get(name)}
+
+
+@pytest.mark.parametrize(
+    ("draw", "harmful"),
+    [
+        (_Brightness, {"brightness"}),
+        (_Size, {"zoom"}),
+        (_Place, {"shift", "zoom", "degrees"}),
+        (_Tilt, {"degrees"}),
+    ],
+)
+def test_a_change_that_would_mix_up_the_classes_is_not_made(tmp_path, draw, harmful):
+    assert _Zeroed(made_up.Proposed(made_up.WriteClasses(tmp_path, draw))) == harmful
+    assert not _Zeroed(made_up.Proposed(tmp_path, adapt_to_labels=False))
+
+
+@pytest.mark.parametrize("pair", [(0, 1), (4, 9)])
+def test_handwriting_keeps_every_change_but_flipping(tmp_path, pair):
+    images, labels = mnist_files.Load(None, "x_test", "y_test")
+    digits = [iter(images[labels == digit, ..., 0]) for digit in pair]
+    p = made_up.Proposed(made_up.WriteClasses(tmp_path, lambda label, _: next(digits[label])))
+    assert not _Zeroed(p) and not p.input.augment.flip and not p.input.keep_proportions
+
+
+@pytest.mark.parametrize(("width", "side"), [(1, 256), (16, 64)])
+def test_pictures_stay_large_enough_for_their_stripes(tmp_path, width, side):
+    def Stripes(label, random):
+        return _Noisy(100 + 40 * (np.indices([256, 256])[label] // width % 2), random)
+
+    p = made_up.Proposed(made_up.WriteClasses(tmp_path, Stripes, count=8))
+    assert p.input.data_shape == (side, side, 1)
+
+
+def test_tall_and_wide_crops_are_not_stretched_alike(tmp_path):
+    def Crop(label, random):
+        return _Noisy(np.full([10, 30][:: 1 - 2 * label], 30), random)
+
+    p = made_up.Proposed(made_up.WriteClasses(tmp_path, Crop))
+    assert p.input.keep_proportions and p.input.data_shape == (30, 30, 1)
+
+
+def test_a_trace_of_colour_is_kept(tmp_path):
+    def Tinted(label, random):
+        return np.uint8(_Noisy(np.full([8, 8, 1], 100), random) + np.eye(3)[label])
+
+    p = made_up.Proposed(made_up.WriteClasses(tmp_path, Tinted, count=2))
+    assert p.input.data_shape == (8, 8, 3) and p.input.needs_colour

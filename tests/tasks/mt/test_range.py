@@ -1,0 +1,156 @@
+"""What a run learns of its sentences, and how new sources are brought into that range."""
+
+import gzip
+import io
+
+import numpy as np
+import pytest
+import sentencepiece
+import tensorflow as tf
+
+from lingo import model_registry
+from lingo.commands import proposals
+from lingo.core import assets, cluster_factory, tokenizers
+from lingo.core.params.settings import Setting
+from lingo.errors import UserError
+from lingo.tasks.mt import inference, sentences
+from lingo.tasks.mt.multi30k_input import Multi30kInput
+from lingo.tasks.mt.own_input import ParallelTextInput
+from tests.tasks.mt.test_model import Tiny
+
+OWN = "mt.own.Transformer"
+BYTES = tokenizers.ByteTokenizer.Params()
+
+
+def Texts(tensor):
+    return tf.nest.map_structure(bytes.decode, tf.RaggedTensor.to_list(tensor))
+
+
+def Table(folder, pairs):
+    (folder / "a.tsv").write_text("".join(f"{s}\t{t}\n" for s, t in pairs), "utf-8")
+    return str(folder)
+
+
+def Proposed(folder, pairs, **given):
+    """The params that the recipe derives from some pairs, with a token for each byte."""
+    p = model_registry.GetParams(OWN, "Train")
+    p.input.Set(data_dir=Table(folder, pairs), dev_share=0, tokenizer=BYTES.Copy(), **given)
+    proposals.Apply(OWN, p, [Setting(f"input.{k}", repr(v), "") for k, v in given.items()], {})
+    return p
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ["A dog runs.", " Does it?", '\n"Yes!"', " It does"],
+        ["a dog runs .", " a cat sits ."],
+        ["Dr. J. K. Lee paid 3.50, e.g. on 3. Mai, etc. and left.", " Café.", " Go ! ..."],
+        ['"Stop!" he said.'],
+        ["他说：“好。”", "我们走吧！", "好"],  # noqa: RUF001
+        ["वह आया।", " वह गया।"],
+        [""],
+    ],
+)
+def test_text_is_split_into_its_sentences(parts):
+    assert Texts(sentences.Split(tf.constant(["".join(parts)]))) == [[x.strip() for x in parts]]
+
+
+def test_translations_are_joined_as_their_script_is_spaced():
+    parts = tf.constant(["Eins.", "Zwei.", "好。", "走吧。", "x"])
+    joined = sentences.Join(parts, tf.constant([0, 0, 1, 1, 2]), 3)
+    assert [x.decode() for x in joined.numpy()] == ["Eins. Zwei.", "好。走吧。", "x"]
+
+
+def test_the_run_stores_its_range_and_has_room_for_its_longest_translation(tmp_path):
+    p = Proposed(tmp_path, [("wx rd", "w " * 21 + "w"), ("a. b.", "c"), ("longest", "d")])
+    assert p.input.characters == " .abdeglnorstwx"
+    assert (p.input.longest_source, p.input.most_sentences) == (7, 2)
+    assert 44 <= 5 * p.task.max_length_ratio + p.task.max_length_extra < 2 * 44
+
+
+def test_an_older_run_keeps_its_limits(tmp_path):
+    older = {"longest_source": 0, "max_share_lost": 1.0}
+    p = Proposed(tmp_path, [("a", "w" * 50), ("b", "w" * 300)], **older)
+    assert (p.task.max_length_extra, p.input.max_length) == (10, 256)
+
+
+def test_the_longest_sentence_grows_unless_few_pairs_need_it(tmp_path):
+    short, long = [(f"a{n}", "b") for n in range(200)], [("c" * 300, "d" * 400)]
+    assert Proposed(tmp_path, short + long).input.max_length == 256
+    p = Proposed(tmp_path, short + long * 3)
+    assert (p.input.max_length, p.task.decode.max_steps) == (512, 512)
+    assert Proposed(tmp_path, short + long * 3, max_length=100).input.max_length == 100
+    with pytest.raises(UserError, match="have more than 1,024 tokens"):
+        Proposed(tmp_path, [("a", "b"), ("c", "d" * 2000)])
+
+
+def test_a_tokenizer_that_cannot_write_the_translations_is_refused(tmp_path):
+    pairs, model = [("yes, go", "好\uff0c走"), ("go", "走")], io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(text for pair in pairs for text in pair),
+        model_writer=model,
+        model_type="char",
+        minloglevel=2,
+    )
+    p = ParallelTextInput.Params(data_dir=Table(tmp_path, pairs), dev_share=0)
+    p.tokenizer.spm_model = assets.Put("nfkc.model", model.getvalue())
+    with pytest.raises(UserError, match=r"cannot write 50% .*line 1: .* becomes '好,走'"):
+        p.Instantiate().CheckTranslationsCanBeWritten()
+    p.Set(max_share_lost=0.5).Instantiate().CheckTranslationsCanBeWritten()
+
+
+def test_sources_are_brought_into_range_or_refused():
+    p = ParallelTextInput.Params(characters=" .ab\u00e9", longest_source=8, most_sentences=2)
+    generator = p.Instantiate()
+    sources = tf.constant(["a. b.", "a. b. a.", "aaaa. bbbb.", " \u00a0", "\ufeffE\u0301\r\n"])
+    expected = [["a. b."], ["a.", "b.", "a."], ["aaaa.", "bbbb."], [""], ["\u00e9"]]
+    assert Texts(generator.Sentences(sources, checked=True)) == expected
+    for source, fault in ("a" * 13, "over 12 characters"), ("a 狗", "has .狗., which"):
+        with pytest.raises(UserError, match=fault):
+            generator.Sentences(tf.constant([source]), checked=True)
+        assert Texts(generator.Sentences(tf.constant([source]), checked=False)) == [[source]]
+
+
+def test_an_older_run_takes_sources_as_they_are():
+    generator = ParallelTextInput.Params(normalize_text=False).Instantiate()
+    source = "E\u0301. " * 50 + "狗"
+    assert Texts(generator.Sentences(tf.constant([source]), checked=True)) == [[source]]
+
+
+def test_a_paragraph_gives_what_its_sentences_give():
+    p = Tiny().Task().Set(max_length_ratio=1, max_length_extra=0, **{"decode.num_hyps": 2})
+    p.input = ParallelTextInput.Params(tokenizer=BYTES, most_sentences=1)
+    with cluster_factory.SetEval(True):
+        task = p.Instantiate()
+        sources = tf.constant(["A!", "Bc.", "", "A! Bc."])
+        found = inference.TranslateText(task, task.theta, sources, checked=True).Transform(np.array)
+    assert found.topk_lens.tolist() == [[2, 2], [3, 3], [0, 0], [5, 5]]
+    ids, texts = found.topk_ids, found.topk_decoded
+    np.testing.assert_array_equal(ids[3], np.concatenate([ids[0, :, :2], ids[1, :, :3]], 1))
+    assert texts[3].tolist() == (texts[0] + b" " + texts[1]).tolist()
+    np.testing.assert_allclose(found.topk_scores[3], found.topk_scores[:2].mean(0), rtol=1e-5)
+    *_, blank, paragraph = inference.Results(found)
+    assert paragraph["truncated"] is paragraph["alternatives"][0]["truncated"] is True
+    assert blank == {"translation": "", "score": 0, "alternatives": []}
+
+
+def test_sources_are_read_from_a_table(tmp_path):
+    (path := tmp_path / "new.jsonl").write_text('{"translation": {"de": "Hund", "en": "dog"}}')
+    handler = (
+        Tiny().Task().Set(input=ParallelTextInput.Params()).Instantiate().CreatePredictHandler()
+    )
+    assert list(handler.Read(path)) == [(f"{path}:1", "dog")]
+
+
+def test_multi30k_spells_plain_english_as_its_makers_did(shared):
+    raw, tokenised = (
+        gzip.decompress((shared / "data/mt/multi30k" / name).read_bytes()).decode().splitlines()
+        for name in ("raw/val.en.gz", "tok/val.lc.norm.tok.en.gz")
+    )
+    generator = Multi30kInput.Params(characters="".join(set("".join(tokenised)))).Instantiate()
+
+    def Spelt(lines):
+        return [x for (x,) in Texts(generator.Sentences(tf.constant(lines), checked=False))]
+
+    assert Spelt(tokenised) == tokenised
+    assert np.mean(np.array(Spelt(raw)) == np.array(tokenised)) > 0.99
