@@ -25,11 +25,11 @@ def test_resumes_bit_for_bit_with_everything_on(finished, new_run):
     names = " ".join(whole.Tensors())
     for part in ("moving_mean", "ExponentialMovingAverage", "Adam", "Nudge/total", "best_step"):
         assert part in names
-    run("--max_steps=5")
-    outcome = run().Says("Restored step 5", "step_seen has not improved since step 2")
+    run("--max_steps=4")
+    outcome = run().Says("Restored step 4", "step_seen has not improved since step 2")
     run.AssertSameAs(whole)
     assert (outcome.result["step"], outcome.result["best_step"]) == (10, 2)
-    assert outcome.result == whole.outcome.result | {"start_step": 5}
+    assert outcome.result == whole.outcome.result | {"start_step": 4}
 
 
 def test_a_run_that_stopped_early_stays_stopped(finished, tmp_path):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -114,8 +114,8 @@ class BaseTask(BaseLayer):
         """Updates `metrics` from what `Decode` gave, as arrays. Returns `(key, prediction)`s."""
         return None
 
-    def MainMetric(self) -> tuple[Literal["eval", "decoder"], str]:
-        """The kind of job and the figure by which the best checkpoint is chosen on `Dev`.
+    def MainMetric(self) -> tuple[str, str]:
+        """The job, `eval` or `decoder`, and its figure that chooses the best checkpoint on `Dev`.
 
         A task that reports no `log_pplx` goes by its `loss`.
         """

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from lingo.core.model import task as base_task
 from lingo.core.serving.predict_handler import PredictHandler, RunSubgraph
+from lingo.errors import DataError
 from lingo.tasks.asr import audio, transcripts
 
 if TYPE_CHECKING:
@@ -67,6 +68,14 @@ class AudioHandler(PredictHandler):
 
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
         yield str(path), audio.Read(path, self._rate)
+
+    def ReadArray(self, array: np.ndarray, name: str) -> np.ndarray:
+        if array.ndim != 1 or not array.size or array.dtype.kind != "f" or np.isnan(array).any():
+            raise DataError(
+                f"{name} is {array.dtype} {list(array.shape)}, but a recording is one channel of "
+                f"floats from -1 to 1, at the model's {self._rate:,} Hz."
+            )
+        return array.astype(np.float32)
 
     def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
         window = self._rate // _PAUSES_PER_SECOND

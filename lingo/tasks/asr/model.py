@@ -125,6 +125,9 @@ class AsrModel(BaseTask):
         found = self.Transcribe(theta, input_batch.samples, input_batch.lengths)
         return NestedMap(found, names=input_batch.sample_ids, truths=input_batch.transcripts)
 
+    def MainMetric(self) -> tuple[str, str]:
+        return "decoder", "wer"
+
     def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
         return WerMetric().WithTheOtherFigures()
 

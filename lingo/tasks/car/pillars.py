@@ -202,6 +202,9 @@ class PointPillars(BaseTask):
     def DecodeWithTheta(self, theta: NestedMap, input_batch: NestedMap) -> NestedMap:
         return NestedMap(self.Detect(theta, input_batch.points), scans=input_batch.scans)
 
+    def MainMetric(self) -> tuple[str, str]:
+        return "decoder", kitti_report.MAIN_METRIC
+
     def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
         p = self.params
         files = self._KittiInputParams()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lingo.core.serving.predict_handler import OutputFile, PredictHandler, RunSubgraph
+from lingo.errors import DataError
 from lingo.tasks.car import birds_eye, kitti_files, scan_ranges
 from lingo.tasks.car.kitti_files import Calibration
 from lingo.tasks.car.kitti_layout import Frame
@@ -67,6 +68,15 @@ class ScanHandler(PredictHandler):
         if self._seen:
             scan_ranges.Check(str(path), points, self._seen)
         yield str(path), (points, calibration)
+
+    def ReadArray(self, array: np.ndarray, name: str) -> Any:
+        if array.ndim != 2 or array.shape[1] != 4 or array.dtype.kind != "f":
+            raise DataError(f"{name} is {list(array.shape)}, but a scan is float [points, 4].")
+        points = array[np.isfinite(array).all(1)].astype(np.float32)
+        if self._seen:
+            points = scan_ranges.CutToView(points, self._seen)
+            scan_ranges.Check(name, points, self._seen)
+        return points, None
 
     def _ReadWithoutCalibration(self, path: Path) -> np.ndarray:
         points = kitti_files.ReadScan(path)

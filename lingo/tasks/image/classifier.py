@@ -85,6 +85,9 @@ class BaseClassifier(BaseTask):
     def _classes(self) -> Sequence[str | int]:
         return range(self.params.softmax.num_classes)
 
+    def MainMetric(self) -> tuple[str, str]:
+        return "eval", "accuracy"
+
     def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
         return classification.CreateMetrics(self._classes, "pictures")
 

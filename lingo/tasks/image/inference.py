@@ -107,6 +107,9 @@ class PictureHandler(PredictHandler):
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
         yield str(path), pictures.Read(path)
 
+    def ReadArray(self, array: np.ndarray, name: str) -> bytes:
+        return pictures.FromArray(array, name)
+
     def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
         # An array of dtype S would drop a file's trailing zero bytes.
         fetches = run("encoded", image_bytes=np.array(examples, object))

@@ -106,6 +106,20 @@ def Read(path: Path) -> bytes:
         return file.getvalue()
 
 
+def FromArray(pixels: np.ndarray, name: str) -> bytes:
+    """The same for `[height, width]` or `[height, width, 1, 3 or 4]` of uint8."""
+    has_channels = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4))
+    if pixels.dtype != np.uint8 or not has_channels or not pixels.size:
+        raise DataError(
+            f"{name} is {pixels.dtype} {list(pixels.shape)}, but a picture is uint8 [height, "
+            "width] or [height, width, 3]. Give a list of them, with values from 0 to 255."
+        )
+    file = io.BytesIO()
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+    image.save(file, "PNG", compress_level=0)
+    return file.getvalue()
+
+
 def Preview(
     path: Path, size: tuple[int, int], value_range: tuple[float, float] | None
 ) -> list[Image.Image]:

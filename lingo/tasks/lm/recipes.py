@@ -68,8 +68,7 @@ def Task(lm: Any, steps: int, warmup_steps: int) -> LanguageModel.Params:
     p.decode = decoding.Decoder.Params(strategy="sample", temperature=0.8, max_steps=200)
     p.train.Set(max_steps=steps, l2_regularizer_weight=None, grad_norm_to_clip_to_zero=0)
     p.train.lr_schedule = schedule.LinearRampupCosineSchedule.Params(
-        warmup_init=0.05, warmup_steps=warmup_steps, total_steps=steps, final_value=0.02
+        warmup_init=0.05, warmup_steps=None, warmup_share=warmup_steps / steps, final_value=0.02
     )
-    p.train.eval_interval_steps = 500
     p.eval.samples_per_summary = 0
     return p

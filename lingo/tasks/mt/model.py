@@ -137,6 +137,9 @@ class TransformerModel(BaseTask):
         found = inference.TranslateText(self, theta, input_batch.src.text, checked=False)
         return NestedMap(found, **texts)
 
+    def MainMetric(self) -> tuple[str, str]:
+        return "decoder", "bleu"
+
     def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
         return scores.Scores(self._bleu_tokenizer)
 

@@ -71,7 +71,7 @@ class SmallTransformer(SingleTaskModelParams):
         p.train.save_interval_steps = 500
         p.train.optimizer = optimizer.AdamW.Params(beta2=0.98, epsilon=1e-8, weight_decay=0.1)
         p.train.lr_schedule = schedule.LinearRampupCosineSchedule.Params(
-            warmup_init=0.01, warmup_steps=self.STEPS // 12, total_steps=self.STEPS
+            warmup_init=0.01, warmup_steps=None, warmup_share=1 / 12
         )
         return p
 
@@ -94,9 +94,6 @@ class SmallTransformer(SingleTaskModelParams):
             yield from self._Range(p)
         if p.input.max_length > p.task.decode.max_steps:  # Or long translations would be cut off.
             yield "task.decode.max_steps", p.input.max_length
-        if p.train.lr_schedule.cls is schedule.LinearRampupCosineSchedule:
-            yield "task.train.lr_schedule.total_steps", max(p.train.max_steps, 1)
-            yield "task.train.lr_schedule.warmup_steps", p.train.lr_schedule.total_steps // 12
 
     def _FromData(self, p: Any) -> Iterator[tuple[str, Any]]:
         pairs = p.input.cls.Catalogue(p.input).Set(p.input.split)

@@ -133,6 +133,9 @@ class Segmenter(BaseTask):
         """Volumes differ in size and may be large, so only their paths go through the graph."""
         return NestedMap(case=input_batch.case)
 
+    def MainMetric(self) -> tuple[str, str]:
+        return "decoder", "dice"
+
     def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
         p = self.volumes.params
         return CaseTable(p.label_values, p.label_names).Metrics()

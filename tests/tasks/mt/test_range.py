@@ -9,10 +9,10 @@ import sentencepiece
 import tensorflow as tf
 
 from lingo import model_registry
-from lingo.commands import proposals
 from lingo.core import assets, cluster_factory, tokenizers
 from lingo.core.params.settings import Setting
 from lingo.errors import UserError
+from lingo.runs import experiment
 from lingo.tasks.mt import inference, sentences
 from lingo.tasks.mt.multi30k_input import Multi30kInput
 from lingo.tasks.mt.own_input import ParallelTextInput
@@ -35,7 +35,12 @@ def Proposed(folder, pairs, **given):
     """The params that the recipe derives from some pairs, with a token for each byte."""
     p = model_registry.GetParams(OWN, "Train")
     p.input.Set(data_dir=Table(folder, pairs), dev_share=0, tokenizer=BYTES.Copy(), **given)
-    proposals.Apply(OWN, p, [Setting(f"input.{k}", repr(v), "") for k, v in given.items()], {})
+    experiment.Derive(
+        model_registry.GetClass(OWN)(),
+        p,
+        [Setting(f"input.{k}", repr(v), "") for k, v in given.items()],
+        {},
+    )
     return p
 
 

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lingo import model_registry
-from lingo.commands import proposals
 from lingo.core.nested_map import NestedMap
 from lingo.core.params import ParamsError, settings, text
 from lingo.errors import DataError
+from lingo.runs import experiment
 from lingo.tasks.volume import geometry, layouts, nifti, preparation
 from lingo.tasks.volume.cases import Case, Scan
 from lingo.tasks.volume.input_generator import VolumeInput
@@ -34,7 +34,7 @@ def Plan(folder, **overrides):
     given = [settings.Setting(f"input.{key}", repr(x), "test") for key, x in overrides.items()]
     for setting in given:
         text.Override(p, setting)
-    proposals.Apply("volume.own.UNet", p, given, {})
+    experiment.Derive(model_registry.GetClass("volume.own.UNet")(), p, given, {})
     return p.input
 
 

@@ -54,15 +54,14 @@ class ClassInput(CatalogueInput):
                 break
         yield "input.class_names", classes
 
-        # The mean loss hardly notices a rare class, whereas macro F1 weighs all classes alike.
+        # Accuracy hardly notices a rare class, whereas macro F1 weighs all classes alike.
         has_rare_class = max(_Repeats(counts, p.input.rare_class_share).values()) > 1
-        is_evaluated = DEV in catalogue.splits and p.train.eval_interval_steps
+        is_evaluated = DEV in catalogue.splits and p.train.eval_interval_steps != 0
         if has_rare_class and is_evaluated and p.train.early_stop:
             key = "task.train.early_stop.metric_history"
             if p.Get(key) == type(p.Get(key))():  # The user has chosen no other figure.
                 yield f"{key}.jobname", "decoder_dev"
                 yield f"{key}.metric", "macro_f1"
-                yield f"{key}.minimize", False
                 yield "task.eval.decoder_samples_per_summary", 0
 
     @functools.cached_property

@@ -32,7 +32,6 @@ class Recognizer(SingleTaskModelParams):
     """
 
     STEPS = 1000
-    """The length of the schedule, which does not follow `--max_steps`."""
 
     def Train(self) -> SpeechInput.Params:
         raise NotImplementedError(f"{type(self).__name__} does not implement Train().")
@@ -53,8 +52,8 @@ class Recognizer(SingleTaskModelParams):
             clip_gradient_norm_to_value=5.0,
             lr_schedule=schedule.LinearRampupCosineSchedule.Params(
                 warmup_init=0.05,
-                warmup_steps=self.STEPS // 10,
-                total_steps=self.STEPS,
+                warmup_steps=None,
+                warmup_share=0.1,
                 final_value=0.02,
             ),
         )

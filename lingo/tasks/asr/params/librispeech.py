@@ -38,7 +38,7 @@ class _LibriSpeech(Recognizer):
             time_mask_max_ratio=0.05,
             use_dynamic_time_mask_max_frames=True,
         )
-        p.train.Set(learning_rate=1e-3, eval_interval_steps=10_000)
+        p.train.learning_rate = 1e-3
         return p
 
 

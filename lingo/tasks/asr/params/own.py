@@ -10,7 +10,7 @@ from typing import Any
 from lingo import model_registry
 from lingo.core.data import tokenizers
 from lingo.core.layers.spectrum_augmenter import SpectrumAugmenter
-from lingo.core.model import optimizer, schedule
+from lingo.core.model import optimizer
 from lingo.tasks.asr import audio
 from lingo.tasks.asr.encoder import ConformerEncoder
 from lingo.tasks.asr.input_generator import SpeechInput
@@ -65,6 +65,3 @@ class Conformer(Recognizer):
         seconds = sum(own.seconds for own in facts)
         steps = max(int(round(1500 * math.sqrt(seconds) / self.BATCH_SECONDS, -1)), self.STEPS)
         yield "task.train.max_steps", steps
-        if p.train.lr_schedule.cls is schedule.LinearRampupCosineSchedule:
-            yield "task.train.lr_schedule.total_steps", steps
-            yield "task.train.lr_schedule.warmup_steps", p.train.lr_schedule.total_steps // 10

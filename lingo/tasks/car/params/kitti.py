@@ -36,10 +36,10 @@ class Pillars(SingleTaskModelParams):
     def Task(self) -> PointPillars.Params:
         p = PointPillars.Params(name="detector")
         p.train.Set(max_steps=self.STEPS, learning_rate=self.LEARNING_RATE)
-        p.train.Set(eval_interval_steps=20000, clip_gradient_norm_to_value=10.0)
+        p.train.clip_gradient_norm_to_value = 10.0
         p.train.optimizer = optimizer.AdamW.Params(weight_decay=0.01, beta2=0.99)
         p.train.lr_schedule = schedule.LinearRampupCosineSchedule.Params(
-            warmup_init=0.1, warmup_steps=self.STEPS // 20, total_steps=self.STEPS, final_value=0.01
+            warmup_init=0.1, warmup_steps=None, warmup_share=0.05, final_value=0.01
         )
         p.eval.decoder_samples_per_summary = 0  # So that the result files are all of one step.
         return p

@@ -38,10 +38,6 @@ class Base(SingleTaskModelParams):
                     yield "input.digit_box", None
 
 
-def _Cosine(steps: int) -> schedule.CosineSchedule.Params:
-    return schedule.CosineSchedule.Params(total_steps=steps, final_value=0.01)
-
-
 @model_registry.RegisterSingleTaskModel
 class LeNet5(Base):
     """LeNet-5, which reads over 99% of MNIST's test digits right after a minute or two."""
@@ -67,7 +63,7 @@ class LeNet5(Base):
         p.softmax.num_classes = 10
         p.train.max_steps = self.STEPS
         p.train.learning_rate = 2e-3
-        p.train.lr_schedule = _Cosine(self.STEPS)
+        p.train.lr_schedule = schedule.CosineSchedule.Params(final_value=0.01)
         p.eval.samples_per_summary = 0
         return p
 
@@ -76,9 +72,9 @@ class LeNet5(Base):
         is_sample = p.input.cls is input_generator.MnistTrainInput and not (
             p.input.data_dir or p.input.ckpt
         )
-        if is_sample and p.train.lr_schedule == _Cosine(LeNet5.STEPS):
+        follows = schedule.FollowsMaxSteps(p.train.lr_schedule)
+        if is_sample and follows and p.train.max_steps == LeNet5.STEPS:
             yield "task.train.max_steps", self.SAMPLE_STEPS
-            yield "task.train.lr_schedule.total_steps", self.SAMPLE_STEPS
 
 
 @model_registry.RegisterSingleTaskModel(name="test.MnistV2")

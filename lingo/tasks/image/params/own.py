@@ -46,7 +46,7 @@ class Classifier(SingleTaskModelParams):
         p.train.optimizer = optimizer.AdamW.Params(weight_decay=0.05)
         p.train.learning_rate = 3e-3
         p.train.lr_schedule = schedule.LinearRampupCosineSchedule.Params(
-            warmup_init=0.1, total_steps=self.MIN_STEPS, final_value=0.01
+            warmup_init=0.1, warmup_steps=None, warmup_share=0.05, final_value=0.01
         )
         return p
 
@@ -72,9 +72,6 @@ class Classifier(SingleTaskModelParams):
         count = min(len(examples), p.input.num_samples or math.inf)
         steps = round(512 * math.sqrt(count) / p.input.batch_size, -1)
         yield "task.train.max_steps", max(int(steps), self.MIN_STEPS)
-        if p.train.lr_schedule.cls is schedule.LinearRampupCosineSchedule:
-            yield "task.train.lr_schedule.total_steps", max(p.train.max_steps, 1)
-            yield "task.train.lr_schedule.warmup_steps", p.train.lr_schedule.total_steps // 20
 
 
 def _ProposeReading(p: PictureInput.Params, side: int) -> Iterator[tuple[str, Any]]:

@@ -36,7 +36,7 @@ class Small(recipes.CorpusModelParams):
         p.train.Set(max_steps=self.STEPS, l2_regularizer_weight=None, grad_norm_to_clip_to_zero=0)
         p.train.Set(optimizer=optimizer.AdamW.Params(), learning_rate=self.RATE)
         p.train.lr_schedule = schedule.LinearRampupCosineSchedule.Params(
-            warmup_init=0.1, warmup_steps=5, total_steps=self.STEPS, final_value=0.1
+            warmup_init=0.1, warmup_steps=None, warmup_share=5 / self.STEPS, final_value=0.1
         )
         # A checkpoint is 0.5 GB, and 1.5 GB with Adam's moments.
         p.train.Set(save_max_to_keep=1, save_keep_checkpoint_every_n_hours=None)

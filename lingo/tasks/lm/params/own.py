@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from lingo import model_registry
-from lingo.core.model import schedule
 from lingo.tasks.lm import recipes
 from lingo.tasks.lm.corpus_input import CorpusInput
 from lingo.tasks.lm.model import LanguageModel
@@ -26,6 +25,7 @@ class Transformer(recipes.CorpusModelParams):
 
     def Task(self) -> LanguageModel.Params:
         p = recipes.SmallTransformer(self.MAX_STEPS)
+        p.train.lr_schedule.Set(warmup_share=0.05)
         p.eval.samples_per_summary = 1024
         return p
 
@@ -37,5 +37,3 @@ class Transformer(recipes.CorpusModelParams):
         steps = round(self.EPOCHS * chars // (p.input.batch_size * p.input.length), -1)
         steps = min(max(steps, self.MIN_STEPS), self.MAX_STEPS)
         yield "task.train.max_steps", steps
-        if p.train.lr_schedule.cls is schedule.LinearRampupCosineSchedule:
-            yield "task.train.lr_schedule.total_steps", steps

@@ -92,7 +92,7 @@ class MoELmTiny(DenseLmTemplate):
             optimizer=optimizer.Adam.Params(beta2=0.99),
             learning_rate=0.01,
             lr_schedule=schedule.LinearRampupCosineSchedule.Params(
-                warmup_steps=20, total_steps=400
+                warmup_steps=None, warmup_share=0.05
             ),
             max_steps=400,
         )

@@ -45,6 +45,6 @@ class Lstm(recipes.CorpusModelParams):
         p = recipes.Task(lm, self.STEPS, warmup_steps=50)
         p.decode.max_steps = 60
         p.train.optimizer = optimizer.Muon.Params(beta2=0.99, weight_decay=0.1)
-        p.train.Set(learning_rate=8e-3, eval_interval_steps=1000)
+        p.train.learning_rate = 8e-3
         p.eval.samples_per_summary = 32
         return p

@@ -41,30 +41,15 @@ class Base(SingleTaskModelParams):
         p.train.optimizer = optimizer.AdamW.Params(weight_decay=0.02)
         p.train.learning_rate = 4e-3
         p.train.lr_schedule = schedule.LinearRampupCosineSchedule.Params(
-            warmup_init=0.1, total_steps=p.train.max_steps, final_value=0.01
+            warmup_init=0.1, warmup_steps=None, warmup_share=0.05, final_value=0.01
         )
-        p.train.eval_interval_steps = 500
         p.eval.samples_per_summary = 20
         return p
 
     def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
         if p.input.data_dir:
             yield from planning.FromData(p, self.PATCH_VOXELS, propose_steps=not self.STEPS)
-            if p.train.eval_interval_steps and self.HasDataset(p.input.Copy().Set(split="dev")):
-                yield from _WatchDice(p)
         yield "input.margin", p.task.network.cls.Margin(p.task.network)
-        if p.train.lr_schedule.cls is schedule.LinearRampupCosineSchedule:
-            yield "task.train.lr_schedule.total_steps", max(p.train.max_steps, 1)
-            yield "task.train.lr_schedule.warmup_steps", p.train.lr_schedule.total_steps // 20
-
-
-def _WatchDice(p: Any) -> Iterator[tuple[str, Any]]:
-    """Has the trainer score whole volumes as it goes, and keep the checkpoint that does best."""
-    key = "task.train.early_stop.metric_history"
-    yield f"{key}.jobname", "decoder_dev"
-    if p.train.early_stop and p.Get(f"{key}.jobname").startswith("decoder"):
-        yield f"{key}.metric", "dice"
-        yield f"{key}.minimize", p.Get(f"{key}.metric").startswith("hausdorff")
 
 
 @model_registry.RegisterSingleTaskModel
