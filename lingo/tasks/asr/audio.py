@@ -1,15 +1,21 @@
-"""Reads WAV and FLAC files, whatever their rate, width and channels. No TensorFlow."""
+"""Reads recordings, whatever their format, rate, width and channels. No TensorFlow.
+
+libsndfile reads what it can, since it opens a file seven times as fast as FFmpeg and notices more
+kinds of damage. FFmpeg, through PyAV, reads the rest.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import hashlib
+import itertools
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -18,18 +24,46 @@ from lingo.errors import DataError
 
 __all__ = ["Read"]
 
-SUFFIXES = (".wav", ".flac")
+SUFFIXES = (
+    *(".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".mp4", ".webm"),
+    *(".aif", ".aiff", ".caf", ".sph"),
+)
 FULL_SCALE = 32768.0
 """Takes samples between -1 and 1 to the scale that the front end expects."""
 MAX_SECONDS = 3600
+"""The most that is read at once."""
 RATES = range(1000, 384_001)
+INVERTED_BELOW = -0.3
+"""A channel whose correlation with the loudest is below this would cancel a part of it."""
 
 _BLOCK_FRAMES = 1 << 16
+_LARGEST_SAMPLE = 2.0**31  # Some programs write floats on the scale of integers.
 _ZERO_CROSSINGS = 32
 _KAISER_BETA = 8.6  # Leaves about -86 dB of what would alias.
-# libsndfile reads a short WAV file without complaint, and only notes this in its log.
+# libsndfile reads a short WAV or Ogg file without complaint, and only notes this in its log.
 _SHORT_CHUNK = re.compile(r"^ *(?:data|SSND|riff|Riff size) : (\d+) \(should be (\d+)\)", re.M)
+_SHORT_OGG = re.compile(r"lacks an end-of-stream bit.*Junk after the last page", re.S)
 _UNKNOWN_BYTES = 0x7FFF0000  # A program that writes to a pipe puts at least this for the size.
+_UNKNOWN_FRAMES = 2**62
+# FFmpeg's other formats include playlists, which would make it open other files and hosts.
+_FFMPEG_FORMATS = "aac,caf,flac,matroska,mov,mp3,ogg,wav"
+_LEAD_IN_SECONDS = 0.5  # A decoder that starts within a file needs some time to settle.
+_NOT_AUDIO = (
+    "it is not WAV, FLAC, MP3, Ogg, Opus, M4A, AAC or WebM audio, or its header is damaged or cut "
+    "short"
+)
+_DAMAGED = "it is damaged or truncated"
+
+
+class Segment(NamedTuple):
+    """A part of a recording, in seconds from its start."""
+
+    start: float = 0.0
+    end: float | None = None
+    """None is the recording's end."""
+
+
+WHOLE = Segment()
 
 
 class Facts(NamedTuple):
@@ -55,24 +89,49 @@ def IsAudio(path: Path) -> bool:
 
 
 def Read(path: Path, rate: int) -> np.ndarray:
-    """A recording as float32 `[samples]` from -1 to 1, at `rate`: the mean of its channels.
+    """A recording as float32 `[samples]` at `rate`, with its channels mixed into one.
+
+    They are from -1 to 1, unless the file holds floats on another scale.
 
     Raises:
         DataError: Names the file, if it is empty, cut short or not audio.
     """
-    with _Open(Path(path)) as sound:
-        return Resample(np.concatenate(list(_Blocks(path, sound))), sound.samplerate, rate)
+    return Resample(*Decode(Path(path)), rate)
 
 
-def Inspect(path: Path, *, whole: bool = True) -> Facts:
-    """Checks a file as `Read` would: all of it, or only its header and its last samples."""
-    digest = hashlib.blake2b(digest_size=8)
+def Decode(path: Path, segment: Segment = WHOLE) -> tuple[np.ndarray, int]:
+    """The samples of a recording or of a part of it, in one channel, and their own rate.
+
+    A channel that is wired the wrong way round is turned back, so that it adds to the others.
+    """
+    means, totals, products = [], 0.0, 0.0
+    for block, rate in _Blocks(path, segment):  # noqa: B007  The last rate is returned.
+        means.append(block.mean(axis=1) if block.shape[1] > 1 else block[:, 0])
+        if block.shape[1] > 1:
+            wide = block.astype(np.float64)
+            totals, products = totals + wide.sum(axis=0), products + wide.T @ wide
+    samples = np.concatenate(means)
+    covariances = products - np.outer(totals, totals) / len(samples)
+    energies = np.maximum(np.diag(covariances), 0)
+    loudest = energies.argmax()
+    is_inverted = covariances[loudest] < INVERTED_BELOW * np.sqrt(energies * energies[loudest])
+    if (is_inverted & (energies > 0)).any():  # Reading twice takes less memory than all channels.
+        turned = (np.where(is_inverted, -block, block) for block, _ in _Blocks(path, segment))
+        samples = np.concatenate([block.mean(axis=1) for block in turned])
+    return samples, rate
+
+
+def Inspect(path: Path, segment: Segment = WHOLE, *, digested: int = 0) -> Facts:
+    """Checks a recording by reading it. If `digested` is positive, so many last samples count."""
+    samples, rate = Decode(path, segment)
+    digest = hashlib.blake2b(samples[-digested:].tobytes(), digest_size=8)
+    return Facts(len(samples), rate, digest.digest())
+
+
+def Seconds(path: Path) -> float:
+    """How long a recording is, however long that may be."""
     with _Open(path) as sound:
-        if not whole:
-            sound.seek(max(sound.frames - 1024, 0))
-        for block in _Blocks(path, sound):
-            digest.update(block.tobytes())
-        return Facts(sound.frames, sound.samplerate, digest.digest())
+        return sound.CountFrames() / sound.rate
 
 
 def Resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
@@ -103,51 +162,151 @@ def _Signal() -> Any:
     return extras.Import("scipy.signal", "Resampling audio")
 
 
+def _Blocks(path: Path, segment: Segment) -> Iterator[tuple[np.ndarray, int]]:
+    """`[frames, channels]` and their rate. Memory grows with what is there, not what is claimed."""
+    with _Open(path) as sound:
+        first, count = round(segment.start * sound.rate), 0
+        wanted = math.inf if segment.end is None else round(segment.end * sound.rate) - first
+        for block in sound.Blocks(first):
+            block = block[: min(len(block), wanted - count)]
+            if not np.abs(block).max(initial=0) <= _LARGEST_SAMPLE:  # NaN fails too.
+                raise DataError(f"{path}: it has samples that are not numbers, or far too large.")
+            count += len(block)
+            if count > MAX_SECONDS * sound.rate:
+                raise DataError(f"{path}: it lasts over {MAX_SECONDS // 60} minutes. Cut it up.")
+            yield block, sound.rate
+            if count == wanted:
+                break
+    if not count:
+        raise DataError(f"{path}: it is empty: it has no samples.")
+
+
 @contextlib.contextmanager
-def _Open(path: Path) -> Iterator[Any]:
-    soundfile = extras.Import("soundfile", "Reading audio")
-    fault = "it is not WAV or FLAC audio, or its header is damaged or cut short"
+def _Open(path: Path) -> Iterator[_LibsndfileSound | _FfmpegSound]:
     try:
         if path.exists() and not path.is_file():  # Opening a named pipe would wait for ever.
-            raise DataError(f"{path}: it is not a regular file.")
+            raise _Fault("it is not a regular file")
         if not path.stat().st_size:
-            raise DataError(f"{path}: it is empty.")
-        # By a file object, since soundfile cannot encode every name that a disk can hold.
-        with path.open("rb") as file, soundfile.SoundFile(file) as sound:
-            _CheckHeader(path, sound)
-            fault = "it is damaged or truncated"
+            raise _Fault("it is empty")
+        # By a file object, since neither library can encode every name that a disk can hold.
+        with path.open("rb") as file, contextlib.ExitStack() as stack:
+            sound = _OpenWithLibsndfile(file, stack) or _FfmpegSound(file, stack)
+            if sound.rate not in RATES:
+                limits = f"{RATES[0]:,} to {RATES[-1]:,}"
+                raise _Fault(f"its rate, {sound.rate:,} Hz, is not from {limits}")
             yield sound
-    except (soundfile.SoundFileError, TypeError):  # The latter is for a name that ends in .raw.
+    except _Fault as fault:
         raise DataError(f"{path}: {fault}.") from None
     except OSError as error:
         raise DataError(f"{path}: {error.strerror}.") from None
 
 
-def _CheckHeader(path: Path, sound: Any) -> None:
+class _Fault(Exception):
+    """What is wrong with a file, without its name."""
+
+
+def _OpenWithLibsndfile(file: BinaryIO, stack: contextlib.ExitStack) -> _LibsndfileSound | None:
+    """None if libsndfile cannot read the file, or would only guess how long it is."""
+    soundfile = extras.Import("soundfile", "Reading audio")
+    try:
+        sound = stack.enter_context(soundfile.SoundFile(file))
+    except (soundfile.SoundFileError, TypeError):  # The latter is for a name that ends in .raw.
+        return None
     for stated, found in (map(int, pair) for pair in _SHORT_CHUNK.findall(sound.extra_info)):
         if found < stated < _UNKNOWN_BYTES:
-            raise DataError(f"{path}: it is truncated: it has {found:,} of {stated:,} bytes.")
-    if not sound.frames:
-        raise DataError(f"{path}: it is empty: it has no samples.")
-    if sound.samplerate not in RATES:
-        raise DataError(
-            f"{path}: its rate, {sound.samplerate:,} Hz, is not from {RATES[0]:,} to {RATES[-1]:,}."
-        )
-    if sound.frames > MAX_SECONDS * sound.samplerate:
-        raise DataError(
-            f"{path}: it lasts over {MAX_SECONDS // 60} minutes, or does not say how long it is. "
-            "Cut it up, or save it again."
-        )
+            raise _Fault(f"it is truncated: it has {found:,} of {stated:,} bytes")
+    if _SHORT_OGG.search(sound.extra_info):
+        raise _Fault(_DAMAGED)
+    if sound.frames >= _UNKNOWN_FRAMES or (sound.format == "MP3" and not _StatesItsLength(file)):
+        return None
+    return _LibsndfileSound(sound, soundfile.SoundFileError)
 
 
-def _Blocks(path: Path, sound: Any) -> Iterator[np.ndarray]:
-    """The rest of a file in mono. Memory grows with what is there, not with what is claimed."""
-    left = sound.frames - sound.tell()
-    while left:
-        block = sound.read(min(left, _BLOCK_FRAMES), dtype="float32", always_2d=True)
-        if not len(block):
-            raise DataError(f"{path}: it is damaged or truncated.")
-        if not np.abs(block).max() <= FULL_SCALE:  # NaN fails too. Larger ones overflow later.
-            raise DataError(f"{path}: it has samples that are not numbers, or are far too large.")
-        left -= len(block)
-        yield block.mean(axis=1) if sound.channels > 1 else block[:, 0]
+def _StatesItsLength(mp3: BinaryIO) -> bool:
+    """Whether its first frame counts all its frames. In files that were joined, it does not."""
+    position, size = mp3.tell(), mp3.seek(0, os.SEEK_END)
+    mp3.seek(0)
+    tag = mp3.read(10)
+    tag_size = functools.reduce(lambda total, byte: total << 7 | byte, tag[6:], 0)
+    size -= mp3.seek(len(tag) + tag_size if tag.startswith(b"ID3") else 0)
+    found = re.search(rb"(?:Xing|Info)\0\0\0(.).{4}(.{4})", mp3.read(64), re.S)
+    mp3.seek(position)
+    if not found or found[1][0] & 3 != 3:  # These flags announce the frames and the bytes.
+        return False
+    return size <= int.from_bytes(found[2]) + 1024  # A tag may follow them.
+
+
+class _LibsndfileSound:
+    def __init__(self, sound: Any, errors: type[Exception]) -> None:
+        self._sound, self._errors = sound, errors
+        self.rate: int = sound.samplerate
+
+    def CountFrames(self) -> int:
+        return int(self._sound.frames)
+
+    def Blocks(self, first: int) -> Iterator[np.ndarray]:
+        """The samples from frame `first` on, as `[frames, channels]`."""
+        left = self._sound.frames - first
+        try:
+            if first and left > 0:
+                self._sound.seek(first)
+            while left > 0:
+                block = self._sound.read(min(left, _BLOCK_FRAMES), dtype="float32", always_2d=True)
+                if not len(block):
+                    raise _Fault(_DAMAGED)
+                left -= len(block)
+                yield block
+        except self._errors:
+            raise _Fault(_DAMAGED) from None
+
+
+class _FfmpegSound:
+    def __init__(self, file: BinaryIO, stack: contextlib.ExitStack) -> None:
+        self._av = av = extras.Import("av", "Reading audio")
+        file.seek(0)
+        try:
+            options = {"format_whitelist": _FFMPEG_FORMATS}
+            self._file = stack.enter_context(
+                av.open(file, container_options=options, metadata_errors="ignore")
+            )
+        except av.FFmpegError:
+            raise _Fault(_NOT_AUDIO) from None
+        if not self._file.streams.audio:
+            raise _Fault("it has no sound track")
+        self._stream = self._file.streams.audio[0]
+        if not self._stream.codec_context or not self._stream.rate:
+            raise _Fault(_NOT_AUDIO)
+        self.rate: int = self._stream.rate
+        self._format: str = self._file.format.name
+
+    def CountFrames(self) -> int:
+        return sum(map(len, self.Blocks(0)))
+
+    def Blocks(self, first: int) -> Iterator[np.ndarray]:
+        """The samples from frame `first` on, as `[frames, channels]`."""
+        stream, has_times = self._stream, "mov" in self._format or "matroska" in self._format
+        converter = self._av.AudioResampler("fltp", stream.layout, self.rate)
+        try:
+            frames, position = self._file.decode(stream), 0
+            if has_times and first > 2 * _LEAD_IN_SECONDS * self.rate:
+                frames, position = self._Seek(first / self.rate - _LEAD_IN_SECONDS)
+            for frame in itertools.chain(frames, [None]):
+                for converted in converter.resample(frame):
+                    if position + converted.samples > first:
+                        yield converted.to_ndarray().T[max(first - position, 0) :]
+                    position += converted.samples
+        except (self._av.FFmpegError, ValueError, StopIteration):
+            raise _Fault(_DAMAGED) from None
+        # The other formats state no length, and a video's may be that of its pictures.
+        if has_times and len(self._file.streams) == 1:
+            stated = (self._file.duration or 0) / self._av.time_base
+            if position < (stated - _LEAD_IN_SECONDS) * self.rate:
+                raise _Fault(_DAMAGED)
+
+    def _Seek(self, seconds: float) -> tuple[Iterator[Any], int]:
+        """The decoded frames from shortly before a time, and how many samples precede them."""
+        origin = next(self._file.decode(self._stream)).time
+        self._file.seek(int((origin + seconds) / self._stream.time_base), stream=self._stream)
+        frames = self._file.decode(self._stream)
+        first = next(frames)
+        return itertools.chain([first], frames), round((first.time - origin) * self.rate)

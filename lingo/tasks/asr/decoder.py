@@ -41,6 +41,11 @@ class BaseDecoder(BaseLayer):
         """The fewest encoded frames from which these labels can be learnt."""
         return 1
 
+    @property
+    def frames_per_token(self) -> float:
+        """So many encoded frames for each token are enough for any labels."""
+        return 0.0
+
     def NamedAxes(self, tokens: list[str]) -> list[NamedAxis]:
         """The axes of its weights that are indexed by these tokens, of which each id has one."""
         return named_axes.Of(self, "tokens", tokens)
@@ -53,7 +58,10 @@ class BaseDecoder(BaseLayer):
 
     @abc.abstractmethod
     def Decode(self, theta: NestedMap, encoded: NestedMap) -> NestedMap:
-        """The best `ids`, `[batch, tokens]`, with `[batch]` `lengths` and `log_probs`."""
+        """The best `ids`, `[batch, tokens]`, with `[batch]` `lengths` and `log_probs`.
+
+        A decoder that stops at a limit also gives `truncated`, `[batch]`: whether it did.
+        """
 
 
 class CtcDecoder(BaseDecoder):
@@ -74,6 +82,10 @@ class CtcDecoder(BaseDecoder):
         blanks = sum(a == b for a, b in itertools.pairwise(labels))
         return max(-(-(len(labels) + blanks) // self.params.outputs_per_frame), 1)
 
+    @property
+    def frames_per_token(self) -> float:
+        return 2 / self.params.outputs_per_frame  # A repeated token needs a blank before it.
+
     def NamedAxes(self, tokens: list[str]) -> list[NamedAxis]:
         outputs = [*tokens, "<blank>"] * self.params.outputs_per_frame
         return named_axes.Of(self.output, "tokens", outputs)
@@ -93,11 +105,16 @@ class CtcDecoder(BaseDecoder):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         logits, outputs = self.Logits(theta, encoded)
         logits = tf.transpose(logits, [1, 0, 2])
+        tokens = tf.maximum(lengths, 1)  # A blank transcript has a loss too.
         if compilation.IsCompiling():  # XLA lacks the kernel, so there it is a loop of plain ops.
-            return tf.nn.ctc_loss(labels, logits, lengths, outputs, blank_index=-1), lengths
-        places = tf.where(tf.sequence_mask(lengths, tf.shape(labels)[1]))
+            return tf.nn.ctc_loss(labels, logits, lengths, outputs, blank_index=-1), tokens
+        # The kernel refuses a row without labels, but takes a lone blank to mean the same.
+        labels = tf.where(
+            lengths[:, None] > 0, tf.pad(labels, [[0, 0], [0, 1]]), self.params.vocab_size
+        )
+        places = tf.where(tf.sequence_mask(tokens, tf.shape(labels)[1]))
         sparse = tf.SparseTensor(places, tf.gather_nd(labels, places), tf.shape(labels, tf.int64))
-        return tf.compat.v1.nn.ctc_loss(sparse, logits, outputs), lengths
+        return tf.compat.v1.nn.ctc_loss(sparse, logits, outputs), tokens
 
     def Decode(self, theta: NestedMap, encoded: NestedMap) -> NestedMap:
         """The likeliest path, without its repeats and blanks."""
@@ -183,7 +200,8 @@ class Speller(BaseDecoder):
             eos_id=p.eos_id,
             limits=_MOST_TOKENS_A_FRAME * frames + 4 * tf.sign(frames),
         )
-        return NestedMap({key: found[key][:, 0] for key in ("ids", "lengths", "log_probs")})
+        best = NestedMap({key: found[key][:, 0] for key in ("ids", "lengths", "log_probs")})
+        return NestedMap(best, truncated=~found.ended[:, 0] & (frames > 0))
 
     def FPropByStep(
         self, theta: NestedMap, encoded: NestedMap, labels: tf.Tensor, lengths: tf.Tensor

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import io
 import wave
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
+from lingo.core.base import shapes
 from lingo.core.model import task as base_task
 from lingo.core.serving.predict_handler import PredictHandler, RunSubgraph
 from lingo.errors import DataError
@@ -19,7 +20,8 @@ from lingo.tasks.asr import audio, transcripts
 if TYPE_CHECKING:
     from lingo.tasks.asr.model import AsrModel
 
-_BATCH_SECONDS = 120  # With padding. It bounds the memory that attention takes.
+BATCH_SECONDS = 120
+"""The most audio that is transcribed at once, with its padding, which bounds the memory."""
 _PAUSES_PER_SECOND = 10
 
 
@@ -29,26 +31,52 @@ def Subgraphs(task: AsrModel) -> base_task.Subgraphs:
     with tf.name_scope("samples"):
         samples = placeholder(tf.float32, [None, None], "samples")
         lengths = placeholder(tf.int32, [None], "lengths")
-        found = task.Transcribe(task.theta, samples, lengths)
-        fetches = {"text": found.text, "log_prob": found.log_probs}
+        fetches = _Fetches(task, samples, lengths)
     with tf.name_scope("default"):
         wav = placeholder(tf.string, [], "wav")
         channels, its_rate = tf.audio.decode_wav(wav)
         message = f"This model takes audio at {rate} Hz. Resample it. Its rate is:"
         with tf.control_dependencies([tf.Assert(tf.equal(its_rate, rate), [message, its_rate])]):
-            mono = tf.reduce_mean(channels, 1)
-        one = task.Transcribe(task.theta, mono[None], tf.shape(mono))
+            mono = _Mono(channels)
+        one = _Fetches(task, mono[None], tf.shape(mono))
     return {
         "samples": (fetches, {"samples": samples, "lengths": lengths}),
-        "default": ({"text": one.text[0], "log_prob": one.log_probs[0]}, {"wav": wav}),
+        "default": ({name: values[0] for name, values in one.items()}, {"wav": wav}),
     }
 
 
+def _Fetches(task: AsrModel, samples: tf.Tensor, lengths: tf.Tensor) -> dict[str, tf.Tensor]:
+    """What `Transcribe` finds. Speech that the network could only guess at is refused."""
+    found = task.Transcribe(task.theta, samples, lengths)
+    fetches = dict(found, log_prob=found.log_probs)
+    del fetches["log_probs"], fetches["is_too_long"]
+    if not task.params.segmenter:
+        return fetches
+    message = (
+        "it has speech that goes on without a pause for far longer than the "
+        f"{task.params.segmenter.longest_piece:g} s of the longest training utterance. "
+        "Leave a pause after each utterance, or train on longer ones."
+    )
+    fits = ~tf.reduce_any(found.is_too_long)
+    return {name: shapes.Checked(values, fits, message) for name, values in fetches.items()}
+
+
+def _Mono(channels: tf.Tensor) -> tf.Tensor:
+    """The mean of `[time, channels]`, with inverted ones turned back, as `audio.Read` gives it."""
+    centred = channels - tf.reduce_mean(channels, 0)
+    energies = tf.reduce_sum(tf.square(centred), 0)
+    loudest = tf.argmax(energies)
+    products = tf.reduce_sum(centred * centred[:, loudest, None], 0)
+    is_inverted = products < audio.INVERTED_BELOW * tf.sqrt(energies * energies[loudest])
+    return tf.reduce_mean(tf.where(is_inverted, -channels, channels), 1)
+
+
 def Example(rate: int, subgraph: str, size: int) -> dict[str, Any]:
-    """Feeds of `size` made-up recordings: rising tones in noise."""
+    """Feeds of `size` made-up recordings: short rising tones in noise."""
     random = np.random.default_rng(size)
-    times = [np.arange(rate * (row + 2) // 8) / rate for row in range(size)]
-    rows = [0.2 * np.sin(5000 * t * t) + random.normal(0, 0.02, len(t)) for t in times]
+    times = [np.arange(rate * (row % 4 + 4) // 32) / rate for row in range(size)]
+    tones = [0.2 * np.hanning(len(t)) * np.sin(20_000 * t * t) for t in times]
+    rows = [tone + random.normal(0, 0.002, len(tone)) for tone in tones]
     if subgraph == "samples":
         return dict(zip(("samples", "lengths"), audio.Stack(rows), strict=True))
     file = io.BytesIO()
@@ -59,15 +87,31 @@ def Example(rate: int, subgraph: str, size: int) -> dict[str, Any]:
 
 
 class AudioHandler(PredictHandler):
-    """Gives each recording's `text`. One that is longer than training's may be is cut at pauses."""
+    """Gives each recording's `text`, and the times and texts of the `pieces` that it was cut into.
+
+    Args:
+        rate: The model's, in hertz.
+        max_seconds: A longer recording goes to the model in parts.
+        lowest_rate: A recording at a lower rate is refused.
+        separator: What joins the texts of the parts.
+    """
 
     suffixes = audio.SUFFIXES
 
-    def __init__(self, rate: int, max_seconds: float) -> None:
+    def __init__(
+        self, rate: int, max_seconds: float, lowest_rate: int = 0, separator: str = " "
+    ) -> None:
         self._rate, self._longest = rate, round(max_seconds * rate)
+        self._lowest_rate, self._separator = lowest_rate, separator
 
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
-        yield str(path), audio.Read(path, self._rate)
+        samples, rate = audio.Decode(path)
+        if rate < self._lowest_rate:
+            raise DataError(
+                f"{path}: at {rate:,} Hz it lacks the high frequencies that this model was trained "
+                f"on. Record at {self._lowest_rate:,} Hz or more, or train on audio like it."
+            )
+        yield str(path), audio.Resample(samples, rate, self._rate)
 
     def ReadArray(self, array: np.ndarray, name: str) -> np.ndarray:
         if array.ndim != 1 or not array.size or array.dtype.kind != "f" or np.isnan(array).any():
@@ -80,22 +124,38 @@ class AudioHandler(PredictHandler):
     def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
         window = self._rate // _PAUSES_PER_SECOND
         recordings = [CutAtPauses(samples, self._longest, window) for samples in examples]
-        found = iter(self._Transcribe([piece for pieces in recordings for piece in pieces], run))
-        for pieces in recordings:
-            texts, log_probs = zip(*(next(found) for _ in pieces), strict=True)
-            yield {"text": transcripts.Normalize(" ".join(texts)), "log_prob": sum(log_probs)}
+        found = iter(self._Transcribe([part for parts in recordings for part in parts], run))
+        for parts in recordings:
+            results = [next(found) for _ in parts]
+            offsets = np.cumsum([0, *map(len, parts[:-1])]) / self._rate
+            pieces = [x for pair in zip(results, offsets, strict=True) for x in _Pieces(*pair)]
+            line = {
+                "text": self._separator.join(piece["text"] for piece in pieces),
+                "log_prob": sum(float(result["log_prob"]) for result in results),
+                "pieces": pieces,
+            }
+            yield line | ({"truncated": True} if any(x["truncated"] for x in results) else {})
 
-    def _Transcribe(self, pieces: list[np.ndarray], run: RunSubgraph) -> list[tuple[str, float]]:
-        waiting = sorted(range(len(pieces)), key=lambda index: -len(pieces[index]))
+    def _Transcribe(self, parts: list[np.ndarray], run: RunSubgraph) -> list[dict[str, Any]]:
+        """The fetches for each part. Those of like length go to the model together."""
+        waiting = sorted(range(len(parts)), key=lambda index: -len(parts[index]))
         found = {}
         while waiting:
-            size = max(_BATCH_SECONDS * self._rate // len(pieces[waiting[0]]), 1)
+            size = max(BATCH_SECONDS * self._rate // len(parts[waiting[0]]), 1)
             batch, waiting = waiting[:size], waiting[size:]
-            samples, lengths = audio.Stack([pieces[index] for index in batch])
+            samples, lengths = audio.Stack([parts[index] for index in batch])
             fetches = run("samples", samples=samples, lengths=lengths)
             for row, index in enumerate(batch):
-                found[index] = fetches["text"][row].decode(), float(fetches["log_prob"][row])
-        return [found[index] for index in range(len(pieces))]
+                found[index] = {name: values[row] for name, values in fetches.items()}
+        return [found[index] for index in range(len(parts))]
+
+
+def _Pieces(fetches: Mapping[str, Any], offset: float) -> Iterator[dict[str, Any]]:
+    """The pieces that have text, of a part that starts `offset` seconds into its recording."""
+    for index in range(fetches["num_pieces"]):
+        if text := transcripts.Normalize(fetches["piece_texts"][index].decode()):
+            start, end = (offset + fetches[key][index] for key in ("piece_starts", "piece_ends"))
+            yield {"start": round(float(start), 2), "end": round(float(end), 2), "text": text}
 
 
 def CutAtPauses(samples: np.ndarray, longest: int, window: int) -> list[np.ndarray]:

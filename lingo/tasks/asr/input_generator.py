@@ -13,12 +13,14 @@ from lingo.core.data import tokenizers
 from lingo.core.data.catalogue import CatalogueInput, Example, HoldOut, Inspection, Listing
 from lingo.core.params import Count, ParamsError, Probability, Size
 from lingo.errors import DataError
-from lingo.tasks.asr import audio, layouts
+from lingo.tasks.asr import audio, augmentation, layouts, segments, transcripts
 from lingo.tasks.asr.buckets import Buckets
 
 __all__ = ["SpeechInput"]
 
 _LENGTHS_PER_SECOND = 25  # Batches come in few lengths, since kernels are prepared for each.
+# Noise may make an utterance longer by so many seconds, and longer than its bucket by so many.
+_NOISE_SECONDS, _NOISE_BEYOND_BUCKET = 0.4, 0.08
 _LAYOUTS = {
     "table": (layouts.ListTables, "train.csv, with the columns path and text"),
     "fsdd": (
@@ -34,8 +36,14 @@ _LAYOUTS = {
 
 
 def FactsOf(example: Example) -> audio.Facts:
-    frames, rate, digest = example.facts
+    frames, rate, digest = example.facts["audio"]
     return audio.Facts(frames, rate, bytes.fromhex(digest))
+
+
+def ReadSamples(example: Example, rate: int) -> np.ndarray:
+    """An utterance's audio, which may be a segment of its file, as `audio.Read` gives it."""
+    segment = audio.Segment(*example.facts["segment"])
+    return audio.Resample(*audio.Decode(example.path, segment), rate)
 
 
 class SpeechInput(CatalogueInput):
@@ -62,7 +70,13 @@ class SpeechInput(CatalogueInput):
         dev_share: Probability = 0.0
         cache_megabytes: Count = 512
         """So much of a set's audio stays in memory once it is read."""
+        narrowband_share: Probability = 0.2
+        """How often a training utterance is given only the bandwidth of a recording at 8 or 11
+        kHz, so that the network also understands those."""
+        noisy_share: Probability = 0.25
+        """How often one is given background noise, which starts before it and ends after it."""
 
+        _IN_OLDER_RUNS = {"narrowband_share": 0.0, "noisy_share": 0.0}
         _UNSUPPORTED = {"cur_iter_in_seed": False}
 
     NOUN = "utterances"
@@ -83,7 +97,7 @@ class SpeechInput(CatalogueInput):
             raise ParamsError(f"sample_rate is in hertz, and cannot be {p.sample_rate:,}.")
         self.CreateChild("tokenizer", p.tokenizer)
         self._splits = self.cluster.num_splits_per_client
-        self._cache: dict[str, np.ndarray] = {}
+        self._cache: dict[bytes, np.ndarray] = {}
         self._cache_bytes = 0
 
     @classmethod
@@ -96,8 +110,11 @@ class SpeechInput(CatalogueInput):
 
     @classmethod
     def Inspect(cls, example: Example, params: Any) -> Inspection:
-        facts = audio.Inspect(example.path)
-        return Inspection(facts.digest, [facts.frames, facts.rate, facts.digest.hex()])
+        times = (example.facts or {}).get("times")
+        segment = segments.Locate(example.path, segments.Times(*times)) if times else audio.WHOLE
+        frames, rate, digest = audio.Inspect(example.path, segment)
+        facts = {"times": times, "segment": segment, "audio": [frames, rate, digest.hex()]}
+        return Inspection(digest, facts)
 
     @classmethod
     def HoldOutRule(cls, p: Any) -> HoldOut:
@@ -131,11 +148,12 @@ class SpeechInput(CatalogueInput):
 
     def Describe(self) -> str:
         seconds = [FactsOf(example).seconds for example in self.examples]
-        words = sum(len(example.label.split()) for example in self.examples)
+        words = sum(len(transcripts.Words(example.label)) for example in self.examples)
+        blank = sum(not example.label for example in self.examples)
         return (
             f"of {min(seconds):.2f} to {max(seconds):.2f} s, {sum(seconds) / 60:,.1f} minutes and "
             f"{words:,} words in all, read at {self.params.sample_rate:,} Hz"
-        )
+        ) + (f". {blank:,} have a blank transcript, and so stand for silence" if blank else "")
 
     def Order(self, position: int, once: bool) -> tf.data.Dataset:
         lengths = [100 * FactsOf(example).seconds for example in self.examples]
@@ -169,6 +187,8 @@ class SpeechInput(CatalogueInput):
 
     def Load(self, example: Example, number: int, once: bool) -> Mapping[str, Any]:
         samples, labels = self._Samples(example), self.tokenizer.Encode(example.label)
+        if not once:
+            samples = self._Augment(samples, FactsOf(example), number)
         filler = -len(samples) % (self.params.sample_rate // _LENGTHS_PER_SECOND)
         return {
             "samples": np.pad(samples, (0, filler)),
@@ -180,15 +200,28 @@ class SpeechInput(CatalogueInput):
         }
 
     def _Samples(self, example: Example) -> np.ndarray:
-        p, file = self.params, example.files[0]
-        if file in self._cache:
-            return self._cache[file]
-        samples = audio.Read(example.path, p.sample_rate)
-        if len(samples) != FactsOf(example).SamplesAt(p.sample_rate):
-            raise DataError(f"{file}: it has changed since the run began.")
+        p, facts = self.params, FactsOf(example)
+        key = facts.digest + facts.rate.to_bytes(4)
+        if key in self._cache:
+            return self._cache[key]
+        samples = ReadSamples(example, p.sample_rate)
+        if len(samples) != facts.SamplesAt(p.sample_rate):
+            raise DataError(f"{example.path}: it has changed since the run began.")
         if self._cache_bytes + samples.nbytes <= p.cache_megabytes << 20:
-            self._cache[file] = samples
+            self._cache[key] = samples
             self._cache_bytes += samples.nbytes
+        return samples
+
+    def _Augment(self, samples: np.ndarray, facts: audio.Facts, number: int) -> np.ndarray:
+        p = self.params
+        # Batches differ in size, so their numbers overlap, and the digest tells them apart.
+        random = np.random.default_rng([self._seed, number % 2**64, *facts.digest])
+        if random.uniform() < p.noisy_share:
+            bound = next(x for x in p.bucket_upper_bound if x / 100 >= facts.seconds) / 100
+            extra = min(bound + _NOISE_BEYOND_BUCKET - facts.seconds, _NOISE_SECONDS)
+            samples = augmentation.AddNoise(samples, int(extra * p.sample_rate), random)
+        if random.uniform() < p.narrowband_share:
+            samples = augmentation.Narrow(samples, p.sample_rate, random)
         return samples
 
     _SAMPLED_EVENLY_IN_FORMAT_1 = True
@@ -198,6 +231,6 @@ class SpeechInput(CatalogueInput):
         seconds, by_file = 0.0, {}
         for example in self.catalogue.Set(self.params.split).Tracked("Matching utterances"):
             is_late = seconds >= 10 * 3600
-            facts = audio.Inspect(example.path, whole=False) if is_late else FactsOf(example)
+            facts = audio.Inspect(example.path, digested=1024) if is_late else FactsOf(example)
             seconds, by_file[example.files] = seconds + facts.seconds, facts
         return (ascii([x.label, *by_file[x.files]]).encode() for x in self.examples)

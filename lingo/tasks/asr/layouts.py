@@ -1,7 +1,8 @@
-"""Lists utterances as each corpus lays them out. No recording is opened."""
+"""Lists utterances as each corpus lays them out. No recording is decoded."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import re
@@ -9,9 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lingo.core.data.catalogue import Example, Listing, Origin
+from lingo.core.data.catalogue.indexed_input import FileDigest
 from lingo.core.data.readers import Column, ReadLines, Row, delimited
 from lingo.errors import DataError
-from lingo.tasks.asr import audio, transcripts
+from lingo.tasks.asr import audio, segments, transcripts
 
 Utterances = Iterator[tuple[Origin, Example]]
 
@@ -19,7 +21,11 @@ _PATH_NAMES = ("audio", "audio_path", "audio_file", "audio_filepath", "file", "f
 _COLUMNS = (
     Column("path", (*_PATH_NAMES, "filepath", "wav", "wav_path", "wav_filename")),
     Column("text", ("transcript", "transcription", "sentence"), may_be_blank=True),
+    *segments.COLUMNS,
 )
+_AUDIO_FOLDERS = ("", "clips/", "wavs/")  # Common Voice and LJ Speech name their files bare.
+_COMMON_VOICE_SETS = {"train.tsv": "train", "dev.tsv": "dev", "test.tsv": "test"}
+_RECORDINGS_TO_HOLD_OUT_WHOLE = 10  # With fewer, one of them would be too large a dev set.
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _DIGIT_TEST_TAKES = 5
 _LIBRISPEECH_SETS = {
@@ -33,51 +39,144 @@ _LIBRISPEECH_SETS = {
 
 def ListTables(listing: Listing) -> Utterances:
     """The utterances in a user's tables of recordings and transcripts."""
-    splits = set()
-    for origin, row in listing.Rows(_COLUMNS, lists=audio.IsAudio, headerless=_RowsWithoutHeader):
-        splits.add(origin.split)
+    found: list[tuple[Origin, Example]] = []
+    for origin, row in _Rows(listing):
         with listing.CollectingFaults():
-            file, words = _Recording(row), transcripts.Normalize(row.cells["text"])
-            listing.Use([file])
-            if not words:
-                raise DataError(f"{row.where}: {row.cells['path']} has no transcript.")
-            if len(words) > transcripts.MAX_CHARS:
-                limit = f"{transcripts.MAX_CHARS:,}"
-                raise DataError(f"{row.where}: its text is over {limit} characters.")
-            name = transcripts.Normalize(row.cells["path"]).replace("\\", "/")
-            yield origin, Example(name, (str(file),), label=words)
-    if splits and not listing.is_format_1:
-        for path in filter(audio.IsAudio, listing.Unused()):
-            if len(splits) > 1 or not listing.IsHeldOut(path):
-                listing.problems.Add(
-                    f"{path}: it has no transcript. Give it a row, or move it away."
-                )
+            found.append((origin, _Utterance(listing, row)))
+    if not found or listing.is_format_1:
+        return iter(found)
+    splits = {origin.split for origin, _ in found}
+    for path in filter(audio.IsAudio, listing.Unused()):
+        if len(splits) > 1 or not listing.IsHeldOut(path):
+            listing.problems.Add(f"{path}: it has no transcript. Give it a row, or move it away.")
+    for split in sorted(splits):
+        _RefuseUntranscribed(listing, [pair for pair in found if pair[0].split == split])
+    return _WithRecordings(found, may_group=len(splits) == 1 and bool(listing.params.group_columns))
 
 
-def _RowsWithoutHeader(listing: Listing, path: Path) -> Iterator[Row] | None:
-    """The rows of a table in which a recording and a tab come before anything like a header."""
+def _Rows(listing: Listing) -> Iterator[tuple[Origin, Row]]:
+    releases = sorted({path.parent for path in listing.files if _IsOfCommonVoice(listing, path)})
+    if not releases or not listing.location.is_dir():
+        yield from listing.Rows(_COLUMNS, lists=audio.IsAudio, headerless=_RowsOfCorpus)
+        return
+    for folder in releases:
+        # Its other tables hold what is in no set, has not been checked, or was found wrong.
+        sets = {name: x for name, x in _COMMON_VOICE_SETS.items() if (folder / name).is_file()}
+        for name, split in (sets or {"validated.tsv": "train"}).items():
+            yield from listing.RowsOf(folder / name, split, _COLUMNS, _RowsOfCorpus)
+        listing.notes.append(f"Of {folder}, only {', '.join(sets) or name} is read.")
+        clips = folder / "clips"
+        listing.Use(path for path in listing.files if path.parent == clips)
+
+
+def _Utterance(listing: Listing, row: Row) -> Example:
+    file, words = _Recording(row), transcripts.Normalize(row.cells["text"])
+    listing.Use([file])
+    if len(words) > transcripts.MAX_CHARS:
+        raise DataError(f"{row.where}: its text is over {transcripts.MAX_CHARS:,} characters.")
+    name = transcripts.Normalize(row.cells["path"]).replace("\\", "/")
+    times = None if listing.is_format_1 else segments.TimesOf(row)
+    return Example(name, (str(file),), label=words, facts={"times": times})
+
+
+def _RefuseUntranscribed(listing: Listing, utterances: list[tuple[Origin, Example]]) -> None:
+    """A blank transcript stands for silence, but a set that is mostly blank has been left so."""
+    blank = [origin for origin, example in utterances if not example.label]
+    if 2 * len(blank) > len(utterances):
+        listing.problems.Add(
+            f"{blank[0].where}: it has no transcript, like {len(blank):,} of the set's "
+            f"{len(utterances):,} rows. A blank one means that nothing is said, so remove the rows "
+            "that are not transcribed yet."
+        )
+
+
+def _WithRecordings(found: list[tuple[Origin, Example]], may_group: bool) -> Utterances:
+    """Treats the rows that share a file as its segments, and if there are enough, as a group."""
+    counts = collections.Counter(example.files[0] for _, example in found)
+    with_starts = {x.files[0] for _, x in found if x.facts["times"] and x.facts["times"].start}
+    shared = [file for file in with_starts if counts[file] > 1]
+    is_grouped = may_group and len(shared) >= _RECORDINGS_TO_HOLD_OUT_WHOLE
+    groups = {file: ("recording", FileDigest(file).hex()) for file in shared if is_grouped}
+    for origin, example in found:
+        file, times = example.files[0], example.facts["times"]
+        if file in with_starts and times:
+            times = times._replace(start=times.start or 0.0)  # The first may leave it out.
+            name = f"{example.name}@{round(times.start, 3)}"
+            example = example._replace(name=name, facts={"times": times})
+        own = (groups[file],) if file in groups else ()
+        yield origin._replace(groups=origin.groups + own), example
+
+
+def _RowsOfCorpus(listing: Listing, path: Path) -> Iterator[Row] | None:
+    """The rows of a table that is not CSV with a header, or None for one that is."""
     encoding = listing.params.encoding
+    if _IsOfCommonVoice(listing, path):
+        return _CommonVoiceRows(listing, path)
     with contextlib.suppress(DataError):  # Reading it as a table says what is wrong.
         lines = ReadLines(path, encoding=encoding) if path.is_file() else []
         for line in itertools.islice(lines, delimited.MAX_LINES_ABOVE_HEADER):
-            cells = line.split("\t")
-            if _COLUMNS[0].Candidates(cells[:100]):
+            tabbed, barred = line.split("\t"), line.split("|")
+            if _COLUMNS[0].Candidates(tabbed[:100] + barred[:100]):
                 return None
-            with contextlib.suppress(DataError):
-                if len(cells) == 2 and _Recording(Row(path, 0, {"path": cells[0].strip()})):
-                    rows = transcripts.Read(path, listing.problems, encoding=encoding)
-                    return (Row(path, n, {"path": key, "text": words}) for n, key, words in rows)
+            if len(tabbed) == 2 and _NamesRecording(path, tabbed[0]):
+                rows = transcripts.Read(path, listing.problems, encoding=encoding)
+                return (Row(path, n, {"path": key, "text": words}) for n, key, words in rows)
+            if len(barred) in (2, 3) and _NamesRecording(path, f"wavs/{barred[0]}"):
+                return _LjSpeechRows(listing, path)
     return None
 
 
+def _IsOfCommonVoice(listing: Listing, path: Path) -> bool:
+    """Whether a file is one of the tables of a release that list sound recordings."""
+    is_named_so = path.name in (*_COMMON_VOICE_SETS, "validated.tsv")
+    if listing.is_format_1 or not is_named_so or not (path.parent / "clips").is_dir():
+        return False
+    top = itertools.islice(ReadLines(path, encoding=listing.params.encoding), 2)
+    header, *rows = [line.split("\t") for line in top] or [[]]
+    is_bare = not any("/" in dict(zip(header, x, strict=False)).get("path", "") for x in rows)
+    return {"path", "sentence"} <= set(header) and is_bare
+
+
+def _CommonVoiceRows(listing: Listing, path: Path) -> Iterator[Row]:
+    """Its quotes are a part of the sentence, even if never closed, unless they are doubled."""
+    lines = enumerate(ReadLines(path, encoding=listing.params.encoding), 1)
+    header = next(lines)[1].split("\t")
+    for number, line in lines:
+        cells = dict(zip(header, line.split("\t"), strict=False))
+        if {"path", "sentence"} <= cells.keys() and line.rstrip().count("\t") < len(header):
+            said = cells["sentence"]
+            text = transcripts.Unquote(said) if '""' in said else said
+            yield Row(path, number, cells | {"text": text})
+        elif line.strip():
+            listing.problems.Add(f"{path}, line {number}: its tabs do not match the header's.")
+
+
+def _LjSpeechRows(listing: Listing, path: Path) -> Iterator[Row]:
+    """`ID|TEXT|SPOKEN`, where the last has its numbers and abbreviations written out."""
+    for number, line in enumerate(ReadLines(path, encoding=listing.params.encoding), 1):
+        key, *texts = line.strip().removesuffix("|").split("|")
+        if len(texts) in (1, 2):
+            yield Row(path, number, {"path": key, "text": texts[-1]})
+        elif line.strip():
+            listing.problems.Add(f"{path}, line {number}: it must be an id, a bar and the text.")
+
+
+def _NamesRecording(table: Path, cell: str) -> bool:
+    with contextlib.suppress(DataError):
+        return bool(_Recording(Row(table, 0, {"path": cell.strip()})))
+    return False
+
+
 def _Recording(row: Row) -> Path:
-    """The file that a row names, with or without its suffix."""
+    """The file that a row names, with or without its suffix and its usual folder."""
     try:
         return row.File("path")
     except DataError:
-        for suffix in (*audio.SUFFIXES, *map(str.upper, audio.SUFFIXES)):
+        suffixes = ("", *audio.SUFFIXES, *map(str.upper, audio.SUFFIXES))
+        for suffix, folder in itertools.product(suffixes, _AUDIO_FOLDERS):
             with contextlib.suppress(DataError):
-                return Row(row.table, row.line, {"path": row.cells["path"] + suffix}).File("path")
+                cells = {"path": folder + row.cells["path"] + suffix}
+                return Row(row.table, row.line, cells).File("path")
         raise
 
 

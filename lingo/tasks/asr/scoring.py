@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,6 +21,9 @@ FIGURES = (
 
 class Scorer:
     """Adds up the edit distances of utterances. Case and punctuation count, and so do spaces.
+
+    In a script that is written without spaces, each character counts as a word and spaces do not
+    count, so that both rates are the character error rate.
 
     >>> scorer = Scorer()
     >>> scorer.Add("u1", "the cat sat down", "the hat sat")
@@ -39,13 +43,14 @@ class Scorer:
 
     def Add(self, key: str, reference: str, hypothesis: str) -> None:
         """Scores one utterance. Either text may be empty."""
-        pair = transcripts.Normalize(reference), transcripts.Normalize(hypothesis)
-        words, chars = self._jiwer.process_words(*pair), self._jiwer.process_characters(*pair)
-        self._counts.update(words=len(pair[0].split()), chars=len(pair[0]))
+        spaced = [" ".join(transcripts.Words(text)) for text in (reference, hypothesis)]
+        letters = [transcripts.Characters(text) for text in (reference, hypothesis)]
+        words, chars = self._jiwer.process_words(*spaced), self._jiwer.process_characters(*letters)
+        self._counts.update(words=len(spaced[0].split()), chars=len(letters[0]))
         for (prefix, found), kind in itertools.product((("", words), ("char_", chars)), _KINDS):
             self._counts[f"{prefix}{kind}"] += getattr(found, kind)
             self._counts[f"{prefix}errors"] += getattr(found, kind)
-        if pair[0] != pair[1]:
+        if spaced[0] != spaced[1]:
             aligned = _Align(words.references[0], words.hypotheses[0], words.alignments[0])
             self._wrong.append((key, aligned))
 
@@ -69,6 +74,12 @@ def _Align(reference: list[str], hypothesis: list[str], chunks: Iterable[Any]) -
         heard = hypothesis[chunk.hyp_start_idx : chunk.hyp_end_idx]
         mark = "" if chunk.type == "equal" else chunk.type[0].upper()
         for above, below in itertools.zip_longest(said, heard, fillvalue=""):
-            gap = "*" * max(len(above), len(below))
-            columns.append([x.ljust(len(gap)) for x in (above or gap, below or gap, mark)])
+            gap = "*" * max(_Width(above), _Width(below))
+            cells = (above or gap, below or gap, mark)
+            columns.append([cell + " " * (len(gap) - _Width(cell)) for cell in cells])
     return "\n".join(" ".join(row).rstrip() for row in zip(*columns, strict=True))
+
+
+def _Width(word: str) -> int:
+    """The columns that it takes in a terminal, where a Chinese character takes two."""
+    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in word)

@@ -17,6 +17,13 @@ MAX_CHARS = 100_000
 _ID = Column("id", ("utt", "utt_id", "utterance_id", "key", "path", "file", "filename", "audio"))
 _TEXT = Column("text", ("transcript", "transcription", "sentence", "reference", "hypothesis"))
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+# Thai, Lao, Tibetan, Burmese, Khmer, Chinese and Japanese, with their punctuation.
+_UNSPACED = (
+    "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u2e80-\u312f\u31a0-\u31ff\u3400-\u9fff"
+    "\uf900-\ufaff\uff01-\uff9f\U00020000-\U0003ffff"
+)
+_WORD = re.compile(f"[{_UNSPACED}]|[^ {_UNSPACED}]+")
+_SPACE_BESIDE_UNSPACED = re.compile(f"(?<=[{_UNSPACED}]) | (?=[{_UNSPACED}])")
 
 
 def Normalize(transcript: str) -> str:
@@ -26,6 +33,20 @@ def Normalize(transcript: str) -> str:
     'Two words'
     """
     return " ".join(unicodedata.normalize("NFC", transcript).split())
+
+
+def Words(transcript: str) -> list[str]:
+    """Its words. In a script that is written without spaces, each character counts as one.
+
+    >>> Words("我用 Python 写")
+    ['我', '用', 'Python', '写']
+    """
+    return _WORD.findall(Normalize(transcript))
+
+
+def Characters(transcript: str) -> str:
+    """Its normal form, less the spaces in a script that needs none, where they are arbitrary."""
+    return _SPACE_BESIDE_UNSPACED.sub("", Normalize(transcript))
 
 
 def Read(
@@ -41,7 +62,7 @@ def Read(
         key = unicodedata.normalize("NFC", key.strip())
         # Quotes around the text are its own, unless the line shows a CSV writer's hand.
         if _QUOTED.fullmatch(key) or '""' in words:
-            key, words = _Unquote(key), _Unquote(words)
+            key, words = Unquote(key), Unquote(words)
         if separator == "\t" and _IsHeader(key, words):
             continue
         if separator == "\t" and _IsHeader(words, key):
@@ -61,6 +82,7 @@ def _IsHeader(first: str, second: str) -> bool:
     return bool(_ID.Candidates([first]) and _TEXT.Candidates([second]))
 
 
-def _Unquote(cell: str) -> str:
+def Unquote(cell: str) -> str:
+    """A cell without the quotes that a CSV writer has put around it and doubled within it."""
     quoted = _QUOTED.fullmatch(cell.strip())
     return quoted[1].replace('""', '"') if quoted else cell

@@ -1,5 +1,6 @@
 """Made-up speech in each layout: every letter is a tone of its own."""
 
+import av
 import numpy as np
 import soundfile
 
@@ -18,6 +19,18 @@ def Speak(text, rate=8000, seconds_a_letter=0.08, take=0):
 def Save(path, samples, rate=8000, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     soundfile.write(path, samples, rate, **options)
+    return path
+
+
+def Encode(path, samples, codec, rate=16000, variable_rate=False, **options):
+    """Saves mono audio as FFmpeg does. `options` are those of the container."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w", options=options) as file:
+        quality = {"flags": "+qscale", "global_quality": "236"} if variable_rate else {}
+        stream = file.add_stream(codec, rate=rate, layout="mono", options=quality)
+        frame = av.AudioFrame.from_ndarray(np.float32(samples)[None], format="flt", layout="mono")
+        frame.sample_rate, frame.pts = rate, 0
+        file.mux([*stream.encode(frame), *stream.encode(None)])
     return path
 
 

@@ -3,12 +3,13 @@ import re
 
 import numpy as np
 import pytest
+import scipy.signal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lingo.errors import DataError
 from lingo.tasks.asr import audio
-from tests.tasks.asr.made_up import Save
+from tests.tasks.asr.made_up import Encode, Save, Speak
 
 
 def Tone(hertz, rate):
@@ -35,6 +36,80 @@ def test_any_rate_width_and_channels_give_the_same_tone(tmp_path, name, subtype,
     np.testing.assert_allclose(samples[200:3800], Tone(1000, 16000)[200:3800], atol=tolerance)
 
 
+@pytest.mark.parametrize(
+    ("gains", "expected"), [([1, -1], 1), ([-0.6, 1], 0.8), ([1, 0], 0.5), ([1, -1, 1], 1)]
+)
+def test_channels_do_not_cancel(tmp_path, gains, expected):
+    tone = Tone(1000, 8000)
+    path = Save(tmp_path / "a.wav", np.outer(tone, gains), subtype="FLOAT")
+    np.testing.assert_allclose(audio.Read(path, 8000), expected * tone, atol=1e-6)
+
+
+def test_two_speakers_on_their_own_channels_are_averaged(tmp_path):
+    first, second = Tone(1000, 8000), Tone(700, 8000)
+    channels = np.stack([first + 0.4, second - 0.1 * first - 0.4], 1)
+    path = Save(tmp_path / "a.wav", channels, subtype="FLOAT")
+    np.testing.assert_allclose(audio.Read(path, 8000), channels.mean(1), atol=1e-6)
+
+
+SPEECH = Speak("the quick brown fox jumps over the lazy dog", 16000)  # 3.44 s
+CODECS = {
+    "a.mp3": "libmp3lame",
+    "a.m4a": "aac",
+    "lossless.m4a": "alac",
+    "a.aac": "aac",
+    "a.opus": "libopus",
+    "a.webm": "libopus",
+    "a.ogg": None,
+    "a.aiff": None,
+}
+
+
+@pytest.fixture(params=CODECS)
+def compressed(request, tmp_path):
+    path, codec = tmp_path / request.param, CODECS[request.param]
+    return Encode(path, SPEECH, codec) if codec else Save(path, SPEECH, 16000)
+
+
+def Likeness(found, expected):
+    """Their correlation, at the delay that makes it greatest."""
+    return scipy.signal.correlate(found, expected).max() / np.sum(expected**2)
+
+
+def test_every_format_gives_the_same_sound(compressed):
+    samples = audio.Read(compressed, 16000)
+    assert audio.IsAudio(compressed)
+    assert 0 <= len(samples) - len(SPEECH) < 0.15 * 16000
+    assert Likeness(samples, SPEECH) == pytest.approx(1, abs=0.1)
+
+
+def test_a_segment_is_that_part_of_the_whole(compressed):
+    whole, rate = audio.Decode(compressed)
+    part, _ = audio.Decode(compressed, audio.Segment(2.0, 2.5))
+    expected = whole[2 * rate :][: rate // 2]
+    assert len(part) == len(expected)
+    assert Likeness(part, expected) == pytest.approx(1, abs=0.01)
+    assert audio.Seconds(compressed) == len(whole) / rate
+
+
+def test_a_compressed_file_that_is_cut_short_is_named(compressed):
+    content = compressed.read_bytes()
+    compressed.write_bytes(content[: 2 * len(content) // 3])
+    with pytest.raises(DataError, match=f"{compressed.name}: .*(truncated|cut short)"):
+        audio.Read(compressed, 16000)
+
+
+def test_an_mp3_file_is_read_whole_without_a_true_length_header(tmp_path):
+    # Its first frames are its largest, so a length that is estimated from them is too short.
+    sound = np.concatenate([np.random.default_rng(0).normal(0, 0.2, 4000), np.zeros(32000), SPEECH])
+    bare = {"id3v2_version": "0", "write_xing": "0"}
+    path = Encode(tmp_path / "a.mp3", sound, "libmp3lame", variable_rate=True, **bare)
+    headed = Encode(tmp_path / "b.mp3", np.zeros(8000), "libmp3lame")
+    headed.write_bytes(headed.read_bytes() + path.read_bytes())
+    for file in (path, headed):
+        assert Likeness(audio.Read(file, 16000), SPEECH) == pytest.approx(1, abs=0.1)
+
+
 def test_resampling_keeps_the_band_and_stops_aliases():
     def Peak(hertz):
         return np.abs(audio.Resample(Tone(hertz, 44100), 44100, 8000)[200:-200]).max()
@@ -43,15 +118,14 @@ def test_resampling_keeps_the_band_and_stops_aliases():
     assert Peak(4400) < 1e-4
 
 
-@pytest.mark.parametrize("whole", [True, False])
 @pytest.mark.parametrize("form", ["WAV", "RF64", "FLAC"])
-def test_a_file_that_is_cut_anywhere_is_named(tmp_path, form, whole):
+def test_a_file_that_is_cut_anywhere_is_named(tmp_path, form):
     noise = np.random.default_rng(0).uniform(-1, 1, 10000)
     content = Save(tmp_path / "a.wav", noise, format=form).read_bytes()
     for size in (0, 3, 20, 44, 45, 200, len(content) // 2, len(content) - 2):
         (tmp_path / "cut.wav").write_bytes(content[:size])
         with pytest.raises(DataError, match=r"cut\.wav: .*(empty|truncated|cut short)"):
-            audio.Inspect(tmp_path / "cut.wav", whole=whole)
+            audio.Inspect(tmp_path / "cut.wav")
 
 
 def test_a_wav_file_from_a_pipe_is_whole(tmp_path):
@@ -68,14 +142,17 @@ def test_other_faults(tmp_path):
     Save(tmp_path / "long.flac", np.zeros(3_600_001, np.int16), 1000)
     (tmp_path / "page.wav").write_text("<html>Not found</html>")
     (tmp_path / "a.raw").write_text("samples")
+    Save(tmp_path / "other.wav", Tone(500, 8000))
+    (tmp_path / "list.m4a").write_text("ffconcat version 1.0\nfile other.wav\n")
     os.mkfifo(tmp_path / "pipe.wav")
     faults = {
         "none.wav": "no samples",
         "nan.wav": "not numbers",
         "slow.wav": "10 Hz",
         "long.flac": "over 60 minutes",
-        "page.wav": "not WAV or FLAC",
-        "a.raw": "not WAV or FLAC",
+        "page.wav": "not WAV, FLAC, MP3",
+        "a.raw": "not WAV, FLAC, MP3",
+        "list.m4a": "not WAV, FLAC, MP3",
         "pipe.wav": "not a regular file",
         "gone.wav": "No such file",
     }
@@ -84,9 +161,10 @@ def test_other_faults(tmp_path):
             audio.Read(tmp_path / name, 8000)
 
 
-@pytest.fixture(scope="module", params=["a.wav", "a.flac"])
+@pytest.fixture(scope="module", params=["a.wav", "a.flac", "a.m4a", "a.webm"])
 def good(request, tmp_path_factory):
-    return Save(tmp_path_factory.mktemp("audio") / request.param, Tone(500, 8000))
+    path, codec = tmp_path_factory.mktemp("audio") / request.param, CODECS.get(request.param)
+    return Encode(path, Tone(500, 8000), codec, 8000) if codec else Save(path, Tone(500, 8000))
 
 
 @settings(max_examples=30)

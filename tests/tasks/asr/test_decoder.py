@@ -79,12 +79,27 @@ def test_the_beams_scores_are_those_of_the_full_pass():
     speller.vars.output.b.assign([0, 0, -99, 0, 0])  # No text ends before its limit.
     found = speller.Decode(speller.theta, ENCODED)
     assert found.lengths.numpy().tolist() == [10, 8, 6]
+    assert found.truncated.numpy().all()
     for row, length in enumerate(found.lengths):
         # The full pass always scores an end, for which the last token stands in.
         scorer = Spell(label_smoothing=0.0, eos_id=int(found.ids[row, length - 1]))
         losses, tokens = scorer.FProp(speller.theta, ENCODED, found.ids, found.lengths - 1)
         np.testing.assert_allclose(losses[row], -found.log_probs[row], rtol=1e-4)
         assert tokens[row] == length
+
+
+def test_a_text_that_ends_is_not_truncated():
+    speller = Spell()
+    speller.vars.output.b.assign([0, 0, 99, 0, 0])
+    assert not speller.Decode(speller.theta, ENCODED).truncated.numpy().any()
+
+
+def test_a_blank_transcript_teaches_blanks(ctc):
+    decoder, rows = ctc
+    blank = tf.zeros([3, 0], tf.int32), tf.zeros([3], tf.int32)
+    losses, tokens = decoder.FPropDefaultTheta(ENCODED, *blank)
+    np.testing.assert_allclose(losses, [-row[:, 2].sum() for row in rows], rtol=1e-5)
+    assert tokens.numpy().tolist() == [1, 1, 1]
 
 
 def test_label_smoothing():

@@ -63,6 +63,35 @@ def test_resuming_anywhere_with_or_without_the_cache(p):
     np.testing.assert_equal(resumed, whole[7:])
 
 
+def test_wideband_training_also_hears_narrow_bands(tmp_path):
+    made_up.Save(tmp_path / "a.wav", np.random.default_rng(0).normal(0, 0.1, 3200), 16000)
+    (tmp_path / "train.csv").write_text("path,text\na.wav,a\n")
+    p = SpeechInput.Params(data_dir=str(tmp_path), narrowband_share=0.5, noisy_share=0.0)
+
+    def HasTreble(batches):
+        spectra = [np.abs(np.fft.rfft(x.samples[0] * np.hanning(3200))) for _, x in batches]
+        return [spectrum[1300:].mean() > 0.1 for spectrum in spectra]  # Above 6.5 kHz.
+
+    found = HasTreble(Batches(p, count=30))
+    assert 7 < sum(found) < 23
+    assert HasTreble(Batches(p, position=15, count=15)) == found[15:]
+    assert all(HasTreble(Batches(p.Set(narrowband_share=1.0), once=True)))
+
+
+def test_training_adds_noise_that_outlasts_the_speech(tmp_path):
+    speech = made_up.Speak("abc")
+    made_up.Save(tmp_path / "a.wav", speech, subtype="FLOAT")
+    (tmp_path / "train.csv").write_text("path,text\na.wav,a\n")
+    p = SpeechInput.Params(data_dir=str(tmp_path), sample_rate=8000, noisy_share=0.5)
+    rows = [batch.samples[0, : batch.lengths[0]] for _, batch in Batches(p, count=30)]
+    noisy = [row for row in rows if len(row) > len(speech)]
+    assert 7 < len(noisy) < 23
+    for row in noisy:
+        before = np.correlate(row, speech).argmax()
+        noise = row - np.pad(speech, (before, len(row) - len(speech) - before))
+        assert 19.9 < 20 * np.log10(speech.std() / noise.std()) < 45.5
+
+
 def test_each_split_gets_a_row(p):
     with cluster_factory.ForTestingWorker(gpus=2):
         assert sorted(len(batch.lengths) for _, batch in Batches(p, count=3)) == [2, 2, 3]

@@ -1,7 +1,10 @@
+import json
+
+import numpy as np
 import pytest
 
 from lingo.errors import DataError
-from lingo.tasks.asr.input_generator import SpeechInput
+from lingo.tasks.asr.input_generator import ReadSamples, SpeechInput
 from tests.tasks import catalogues
 from tests.tasks.asr import made_up
 
@@ -66,14 +69,136 @@ def test_all_the_faults_of_tables_are_named_at_once(tmp_path):
     (tmp_path / "test/1.wav").write_bytes(b"")
     (tmp_path / "train/2.wav").rename(tmp_path / "train/lost.wav")
     table = tmp_path / "train.csv"
-    table.write_text(table.read_text().replace("dab", ""))
+    table.write_text(table.read_text().replace("dab", "dab,dab"))
     assert [line.strip().split(". ")[0] for line in Faults(tmp_path).splitlines()] == [
-        "The data has 4 faults",
+        "The data has 5 faults",
         "train.csv, line 4: there is no file 'train/2.wav'",
-        "train.csv, line 6: train/4.wav has no transcript.",
+        "train.csv, line 6: it has 3 cells, but the header names 2",
+        "train/4.wav: it has no transcript",
         "train/lost.wav: it has no transcript",
         "test.csv, line 3: test/1.wav: it is empty.",
     ]
+
+
+def test_a_blank_transcript_is_silence_unless_most_are(tmp_path):
+    table = made_up.Write(tmp_path) / "train.csv"
+    table.write_text(table.read_text().replace("dab", ""))
+    assert Checked(tmp_path)["train"]["train/4.wav"] == ""
+    table.write_text("path,text\n" + "".join(f"train/{n}.wav,{'a' * (n < 2)}\n" for n in range(6)))
+    assert "train.csv, line 4: it has no transcript, like 4 of the set's 6" in Faults(tmp_path)
+
+
+def test_common_voice(tmp_path):
+    said = ['"Yes', 'no"', '"Well."', '"""Hi,"" I said"', "dev", "test", *["other"] * 7]
+    rows = [f"speaker{n}\tcv_{n}.mp3\t{text}\t2\t\n" for n, text in enumerate(said)]
+    for n in range(len(said)):
+        made_up.Save(tmp_path / f"en/clips/cv_{n}.mp3", made_up.Speak("ab", take=n))
+    tables = {"train": rows[:4], "dev": rows[4:5], "test": rows[5:6], "validated": rows[:7]}
+    for name, own in (tables | {"invalidated": rows[7:9], "other": rows[9:]}).items():
+        header = "client_id\tpath\tsentence\tup_votes\tsegment\n"
+        (tmp_path / f"en/{name}.tsv").write_text(header + "".join(own))
+    (tmp_path / "en/clip_durations.tsv").write_text("clip\tduration[ms]\ncv_0.mp3\t160\n")
+    train = {
+        "cv_0.mp3": '"Yes',
+        "cv_1.mp3": 'no"',
+        "cv_2.mp3": '"Well."',
+        "cv_3.mp3": '"Hi," I said',
+    }
+    expected = {"train": train, "dev": {"cv_4.mp3": "dev"}, "test": {"cv_5.mp3": "test"}}
+    assert Checked(tmp_path) == Checked(tmp_path / "en") == expected
+    assert Checked(tmp_path / "en/train.tsv") == {"train": train}
+    for name in expected:  # A delta release has no sets.
+        (tmp_path / f"en/{name}.tsv").unlink()
+    assert list(Checked(tmp_path)["train"]) == [f"cv_{n}.mp3" for n in range(7)]
+
+
+@pytest.mark.parametrize(
+    ("tables", "recordings"),
+    [
+        (
+            {
+                "train_manifest.json": '{"audio_filepath": "a.wav", "duration": 0.2, "text": "yes"}',
+                "test_manifest.json": '{"audio_filepath": "b.wav", "duration": 160, "text": "no"}',
+                "config.json": '{"rate": 8000}',
+            },
+            ["a.wav", "b.wav"],
+        ),
+        (
+            {
+                "train/metadata.csv": "file_name,transcription\na.wav,yes",
+                "test/metadata.csv": "file_name,transcription\nb.wav,no",
+            },
+            ["train/a.wav", "test/b.wav"],
+        ),
+        (
+            {"metadata.csv": "file_name,sentence\ndata/train/a.wav,yes\ndata/test/b.wav,no"},
+            ["data/train/a.wav", "data/test/b.wav"],
+        ),
+        ({"train.csv": 'a|"Y, es|yes\n', "test.csv": "b|no"}, ["wavs/a.wav", "wavs/b.wav"]),
+    ],
+    ids=["nemo", "audiofolder", "audiofolder with one table", "lj speech"],
+)
+def test_published_manifests(tmp_path, tables, recordings):
+    for name, text in zip(recordings, ["yes", "no"], strict=True):
+        made_up.Save(tmp_path / name, made_up.Speak(text))
+    sets = catalogues.Sets(SpeechInput, catalogues.WriteFiles(tmp_path, tables))
+    found = {
+        split: [(x.label, len(ReadSamples(x, 8000))) for x in own] for split, own in sets.items()
+    }
+    assert found == {"train": [("yes", 1920)], "test": [("no", 1280)]}
+
+
+def WriteSegments(folder, rows):
+    """`long.wav` lasts 2 s, and each of its samples says where it is."""
+    made_up.Save(folder / "long.wav", np.arange(16000, dtype=np.int16))
+    lines = [json.dumps({"path": "long.wav", "text": "a", **row}) for row in rows]
+    return catalogues.WriteFiles(folder, {"train.jsonl": "\n".join(lines)})
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"duration": 1.25}, {"offset": 1.5, "duration": 0.5}],
+        [{"start": 0, "end": 1.25}, {"start": 1.5, "end": 2.03}],
+        [{"end_time": "00:00:01,250"}, {"start_time": "0:01.5"}],
+        [{"start_ms": 0, "end_ms": 1250}, {"start_ms": 1500, "duration_ms": 500}],
+    ],
+)
+def test_segments_of_a_recording(tmp_path, rows):
+    first, second = catalogues.Sets(SpeechInput, WriteSegments(tmp_path, rows))["train"]
+    assert (first.name, second.name) == ("long.wav@0.0", "long.wav@1.5")
+    np.testing.assert_array_equal(ReadSamples(first, 8000) * 32768, range(10000))
+    np.testing.assert_array_equal(ReadSamples(second, 8000) * 32768, range(12000, 16000))
+
+
+@pytest.mark.parametrize(
+    "row", [{"duration": 1.9}, {"offset": 0, "duration": 1.99}, {"begin_time": 60, "end_time": 62}]
+)
+def test_times_that_describe_the_whole_file(tmp_path, row):
+    [example] = catalogues.Sets(SpeechInput, WriteSegments(tmp_path, [row]))["train"]
+    assert len(ReadSamples(example, 8000)) == 16000
+
+
+def test_impossible_times_are_refused(tmp_path):
+    rows = [(1, 3), (500, 900), (1, 1), (-1, 1), ("soon", 1)]
+    faults = Faults(WriteSegments(tmp_path, [{"start": a, "end": b} for a, b in rows]))
+    assert "line 1: long.wav: it lasts 2.00 s, so it has no segment from 1 to 3 s" in faults
+    assert "line 2: long.wav: it lasts 2.00 s, so it has no segment from 500" in faults
+    assert "line 3: it ends at 1 s, and starts at 1 s" in faults
+    assert "line 4: its start, '-1', is not a time" in faults
+    assert "line 5: its start, 'soon', is not a time" in faults
+
+
+@pytest.mark.parametrize(("recordings", "are_whole"), [(12, True), (2, False)])
+def test_recordings_are_held_out_whole_if_there_are_enough(tmp_path, recordings, are_whole):
+    rows, each = ["path,text,start,duration"], 60 // recordings
+    for n in range(recordings):
+        made_up.Save(tmp_path / f"{n}.wav", made_up.Speak("a" * each, take=n))
+        rows += [f"{n}.wav,a,{0.08 * k:.2f},0.08" for k in range(each)]
+    (tmp_path / "all.csv").write_text("\n".join(rows))
+    sets = Checked(tmp_path, dev_share=0.2)
+    train, dev = ({name.partition("@")[0] for name in sets[split]} for split in ("train", "dev"))
+    assert dev and train.isdisjoint(dev) == are_whole
 
 
 def test_a_selection_is_read_only_from_a_table_that_is_named_itself(tmp_path):

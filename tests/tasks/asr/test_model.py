@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -93,15 +94,52 @@ def test_cutting_loses_nothing(samples, longest, window):
     assert all(0 < len(piece) <= longest for piece in pieces)
 
 
-def test_a_long_recording_is_cut_at_its_pause_and_joined():
+def test_a_long_recording_goes_to_the_model_in_parts():
     def Run(subgraph, samples, lengths):
-        return {"text": [b"%d" % n for n in lengths], "log_prob": -np.ones(len(lengths))}
+        return {
+            "log_prob": -np.ones(len(lengths)),
+            "truncated": lengths == 950,
+            "num_pieces": np.ones(len(lengths), int),
+            "piece_texts": [[b"%d" % n] for n in lengths],
+            "piece_starts": np.zeros([len(lengths), 1]),
+            "piece_ends": lengths[:, None] / 1000,
+        }
 
     long = np.concatenate([np.ones(700), np.zeros(100), np.ones(900)])
-    assert list(inference.AudioHandler(1000, 1.0).Predict([np.ones(9), long], Run)) == [
-        {"text": "9", "log_prob": -1},
-        {"text": "750 950", "log_prob": -2},
+    handler = inference.AudioHandler(1000, 1.0, separator="+")
+    pieces = [{"start": 0, "end": 0.75, "text": "750"}, {"start": 0.75, "end": 1.7, "text": "950"}]
+    assert list(handler.Predict([np.ones(90), long], Run)) == [
+        {"text": "90", "log_prob": -1, "pieces": [{"start": 0, "end": 0.09, "text": "90"}]},
+        {"text": "750+950", "log_prob": -2, "pieces": pieces, "truncated": True},
     ]
+
+
+def test_what_follows_from_the_data(tmp_path):
+    rows = [("你好", np.zeros(0)), ("再见", np.zeros(3200)), ("", np.zeros(40000))]
+    for n, (_, pause) in enumerate(rows):
+        word = made_up.Speak("abcde", take=n)
+        made_up.Save(tmp_path / f"{n}.wav", np.concatenate([word, pause, word, np.zeros(8000)]))
+    table = "".join(f"{n}.wav,{text}\n" for n, (text, _) in enumerate(rows))
+    (tmp_path / "train.csv").write_text(f"path,text\n{table}", "utf-8")
+    p = model_registry.GetParams("asr.own.Conformer", "Train")
+    p.input.data_dir, proposed = str(tmp_path), {}
+    for key, value in model_registry.GetClass("asr.own.Conformer")().ProposeParams(p):
+        owner, _, name = key.rpartition(".")
+        p.Get(owner).Set(**{name: value})
+        proposed[name] = value
+    assert (proposed["piece_separator"], proposed["lowest_rate"]) == ("", 8000)
+    assert proposed["longest_piece"] == pytest.approx(0.4 + 0.4 + 0.4, abs=0.03)
+    assert proposed["longest_pause"] == pytest.approx(1.5 * 0.4, abs=0.06)
+    assert -25 < proposed["quietest_level"] < -15  # The tones have a mean square of -18 dB.
+
+
+def test_trimming_leaves_enough_frames_for_the_labels():
+    samples = np.concatenate([np.zeros(8000), made_up.Speak("ab"), np.zeros(8000)])
+    batch = NestedMap(samples=tf.constant([samples], tf.float32), lengths=tf.constant([17280]))
+    batch.update(labels=tf.fill([1, 20], 5), label_lengths=tf.constant([20]))
+    task = Tiny("asr.fsdd.ConformerCtc").Instantiate().GetTask()
+    metrics, _ = task.ComputeLoss(task.theta, task.ComputePredictions(task.theta, batch), batch)
+    assert 0 < metrics["loss"][0] < 100
 
 
 def Main(*flags, status=0):
@@ -144,16 +182,37 @@ def test_it_resumes_exactly(folder, tmp_path):
         np.testing.assert_array_equal(ours.get_tensor(name), theirs.get_tensor(name), name)
 
 
-def test_it_predicts_from_any_rate(folder, tmp_path):
-    copy = scipy.signal.resample_poly(made_up.Speak("add a bee"), 441, 80)
-    made_up.Save(tmp_path / "1.flac", np.stack([copy, copy], 1), 44100)
-    made_up.Save(tmp_path / "2.wav", np.zeros(5))
-    (tmp_path / "3.wav").touch()
+def Twice():
+    """Two sentences, at 1 to 1.48 s and at 2.48 to 2.72 s."""
+    pause = np.zeros(8000)
+    return np.concatenate([pause, made_up.Speak("be bad"), pause, made_up.Speak("ace"), pause])
+
+
+def test_it_predicts_from_any_recording_or_refuses_it(folder, tmp_path):
+    speech = made_up.Speak("add a bee")
+    copy = scipy.signal.resample_poly(speech, 441, 80)
+    made_up.Save(tmp_path / "fast.flac", np.stack([copy, -copy], 1), 44100)
+    made_up.Save(tmp_path / "quiet.wav", np.pad(speech / 30, 8000))
+    made_up.Save(tmp_path / "scaled.wav", speech * 32768, subtype="FLOAT")
+    made_up.Encode(tmp_path / "memo.m4a", copy, "aac", 44100)
+    made_up.Save(tmp_path / "short.wav", np.zeros(5))
+    made_up.Save(tmp_path / "hiss.wav", np.random.default_rng(0).normal(0, 0.001, 16000))
+    made_up.Save(tmp_path / "twice.wav", Twice())
+    (tmp_path / "empty.wav").touch()
+    made_up.Save(tmp_path / "narrow.wav", speech[::2], 4000)
+    made_up.Save(tmp_path / "breathless.wav", np.tile(speech, 3))
     lines, err = Main(
         f"--logdir={folder / 'run'}", "--mode=predict", f"--inputs={tmp_path}", status=2
     )
-    assert [line["text"] for line in lines] == ["add a bee", ""]
-    assert "3.wav: it is empty" in err
+    assert {Path(line["input"]).stem: line["text"] for line in lines} == {
+        **dict.fromkeys(["fast", "quiet", "scaled", "memo"], "add a bee"),
+        **{"short": "", "hiss": "", "twice": "be bad ace"},
+    }
+    times = [(piece["start"], piece["end"]) for piece in lines[-1]["pieces"]]
+    np.testing.assert_allclose(times, [(1, 1.48), (2.48, 2.72)], atol=0.03)
+    assert "empty.wav: it is empty" in err
+    assert "narrow.wav: at 4,000 Hz it lacks the high frequencies" in err
+    assert "breathless.wav: it has speech that goes on without a pause" in err
 
 
 def test_the_export_takes_raw_audio(folder):
@@ -161,6 +220,10 @@ def test_the_export_takes_raw_audio(folder):
     assert not Main(f"--logdir={run}", "--mode=write_inference_graph")[0][0]["unchecked"]
     served = predictor.Predictor(run, checkpoint=run)
     assert served.Run("text", wav=(folder / "data/test/1.wav").read_bytes()) == b"be bad"
+    stereo = made_up.Save(folder / "stereo.wav", np.outer(Twice(), [0.1, -0.1])).read_bytes()
+    assert served.Run("text", wav=stereo) == b"be bad ace"
+    silence = made_up.Save(folder / "silence.wav", np.zeros(9999)).read_bytes()
+    assert served.Run("text", wav=silence) == b""
     fast = made_up.Save(folder / "fast.wav", np.zeros(999), 16000).read_bytes()
     with pytest.raises(tf.errors.InvalidArgumentError, match="takes audio at 8000 Hz"):
         served.Run("text", wav=fast)

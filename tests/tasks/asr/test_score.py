@@ -74,6 +74,20 @@ def test_figures_and_aligned_errors(run, tmp_path):
     ]
 
 
+def test_text_without_spaces_is_scored_by_its_characters(run, tmp_path):
+    errors = tmp_path / "errors.txt"
+    ref, hyp = "u1\t今天 天气 很好\nu2\tไปมา\n", "u1\t今天天汽很好\nu2\tไป มา\n"
+    found = run(ref, hyp, f"--errors={errors}")
+    assert [found[key] for key in ("wer", "cer", "words", "chars")] == [0.1, 0.1, 10, 10]
+    assert errors.read_text("utf-8").splitlines()[1:4] == [
+        "REF: 今 天 天 气 很 好",
+        "HYP: 今 天 天 汽 很 好",
+        "              S",
+    ]
+    mixed = run("u1\t我用 Python 写\nu2\t안녕 하세요", "u1\t我用Pithon写\nu2\t안녕 하세요")
+    assert (mixed["errors"], mixed["words"], mixed["char_errors"]) == (1, 6, 1)
+
+
 def test_files_as_people_save_them(run):
     ref = "id\ttext\n" + REF.replace("\n", " \r\n\t\r\n").replace("é", "e\u0301").rstrip()
     assert run(ref, HYP.replace("u3\t", "u3"), encoding="utf-8-sig") == run(REF, HYP)

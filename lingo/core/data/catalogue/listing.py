@@ -202,7 +202,8 @@ class Listing:
         if not self.location.is_dir():
             return {self.location: None}
         usable = []
-        for path, mark in self.Marks(list(filter(table.IsTable, self.files))).items():
+        tables = list(filter(table.IsTable, self.files)) or self._JsonTables(columns)
+        for path, mark in self.Marks(tables).items():
             fault = self._FaultOfTable(path, columns, None if mark else lists, headerless)
             if not fault:
                 usable.append(path)
@@ -274,6 +275,16 @@ class Listing:
         return list(
             filter(is_wanted, progress_bar.Track(self.files, "Sorting files", len(self.files)))
         )
+
+    def _JsonTables(self, columns: Sequence[Column]) -> list[Path]:
+        """The `.json` files that have these columns, as NeMo's manifests do. Most hold no rows."""
+        found = []
+        for path in self.files:
+            with contextlib.suppress(DataError):
+                is_json = path.name.lower().endswith((".json", ".json.gz"))
+                if is_json and table.HasColumns(path, columns, encoding=self.params.encoding):
+                    found.append(path)
+        return found
 
     def _FaultOfTable(
         self,

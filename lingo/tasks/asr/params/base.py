@@ -12,21 +12,23 @@ from lingo.core.data.catalogue import Examples
 from lingo.core.model import optimizer, schedule
 from lingo.core.model.model_params import SingleTaskModelParams
 from lingo.core.params.nested_map import NestedMap
-from lingo.tasks.asr import audio
+from lingo.tasks.asr import audio, augmentation, transcripts
 from lingo.tasks.asr.decoder import Speller
-from lingo.tasks.asr.frontend import MelAsrFrontend
-from lingo.tasks.asr.input_generator import FactsOf, SpeechInput
+from lingo.tasks.asr.input_generator import FactsOf, ReadSamples, SpeechInput
 from lingo.tasks.asr.model import AsrModel
+from lingo.tasks.asr.segmenter import Segmenter
 
 __all__ = ["Recognizer"]
 
 _SAMPLED_UTTERANCES = 200
 _SAMPLED_SECONDS = 30  # Of each.
+_MEASURED_UTTERANCES = 1000
+_SHORTEST_PAUSE = 0.25  # In seconds. Words have gaps within them that are nearly as long.
 _LEAST_STDDEV = 0.1  # A bin that is silent in training must not blow up on other audio.
 
 
 class Recognizer(SingleTaskModelParams):
-    """An `AsrModel` whose vocabulary and feature statistics come from the training set.
+    """An `AsrModel` whose vocabulary, ranges and feature statistics come from the training set.
 
     A subclass implements `Train`, and adds its network to `Task`.
     """
@@ -75,7 +77,8 @@ class Recognizer(SingleTaskModelParams):
         if p.task.frontend.upper_edge_hertz > p.input.sample_rate / 2:
             # Above this, resamplers differ, and so would two copies of a recording.
             yield "task.frontend.upper_edge_hertz", 0.45 * p.input.sample_rate
-        if (features := _Features(p.task.frontend, used.Sample(_SAMPLED_UTTERANCES))).size:
+        yield from _ProposeRanges(p, used)
+        if (features := _Features(p.task, used.Sample(_SAMPLED_UTTERANCES))).size:
             # Rounded, so that every machine records the same.
             mean, stddev = features.mean(0), np.maximum(features.std(0), _LEAST_STDDEV)
             yield "task.frontend.per_bin_mean", mean.round(2).tolist()
@@ -86,20 +89,49 @@ class Recognizer(SingleTaskModelParams):
         return iter(())
 
 
-def _Features(params: MelAsrFrontend.Params, utterances: Examples) -> np.ndarray:
+def _ProposeRanges(p: Any, utterances: Examples) -> Iterator[tuple[str, Any]]:
+    """What the network is trained on, so that other recordings can be made like it or refused."""
+    rate, sample = p.input.sample_rate, utterances.Sample(_MEASURED_UTTERANCES)
+    imitated = augmentation.NARROW_RATES if p.input.narrowband_share else ()
+    yield "task.lowest_rate", min(rate, *imitated, *(FactsOf(x).rate for x in utterances))
+    texts = [x.label for x in sample if x.label]
+    unspaced = sum(" " not in text and len(transcripts.Words(text)) > 1 for text in texts)
+    if 2 * unspaced > len(texts):
+        yield "task.piece_separator", ""
+    if not p.task.segmenter:
+        return
+    # With the lowest of levels, no speech is too faint to be measured.
+    segmenter = Segmenter.Params(sample_rate=rate, quietest_level=-150.0).Instantiate()
+    measure = tf.function(segmenter.Measure, [tf.TensorSpec([None])], autograph=False)
+    spoken = (x for x in sample.Tracked("Measuring speech") if x.label)
+    found = [measure(ReadSamples(x, rate)).numpy().tolist() for x in spoken]
+    if found := [(level, pause, length) for level, pause, length in found if length]:
+        levels, pauses, lengths = zip(*found, strict=True)
+        pause = max(1.5 * float(np.percentile(pauses, 99)), _SHORTEST_PAUSE)
+        yield "task.segmenter.quietest_level", float(round(min(levels)))
+        yield "task.segmenter.longest_pause", round(pause, 2)
+        yield "task.segmenter.longest_piece", round(max(lengths), 2)
+
+
+def _Features(task: AsrModel.Params, utterances: Examples) -> np.ndarray:
     """`[frames, num_bins]`, neither normalised nor stacked."""
+    params = task.frontend
     plain = params.Copy().Set(per_bin_mean=None, per_bin_stddev=None, is_eval=True)
     plain.Set(stack_left_context=0, stack_right_context=0, frame_stride=1, fprop_dtype=None)
     frontend, rate = plain.Instantiate(), round(params.sample_rate)
+    segmenter = task.segmenter and task.segmenter.Copy().Set(sample_rate=rate).Instantiate()
 
     @tf.function(input_signature=[tf.TensorSpec([1, None])], autograph=False)
     def Run(samples: tf.Tensor) -> tf.Tensor:
+        if segmenter:
+            samples, lengths = segmenter.FPropDefaultTheta(samples, tf.shape(samples)[1:])
+            samples = samples[:, : lengths[0]]
         batch = NestedMap(src_inputs=samples * audio.FULL_SCALE, paddings=tf.zeros_like(samples))
         return frontend.FPropDefaultTheta(batch).src_inputs[0, :, :, 0]
 
     found = [np.zeros([0, params.num_bins])]
     for utterance in utterances.Tracked("Measuring levels"):
-        samples = audio.Read(utterance.path, rate)[: _SAMPLED_SECONDS * rate]
+        samples = ReadSamples(utterance, rate)[: _SAMPLED_SECONDS * rate]
         if frontend.CountFrames(len(samples)):
             found.append(Run(samples[None]).numpy())
     return np.concatenate(found)

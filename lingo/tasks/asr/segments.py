@@ -1,0 +1,93 @@
+"""The times in a manifest, which make a row a segment of a longer recording."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from lingo.core.data.readers import Column, Row
+from lingo.errors import DataError
+from lingo.tasks.asr import audio
+
+COLUMNS = tuple(
+    Column(name, synonyms, optional=True, may_be_blank=True)
+    for name, synonyms in {
+        "start": ("offset", "start_time", "begin", "begin_time", "start_sec", "start_s"),
+        "end": ("end_time", "stop", "stop_time", "end_sec", "end_s"),
+        "duration": ("duration_sec", "duration_s"),
+        "start_ms": ("offset_ms", "begin_ms"),
+        "end_ms": ("stop_ms",),
+        "duration_ms": (),
+    }.items()
+)
+
+# How far stated times may be off, in seconds.
+_ROUNDING = 0.011
+_OVERRUN = 0.1  # Decoders differ by so much on where a compressed file ends.
+_ROUGH_ROUNDING = 1.0
+_CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:[.,]\d+)?)")
+
+
+class Times(NamedTuple):
+    """What a row states, in seconds."""
+
+    start: float | None
+    """None if the row has only a duration, which may merely describe its whole file."""
+    end: float | None
+
+
+def TimesOf(row: Row) -> Times | None:
+    """A row's times, if it has any. Raises DataError if they make no sense."""
+    start, end, duration = (_Seconds(row, name) for name in ("start", "end", "duration"))
+    if start is None and end is None:
+        return Times(None, duration) if duration else None
+    start = start or 0.0
+    if end is None and duration is not None:
+        end = start + duration
+    if end is not None and end <= start:
+        raise DataError(f"{row.where}: it ends at {end:g} s, and starts at {start:g} s.")
+    return Times(start, end)
+
+
+def _Seconds(row: Row, name: str) -> float | None:
+    column, unit = (name, 1.0) if row.cells.get(name) else (f"{name}_ms", 1000.0)
+    if not (cell := row.cells.get(column)):
+        return None
+    try:
+        if clock := _CLOCK.fullmatch(cell):
+            hours, minutes, seconds = (float(x.replace(",", ".")) for x in clock.groups("0"))
+            return 3600 * hours + 60 * minutes + seconds
+        if 0 <= (number := float(cell)) < math.inf:
+            return number / unit
+    except ValueError:
+        pass
+    raise DataError(f"{row.where}: its {column}, {cell[:40]!r}, is not a time like 75.2 or 1:15.2.")
+
+
+def Locate(path: Path, times: Times) -> audio.Segment:
+    """The part of a recording that these times mean. Raises DataError if it lies outside it."""
+    status = path.stat()
+    length = _Length(path, status.st_size, status.st_mtime_ns)
+    start, end = times.start or 0.0, length if times.end is None else times.end
+    if times.start is None:
+        is_in_milliseconds = abs(end / 1000 - length) <= _OVERRUN < end / 1000
+        if abs(end - length) < _ROUGH_ROUNDING or is_in_milliseconds:
+            return audio.WHOLE
+    # Some corpora publish the segment as a file, with its times in the recording that it is from.
+    if abs(end - start - length) <= _ROUNDING and not _ROUNDING < start < length:
+        return audio.WHOLE
+    if start >= length or end > length + _OVERRUN:
+        raise DataError(
+            f"{path}: it lasts {length:.2f} s, so it has no segment from {start:g} to {end:g} s. "
+            "Give times in seconds, or name their columns start_ms, end_ms or duration_ms."
+        )
+    return audio.Segment(start, end)
+
+
+@functools.lru_cache(maxsize=1024)
+def _Length(path: Path, *version: int) -> float:
+    """Some formats must be decoded to be measured, and a recording has many segments."""
+    return audio.Seconds(path)
