@@ -21,6 +21,11 @@ def test_detection(tmp_path):
     assert pages.RunPython("detection.md", tmp_path)["metric"].value == 100
 
 
+def test_python(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert pages.RunPython("python.md", tmp_path)["run"].logdir == tmp_path / "runs/Line"
+
+
 def test_scaling(tmp_path):
     names = pages.RunPython("scaling.md", tmp_path)
     assert names["metrics"]["num_samples_in_batch"][0] == names["p"].input.batch_size
