@@ -141,9 +141,7 @@ class Experiment:
         for setting, receipt in self._receipts:
             if not receipt.used:
                 raise ParamsError(
-                    f"{setting.origin}: {setting.key} has no effect: the model computes that value "
-                    "from other params, or does not build that part. --mode=inspect_params shows "
-                    "the rest."
+                    f"{setting.origin}: {setting.key} has no effect: {receipt.why_unused}"
                 )
         dtypes = {layer.fprop_dtype for layer in model.Layers()}
         for name in sorted(dtype.name for dtype in dtypes if not precision.IsNative(dtype)):

@@ -1,7 +1,7 @@
 def test_a_line_for_each_check_and_nothing_written(new_run):
     run = new_run()
-    outcome = run("--mode=check", "--max_steps=1", "train.lora.alpha:2")
-    assert outcome.Says("PASS resume: ", "SKIP padding: ").err.count("Warning: LoRA is off") == 1
+    outcome = run("--mode=check", "--max_steps=1", "train.lora.rank:2")
+    assert outcome.Says("PASS resume: ", "SKIP padding: ").err.count("LoRA adapts") == 1
     assert len(outcome.result["checks"]) == 11 and not run.path.exists()
 
 

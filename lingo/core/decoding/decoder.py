@@ -10,7 +10,15 @@ import tensorflow as tf
 from lingo.core.base import shapes
 from lingo.core.base.shapes import InputError
 from lingo.core.decoding import beam_search, sampling, search
-from lingo.core.params import Count, InstantiableParams, NonNegative, ParamsError, Range, Size
+from lingo.core.params import (
+    Count,
+    InstantiableParams,
+    NonNegative,
+    ParamsError,
+    Range,
+    Size,
+    UnusedParams,
+)
 from lingo.core.params.nested_map import NestedMap
 
 Prefill = Callable[[tf.Tensor, tf.Tensor, Any], Any]
@@ -48,10 +56,24 @@ class Decoder:
         seed: Annotated[int, Range(at_least=0, below=2**63)] = 0
         """For `sample`. The same seed and prompt give the same text."""
 
+        def _UnusedParams(self) -> UnusedParams:
+            strategy = f"the strategy is {self.strategy}."
+            if self.strategy != "beam":
+                yield ["beam_size"], f"{strategy} Set decode.strategy to beam."
+            if self.strategy != "sample":
+                yield (
+                    ["temperature", "top_k", "top_p", "seed"],
+                    f"{strategy} Set decode.strategy to sample.",
+                )
+            elif not self.temperature:
+                yield (
+                    ["top_k", "top_p", "seed"],
+                    "a temperature of 0 always takes the likeliest token. Raise it.",
+                )
+
     def __init__(self, params: Params) -> None:
+        params.Validate()
         self.params = p = params.Copy().Freeze()
-        # Only what the strategy uses is read, so that an override of anything else is refused.
-        # That rules out `Validate`, which reads them all. Each was checked as it was set.
         self.max_steps, self._num_hyps = p.max_steps, p.num_hyps
         self._length_normalization = p.length_normalization
         self._sampler, self._seed = sampling.Sampler(), 0

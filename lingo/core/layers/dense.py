@@ -15,7 +15,7 @@ from lingo.core.layers import activations
 from lingo.core.layers.activations import Activation, GatedActivation
 from lingo.core.layers.dropout import DropoutLayer
 from lingo.core.layers.normalization import BatchNormLayer
-from lingo.core.params import ParamsError, Size
+from lingo.core.params import ParamsError, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 SkipConnection = Literal["ResNet", "DenseNet"]
@@ -68,6 +68,12 @@ class ProjectionLayer(BaseLayer):
             "use_einsum": True,
             "xla_num_partitions": None,
         }
+
+        def _UnusedParams(self) -> UnusedParams:
+            if not self.has_bias:
+                yield ["bias_init"], "the layer has no bias. Set its has_bias."
+            if not self.batch_norm:
+                yield ["bn_params"], "the layer has no batch norm. Set its batch_norm."
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

@@ -10,7 +10,7 @@ from lingo.core.base import shapes
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
 from lingo.core.layers.bernoulli import Bernoulli
-from lingo.core.params import ParamsError, Range, Size
+from lingo.core.params import ParamsError, Range, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 DropoutRate = Annotated[float, Range(at_least=0, below=1)]
@@ -35,6 +35,11 @@ class DropoutLayer(BaseLayer):
         """Axes along which the mask is shared."""
         dropout_at_eval: bool = False
         """Drops in evaluation too."""
+
+        def _UnusedParams(self) -> UnusedParams:
+            if self.keep_prob == 1:
+                keys = ["noise_shape", "noise_shape_broadcast_dims", "dropout_at_eval"]
+                yield keys, "nothing is dropped. Lower keep_prob, or raise the rate that sets it."
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

@@ -12,7 +12,7 @@ from lingo.core.base.initializers import WeightParams
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
 from lingo.core.layers.dense import Project
-from lingo.core.params import Count, Size
+from lingo.core.params import Count, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 _WEIGHTS_PER_SHARD = 2**18
@@ -98,6 +98,10 @@ class SimpleEmbeddingLayer(_Table):
             "pruning_hparams_dict": None,
             "use_3d_weight_tensor": False,
         }
+
+        def _UnusedParams(self) -> UnusedParams:
+            if self.fprop_mode and self.use_matmul != (self.fprop_mode == "matmul"):
+                yield ["use_matmul"], f"fprop_mode is {self.fprop_mode}, which takes its place."
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

@@ -9,7 +9,7 @@ from lingo.core.base import shapes, tensors
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
-from lingo.core.params import ParamsError, Positive, Size
+from lingo.core.params import ParamsError, Positive, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 _FLOPS_PER_ELEMENT = 10
@@ -52,6 +52,13 @@ class PositionalEmbeddingLayer(_Sinusoids):
         """Where that factor starts."""
         frequency_scaling: bool = False
         """Multiplies the frequencies by 1 + the variable `freq_scale`."""
+
+        def _UnusedParams(self) -> UnusedParams:
+            if not self.trainable_scaling:
+                yield (
+                    ["trainable_scaling_init"],
+                    "the layer has no scale. Set its trainable_scaling.",
+                )
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

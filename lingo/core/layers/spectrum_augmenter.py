@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from lingo.core.base import random_streams, shapes
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
 from lingo.core.layers import bernoulli
-from lingo.core.params import Count, NonNegative, ParamsError, Probability
+from lingo.core.params import Count, NonNegative, ParamsError, Probability, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 __all__ = ["SpectrumAugmenter"]
@@ -74,6 +75,38 @@ class SpectrumAugmenter(BaseLayer):
             "stack_height": 3,
             "use_input_dependent_random_seed": False,
         }
+
+        def _UnusedParams(self) -> UnusedParams:
+            def AreSet(*names: str) -> list[str]:
+                """Those that are neither 0 nor False, for some domain."""
+                return [name for name in names if np.any(self.Get(name))]
+
+            if len(keys := AreSet("freq_mask_count", "freq_mask_max_bins")) < 2:
+                yield keys, "no band is masked. Set both freq_mask_count and freq_mask_max_bins."
+
+            widths = AreSet("time_mask_max_frames", "use_dynamic_time_mask_max_frames")
+            if not (widths and AreSet("time_mask_count")):
+                keys = widths + AreSet(
+                    "time_mask_count", "time_mask_max_ratio", "time_masks_per_frame"
+                )
+                yield keys, "no span is masked. Set both time_mask_count and time_mask_max_frames."
+            elif np.all(self.use_dynamic_time_mask_max_frames):
+                yield (
+                    AreSet("time_mask_max_frames"),
+                    "use_dynamic_time_mask_max_frames puts time_mask_max_ratio in its place.",
+                )
+
+            is_dynamic = np.asarray(self.time_warp_bound) == "dynamic"
+            keys = AreSet("time_warp_max_frames", "time_warp_max_ratio")
+            if not AreSet("time_warp_max_ratio"):
+                yield [*keys, "time_warp_bound"], "nothing is warped. Set time_warp_max_ratio."
+            elif is_dynamic.all():
+                yield (
+                    AreSet("time_warp_max_frames"),
+                    "time_warp_bound is dynamic. Set it to static.",
+                )
+            elif len(keys) < 2 and not is_dynamic.any():
+                yield keys, "nothing is warped. Set time_warp_max_frames."
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

@@ -14,7 +14,7 @@ from lingo.core import params as hyperparams
 from lingo.core.base import compilation
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.layer import BaseLayer, Weight
-from lingo.core.params import Count, ParamsError, Positive, Size
+from lingo.core.params import Count, ParamsError, Positive, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 _log = logging.getLogger(__name__)
@@ -34,6 +34,10 @@ class LoraParams(hyperparams.Params):
     """Adapts the matrices whose names this regular expression finds: by default, all."""
     also_train: str | None = None
     """Trains in full the weights whose names this regular expression finds, such as a new head."""
+
+    def _UnusedParams(self) -> UnusedParams:
+        if not self.rank:
+            yield ["alpha", "pattern", "also_train"], "LoRA is off. Set train.lora.rank."
 
 
 class Adapter(BaseLayer):
@@ -76,8 +80,6 @@ def Adapt(root: BaseLayer, p: LoraParams) -> list[Weight]:
     A model that is built for serving gets no adapters: `Merged` adds them to what it loads.
     """
     if not p.rank:
-        if p != LoraParams():
-            _log.warning("LoRA is off, so its other params have no effect. Set train.lora.rank.")
         return root.Weights()
     own = [weight for weight in root.Weights() if not IsAdapters(weight.name)]
     trainable = [weight for weight in own if weight.variable.trainable]

@@ -11,7 +11,16 @@ import tensorflow as tf
 
 from lingo.core.base import random_streams
 from lingo.core.base.layer import BaseLayer
-from lingo.core.params import REQUIRED, Count, NonNegative, ParamsError, Positive, Probability, Size
+from lingo.core.params import (
+    REQUIRED,
+    Count,
+    NonNegative,
+    ParamsError,
+    Positive,
+    Probability,
+    Size,
+    UnusedParams,
+)
 
 __all__ = [
     "BaseSchedule",
@@ -228,6 +237,10 @@ class CosineSchedule(BaseSchedule):
         half_cycle: bool = True
         """When it goes on, it jumps back to the top, and does not climb the other half wave."""
 
+        def _UnusedParams(self) -> UnusedParams:
+            if not self.cyclical:
+                yield ["half_cycle"], "the schedule ends at total_steps. Set its cyclical."
+
     def _At(self, step: tf.Tensor) -> tf.Tensor:
         p = self.params
         progress = step / p.total_steps
@@ -249,6 +262,10 @@ class LinearRampupCosineSchedule(BaseSchedule):
         """Multiplies the value and the pace. 0 takes the cluster's number of splits."""
 
         _UNSUPPORTED = {"cyclical": False}
+
+        def _UnusedParams(self) -> UnusedParams:
+            if self.warmup_steps is not None:
+                yield ["warmup_share"], "the warm-up goes by warmup_steps. Set that to None."
 
     def _At(self, step: tf.Tensor) -> tf.Tensor:
         p = self.params

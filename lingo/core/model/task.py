@@ -18,7 +18,7 @@ from lingo.core.model.metrics import NUM_SAMPLES, BaseMetric, Metric, Metrics
 from lingo.core.model.named_axes import NamedAxis
 from lingo.core.model.train_params import EvalParams, TrainParams
 from lingo.core.model.training import Training
-from lingo.core.params import CopyFieldsTo, ParamsError
+from lingo.core.params import CopyFieldsTo, ParamsError, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 if TYPE_CHECKING:
@@ -52,6 +52,14 @@ class BaseTask(BaseLayer):
             "online_encoder": None,
             "task_global_step": False,
         }
+
+        def _UnusedParams(self) -> UnusedParams:
+            if not _CanDecode(self.cls):
+                keys = ["eval.decoder_samples_per_summary", "eval.start_decoder_after"]
+                yield (
+                    keys,
+                    "this task is only evaluated, and has nothing to decode.",
+                )
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -150,8 +158,7 @@ class BaseTask(BaseLayer):
 
     @property
     def can_decode(self) -> bool:
-        cls = type(self)
-        return (cls.Decode, cls.DecodeWithTheta) != (BaseTask.Decode, BaseTask.DecodeWithTheta)
+        return _CanDecode(type(self))
 
     # The forward pass.
 
@@ -266,6 +273,10 @@ class BaseTask(BaseLayer):
         if name not in self._latest:
             raise RuntimeError(f"Call {maker}, or the model's ConstructFPropBPropGraph, first.")
         return self._latest[name]
+
+
+def _CanDecode(cls: type[BaseTask]) -> bool:
+    return (cls.Decode, cls.DecodeWithTheta) != (BaseTask.Decode, BaseTask.DecodeWithTheta)
 
 
 def _LearnerParams(train: TrainParams, defaults: TrainParams) -> list[Learner.Params]:

@@ -8,7 +8,15 @@ from lingo.core.model.early_stop import EarlyStop
 from lingo.core.model.learner import Learner, LearningParams
 from lingo.core.model.lora import LoraParams
 from lingo.core.model.optimizer.base import Decay
-from lingo.core.params import Count, InstantiableParams, NonNegative, Params, Positive, Size
+from lingo.core.params import (
+    Count,
+    InstantiableParams,
+    NonNegative,
+    Params,
+    Positive,
+    Size,
+    UnusedParams,
+)
 
 
 class RunParams(Params):
@@ -64,6 +72,20 @@ class RunParams(Params):
         "tpu_steps_per_loop": 1000,
     }
 
+    def _UnusedParams(self) -> UnusedParams:
+        if self.save_interval_steps:
+            yield (
+                ["save_interval_seconds"],
+                "saving goes by train.save_interval_steps. Set that, or make it None.",
+            )
+        if self.ema_decay_moving_vars and not self.ema_decay:
+            yield ["ema_decay_moving_vars"], "no average is kept. Set train.ema_decay."
+        if self.early_stop and not self.early_stop.window:
+            yield (
+                ["early_stop.min_steps"],
+                "the run never stops early. Set train.early_stop.window.",
+            )
+
 
 class TrainParams(RunParams, LearningParams):
     """How a task is trained."""
@@ -82,6 +104,11 @@ class TrainParams(RunParams, LearningParams):
     """The step at which that noise starts."""
 
     _UNSUPPORTED = {"keep_per_example_loss": False, "pruning_hparams_dict": None}
+
+    def _UnusedParams(self) -> UnusedParams:
+        yield from super()._UnusedParams()
+        if not self.vn_std:
+            yield ["vn_start_step"], "there is no weight noise. Set train.vn_std."
 
 
 class EvalParams(Params):

@@ -10,7 +10,7 @@ from lingo.core.params.hints import (
     Range,
     Size,
 )
-from lingo.core.params.params import CopyFieldsTo, InstantiableParams, Params
+from lingo.core.params.params import CopyFieldsTo, InstantiableParams, Params, UnusedParams
 
 __all__ = [
     "REQUIRED",
@@ -24,4 +24,5 @@ __all__ = [
     "Probability",
     "Range",
     "Size",
+    "UnusedParams",
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias, TypeVar
 
 from lingo.core.params import frozen, hints, keys, origins, values
 from lingo.core.params.errors import ParamNameError, ParamsError, ParamTypeError
@@ -14,12 +14,19 @@ from lingo.errors import Suggest
 
 _P = TypeVar("_P", bound="Params")
 
+UnusedParams: TypeAlias = Iterator[tuple[list[str], str]]
+"""The keys of params that have no effect, each list with a sentence that says why."""
+
 
 @dataclasses.dataclass
 class Receipt:
     """Travels with an overridden value through every copy, to tell whether anything used it."""
 
     used: bool = False
+    why_unused: str = (
+        "the model computes that value from other params, or does not build that part. "
+        "--mode=inspect_params shows the rest."
+    )
 
 
 class Params(metaclass=ParamsMeta):
@@ -38,6 +45,7 @@ class Params(metaclass=ParamsMeta):
     one in a group). Each may be read, and set to that default; any other value is refused.
     `_ALIASES` maps a second spelling of a key prefix to its home. `_IN_OLDER_RUNS` maps a param
     to the value that stands for what lingo did before it had that param. Earlier runs get that.
+    `_UnusedParams` names the params that the others leave without effect.
     """
 
     _UNSUPPORTED: ClassVar[dict[str, Any]] = {}
@@ -138,7 +146,11 @@ class Params(metaclass=ParamsMeta):
         )
 
     def Validate(self) -> None:
-        """Raises ParamsError if a required field is unset. Templates are checked when built."""
+        """Raises ParamsError if a required field is unset. Templates are checked when built.
+
+        From here on an overridden field counts as used, unless `_UnusedParams` names it. A field
+        may be first read much later, as when a checkpoint is saved.
+        """
         for name, value in self.IterParams():
             field = self._fields[name]
             try:
@@ -150,9 +162,18 @@ class Params(metaclass=ParamsMeta):
                     f"{self._label}.{name} is not set. Set it to {hints.Describe(field.hint)}."
                     f" {field.doc}".rstrip()
                 ) from None
+        self._DetachUnusedReceipts()
+        for name, value in self.IterParams():
             if isinstance(value, Params) and not isinstance(value, InstantiableParams):
                 value.Validate()
             self._Use(name)
+
+    def _UnusedParams(self) -> UnusedParams:
+        """Yields the params that have no effect, given the others. Their overrides are refused.
+
+        A key may be dotted. One that holds Params stands for everything within them.
+        """
+        yield from ()
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
@@ -237,10 +258,27 @@ class Params(metaclass=ParamsMeta):
             self._receipts[name].used = True
 
     def _UseAll(self) -> None:
-        for name, value in self.IterParams():
-            self._Use(name)
-            for params in _ParamsIn(value):
-                params._UseAll()
+        for params in AllParams(self):
+            for receipt in params._receipts.values():
+                receipt.used = True
+
+    def _DetachUnusedReceipts(self) -> None:
+        """Takes the receipts off `_UnusedParams`, so that reading those here no longer counts.
+
+        Another copy of the same template still has them, and may use them.
+        """
+        if not any(params._receipts for params in AllParams(self)):
+            return
+        unmarked = self.Copy()  # To look at a param in `_UnusedParams` is not to use it.
+        for params in AllParams(unmarked):
+            params._receipts = {}
+        for unused_keys, reason in unmarked._UnusedParams():
+            for holder, name in map(self._Locate, unused_keys):
+                if name in holder._receipts:
+                    holder._receipts.pop(name).why_unused = reason
+                for inner in AllParams(holder._values[name]):
+                    while inner._receipts:
+                        inner._receipts.popitem()[1].why_unused = reason
 
     def _Unsupported(self, name: str) -> Any:
         """The default of a Lingvo option that these params lack, or a group of such options."""
@@ -314,6 +352,14 @@ def CopyFieldsTo(from_p: Params, to_p: _P, skip: str | Iterable[str] | None = No
 def HoldsParams(value: Any) -> bool:
     """Whether `value` is a Params, or a container with one somewhere inside."""
     return any(_ParamsIn(value))
+
+
+def AllParams(value: Any) -> Iterator[Params]:
+    """Every Params in `value` at any depth, including `value` itself if it is one."""
+    for params in _ParamsIn(value):
+        yield params
+        for field in params._values.values():
+            yield from AllParams(field)
 
 
 def _ParamsIn(value: Any) -> Iterator[Params]:

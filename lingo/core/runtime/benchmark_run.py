@@ -105,7 +105,7 @@ class TimedRun:
             "hooks": [_Turns.Params(on_turn=self._Turn), *train.hooks],
         }
         # That these were overridden for a real run is no mistake.
-        for name in settings:
+        for name in [*settings, "save_interval_seconds"]:
             train._Use(name)
         if train.early_stop:
             train.early_stop._UseAll()

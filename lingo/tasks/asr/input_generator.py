@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from lingo.core.data import tokenizers
 from lingo.core.data.catalogue import CatalogueInput, Example, HoldOut, Inspection, Listing
-from lingo.core.params import Count, ParamsError, Probability, Size
+from lingo.core.params import Count, ParamsError, Probability, Size, UnusedParams
 from lingo.errors import DataError
 from lingo.tasks.asr import audio, augmentation, layouts, segments, transcripts
 from lingo.tasks.asr.buckets import Buckets
@@ -78,6 +78,10 @@ class SpeechInput(CatalogueInput):
 
         _IN_OLDER_RUNS = {"narrowband_share": 0.0, "noisy_share": 0.0}
         _UNSUPPORTED = {"cur_iter_in_seed": False}
+
+        def _UnusedParams(self) -> UnusedParams:
+            if self.batch_size:
+                yield ["bucket_batch_limit"], "input.batch_size takes its place. Make that 0."
 
     NOUN = "utterances"
     LISTING_PARAMS = ("layout",)

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from lingo.core.data.generators import BaseTinyDatasetInput
-from lingo.core.params import Count, ParamsError, Size
+from lingo.core.params import Count, ParamsError, Size, UnusedParams
 from lingo.core.runtime import bundles
 from lingo.tasks.image import decoding, digits, mnist_files
 
@@ -36,6 +36,10 @@ class _MnistInputBase(BaseTinyDatasetInput):
         batch_size: Size = 256
 
         _IN_OLDER_RUNS = {"digit_box": None}
+
+        def _UnusedParams(self) -> UnusedParams:
+            if self.ckpt and self.data_dir:
+                yield ["ckpt"], "the digits are read from data_dir. Give only one of the two."
 
     DOWNLOAD_FOLDER = "mnist"
 

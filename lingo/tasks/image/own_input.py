@@ -20,7 +20,7 @@ from lingo.core.base.layer import BaseLayer
 from lingo.core.data.catalogue import ClassInput, Example, Inspection, Listing, Origin
 from lingo.core.data.catalogue.indexed_input import FileDigest
 from lingo.core.data.readers import Problems
-from lingo.core.params import Count, NonNegative, ParamsError, Positive, Size
+from lingo.core.params import Count, NonNegative, ParamsError, Positive, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 from lingo.core.runtime import tf_errors
 from lingo.tasks.image import decoding, depth, layouts, pictures
@@ -70,6 +70,10 @@ class PictureInput(ClassInput):
             "decoder_version": 1,
             "adapt_to_labels": False,
         }
+
+        def _UnusedParams(self) -> UnusedParams:
+            if self.least_contrast and not self.value_range:
+                yield ["least_contrast"], "it is only for deep pictures. Set input.value_range."
 
     NOUN = "pictures"
 

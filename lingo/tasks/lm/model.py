@@ -16,8 +16,9 @@ from lingo.core.model import named_axes, schedule, train_params
 from lingo.core.model.metrics import Metrics
 from lingo.core.model.named_axes import NamedAxis
 from lingo.core.model.task import BaseTask, Subgraphs
-from lingo.core.params import Count, NonNegative, ParamsError
+from lingo.core.params import Count, InstantiableParams, NonNegative, ParamsError, UnusedParams
 from lingo.core.params.nested_map import NestedMap
+from lingo.core.params.params import AllParams
 from lingo.tasks.lm import inference
 from lingo.tasks.lm.corpus_input import CorpusInput
 from lingo.tasks.lm.layers import BaseLanguageModel, RnnLm
@@ -57,6 +58,14 @@ class LanguageModel(BaseTask):
         aux_loss_weight: NonNegative = 0.01
         """For a mixture of experts, the weight of the loss that balances their load."""
         train: train_params.TrainParams = _TrainParams()
+
+        def _UnusedParams(self) -> UnusedParams:
+            yield from super()._UnusedParams()
+            if not any(map(_MayHaveExperts, AllParams(self.lm))):
+                yield (
+                    ["aux_loss_weight"],
+                    "task.lm has no mixture of experts to balance.",
+                )
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -157,3 +166,11 @@ class LanguageModel(BaseTask):
 
     def CreatePredictHandler(self) -> inference.Continuer:
         return inference.Continuer(self)
+
+
+def _MayHaveExperts(p: object) -> bool:
+    """Whether `p` is for a mixture of experts, or for a user's own layer, which may build one."""
+    if not isinstance(p, InstantiableParams):
+        return False
+    is_users_own = not p.cls.__module__.startswith("lingo.")
+    return is_users_own or issubclass(p.cls, experts.TransformerShardedMoeLayer)

@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from lingo.core import extras
 from lingo.core.data.catalogue import CatalogueInput, Example, HoldOut, Inspection, Listing, Origin
-from lingo.core.params import Count, ParamsError, Positive, Probability, Range, Size
+from lingo.core.params import Count, ParamsError, Positive, Probability, Range, Size, UnusedParams
 from lingo.errors import DataError
 from lingo.tasks.volume import cases, geometry, intensities, layouts, nifti, patches, preparation
 from lingo.tasks.volume.cases import Case
@@ -103,6 +103,10 @@ class VolumeInput(CatalogueInput):
             "seen": None,
             "rare_class_share": 0.0,
         }
+
+        def _UnusedParams(self) -> UnusedParams:
+            if self.intensity_window and self.clip_outliers:
+                yield ["clip_outliers"], "input.intensity_window takes its place. Make that None."
 
     NOUN = "cases"
     LISTING_PARAMS = ("test_every", "use_dataset_json")

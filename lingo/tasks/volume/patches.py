@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import numpy as np
 
 from lingo.core import extras
-from lingo.core.params import NonNegative, Params, Probability, Range
+from lingo.core.params import NonNegative, Params, Probability, Range, UnusedParams
 from lingo.tasks.volume import geometry
 from lingo.tasks.volume.preparation import IGNORED
 
@@ -35,6 +35,11 @@ class Augmentation(Params):
     """Scales each normalised channel by this share."""
     brightness: NonNegative = 0.15
     """Is added to each normalised channel, or taken from it."""
+
+    def _UnusedParams(self) -> UnusedParams:
+        if not self.warp_share:
+            keys = [key for key in ("degrees", "zoom") if self.Get(key)]
+            yield keys, "no patch is rotated or zoomed. Set input.augment.warp_share."
 
 
 _UNCHANGED = Augmentation(shift=0, warp_share=0, contrast=0, brightness=0)

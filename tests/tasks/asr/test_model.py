@@ -206,7 +206,9 @@ def test_it_predicts_from_any_recording_or_refuses_it(folder, tmp_path):
     )
     assert {Path(line["input"]).stem: line["text"] for line in lines} == {
         **dict.fromkeys(["fast", "quiet", "scaled", "memo"], "add a bee"),
-        **{"short": "", "hiss": "", "twice": "be bad ace"},
+        "short": "",
+        "hiss": "",
+        "twice": "be bad ace",
     }
     times = [(piece["start"], piece["end"]) for piece in lines[-1]["pieces"]]
     np.testing.assert_allclose(times, [(1, 1.48), (2.48, 2.72)], atol=0.03)

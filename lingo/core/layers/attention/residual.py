@@ -8,7 +8,7 @@ from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Dim, Shape
 from lingo.core.layers.dropout import DropoutRate
 from lingo.core.layers.layer_norm import LayerNorm
-from lingo.core.params import ParamsError
+from lingo.core.params import ParamsError, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 
@@ -30,6 +30,10 @@ class ResidualLayer(BaseLayer):
         """Adds the input to the result."""
         residual_dropout_prob: DropoutRate = 0.0
         """Dropout on the result, before the skip connection."""
+
+        def _UnusedParams(self) -> UnusedParams:
+            if self.ln_tpl is None:
+                yield ["pre_layer_norm"], "the layer has no norm. Set its ln_tpl."
 
     def _CreateResidual(
         self, norm_name: str, dropout_tpl: BaseLayer.Params, input_dim: int, output_dim: int

@@ -13,7 +13,7 @@ from lingo.core.base.shapes import InputError
 from lingo.core.layers import nests
 from lingo.core.layers.combinators.children import ChainMeta, Meta
 from lingo.core.layers.recurrent import loop
-from lingo.core.params import REQUIRED, Size
+from lingo.core.params import REQUIRED, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 _NO_DIVISION_BY_ZERO = 1e-10
@@ -38,6 +38,10 @@ class RepeatLayer(BaseLayer):
         """When to trace each of the stacked copies in place of a loop. The numbers are the same."""
 
         _UNSUPPORTED = {"start_layer_id": 0}
+
+        def _UnusedParams(self) -> UnusedParams:
+            if self.per_layer_vars and self.unroll != "always":
+                yield ["unroll"], "with per_layer_vars the copies never run in a loop."
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

@@ -20,7 +20,7 @@ from lingo.core.layers.combinators.rematerialization import Rematerialize
 from lingo.core.layers.conformer.lconv import LConvLayer
 from lingo.core.layers.dropout import DropoutRate
 from lingo.core.layers.layer_norm import LayerNorm
-from lingo.core.params import REQUIRED, Count, ParamsError, Size
+from lingo.core.params import REQUIRED, Count, ParamsError, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 LayerOrder = Literal["mhsa_before_conv", "conv_before_mhsa", "mhsa", "conv"]
@@ -80,6 +80,11 @@ class ConformerLayer(BaseLayer):
             "list_regex_dtypes": [],
             "moe_expert_id_field_name": "language_id",
         }
+
+        def _UnusedParams(self) -> UnusedParams:
+            if self.layer_order == "conv":
+                keys = ["atten_left_context", "atten_right_context", "dropout_prob"]
+                yield keys, "the block has no attention. Choose a layer_order with mhsa."
 
     @classmethod
     def CommonParams(

@@ -9,7 +9,7 @@ from lingo.core.base.tshape import Shape
 from lingo.core.layers import activations, spatial
 from lingo.core.layers.convolution.framed import FramedConvolution
 from lingo.core.layers.normalization import BatchNormLayer
-from lingo.core.params import Probability
+from lingo.core.params import Probability, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 
@@ -29,6 +29,10 @@ class BaseConv2DLayer(FramedConvolution):
         """Lets no output see a later frame."""
 
         _UNSUPPORTED = {"bn_fold_weights": None, "disable_activation_quantization": False}
+
+        def _UnusedParams(self) -> UnusedParams:
+            if not self.batch_norm:
+                yield ["bn_decay"], "the layer has no batch norm. Set its batch_norm."
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

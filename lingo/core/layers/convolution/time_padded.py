@@ -8,7 +8,7 @@ from lingo.core.base import shapes
 from lingo.core.base.initializers import WeightInit
 from lingo.core.layers import spatial
 from lingo.core.layers.convolution.framed import FramedConvolution
-from lingo.core.params import ParamsError, Size
+from lingo.core.params import ParamsError, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 __all__ = [
@@ -29,6 +29,10 @@ class BaseConv2DLayerWithPadding(FramedConvolution):
         """How the bias starts."""
 
         _UNSUPPORTED = {"partial_conv": False, "time_alignment": None, "v2_padding": False}
+
+        def _UnusedParams(self) -> UnusedParams:
+            if not self.bias:
+                yield ["bias_init"], "the layer has no bias. Set its bias."
 
     _PADDING: spatial.Padding = "SAME"
 

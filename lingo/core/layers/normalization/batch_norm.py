@@ -15,7 +15,7 @@ from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
 from lingo.core.devices import replicas
 from lingo.core.layers import spatial
-from lingo.core.params import ParamsError, Probability, Size
+from lingo.core.params import ParamsError, Probability, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 _log = logging.getLogger(__name__)
@@ -67,6 +67,13 @@ class BatchNormLayer(BaseLayer):
         """Takes the statistics over all replicas' rows, on any kind of device."""
 
         _UNSUPPORTED = {"add_stats_to_moving_average_variables": None}
+
+        def _UnusedParams(self) -> UnusedParams:
+            if self.freeze_bn_stats:
+                yield ["decay"], "the moving statistics are frozen. Turn freeze_bn_stats off."
+            if self.use_moving_avg_in_training:
+                keys = [key for key in ("gamma_zero_init", "gamma_one_init") if self.Get(key)]
+                yield keys, "the layer has no gamma. Turn use_moving_avg_in_training off."
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

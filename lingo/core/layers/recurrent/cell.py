@@ -14,7 +14,7 @@ from lingo.core.base.shapes import Axis, InputError
 from lingo.core.base.tshape import Shape
 from lingo.core.layers.bernoulli import Bernoulli
 from lingo.core.layers.recurrent.scan import Recurrent
-from lingo.core.params import Count, Params, Positive, Probability, Size
+from lingo.core.params import Count, Params, Positive, Probability, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 
@@ -33,6 +33,10 @@ class RNNCellStateInit(Params):
     @staticmethod
     def RandomNormal(seed: int | None = None) -> RNNCellStateInit:
         return RNNCellStateInit(method="random_normal", seed=seed)
+
+    def _UnusedParams(self) -> UnusedParams:
+        if self.method == "zeros":
+            yield ["seed"], "the state starts at zero. Set method to random_normal."
 
 
 class RNNCell(BaseLayer):

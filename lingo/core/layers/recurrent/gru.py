@@ -9,7 +9,7 @@ from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.layers.dense import Project
 from lingo.core.layers.layer_norm import Normalize
 from lingo.core.layers.recurrent.cell import Clip, GatedCell
-from lingo.core.params import Positive
+from lingo.core.params import Positive, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 _GATES = ("n", "u", "r")
@@ -29,6 +29,12 @@ class GRUCell(GatedCell):
         """Normalises each gate, and multiplies it by 1 + its scale, before the bias."""
         layer_norm_epsilon: Positive = 1e-8
         """Added to the variance."""
+
+        def _UnusedParams(self) -> UnusedParams:
+            if not self.enable_gru_bias:
+                yield ["bias_init"], "the cell has no bias. Set its enable_gru_bias."
+            if not self.apply_layer_norm:
+                yield ["layer_norm_epsilon"], "the cell has no norm. Set its apply_layer_norm."
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

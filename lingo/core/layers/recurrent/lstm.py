@@ -13,7 +13,7 @@ from lingo.core.layers.layer_norm import Normalize
 from lingo.core.layers.recurrent import fused_loop
 from lingo.core.layers.recurrent.cell import Clip, GatedCell
 from lingo.core.layers.recurrent.scan import UnpaddedSpan
-from lingo.core.params import Positive
+from lingo.core.params import Positive, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 
@@ -61,6 +61,10 @@ class LSTMCellSimple(GatedCell):
             **dict.fromkeys(["gradient_pruning", "no_wm_if_compress", "deterministic"], False),
             "pruning_hparams_dict": None,
         }
+
+        def _UnusedParams(self) -> UnusedParams:
+            if not self.enable_lstm_bias:
+                yield ["bias_init"], "the cell has no bias. Set its enable_lstm_bias."
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

@@ -9,7 +9,7 @@ from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.layers.dense import Project
 from lingo.core.layers.softmax import sampled
 from lingo.core.layers.softmax.base import Inputs, SoftmaxLayer
-from lingo.core.params import Count, NonNegative, ParamsError, Size
+from lingo.core.params import Count, NonNegative, ParamsError, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 
@@ -32,6 +32,12 @@ class SimpleFullSoftmax(SoftmaxLayer):
         """
 
         _UNSUPPORTED = {"apply_pruning": False, "pruning_hparams_dict": None}
+
+        def _UnusedParams(self) -> UnusedParams:
+            if not self.use_bias:
+                yield ["bias_init"], "the softmax has no bias. Set its use_bias."
+            if self.num_sampled >= self.num_classes:
+                yield ["num_sampled"], f"num_classes is only {self.num_classes:,}. Sample fewer."
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
-from lingo.core.params import Count, ParamsError, Probability, Size
+from lingo.core.params import Count, ParamsError, Probability, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 
@@ -22,6 +22,10 @@ class UniformLabelSmoother(BaseLayer):
         """Where the input id is this, `uncertainty_larger` applies."""
         uncertainty_larger: Probability = 0.1
         """What the other classes share there."""
+
+        def _UnusedParams(self) -> UnusedParams:
+            if self.token_id_uncertainty_larger is None:
+                yield ["uncertainty_larger"], "no id takes it. Set token_id_uncertainty_larger."
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

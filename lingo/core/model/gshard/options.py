@@ -29,9 +29,15 @@ from lingo.core.params import (
     Probability,
     Range,
     Size,
+    UnusedParams,
 )
 
 _GATES = {"gelu": "GELU_APPROXIMATE", "relu": "RELU", "silu": "SWISH"}
+_BUILDER_PARAMS_OF_EXPERTS = (
+    *("e_dim", "moe_hidden_dim", "moe_activation", "moe_dropout_rate"),
+    *("num_groups", "num_devices", "c_dim", "capacity_factor"),
+    *("emh_split", "ehm_split", "gecm_split", "eam_split", "eah_split"),
+)
 
 
 class Options(BaseTask.Params):
@@ -115,6 +121,42 @@ class Options(BaseTask.Params):
         "use_log_softmax_normalization": True,
         "use_per_layer_vars_for_recurrent": False,
     }
+
+    def _UnusedParams(self) -> UnusedParams:
+        yield from super()._UnusedParams()
+        if not self.moe:
+            keys = [f"builder.{name}" for name in _BUILDER_PARAMS_OF_EXPERTS]
+            if self.moe_gated_gelu:
+                keys.append("moe_gated_gelu")
+            yield [*keys, "aux_loss_coef"], "the model has no experts. Set task.moe."
+        if self.moe_gated_gelu:
+            yield ["builder.moe_activation"], "the experts are gated. Turn task.moe_gated_gelu off."
+        if self.builder.num_groups:
+            yield ["builder.num_devices"], "task.builder.num_groups takes its place."
+
+        keys = ["builder.relative_attention_num_buckets", "builder.relative_attention_max_distance"]
+        if self.builder.relative_attention_use_universal_1d_position:
+            keys.append("builder.relative_attention_use_universal_1d_position")
+        if self.positional_embedding:
+            if self.builder.relative_attention_type:
+                keys.append("builder.relative_attention_type")
+            yield (
+                keys,
+                "learned positions replace the relative bias. Turn task.positional_embedding off.",
+            )
+        elif not self.builder.relative_attention_type:
+            yield keys, "there is no relative bias. Set task.builder.relative_attention_type."
+        if self.sequence_length and not self.positional_embedding:
+            yield ["max_length"], "no positions are learned. Set task.sequence_length."
+
+        if not self.parallel_ffn:
+            yield (
+                ["hidden_dim_reshape_segments"],
+                "no matrix is in pieces. It needs task.parallel_ffn.",
+            )
+        if not self.use_entmax:
+            keys = ["entmax_alpha", "entmax_n_iters", "entmax_ensure_sum_one"]
+            yield keys, "the loss is cross-entropy. Set task.use_entmax."
 
 
 def StackParams(p: Options) -> Stack.Params:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from lingo.core.base import random_streams
 from lingo.core.base.layer import Weight
 from lingo.core.model.optimizer.base import Base, Decay
-from lingo.core.params import Count, ParamsError, Positive, Size
+from lingo.core.params import Count, ParamsError, Positive, Size, UnusedParams
 from lingo.errors import UserError
 
 _MIN_SQUARE = 1e-30
@@ -42,6 +42,15 @@ class XLAShardingAdafactor(Base):
         """A variable is factored only if two of its axes are this long."""
         cond_is_finite: bool = False
         """Leaves a variable and its state alone at a step that would put NaN or Inf in them."""
+
+        def _UnusedParams(self) -> UnusedParams:
+            if self.decay_exponent_pow is not None:
+                yield ["beta2"], "decay_exponent_pow replaces it. Make that None."
+            if not self.factored:
+                yield (
+                    ["min_dim_size_to_factor"],
+                    "nothing is factored. Set the optimiser's factored.",
+                )
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

@@ -15,7 +15,7 @@ from lingo.core.layers.embedding import EmbeddingLayer
 from lingo.core.layers.recurrent.lstm import LSTMCellSimple
 from lingo.core.layers.recurrent.rnn_layers import StackedFRNNLayerByLayer
 from lingo.core.layers.softmax import FocalFullSoftmax
-from lingo.core.params import Count, ParamsError, Range
+from lingo.core.params import Count, ParamsError, Range, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 from lingo.tasks.lm.layers.base import BaseLanguageModel, Fit, Frames
 
@@ -139,6 +139,13 @@ class RnnLm(RnnLmNoEmbedding):
             "emb_softmax": None,
             "inject_emb_method": "concat",
         }
+
+        def _UnusedParams(self) -> UnusedParams:
+            if self.embedding_dropout_keep_prob == 1:
+                yield (
+                    ["embedding_dropout_seed"],
+                    "nothing is dropped. Lower embedding_dropout_keep_prob.",
+                )
 
     @classmethod
     def CommonParams(

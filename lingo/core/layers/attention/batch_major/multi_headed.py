@@ -21,7 +21,7 @@ from lingo.core.layers.attention.batch_major.projection import (
 )
 from lingo.core.layers.attention.residual import Meta
 from lingo.core.layers.dropout import DropoutLayer, DropoutRate
-from lingo.core.params import Count, NonNegative, ParamsError, Size
+from lingo.core.params import Count, NonNegative, ParamsError, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 Role = Literal["query", "key", "value"]
@@ -93,6 +93,15 @@ class MultiHeadedAttention(BaseLayer):
             "activation_split_dims_mapping.bld": None,
             "activation_split_dims_mapping.blnh": None,
         }
+
+        def _UnusedParams(self) -> UnusedParams:
+            if self.enable_per_dim_scale and not self.enable_query_scale:
+                yield (
+                    ["enable_per_dim_scale"],
+                    "the queries are not scaled. Set enable_query_scale.",
+                )
+            if self.enable_qk_proj_in_onestep and self.enable_qkv_proj_in_onestep:
+                yield ["enable_qk_proj_in_onestep"], "enable_qkv_proj_in_onestep takes its place."
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

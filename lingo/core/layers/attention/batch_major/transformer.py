@@ -13,7 +13,7 @@ from lingo.core.base.tshape import Shape
 from lingo.core.layers.attention.batch_major.sublayer import Layout, TransformerAttentionLayer
 from lingo.core.layers.attention.block import TransformerBlock
 from lingo.core.layers.attention.residual import Meta
-from lingo.core.params import Size
+from lingo.core.params import Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 
@@ -33,6 +33,13 @@ class TransformerLayer(TransformerBlock):
         """The self-attention, if it differs, as it should if it knows of positions."""
 
         _UNSUPPORTED = {"compute_flops": False}
+
+        def _UnusedParams(self) -> UnusedParams:
+            if not self.has_aux_atten:
+                yield (
+                    ["aux_atten_input_dim"],
+                    "the layer has no cross-attention. Set has_aux_atten.",
+                )
 
     @classmethod
     def _Parts(cls, p: Params) -> dict[str, BaseLayer.Params]:

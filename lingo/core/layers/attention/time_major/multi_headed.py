@@ -13,7 +13,7 @@ from lingo.core.layers.attention.residual import Meta
 from lingo.core.layers.attention.time_major.base import Attended, BaseAttentionLayer
 from lingo.core.layers.attention.time_major.single_headed import DotProductAttention
 from lingo.core.layers.dense import Project
-from lingo.core.params import Count, ParamsError, Size
+from lingo.core.params import Count, ParamsError, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 
@@ -53,6 +53,18 @@ class MultiHeadedAttention(BaseAttentionLayer):
         """How weights start."""
 
         _UNSUPPORTED = {"num_post_proj": 1, "proj_init": "default"}
+
+        def _UnusedParams(self) -> UnusedParams:
+            if self.enable_ctx_pre_proj and self.use_source_vec_as_attention_value:
+                yield (
+                    ["enable_ctx_pre_proj"],
+                    "the contexts are ignored. Turn use_source_vec_as_attention_value off.",
+                )
+            if not self.enable_ctx_post_proj:
+                yield (
+                    ["ctx_post_proj_dim"],
+                    "the context is not projected. Set enable_ctx_post_proj.",
+                )
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

@@ -14,7 +14,7 @@ from lingo.core.layers.attention import cache
 from lingo.core.layers.attention.residual import Meta, ResidualLayer
 from lingo.core.layers.attention.time_major import MultiHeadedAttention
 from lingo.core.layers.dropout import DropoutLayer, DropoutRate
-from lingo.core.params import Count, ParamsError, Size
+from lingo.core.params import Count, ParamsError, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 
@@ -50,6 +50,16 @@ class TransformerAttentionLayer(ResidualLayer):
         """Rows hold several sequences, and a query sees only the frames with its segment id."""
 
         _UNSUPPORTED = {"memory": None, "memory_augmentation": False, "residual_function": None}
+
+        def _UnusedParams(self) -> UnusedParams:
+            yield from super()._UnusedParams()
+            if not self.is_masked:
+                yield (
+                    ["mask_type", "mask_ngram_order"],
+                    "the attention has no mask. Set mask_self_atten, or is_masked.",
+                )
+            elif self.mask_type != "ngram":
+                yield ["mask_ngram_order"], f"mask_type is {self.mask_type}. Set it to ngram."
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
