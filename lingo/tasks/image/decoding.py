@@ -28,7 +28,7 @@ class Options:
     keep_proportions: bool = False
     aspect_ratios: tuple[float, float] | None = None
     needs_colour: bool = False
-    decoder_version: int = 2
+    reading_version: int = 2
 
 
 _DEFAULTS = Options()
@@ -72,7 +72,7 @@ def WithPixels(
     It gets `[rows, columns, 1 or 3]` from 0 to 255, as uint8, or as float32 if the picture is deep.
     A large photograph may have been scaled down, to no less than twice `side`.
     """
-    is_old = options.decoder_version == 1
+    is_old = options.reading_version == 1
 
     def Ordinary() -> tf.Tensor:
         pixels = tf.case(

@@ -15,25 +15,25 @@ from lingo.errors import DataError
 from lingo.tasks.image import pictures
 
 _PATH_NAMES = ("file", "filename", "filepath", "image", "image_path", "image_file", "image_name")
+_ID_NAMES = ("fname", "image_id", "img_id", "id", "id_code", "name")
+_LABEL = Column("label", ("class", "class_name", "category", "labels", "target"))
 _COLUMNS = (
-    Column(
-        "path",
-        (*_PATH_NAMES, "img", "fname"),
-        fallbacks=("image_id", "img_id", "id", "id_code", "name"),
-    ),
-    Column("label", ("class", "class_name", "category", "labels", "target")),
+    Column("path", (*_PATH_NAMES, "img"), fallbacks=_ID_NAMES),
+    _LABEL,
     Column("is_valid", optional=True),  # As fastai marks its dev set.
 )
+_COLUMNS_IN_VERSION_1 = (Column("path", (*_PATH_NAMES, "img")), _LABEL)
 
 
 def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
     """Each picture with its class. A training table comes before folders."""
-    if not {None, "train"} & set(listing.Tables(_COLUMNS, lists=pictures.IsPicture).values()):
+    columns = _COLUMNS_IN_VERSION_1 if listing.params.reading_version == 1 else _COLUMNS
+    if not {None, "train"} & set(listing.Tables(columns, lists=pictures.IsPicture).values()):
         for origin, path, label in listing.ClassFolders(pictures.IsPicture):
             yield origin, Example(listing.Name(path), (str(path),), label=label)
     finder = _PictureFinder(listing)
     first_rows: dict[str, tuple[str, str]] = {}
-    for origin, row in listing.Rows(_COLUMNS, lists=pictures.IsPicture):
+    for origin, row in listing.Rows(columns, lists=pictures.IsPicture):
         with listing.CollectingFaults():
             path, label = finder.Find(row), ClassName(row.cells["label"])
             if origin.split == marks.TRAIN and _IsForValidation(row):

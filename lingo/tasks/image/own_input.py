@@ -50,9 +50,9 @@ class PictureInput(ClassInput):
         """The least and most width over height in training. Serving refuses what is far beyond."""
         needs_colour: bool = False
         """Serving refuses grey pictures, since training had none."""
-        decoder_version: Literal[1, 2] = 2
-        """1 keeps the top 8 bits of a deep picture, lays a GIF on black and all else on white, and
-        does not turn a WebP picture upright."""
+        reading_version: Literal[1, 2] = 2
+        """1 is for older runs. It keeps the top 8 bits of a deep picture, lays a GIF on black and
+        all else on white, leaves WebP unturned, and reads no columns of ids and no `is_valid`."""
         adapt_to_labels: bool = True
         """Lets the model choose a larger shape, padding and less augmentation, where the classes
         differ in what those would lose."""
@@ -67,7 +67,7 @@ class PictureInput(ClassInput):
             "least_contrast": 0.0,
             "aspect_ratios": None,
             "needs_colour": False,
-            "decoder_version": 1,
+            "reading_version": 1,
             "adapt_to_labels": False,
         }
 
@@ -76,6 +76,7 @@ class PictureInput(ClassInput):
                 yield ["least_contrast"], "it is only for deep pictures. Set input.value_range."
 
     NOUN = "pictures"
+    LISTING_PARAMS = ("reading_version",)
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

@@ -52,7 +52,7 @@ class Facts(NamedTuple):
     levels: depth.Levels | None
     """Those of a deep picture."""
     in_version_1: tuple[int, int, bool]
-    """The first three, as a run with `input.decoder_version` 1 took them from the header."""
+    """The first three, as a run with `input.reading_version` 1 took them from the header."""
 
     @property
     def aspect_ratio(self) -> float:

@@ -71,8 +71,9 @@ def _IsEmpty(listing: Listing, path: Path) -> bool:
 def _FromTable(listing: Listing, path: Path, split: str) -> Iterator[tuple[Origin, Example]]:
     """The passages of a table or of JSON, in which each row is a document."""
     p, column = listing.params, Column(listing.params.text_column, may_be_blank=True)
-    if not table.HasColumns(path, [column], encoding=p.encoding):
-        names = ", ".join(repr(x[:40]) for x in table.ColumnNames(path, encoding=p.encoding)[:12])
+    first = table.ColumnNames(path, encoding=p.encoding)
+    if not column.Candidates(first) and not table.HasColumns(path, [column], encoding=p.encoding):
+        names = ", ".join(repr(name[:40]) for name in first[:12])
         raise DataError(
             f"{path} is a table or JSON, but has no column or field named {column.name}"
             f"{f', only {names}' if names else ''}. If one holds whole documents, name it with "

@@ -26,8 +26,10 @@ def Split(texts: tf.Tensor) -> tf.RaggedTensor:
     has_capitals = tf.strings.regex_full_match(texts, r"(?s).*\p{Lu}.*")
     unmarked = tf.strings.regex_replace(marked, rf"{_CUT}({_SPACE}*\p{{Ll}})", r"\1")
     marked = tf.where(has_capitals, unmarked, marked)
-    # Punctuation alone is no sentence.
-    marked = tf.strings.regex_replace(marked, rf"{_CUT}([^\pL\pN]*)({_CUT}|$)", r"\1\2")
+    # In any text, a small letter after an ellipsis goes on with the sentence.
+    marked = tf.strings.regex_replace(marked, rf"(\.\.|\x{{2026}}){_CUT}( *\p{{Ll}})", r"\1\2")
+    # Punctuation alone is no sentence. Tokenised text spells some of it as `&quot;`.
+    marked = tf.strings.regex_replace(marked, rf"{_CUT}((?:[^\pL\pN]|&\w+;)*)({_CUT}|$)", r"\1\2")
     sentences = tf.strings.split(marked, _CUT)
     return sentences.with_values(Strip(sentences.values))
 

@@ -174,6 +174,10 @@ def test_fastais_is_valid_marks_the_dev_set(tmp_path):
     _Write(tmp_path, ["1.png", "2.png", "3.png"])
     table = "fname,label,is_valid\n1.png,a,False\n2.png,b,0\n3.png,a,True"
     assert _Sets(_Write(tmp_path, {"labels.csv": table}))["dev"] == {"3.png": "a"}
+    _Write(tmp_path, {"labels.csv": table.replace("fname", "path")})
+    assert list(catalogues.Sets(PictureInput, tmp_path, dev_share=0, reading_version=1)) == [
+        "train"
+    ]
     with pytest.raises(DataError, match="line 3: is_valid is 'maybe'"):
         _Sets(_Write(tmp_path, {"labels.csv": table.replace("0", "maybe")}))
 

@@ -96,7 +96,7 @@ def test_a_drawing_does_not_vanish_into_its_background(kind, ink):
 
 
 def test_an_older_run_keeps_its_backgrounds_and_its_top_8_bits():
-    decode = _Decoder(SHAPE, decoder_version=1)
+    decode = _Decoder(SHAPE, reading_version=1)
     assert (decode(_Drawing(255, "PNG")) == 255).all() and not decode(_Drawing(0, "GIF")).any()
     assert (decode(_Bytes(Image.fromarray(np.full([24, 40], 4095, np.uint16)), "PNG")) == 15).all()
 

@@ -103,6 +103,10 @@ def test_columns_choose_the_text_and_its_set(tmp_path):
     assert Texts(tmp_path, 0, text_column=None) == {"train": [table]}
 
 
+def test_commas_are_text_in_a_tsv_file_of_one_column(tmp_path):
+    assert Texts(Folder(tmp_path, {"a.tsv": "text\nYes, I do"}), 0) == {"train": ["Yes, I do\n"]}
+
+
 def test_an_older_run_keeps_its_accents_apart(tmp_path):
     Folder(tmp_path, {"a.txt": "e\u0301\n"})
     assert Texts(tmp_path, 0, normalize_text=False) == {"train": ["e\u0301\n"]}
@@ -174,6 +178,7 @@ def test_a_long_text_is_tokenised_in_whole_lines(tmp_path, monkeypatch):
         ({"a.txt": TEXT, "book.pdf": b"%PDF-" + bytes(99)}, "Most of the data.*book.pdf"),
         ({"a.jsonl": '{"messages": [{"role": "user"}]}'}, "a.jsonl .*only 'messages'"),
         ({"a.json": '[{"prompt": "a", "completion": "b"}]'}, "only 'prompt', 'completion'"),
+        ({"a.jsonl": '{"text": ["a", "b"]}'}, "line 1: text must be text or a number"),
         ({"a.csv": "title,body\na,b"}, "only 'title', 'body'.*input.text_column"),
         ({"a.json": '["Some text.", "Some more."]'}, "a.json is a table or JSON, but has no"),
         ({"a.jsonl": '{"text": "Hello, world"}\n{"text": "Hel'}, "a.jsonl, line 2: not JSON"),

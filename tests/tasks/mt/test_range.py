@@ -48,7 +48,7 @@ def Proposed(folder, pairs, **given):
     "parts",
     [
         ["A dog runs.", " Does it?", '\n"Yes!"', " It does"],
-        ["a dog runs .", " a cat sits ."],
+        ["a dog runs .", " it says &quot; well ... no . &quot;"],
         ["Dr. J. K. Lee paid 3.50, e.g. on 3. Mai, etc. and left.", " Café.", " Go ! ..."],
         ['"Stop!" he said.'],
         ["他说：“好。”", "我们走吧！", "好"],  # noqa: RUF001

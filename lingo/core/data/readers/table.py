@@ -246,6 +246,8 @@ def _DelimitedRecords(
     path: Path, lines: delimited.Lines, wanted: Sequence[Column], problems: Problems
 ) -> _Records:
     header = delimited.FindHeader(lines(), wanted)
+    if len(header.names) == 1 and ".tsv" in path.name.lower():  # The header shows no separator.
+        header = dataclasses.replace(header, separator="\t")
     indices = columns.Locate(wanted, header.names, f"{path}, line {header.line}")
     names = _Trimmed(header.names)
     for line, record in delimited.Records(path, lines, header):

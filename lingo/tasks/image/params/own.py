@@ -91,7 +91,7 @@ def _ProposeReading(p: PictureInput.Params, side: int) -> Iterator[tuple[str, An
     cues = Cues(examples if p.adapt_to_labels else examples.Take([]), p.value_range)
     if cues.NeedProportions():
         yield "input.keep_proportions", True
-    headers = [x.in_version_1 if p.decoder_version == 1 else x[:3] for x in facts]
+    headers = [x.in_version_1 if p.reading_version == 1 else x[:3] for x in facts]
     heights, widths, colours = zip(*headers, strict=True)
     shapes = [_Shape(heights, widths, side * factor, p.keep_proportions) for factor in (1, 2, 4)]
     height, width = cues.SmallestShape(list(dict.fromkeys(shapes)))
