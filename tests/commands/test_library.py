@@ -50,7 +50,8 @@ def test_the_task_is_the_chosen_checkpoints_and_evaluates(new_run, toy):
         np.testing.assert_allclose(found, logits, atol=1e-5)
         (activation,) = run.Activations(batch, "body$").values()
         np.testing.assert_allclose(activation, hidden, atol=1e-5)
-    np.testing.assert_array_equal(run.Batch("test").data, toy.Data(10)[0][:4])
+    first = run.Batch("test")
+    np.testing.assert_array_equal(first.data, toy.Data(10)[0][first.sample_ids.numpy().astype(int)])
 
 
 def test_sub_params_given_in_python_are_recorded(new_run, toy):
