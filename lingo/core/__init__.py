@@ -1,8 +1,8 @@
 """The library, under Lingvo's flat module names: `from lingo.core import layers, py_utils`.
 
-The code lives in layered packages (see docs/architecture.md). This table is the one place that
-maps a public name to its home, and nothing is imported until it is asked for. A module's public
-names are those in its `__all__`.
+The code lives in layered packages (see docs/architecture.md). `flat_names.HOMES` maps each public
+name to its home, and nothing is imported until it is asked for. A module's public names are those
+in its `__all__`.
 """
 
 from __future__ import annotations
@@ -14,63 +14,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-_HOMES = {
-    "activations": "layers.activations",
-    "assets": "params.assets",
-    "attention": "layers.attention.time_major",
-    "base_input_generator": "data.generators",
-    "base_layer": "base.layer",
-    "base_model": "model.base_model",
-    "base_model_params": "model.model_params",
-    "batch_major_attention": "layers.attention.batch_major",
-    "bn_layers": "layers.normalization",
-    "builder_layers": "layers.combinators",
-    "catalogue": "data.catalogue",
-    "checkpointer": "runtime.checkpointer",
-    "classification": "model.classification",
-    "cluster": "devices.cluster",
-    "cluster_factory": "devices.cluster_factory",
-    "conformer_layer": "layers.conformer",
-    "conv_layers_with_time_padding": "layers.convolution.time_padded",
-    "decoding": "decoding",
-    "early_stop": "model.early_stop",
-    "entmax": "layers.softmax.entmax",
-    "experts": "layers.experts",
-    "feeder": "data.feeder",
-    "generic_input": "data.generic_input",
-    "gpipe": "layers.pipelining",
-    "gshard_builder": "model.gshard",
-    "gshard_decode": "serving.gshard_decode",
-    "hooks": "runtime.hooks",
-    "hyperparams": "params",
-    "inference_graph_exporter": "serving.inference_graph_exporter",
-    "layer_contract": "testing.contract",
-    "layers": "layers",
-    "layers_with_attention": "layers.attention.transformer",
-    "learner": "model.learner",
-    "metrics": "model.metrics",
-    "named_axes": "model.named_axes",
-    "nested_map": "params.nested_map",
-    "optimizer": "model.optimizer",
-    "predict_handler": "serving.predict_handler",
-    "predictor": "serving.predictor",
-    "py_utils": "py_utils",
-    "readers": "data.readers",
-    "recurrent": "layers.recurrent.scan",
-    "replicas": "devices.replicas",
-    "rnn_cell": "layers.recurrent.cells",
-    "rnn_layers": "layers.recurrent.rnn_layers",
-    "schedule": "model.schedule",
-    "spectrum_augmenter": "layers.spectrum_augmenter",
-    "spectrum_augmenter_on_device": "layers.spectrum_augmenter_on_device",
-    "task_scheduler": "model.task_scheduler",
-    "test_utils": "testing.test_utils",
-    "tokenizers": "data.tokenizers",
-    "tshape": "base.tshape",
-}
+from lingo.core.flat_names import HOMES
 
-
-if TYPE_CHECKING:  # The same table, for type checkers. A test keeps the two in step.
+if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two in step.
     from lingo.core import decoding as decoding
     from lingo.core import layers as layers
     from lingo.core import params as hyperparams
@@ -111,6 +57,7 @@ if TYPE_CHECKING:  # The same table, for type checkers. A test keeps the two in 
     from lingo.core.model import model_params as base_model_params
     from lingo.core.model import named_axes as named_axes
     from lingo.core.model import optimizer as optimizer
+    from lingo.core.model import predict_handler as predict_handler
     from lingo.core.model import schedule as schedule
     from lingo.core.model import task_scheduler as task_scheduler
     from lingo.core.params import assets as assets
@@ -119,7 +66,6 @@ if TYPE_CHECKING:  # The same table, for type checkers. A test keeps the two in 
     from lingo.core.runtime import hooks as hooks
     from lingo.core.serving import gshard_decode as gshard_decode
     from lingo.core.serving import inference_graph_exporter as inference_graph_exporter
-    from lingo.core.serving import predict_handler as predict_handler
     from lingo.core.serving import predictor as predictor
     from lingo.core.testing import contract as layer_contract
     from lingo.core.testing import test_utils as test_utils
@@ -135,6 +81,7 @@ if TYPE_CHECKING:  # The same table, for type checkers. A test keeps the two in 
         "batch_major_attention",
         "bn_layers",
         "builder_layers",
+        "catalogue",
         "checkpointer",
         "classification",
         "cluster",
@@ -179,25 +126,12 @@ if TYPE_CHECKING:  # The same table, for type checkers. A test keeps the two in 
     ]
 
 
-def PublicNamesOf(module: str) -> list[str]:
-    """The public modules that may export what `module` defines, the nearest first."""
-    parts = module.split(".")
-
-    def Shared(home: str) -> int:
-        other = f"{__name__}.{home}".split(".")
-        return sum(parts[:n] == other[:n] for n in range(1, len(other) + 1))
-
-    near = [name for name, home in _HOMES.items() if Shared(home) > len(__name__.split("."))]
-    near.sort(key=lambda name: (-Shared(_HOMES[name]), _HOMES[name].count(".")))
-    return [f"{__name__}.{name}" for name in near]
-
-
 class _FlatNameImporter:
     """Serves `from lingo.core.gpipe import X` and `import lingo.core.gpipe` from the table."""
 
     def find_spec(self, fullname: str, *_: object) -> ModuleSpec | None:
         package, _dot, name = fullname.rpartition(".")
-        if package != __name__ or _HOMES.get(name, name) == name:
+        if package != __name__ or HOMES.get(name, name) == name:
             return None
         return importlib.util.spec_from_loader(fullname, self)  # type: ignore[arg-type]
 
@@ -206,7 +140,7 @@ class _FlatNameImporter:
 
     def exec_module(self, module: ModuleType) -> None:
         # The import system returns whatever stands in sys.modules once this is done.
-        home = _HOMES[module.__name__.rpartition(".")[2]]
+        home = HOMES[module.__name__.rpartition(".")[2]]
         sys.modules[module.__name__] = importlib.import_module(f"{__name__}.{home}")
 
 
@@ -215,10 +149,10 @@ sys.meta_path.append(_FlatNameImporter())
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        if name not in _HOMES:
-            raise AttributeError(f"lingo.core has no module {name!r}. It has {', '.join(_HOMES)}.")
+        if name not in HOMES:
+            raise AttributeError(f"lingo.core has no module {name!r}. It has {', '.join(HOMES)}.")
         return importlib.import_module(f"{__name__}.{name}")
 
 
 def __dir__() -> list[str]:
-    return sorted(_HOMES)
+    return sorted(HOMES)

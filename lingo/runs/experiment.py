@@ -16,8 +16,7 @@ from lingo.core.model.model_params import BaseModelParams, SingleTaskModelParams
 from lingo.core.model.task import BaseTask
 from lingo.core.params import InstantiableParams, Params, ParamsError, assets, settings, text
 from lingo.core.params.errors import ParamNameError
-from lingo.core.params.params import Receipt
-from lingo.core.params.settings import Setting
+from lingo.core.params.settings import Receipt, Setting
 from lingo.core.runtime import engines
 from lingo.core.runtime.run_folder import Record
 from lingo.errors import DatasetError, Suggest, UserError

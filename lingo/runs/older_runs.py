@@ -7,8 +7,8 @@ from typing import Any
 
 from lingo.core.model import early_stop, schedule
 from lingo.core.params import Params, assets, keys, settings, text, values
-from lingo.core.params.params import HoldsParams
 from lingo.core.params.settings import Setting
+from lingo.core.params.trees import HoldsParams
 from lingo.core.runtime.run_folder import Record, RunFolder
 from lingo.runs import overrides
 from lingo.runs.overrides import DERIVED, RECORDED

@@ -10,8 +10,9 @@ from typing import Any
 from lingo.core.data.catalogue import cache
 from lingo.core.model.model_params import BaseModelParams
 from lingo.core.params import Params, ParamsError, settings, values
-from lingo.core.params.params import HoldsParams, _Lines
+from lingo.core.params.params import _Lines
 from lingo.core.params.settings import Setting, TypedSetting
+from lingo.core.params.trees import HoldsParams
 from lingo.errors import UserError
 from lingo.runs.config import RunConfig
 

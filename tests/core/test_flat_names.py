@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from lingo import core
+from lingo.core.flat_names import HOMES
 
 ROOT = Path(core.__file__).parents[2]
 
@@ -17,15 +18,15 @@ def test_type_checkers_see_the_same_table():
     twin = next(n for n in ast.parse(inspect.getsource(core)).body if isinstance(n, ast.If))
     *imports, exported = twin.body
     homes = {a.asname: f"{node.module}.{a.name}" for node in imports for a in node.names}
-    assert homes == {name: f"lingo.core.{home}" for name, home in core._HOMES.items()}
+    assert homes == {name: f"lingo.core.{home}" for name, home in HOMES.items()}
     assert ast.literal_eval(exported.value) == dir(core)
 
 
 @pytest.mark.parametrize("name", dir(core))
 def test_both_import_forms_give_the_home_itself(name):
-    home = importlib.import_module(f"lingo.core.{core._HOMES[name]}")
+    home = importlib.import_module(f"lingo.core.{HOMES[name]}")
     assert importlib.import_module(f"lingo.core.{name}") is getattr(core, name) is home
-    assert home.__spec__.name == home.__name__ == f"lingo.core.{core._HOMES[name]}"
+    assert home.__spec__.name == home.__name__ == f"lingo.core.{HOMES[name]}"
     assert all(hasattr(home, public) for public in home.__all__)
 
 

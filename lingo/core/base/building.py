@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from lingo.core import contexts
 from lingo.core.base import calls
 from lingo.core.params import InstantiableParams, ParamsError
 
@@ -57,11 +58,8 @@ _next_place: contextvars.ContextVar[Place | None] = contextvars.ContextVar("plac
 
 
 def InstantiateAt(place: Place, params: InstantiableParams) -> Any:
-    token = _next_place.set(place)
-    try:
+    with contexts.Setting(_next_place, place):
         return params.Instantiate()
-    finally:
-        _next_place.reset(token)
 
 
 def Share(layer: Any, params: InstantiableParams) -> Any:

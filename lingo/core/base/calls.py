@@ -5,21 +5,19 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from lingo.core import contexts
 from lingo.core.base import compilation, random_streams
-
-if TYPE_CHECKING:
-    from lingo.core.base.layer import BaseLayer
 
 
 class Call(NamedTuple):
     """One call of a layer. The arguments leave out `theta`."""
 
-    layer: BaseLayer
+    layer: Any  # A BaseLayer, which is built on this module.
     method: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -29,7 +27,7 @@ class Call(NamedTuple):
 Observer = Callable[[Call, Callable[[], Any]], Any]
 """Called as `observer(call, run)` in place of a layer's call. Returns `run()`."""
 
-_running: contextvars.ContextVar[BaseLayer | None] = contextvars.ContextVar("layer", default=None)
+_running: contextvars.ContextVar[object] = contextvars.ContextVar("layer", default=None)
 _observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("watch", default=None)
 
 
@@ -37,15 +35,15 @@ def Wrap(method: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps a layer's method that takes `theta`."""
 
     @functools.wraps(method)
-    def Wrapped(layer: BaseLayer, /, *args: Any, **kwargs: Any) -> Any:
+    def Wrapped(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _running.get() is layer:  # One of its methods calls another, or its superclass's.
             return method(layer, *args, **kwargs)
         run = functools.partial(method, layer, *args, **kwargs)
         if layer.params.jit_compile and method.__name__ == "FProp":
             run = functools.partial(compilation.Compiled, run, layer.accumulators.Flatten())
-        token = _running.set(layer)
+        scope = layer.params.name or type(layer).__name__
         try:
-            with random_streams.Pass(), tf.name_scope(layer.params.name or type(layer).__name__):
+            with contexts.Setting(_running, layer), random_streams.Pass(), tf.name_scope(scope):
                 if observer := _observer.get():
                     theta = args[0] if args else kwargs.get("theta")
                     return observer(Call(layer, method.__name__, args[1:], kwargs, theta), run)
@@ -53,21 +51,14 @@ def Wrap(method: Callable[..., Any]) -> Callable[..., Any]:
         except Exception as error:
             Blame(error, layer.path, type(layer))
             raise
-        finally:
-            _running.reset(token)
 
     # AutoGraph, in a user's tf.function, would rewrite every layer and reword its errors.
     return tf.autograph.experimental.do_not_convert(Wrapped)  # type: ignore[no-any-return]
 
 
-@contextlib.contextmanager
-def Observe(observer: Observer) -> Iterator[None]:
+def Observe(observer: Observer) -> contextlib.AbstractContextManager[object]:
     """Shows `observer` every call of a layer within."""
-    token = _observer.set(observer)
-    try:
-        yield
-    finally:
-        _observer.reset(token)
+    return contexts.Setting(_observer, observer)
 
 
 def Blame(error: Exception, path: str, cls: type) -> None:

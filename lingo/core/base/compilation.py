@@ -10,11 +10,12 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import tensorflow as tf
 
+from lingo.core import contexts
 from lingo.core.base import updates
 from lingo.core.base.accumulator import Accumulator
 from lingo.core.devices import sharding
@@ -104,14 +105,9 @@ def _WithTensors(nest: Any, tensors: Sequence[tf.Tensor]) -> Any:
     return tf.nest.map_structure(lambda x: next(rest) if isinstance(x, tf.Tensor) else x, nest)
 
 
-@contextlib.contextmanager
-def Fusing(enabled: bool = True) -> Iterator[None]:
+def Fusing(enabled: bool = True) -> contextlib.AbstractContextManager[object]:
     """Lets layers use fused kernels with hand-written gradients, which are of first order only."""
-    token = _is_fusing.set(enabled)
-    try:
-        yield
-    finally:
-        _is_fusing.reset(token)
+    return contexts.Setting(_is_fusing, enabled)
 
 
 def ShouldFuse(x: tf.Tensor) -> bool:

@@ -13,7 +13,7 @@ from lingo.core.base.accumulator import Accumulator
 from lingo.core.base.building import JoinNames, Place, Weight
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.shapes import Axis, InputError
-from lingo.core.devices import cluster, sharding
+from lingo.core.devices import cluster
 from lingo.core.params import InstantiableParams, ParamsError, nested_map
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import Suggest
@@ -245,7 +245,7 @@ class BaseLayer(metaclass=building.LayerMeta):
         init, dtype = var_params.init or p.params_init, var_params.dtype or p.dtype
         mapping = var_params.tensor_split_dims_mapping
         split = None if mapping is None else (*[-1] * len(place.stack), *mapping)
-        with tf.init_scope(), tf.name_scope(""), sharding.Declaring(split):
+        with tf.init_scope(), tf.name_scope(""):
             variable = tf.Variable(
                 lambda: initializers.InitialValue(
                     init,
@@ -257,6 +257,7 @@ class BaseLayer(metaclass=building.LayerMeta):
                 ),
                 name=f"{stem}/var",
                 trainable=trainable,
+                split=split,  # For `mesh.VariableCreator`.
             )
             if not tf.executing_eagerly():
                 tf.compat.v1.add_to_collections(var_params.collections, variable)

@@ -14,10 +14,11 @@ import dataclasses
 import hashlib
 import secrets
 import struct
-from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
+
+from lingo.core import contexts
 
 _UNSEEDED = 87654321  # What TensorFlow reports as the seed of a graph that has none.
 _INDEX_MULTIPLIER = 1_000_003
@@ -41,15 +42,6 @@ class _Stream:
 _current: contextvars.ContextVar[_Stream | None] = contextvars.ContextVar("stream", default=None)
 
 
-@contextlib.contextmanager
-def _Entered(stream: _Stream) -> Iterator[None]:
-    token = _current.set(stream)
-    try:
-        yield
-    finally:
-        _current.reset(token)
-
-
 def GetOrCreateGlobalStepVar() -> tf.Variable:
     """The default graph's int64 `global_step`."""
     return tf.compat.v1.train.get_or_create_global_step()
@@ -64,20 +56,21 @@ def GetGlobalStep() -> tf.Tensor | None:
     return None if step is None else tf.cast(step, tf.int64)
 
 
-def GlobalStepContext(step: tf.Tensor | int) -> contextlib.AbstractContextManager[None]:
+def GlobalStepContext(step: tf.Tensor | int) -> contextlib.AbstractContextManager[object]:
     """Runs layers as at this step. Entering it again with the same step repeats their draws."""
-    return _Entered(_Stream(step))
+    return contexts.Setting(_current, _Stream(step))
 
 
-def Pass() -> contextlib.AbstractContextManager[None]:
+def Pass() -> contextlib.AbstractContextManager[object]:
     """Starts counting draws, unless an enclosing call already does."""
-    return _Entered(_current.get() or _Stream())
+    return contexts.Setting(_current, _current.get() or _Stream())
 
 
-def ForReplica(index: tf.Tensor | int) -> contextlib.AbstractContextManager[None]:
+def ForReplica(index: tf.Tensor | int) -> contextlib.AbstractContextManager[object]:
     """Goes on from the current stream with draws of this replica's own, and leaves it as it is."""
     outer = _current.get() or _Stream()
-    return _Entered(dataclasses.replace(outer, draws=outer.draws.copy(), replica=index))
+    own = dataclasses.replace(outer, draws=outer.draws.copy(), replica=index)
+    return contexts.Setting(_current, own)
 
 
 def Drawers() -> set[str]:
@@ -131,9 +124,9 @@ class Fork:
         self._indices = outer.indices
         self._shared: dict[str, Any] = {"replica": outer.replica, "drawers": outer.drawers}
 
-    def At(self, index: tf.Tensor | int) -> contextlib.AbstractContextManager[None]:
-        indices = (*self._indices, index)
-        return _Entered(_Stream(self._step, self._branch, indices, **self._shared))
+    def At(self, index: tf.Tensor | int) -> contextlib.AbstractContextManager[object]:
+        stream = _Stream(self._step, self._branch, (*self._indices, index), **self._shared)
+        return contexts.Setting(_current, stream)
 
 
 def _Step() -> tf.Tensor:

@@ -7,11 +7,13 @@ task applies it with the gradients, so an evaluation or a refused step leaves no
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextvars import ContextVar
 
 import tensorflow as tf
+
+from lingo.core import contexts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +25,7 @@ class Update:
     decay: float
 
 
-_collected: contextvars.ContextVar[list[Update] | None] = contextvars.ContextVar(
-    "updates", default=None
-)
+_collected: ContextVar[list[Update] | None] = ContextVar("updates", default=None)
 
 
 def UpdateMovingAverage(variable: tf.Variable, value: tf.Tensor, decay: float) -> None:
@@ -34,15 +34,9 @@ def UpdateMovingAverage(variable: tf.Variable, value: tf.Tensor, decay: float) -
         updates.append(Update(variable, tf.stop_gradient(tf.cast(value, variable.dtype)), decay))
 
 
-@contextlib.contextmanager
-def CollectUpdates() -> Iterator[list[Update]]:
+def CollectUpdates() -> contextlib.AbstractContextManager[list[Update]]:
     """Gathers the updates asked for within, and hides them from an enclosing collection."""
-    updates: list[Update] = []
-    token = _collected.set(updates)
-    try:
-        yield updates
-    finally:
-        _collected.reset(token)
+    return contexts.Setting(_collected, [])
 
 
 def ApplyUpdates(updates: Sequence[Update]) -> tf.Operation:

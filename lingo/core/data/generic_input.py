@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
+from lingo.core import contexts
 from lingo.core.data.batching import Processor
 from lingo.core.data.options import Options
 from lingo.core.data.pipeline import Pipeline
@@ -38,14 +39,9 @@ def _ReadAlone(make: Callable[[], Pipeline]) -> tuple[tf.Tensor, Any]:
 _reader: contextvars.ContextVar[Reader] = contextvars.ContextVar("reader", default=_ReadAlone)
 
 
-@contextlib.contextmanager
-def ReadingBy(reader: Reader) -> Iterator[None]:
+def ReadingBy(reader: Reader) -> contextlib.AbstractContextManager[object]:
     """Lets an input generator, which has a position, serve its subclass's call of GenericInput."""
-    token = _reader.set(reader)
-    try:
-        yield
-    finally:
-        _reader.reset(token)
+    return contexts.Setting(_reader, reader)
 
 
 @tf.autograph.experimental.do_not_convert

@@ -10,19 +10,30 @@ from __future__ import annotations
 import hashlib
 import secrets
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import tensorflow as tf
 
 from lingo.core.base.compilation import PYTHON_OPS
 from lingo.core.base.layer import BaseLayer
 from lingo.core.devices import peers, spec
+from lingo.core.devices.cluster import Cluster
 from lingo.errors import UserError
 
-if TYPE_CHECKING:
-    from lingo.core.data.generators import BaseInputGenerator
-
 service = tf.data.experimental.service
+
+
+class Input(Protocol):
+    """What this module needs of a `BaseInputGenerator`."""
+
+    @property
+    def params(self) -> Any: ...
+    @property
+    def cluster(self) -> Cluster: ...
+    @property
+    def is_seekable(self) -> bool: ...
+    def Stream(self, position: int, once: bool) -> tf.data.Dataset: ...
+    def Fingerprint(self) -> str: ...
 
 
 class Service:
@@ -31,9 +42,7 @@ class Service:
     It has `inputs` ready for a trainer, as service `index` of `count`.
     """
 
-    def __init__(
-        self, address: str, inputs: Sequence[BaseInputGenerator], index: int, count: int
-    ) -> None:
+    def __init__(self, address: str, inputs: Sequence[Input], index: int, count: int) -> None:
         # Before the port opens, or a trainer would find them missing. They keep their code alive.
         self._offered = {_Identity(one): _Batches(one, index, count) for one in inputs}
         host, port = spec.HostAndPort(address)
@@ -50,9 +59,7 @@ class Service:
             service.register_dataset(local, dataset, dataset_id=name)
 
 
-def Stream(
-    generator: BaseInputGenerator, addresses: Sequence[str], position: int
-) -> tf.data.Dataset:
+def Stream(generator: Input, addresses: Sequence[str], position: int) -> tf.data.Dataset:
     """As `generator.Stream`, from whichever service is ready. The position stands still."""
     like = _Local(generator).element_spec
     sources = [_Connect(generator, at, i, len(addresses)) for i, at in enumerate(addresses)]
@@ -63,9 +70,7 @@ def Stream(
     return merged.map(lambda *flat: (stands, tf.nest.pack_sequence_as(like, flat)))
 
 
-def _Connect(
-    generator: BaseInputGenerator, address: str, index: int, count: int
-) -> tf.data.Dataset:
+def _Connect(generator: Input, address: str, index: int, count: int) -> tf.data.Dataset:
     name = _Identity(generator)
 
     def Read(element_spec: Any) -> tf.data.Dataset:
@@ -91,7 +96,7 @@ def _Connect(
     return Read(dataset.element_spec)
 
 
-def _Local(generator: BaseInputGenerator) -> tf.data.Dataset:
+def _Local(generator: Input) -> tf.data.Dataset:
     if not generator.is_seekable:
         raise UserError(
             f"{type(generator).__name__} has no tf.data pipeline, so it cannot be read remotely. "
@@ -100,7 +105,7 @@ def _Local(generator: BaseInputGenerator) -> tf.data.Dataset:
     return generator.Stream(0, once=False).map(lambda _, batch: batch)
 
 
-def _Batches(generator: BaseInputGenerator, index: int, count: int) -> tf.data.Dataset:
+def _Batches(generator: Input, index: int, count: int) -> tf.data.Dataset:
     """One service's batches, as flat tuples: in an order of its own, or else its turns of them."""
 
     def Reshuffled() -> tf.data.Dataset:
@@ -120,7 +125,7 @@ def _Beginning(batches: tf.data.Dataset) -> list[bytes]:
     return [tf.io.serialize_tensor(part).numpy() for part in parts]
 
 
-def _Identity(generator: BaseInputGenerator) -> str:
+def _Identity(generator: Input) -> str:
     """The same in two processes if their inputs are."""
     fingerprint = generator.Fingerprint()
     ignored = {name for name, _ in BaseLayer.Params().IterParams()} - {"cls"}

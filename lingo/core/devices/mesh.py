@@ -12,14 +12,14 @@ from tensorflow.experimental import dtensor
 
 from lingo.core.devices import sharding
 from lingo.core.params import Params, ParamsError
-from lingo.core.params.params import _ParamsIn
+from lingo.core.params.trees import ParamsIn
 
 
 def Find(params: Params) -> Params | None:
     """The params in this tree, if any, whose `device_mesh_shape` has more than one device."""
     if "device_mesh_shape" in params and math.prod(params.Get("device_mesh_shape") or ()) > 1:
         return params
-    found = (Find(inner) for _, value in params.IterParams() for inner in _ParamsIn(value))
+    found = (Find(inner) for _, value in params.IterParams() for inner in ParamsIn(value))
     return next((one for one in found if one is not None), None)
 
 
@@ -100,9 +100,10 @@ class MeshVariable(dtensor.DVariable):
 
 
 def VariableCreator(mesh: dtensor.Mesh) -> Callable[..., tf.Variable]:
-    """For `tf.variable_creator_scope`: cuts each new variable up as `sharding.Declaring` says.
+    """For `tf.variable_creator_scope`: cuts up each `tf.Variable(..., split=...)` as it says.
 
-    Its first value is drawn whole, on the host, and so does not depend on the mesh.
+    TensorFlow hands that keyword to the creators, and its own ignore it. A variable's first value
+    is drawn whole, on the host, and so does not depend on the mesh.
     """
 
     def Create(_: Any, *, initial_value: Any, name: str | None, **options: Any) -> tf.Variable:
@@ -112,7 +113,7 @@ def VariableCreator(mesh: dtensor.Mesh) -> Callable[..., tf.Variable]:
             layout, value = value.layout, Gather(value.read_value())
         else:
             value = tf.convert_to_tensor(value, options["dtype"])
-            layout = sharding.Layout(mesh, value.shape, sharding.Declared(), name or "a variable")
+            layout = sharding.Layout(mesh, value.shape, options.get("split"), name or "a variable")
         return MeshVariable(Put(value, layout), name=name, trainable=options["trainable"])
 
     return Create

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
+from lingo.core import contexts
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import UserError
 
@@ -96,13 +97,8 @@ class Replica:
 _current: contextvars.ContextVar[Replica | None] = contextvars.ContextVar("replica", default=None)
 
 
-@contextlib.contextmanager
-def Entered(replica: Replica) -> Iterator[None]:
-    token = _current.set(replica)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+def Entered(replica: Replica) -> contextlib.AbstractContextManager[object]:
+    return contexts.Setting(_current, replica)
 
 
 def HasPeers() -> bool:

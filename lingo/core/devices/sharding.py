@@ -9,48 +9,28 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import Annotated
 
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
+from lingo.core import contexts
 from lingo.core.params import ParamsError, Range
 
 SplitDims = list[Annotated[int, Range(at_least=-1)]] | None
 """The type of a split param. None leaves a weight whole, and an activation as it comes."""
 
 _mesh: contextvars.ContextVar[dtensor.Mesh | None] = contextvars.ContextVar("mesh", default=None)
-_declared: contextvars.ContextVar[Sequence[int] | None] = contextvars.ContextVar(
-    "split", default=None
-)
 
 
-@contextlib.contextmanager
-def _Setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-def On(mesh: dtensor.Mesh) -> contextlib.AbstractContextManager[None]:
+def On(mesh: dtensor.Mesh) -> contextlib.AbstractContextManager[object]:
     """Makes the annotations within take effect on `mesh`."""
-    return _Setting(_mesh, mesh)
+    return contexts.Setting(_mesh, mesh)
 
 
 def IsOnMesh() -> bool:
     return _mesh.get() is not None
-
-
-def Declaring(split: Sequence[int] | None) -> contextlib.AbstractContextManager[None]:
-    """Variables that are made within are split so, if they are made on a mesh."""
-    return _Setting(_declared, split)
-
-
-def Declared() -> Sequence[int] | None:
-    return _declared.get()
 
 
 def Split(x: tf.Tensor, split: Sequence[int] | None) -> tf.Tensor:

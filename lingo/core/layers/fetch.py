@@ -10,15 +10,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from lingo.core import contexts
 from lingo.core.base.layer import BaseLayer
 from lingo.core.layers import nests
 from lingo.core.params.nested_map import NestedMap
 
 FetchedShapes = list[tuple[str, tuple[Any, ...]]]
 
-_shapes: contextvars.ContextVar[FetchedShapes | None] = contextvars.ContextVar(
-    "fetched_shapes", default=None
-)
+_shapes: contextvars.ContextVar[FetchedShapes | None] = contextvars.ContextVar("taps", default=None)
 
 
 class FetchLayer(BaseLayer):
@@ -78,15 +77,11 @@ class FetchLayer(BaseLayer):
 @contextlib.contextmanager
 def CollectShapes() -> Iterator[FetchedShapes]:
     """Gathers the name and input shapes of each FetchLayer whose `FPropMeta` is asked within."""
-    outer = _shapes.get()
     fetched: FetchedShapes = []
-    token = _shapes.set(fetched)
-    try:
+    with contexts.Setting(_shapes, fetched):
         yield fetched
-    finally:
-        _shapes.reset(token)
-        if outer is not None:
-            outer += fetched
+    if (outer := _shapes.get()) is not None:
+        outer += fetched
 
 
 def _OneOrList(values: tuple[Any, ...]) -> Any:

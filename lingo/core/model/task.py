@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -16,16 +16,12 @@ from lingo.core.model.averages import WeightAverages
 from lingo.core.model.learner import Learner, LearningParams
 from lingo.core.model.metrics import NUM_SAMPLES, BaseMetric, Metric, Metrics
 from lingo.core.model.named_axes import NamedAxis
+from lingo.core.model.predict_handler import PredictHandler
+from lingo.core.model.predict_handler import Subgraphs as Subgraphs
 from lingo.core.model.train_params import EvalParams, TrainParams
 from lingo.core.model.training import Training
 from lingo.core.params import CopyFieldsTo, ParamsError, UnusedParams
 from lingo.core.params.nested_map import NestedMap
-
-if TYPE_CHECKING:
-    from lingo.core.serving.predict_handler import PredictHandler
-
-Subgraphs: TypeAlias = Mapping[str, tuple[Mapping[str, tf.Tensor], Mapping[str, tf.Tensor]]]
-"""`{name: (fetches, feeds)}`."""
 
 
 class BaseTask(BaseLayer):

@@ -6,22 +6,20 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import tensorflow as tf
 
 from lingo.core.base import compilation, random_streams, updates
-from lingo.core.base.layer import Weight
+from lingo.core.base.layer import BaseLayer, Weight
 from lingo.core.model import gradients
+from lingo.core.model.averages import WeightAverages
 from lingo.core.model.gradients import Backward, LossGradients
 from lingo.core.model.learner import Learner
 from lingo.core.model.loss_scale import LossScale
 from lingo.core.model.metrics import Metric, Metrics
 from lingo.core.params import ParamsError
 from lingo.core.params.nested_map import NestedMap
-
-if TYPE_CHECKING:
-    from lingo.core.model.task import BaseTask
 
 DIVERGED = "has_nan_or_inf"
 """A step's metric: 1 if the step was not taken because something was not finite."""
@@ -32,12 +30,26 @@ Step = tuple[Metrics, tf.Operation]
 _Change = Callable[[], tf.Operation]
 
 
+class Trainable(Protocol):
+    """What a step needs of a `BaseTask`."""
+
+    learners: Sequence[Learner]
+    unfrozen_weights: list[Weight]
+    global_step: tf.Variable
+    ema: WeightAverages | None
+
+    @property
+    def params(self) -> Any: ...
+    def Layers(self) -> Iterator[BaseLayer]: ...
+    def Forward(self, input_batch: NestedMap) -> tuple[Metrics, Any]: ...
+
+
 class Training:
     """The learners of one task, with the weights that each trains."""
 
-    def __init__(self, task: BaseTask) -> None:
+    def __init__(self, task: Trainable) -> None:
         self._task = task
-        self._learners: Sequence[Learner] = task.learners
+        self._learners = task.learners
         self._weights: list[list[Weight]] = [
             one.Select(task.unfrozen_weights) for one in self._learners
         ]

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from lingo.core.params import keys
-from lingo.core.params.params import HoldsParams, Params
+from lingo.core.params.params import Params
+from lingo.core.params.trees import HoldsParams
 from lingo.errors import DataError
 
 __all__ = ["File", "Put", "Read"]

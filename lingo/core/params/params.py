@@ -2,31 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias, TypeVar
 
-from lingo.core.params import frozen, hints, keys, origins, values
+from lingo.core.params import frozen, hints, keys, origins, trees, values
+from lingo.core.params import text as text_form
 from lingo.core.params.errors import ParamNameError, ParamsError, ParamTypeError
 from lingo.core.params.fields import Field, ParamsMeta
+from lingo.core.params.settings import Receipt
 from lingo.errors import Suggest
 
 _P = TypeVar("_P", bound="Params")
 
 UnusedParams: TypeAlias = Iterator[tuple[list[str], str]]
 """The keys of params that have no effect, each list with a sentence that says why."""
-
-
-@dataclasses.dataclass
-class Receipt:
-    """Travels with an overridden value through every copy, to tell whether anything used it."""
-
-    used: bool = False
-    why_unused: str = (
-        "the model computes that value from other params, or does not build that part. "
-        "--mode=inspect_params shows the rest."
-    )
 
 
 class Params(metaclass=ParamsMeta):
@@ -55,7 +45,7 @@ class Params(metaclass=ParamsMeta):
     def __init__(self, /, **settings: Any) -> None:
         fields = type(self)._class_fields
         self._fields = fields
-        self._values = {name: _Copy(field.initial) for name, field in fields.items()}
+        self._values = {name: trees.Copy(field.initial) for name, field in fields.items()}
         self._unsupported = type(self)._class_unsupported
         self._label = type(self).__qualname__.removesuffix(".Params")
         self._receipts: dict[str, Receipt] = {}
@@ -101,7 +91,7 @@ class Params(metaclass=ParamsMeta):
     def Copy(self) -> Self:
         """A deep copy that is not frozen. Leaves such as functions and arrays are shared."""
         copy = object.__new__(type(self))
-        copied = {name: _Copy(value) for name, value in self._values.items()}
+        copied = {name: trees.Copy(value) for name, value in self._values.items()}
         vars(copy).update(vars(self), _values=copied, _receipts=dict(self._receipts), _frozen=False)
         copy._origins = dict(self._origins)
         return copy
@@ -129,8 +119,6 @@ class Params(metaclass=ParamsMeta):
 
     def FromText(self, text: str) -> Self:
         """Sets what `text` states, in the form of `ToText`, and returns these params."""
-        from lingo.core.params import text as text_form  # It builds Params, so it imports this.
-
         text_form.Load(self, text)
         return self
 
@@ -247,7 +235,7 @@ class Params(metaclass=ParamsMeta):
         except hints.Misfit:
             if not _Same(value, field.default):
                 self._RaiseMisfit(name, value)
-            value = _Copy(field.default)
+            value = trees.Copy(field.default)
         if name in self._receipts and not _Same(value, self._values[name]):
             del self._receipts[name]
         self._origins[name] = origins.Caller()
@@ -258,7 +246,7 @@ class Params(metaclass=ParamsMeta):
             self._receipts[name].used = True
 
     def _UseAll(self) -> None:
-        for params in AllParams(self):
+        for params in trees.AllParams(self):
             for receipt in params._receipts.values():
                 receipt.used = True
 
@@ -267,23 +255,23 @@ class Params(metaclass=ParamsMeta):
 
         Another copy of the same template still has them, and may use them.
         """
-        if not any(params._receipts for params in AllParams(self)):
+        if not any(params._receipts for params in trees.AllParams(self)):
             return
         unmarked = self.Copy()  # To look at a param in `_UnusedParams` is not to use it.
-        for params in AllParams(unmarked):
+        for params in trees.AllParams(unmarked):
             params._receipts = {}
         for unused_keys, reason in unmarked._UnusedParams():
             for holder, name in map(self._Locate, unused_keys):
                 if name in holder._receipts:
                     holder._receipts.pop(name).why_unused = reason
-                for inner in AllParams(holder._values[name]):
+                for inner in trees.AllParams(holder._values[name]):
                     while inner._receipts:
                         inner._receipts.popitem()[1].why_unused = reason
 
     def _Unsupported(self, name: str) -> Any:
         """The default of a Lingvo option that these params lack, or a group of such options."""
         if name in self._unsupported:
-            return _Copy(self._unsupported[name])
+            return trees.Copy(self._unsupported[name])
         group = Params()
         group._label = f"{self._label}.{name}"
         group._unsupported = {
@@ -346,32 +334,11 @@ class InstantiableParams(Params):
 def CopyFieldsTo(from_p: Params, to_p: _P, skip: str | Iterable[str] | None = None) -> _P:
     """Copies each field but `cls` and those in `skip`, and returns `to_p`."""
     left_out = {"cls", *([skip] if isinstance(skip, str) else skip or ())}
-    return to_p.Set(**{k: _Copy(v) for k, v in from_p.IterParams() if k not in left_out})
-
-
-def HoldsParams(value: Any) -> bool:
-    """Whether `value` is a Params, or a container with one somewhere inside."""
-    return any(_ParamsIn(value))
-
-
-def AllParams(value: Any) -> Iterator[Params]:
-    """Every Params in `value` at any depth, including `value` itself if it is one."""
-    for params in _ParamsIn(value):
-        yield params
-        for field in params._values.values():
-            yield from AllParams(field)
-
-
-def _ParamsIn(value: Any) -> Iterator[Params]:
-    if isinstance(value, Params):
-        yield value
-    elif isinstance(value, (list, tuple, Mapping)):
-        for _, item in keys.Items(value):
-            yield from _ParamsIn(item)
+    return to_p.Set(**{k: trees.Copy(v) for k, v in from_p.IterParams() if k not in left_out})
 
 
 def _Lines(value: Any, key: str) -> Iterator[tuple[str, str]]:
-    if not HoldsParams(value):
+    if not trees.HoldsParams(value):
         yield key, values.Format(value)
         return
     # Items keep their order: for a list of named pairs, the text holds it nowhere else.
@@ -413,24 +380,7 @@ def _Same(a: Any, b: Any) -> bool:
     return type(a) is type(b) and values.Format(a) == values.Format(b)
 
 
-def _Copy(value: Any) -> Any:
-    return value.Copy() if isinstance(value, Params) else _MapItems(_Copy, value)
-
-
 def _Freeze(value: Any) -> Any:
     if isinstance(value, Params):
         return value.Freeze()
-    return frozen.ReadOnly(_MapItems(_Freeze, value))
-
-
-def _MapItems(fn: Callable[[Any], Any], value: Any) -> Any:
-    """A new, changeable container with `fn` of each item. A leaf is returned as it is."""
-    if isinstance(value, list):
-        return list(map(fn, value))
-    if isinstance(value, dict):
-        copy = value.copy()  # Keeps a NestedMap one, and makes a frozen dict an ordinary one.
-        copy.update({key: fn(item) for key, item in value.items()})
-        return copy
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(map(fn, value))
-    return tuple(map(fn, value)) if type(value) is tuple else value
+    return frozen.ReadOnly(trees.MapItems(_Freeze, value))

@@ -22,6 +22,17 @@ _PIECE = re.compile(
 )
 
 
+@dataclasses.dataclass
+class Receipt:
+    """Travels with an overridden value through every copy, to tell whether anything used it."""
+
+    used: bool = False
+    why_unused: str = (
+        "the model computes that value from other params, or does not build that part. "
+        "--mode=inspect_params shows the rest."
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Setting:
     """One `key:value`, with the value as text."""

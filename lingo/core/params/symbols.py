@@ -13,7 +13,7 @@ import re
 import sys
 from typing import Any
 
-from lingo import core
+from lingo.core import flat_names
 from lingo.core.params.errors import ParamsError
 
 PREFIX = "type/"
@@ -38,7 +38,7 @@ def Name(symbol: Any) -> str:
     module = getattr(symbol, "__module__", None) or ""
     name = symbol.__qualname__
     in_task = re.match(r"lingo\.tasks\.\w+\.\w+", module)
-    for public in [in_task[0]] if in_task else core.PublicNamesOf(module):
+    for public in [in_task[0]] if in_task else flat_names.PublicNamesOf(module):
         if getattr(importlib.import_module(public), name, None) is symbol:
             module = public
             break

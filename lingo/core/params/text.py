@@ -1,4 +1,4 @@
-"""Applies settings in text form to a tree of Params."""
+"""Applies settings in text form to a tree of Params. `Params.FromText` is built on it."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import Any, get_args
 
 from lingo.core.params import hints, keys, settings, symbols, values
 from lingo.core.params.errors import ParamNameError, ParamsError, ParamTypeError
-from lingo.core.params.params import HoldsParams, InstantiableParams, Params, Receipt, _Copy
-from lingo.core.params.settings import Setting, TypedSetting
+from lingo.core.params.fields import ParamsMeta
+from lingo.core.params.settings import Receipt, Setting, TypedSetting
+from lingo.core.params.trees import Copy, HoldsParams, IsInstantiable, IsParams
 from lingo.errors import Suggest
 
 _QUOTED_INDEX = re.compile(rf"\[(?:{values.QUOTED})\]")
@@ -28,18 +29,18 @@ class _Node:
     typed: TypedSetting | None = None
 
 
-def Load(params: Params, text: str | Iterable[Setting]) -> None:
+def Load(params: Any, text: str | Iterable[Setting]) -> None:
     """Makes `params` say what `text` says, rebuilding sub-params and lists of them as needed."""
     lines = settings.Split(text) if isinstance(text, str) else text
     _Writer(params, receipt=None).Write(lines)
 
 
-def Override(params: Params, setting: Setting, receipt: Receipt | None = None) -> None:
+def Override(params: Any, setting: Setting, receipt: Receipt | None = None) -> None:
     """Changes one setting. `receipt` is marked once something uses the value."""
     _Writer(params, receipt or Receipt()).Write([setting])
 
 
-def Build(lines: list[Setting]) -> InstantiableParams:
+def Build(lines: list[Setting]) -> Any:
     """New params from a whole `params.txt`, of the class that it names."""
     for line in lines:
         if line.key == "cls":
@@ -52,7 +53,7 @@ def Build(lines: list[Setting]) -> InstantiableParams:
 class _Writer:
     """One pass of settings over one tree. With a receipt it overrides; without, it loads."""
 
-    def __init__(self, root: Params, receipt: Receipt | None) -> None:
+    def __init__(self, root: Any, receipt: Receipt | None) -> None:
         self._root = root
         self._receipt = receipt
         self._at = _Node("", "")
@@ -98,7 +99,7 @@ class _Writer:
         except hints.Misfit:
             if isinstance(value, str):
                 return self._Parse(value, current, hint)
-        return _Copy(value)
+        return Copy(value)
 
     def _Parse(self, text: str, current: Any, hint: Any) -> Any:
         if not HoldsParams(current) and text == values.Format(current):
@@ -107,36 +108,34 @@ class _Writer:
             with contextlib.suppress(hints.Misfit):
                 return _ParseExactly(text)
         declared = values.HintFor(current) if hint is Any else hint
-        if hint is Any and isinstance(current, Params):
+        if hint is Any and IsParams(current):
             declared = type(current) | None
         try:
             return values.Parse(text, declared)
         except hints.Misfit:
             pass
-        if any(_IsParams(option, InstantiableParams) for option in hints.Alternatives(declared)):
+        if any(map(IsInstantiable, hints.Alternatives(declared))):
             return _DefaultParams(text, hint)
         if self._receipt is None:  # It may be a required field's default, which assigning allows.
             with contextlib.suppress(hints.Misfit):
                 return _ParseExactly(text)
         raise ParamTypeError(f"expected {hints.Describe(declared)}, not {text[:80]!r}.")
 
-    def _UpdatedParams(self, params: Any, hint: Any, node: _Node) -> Params:
+    def _UpdatedParams(self, params: Any, hint: Any, node: _Node) -> Any:
         if cls := node.children.get("cls"):
             self._at = cls
             if cls.children or cls.text is None:
                 raise ParamNameError("it is a class, which has no params inside.")
-            current = params._values["cls"] if isinstance(params, InstantiableParams) else None
+            current = params._values["cls"] if IsInstantiable(type(params)) else None
             if current is None or values.Format(current) != cls.text:
                 fresh = _DefaultParams(cls.text, hint)
                 params = params if current is fresh.cls else fresh
             if self._receipt:
                 params._receipts["cls"] = self._receipt
         elif params is None:
-            groups = [option for option in hints.Alternatives(hint) if _IsParams(option, Params)]
-            params = (
-                groups[0]() if groups and not _IsParams(groups[0], InstantiableParams) else None
-            )
-        if not isinstance(params, Params):
+            groups = [one for one in hints.Alternatives(hint) if isinstance(one, ParamsMeta)]
+            params = groups[0]() if groups and not IsInstantiable(groups[0]) else None
+        if not IsParams(params):
             shown = "a list or dict" if HoldsParams(params) else values.Format(params)[:80]
             raise ParamNameError(f"it is {shown}, which has no params inside.")
         for name, child in node.children.items():
@@ -145,7 +144,7 @@ class _Writer:
                 self._UpdateField(params, home if home in params else name, child)
         return params
 
-    def _UpdateField(self, params: Params, name: str, node: _Node) -> None:
+    def _UpdateField(self, params: Any, name: str, node: _Node) -> None:
         self._at = node
         if name in params:
             current, hint = params._values[name], params._fields[name].hint
@@ -166,7 +165,7 @@ class _Writer:
         params._origins[name] = origin
         if self._receipt and name in params and not HoldsParams(value):
             params._receipts[name] = self._receipt
-        elif self._receipt and node.text is not None and isinstance(value, InstantiableParams):
+        elif self._receipt and node.text is not None and IsInstantiable(type(value)):
             value._receipts["cls"] = self._receipt
         elif self._receipt and (node.text is not None or name not in params):
             self._receipt.used = True
@@ -199,10 +198,11 @@ class _Writer:
 
 def _StatesAll(node: _Node, value: Any) -> bool:
     """Whether `node` has what `ToText` writes of `value`. Lingvo's lacks lingo's own fields."""
-    if isinstance(value, InstantiableParams):
+    if IsInstantiable(type(value)):
         return "cls" in node.children and len(node.children) > 1
-    fields = value.IterParams() if isinstance(value, Params) else ()
-    return all(name in node.children or Params() == item for name, item in fields)
+    fields = value.IterParams() if IsParams(value) else ()
+    # An empty Params has no line.
+    return all(name in node.children or (IsParams(x) and not len(x)) for name, x in fields)
 
 
 def _Container(items: dict[str, Any], like: Any) -> Any:
@@ -236,11 +236,7 @@ def _ItemHint(hint: Any) -> Any:
     return args[0] if len(set(args)) == 1 else Any
 
 
-def _IsParams(hint: Any, base: type) -> bool:
-    return isinstance(hint, type) and issubclass(hint, base)
-
-
-def _DefaultParams(text: str, hint: Any) -> InstantiableParams:
+def _DefaultParams(text: str, hint: Any) -> Any:
     """The default params of the class that `text` names, in full or, like `SGD`, by itself."""
     if text.startswith(symbols.PREFIX):
         cls = symbols.Resolve(text)
@@ -254,7 +250,7 @@ def _DefaultParams(text: str, hint: Any) -> InstantiableParams:
             raise ParamTypeError(f"expected the name of one class, not {text[:80]!r}.{advice}")
         cls = named[0]
     params = cls.Params() if hasattr(cls, "Params") else None
-    if not isinstance(params, InstantiableParams):
+    if not IsInstantiable(type(params)):
         raise ParamTypeError(f"{text} is not a class with Params.")
     return params
 

@@ -31,7 +31,7 @@ class Analysis:
         self._flops: dict[BaseLayer, int] = {}
         self._inner_flops: list[list[int]] = [[]]
 
-    def Watching(self) -> contextlib.AbstractContextManager[None]:
+    def Watching(self) -> contextlib.AbstractContextManager[object]:
         return calls.Observe(self._Watch)
 
     def _Watch(self, call: calls.Call, run: Callable[[], Any]) -> Any:

@@ -16,7 +16,7 @@ from lingo.core.base.layer import BaseLayer
 from lingo.core.model.models import BaseModel
 from lingo.core.model.task import BaseTask, Subgraphs
 from lingo.core.params import Params, ParamsError
-from lingo.core.params.params import _ParamsIn
+from lingo.core.params.trees import ParamsIn
 from lingo.core.runtime import checkpointer
 from lingo.core.serving import inference_graph
 
@@ -150,5 +150,5 @@ def _MakePortable(params: Params) -> None:
         if params.fprop_dtype in (tf.bfloat16, tf.float16):
             params.fprop_dtype = None
     for _, value in params.IterParams():
-        for inner in _ParamsIn(value):
+        for inner in ParamsIn(value):
             _MakePortable(inner)

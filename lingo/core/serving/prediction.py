@@ -16,9 +16,9 @@ import numpy as np
 import tensorflow as tf
 
 from lingo.core.data.readers import folders
+from lingo.core.model.predict_handler import OutputFile, PredictHandler, RunSubgraph
 from lingo.core.runtime import tf_errors
 from lingo.core.serving.outputs import OutputWriter
-from lingo.core.serving.predict_handler import OutputFile, PredictHandler, RunSubgraph
 from lingo.errors import DataError, UserError
 
 _log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import importlib
 import inspect
 from typing import Any
 
-from lingo import core
+from lingo.core import flat_names
 from lingo.core.base.layer import BaseLayer
 
 
@@ -15,7 +15,7 @@ def PublicMembers(*other_modules: str) -> dict[str, Any]:
 
     A member may have several names. Those of `lingo.core.layers` come first.
     """
-    names = [name for name, home in core._HOMES.items() if home.split(".")[0] == "layers"]
+    names = [name for name, home in flat_names.HOMES.items() if home.split(".")[0] == "layers"]
     names.sort(key=lambda name: (name != "layers", name))
     paths = [*(f"lingo.core.{name}" for name in names), *other_modules]
     modules = {path: importlib.import_module(path) for path in paths}

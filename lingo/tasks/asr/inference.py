@@ -6,26 +6,24 @@ import io
 import wave
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from lingo.core.base import shapes
-from lingo.core.model import task as base_task
-from lingo.core.serving.predict_handler import PredictHandler, RunSubgraph
+from lingo.core.model import predict_handler
+from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
+from lingo.core.model.task import BaseTask
 from lingo.errors import DataError
 from lingo.tasks.asr import audio, transcripts
-
-if TYPE_CHECKING:
-    from lingo.tasks.asr.model import AsrModel
 
 BATCH_SECONDS = 120
 """The most audio that is transcribed at once, with its padding, which bounds the memory."""
 _PAUSES_PER_SECOND = 10
 
 
-def Subgraphs(task: AsrModel) -> base_task.Subgraphs:
+def Subgraphs(task: BaseTask) -> predict_handler.Subgraphs:
     """`samples`, for a batch of raw audio, and `default`, for one 16-bit WAV file."""
     placeholder, rate = tf.compat.v1.placeholder, task.speech.params.sample_rate
     with tf.name_scope("samples"):
@@ -45,16 +43,16 @@ def Subgraphs(task: AsrModel) -> base_task.Subgraphs:
     }
 
 
-def _Fetches(task: AsrModel, samples: tf.Tensor, lengths: tf.Tensor) -> dict[str, tf.Tensor]:
+def _Fetches(task: BaseTask, samples: tf.Tensor, lengths: tf.Tensor) -> dict[str, tf.Tensor]:
     """What `Transcribe` finds. Speech that the network could only guess at is refused."""
     found = task.Transcribe(task.theta, samples, lengths)
     fetches = dict(found, log_prob=found.log_probs)
     del fetches["log_probs"], fetches["is_too_long"]
-    if not task.params.segmenter:
+    if not (segmenter := task.params.Get("segmenter")):
         return fetches
     message = (
         "it has speech that goes on without a pause for far longer than the "
-        f"{task.params.segmenter.longest_piece:g} s of the longest training utterance. "
+        f"{segmenter.longest_piece:g} s of the longest training utterance. "
         "Leave a pause after each utterance, or train on longer ones."
     )
     fits = ~tf.reduce_any(found.is_too_long)

@@ -18,10 +18,10 @@ from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.model import named_axes
 from lingo.core.model.metrics import BaseMetric, Metrics
 from lingo.core.model.named_axes import NamedAxis
+from lingo.core.model.predict_handler import PredictHandler
 from lingo.core.model.task import BaseTask, Subgraphs
 from lingo.core.params import Count, NonNegative, Probability, Size
 from lingo.core.params.nested_map import NestedMap
-from lingo.core.serving.predict_handler import PredictHandler
 from lingo.errors import DataError
 from lingo.tasks.car import (
     anchors,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lingo.core.serving.predict_handler import OutputFile, PredictHandler, RunSubgraph
+from lingo.core.model.predict_handler import OutputFile, PredictHandler, RunSubgraph
 from lingo.errors import DataError
 from lingo.tasks.car import birds_eye, kitti_files, scan_ranges
 from lingo.tasks.car.kitti_files import Calibration

@@ -6,26 +6,23 @@ import functools
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from PIL import Image
 
 from lingo.core.base import tensors
-from lingo.core.model.task import Subgraphs
+from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
+from lingo.core.model.task import BaseTask, Subgraphs
 from lingo.core.params import ParamsError
 from lingo.core.params.nested_map import NestedMap
-from lingo.core.serving.predict_handler import PredictHandler, RunSubgraph
 from lingo.tasks.image import decoding, pictures
-
-if TYPE_CHECKING:
-    from lingo.tasks.image.classifier import BaseClassifier
 
 _PICTURE_CHANNELS = (1, 3)
 
 
-def ClassifierSubgraphs(task: BaseClassifier) -> Subgraphs:
+def ClassifierSubgraphs(task: BaseTask) -> Subgraphs:
     """`encoded` and `pixels`, for batches, and Lingvo's `default`, for one preprocessed image."""
     shape, placeholder = _ImageShape(task), tf.compat.v1.placeholder
     subgraphs = {}
@@ -52,7 +49,7 @@ def ClassifierSubgraphs(task: BaseClassifier) -> Subgraphs:
     return subgraphs
 
 
-def _ImageShape(task: BaseClassifier) -> tuple[int, ...]:
+def _ImageShape(task: BaseTask) -> tuple[int, ...]:
     p = task.input_generator.params
     shape = tuple(p.Get("data_shape")) if "data_shape" in p else ()
     if len(shape) != 3 or not all(shape):
@@ -62,7 +59,7 @@ def _ImageShape(task: BaseClassifier) -> tuple[int, ...]:
     return shape
 
 
-def _FromPixels(task: BaseClassifier, pixels: tf.Tensor) -> dict[str, tf.Tensor]:
+def _FromPixels(task: BaseTask, pixels: tf.Tensor) -> dict[str, tf.Tensor]:
     generator = task.input_generator
     preprocess = getattr(generator, "_Preprocess", tf.identity)
     fetches = _Classify(task, preprocess(pixels))
@@ -72,12 +69,12 @@ def _FromPixels(task: BaseClassifier, pixels: tf.Tensor) -> dict[str, tf.Tensor]
     return fetches
 
 
-def _Classify(task: BaseClassifier, data: tf.Tensor) -> dict[str, tf.Tensor]:
+def _Classify(task: BaseTask, data: tf.Tensor) -> dict[str, tf.Tensor]:
     logits = tensors.Widen(task.ComputePredictions(task.theta, NestedMap(data=data)).logits)
     return {"logits": logits, "probs": tf.nn.softmax(logits), "prediction": tf.argmax(logits, 1)}
 
 
-def ClassifierExample(task: BaseClassifier, subgraph: str, size: int) -> dict[str, Any]:
+def ClassifierExample(task: BaseTask, subgraph: str, size: int) -> dict[str, Any]:
     """Feeds of `size` made-up pictures: patches of colour, more like real ones than noise is."""
     height, width, channels = _ImageShape(task)
     coarse = np.random.default_rng(size).normal(128, 128, (size, 7, 7, channels))
@@ -97,7 +94,7 @@ def _Png(pixels: np.ndarray) -> bytes:
 class PictureHandler(PredictHandler):
     """Gives each picture's `label`, which is its class's name or else its number."""
 
-    def __init__(self, task: BaseClassifier) -> None:
+    def __init__(self, task: BaseTask) -> None:
         if (channels := _ImageShape(task)[2]) not in _PICTURE_CHANNELS:
             raise ParamsError(f"{task.path} takes {channels} channels, which no picture file has.")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,19 +13,17 @@ from lingo.core.base import shapes
 from lingo.core.data import unicode_text
 from lingo.core.data.readers import Column, table
 from lingo.core.data.readers import text as text_reader
+from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
+from lingo.core.model.task import BaseTask
 from lingo.core.params.nested_map import NestedMap
-from lingo.core.serving.predict_handler import PredictHandler, RunSubgraph
 from lingo.errors import DataError
 from lingo.tasks.lm.corpus_input import CorpusInput
-
-if TYPE_CHECKING:
-    from lingo.tasks.lm.model import LanguageModel
 
 _Tensors = dict[str, tf.Tensor]
 _Placeholder = tf.compat.v1.placeholder
 
 
-def Subgraphs(task: LanguageModel) -> dict[str, tuple[_Tensors, _Tensors]]:
+def Subgraphs(task: BaseTask) -> dict[str, tuple[_Tensors, _Tensors]]:
     """Those on ids, and before them those on text if the tokenizer works in a graph."""
     if "tokenizer" not in task.input_generator.children:
         return {"logits": _Logits(task)}
@@ -43,7 +41,7 @@ def Subgraphs(task: LanguageModel) -> dict[str, tuple[_Tensors, _Tensors]]:
     }
 
 
-def Example(task: LanguageModel, subgraph: str, size: int) -> dict[str, Any]:
+def Example(task: BaseTask, subgraph: str, size: int) -> dict[str, Any]:
     """Feeds that fit any context."""
     known = getattr(task.input_generator.params, "characters", None) or "ab"
     texts, ids = [known[0], "", known[len(known) // 2]] * size, np.zeros([size, 1], np.int32)
@@ -58,7 +56,7 @@ def CheckedLength(length: tf.Tensor, limit: int | None, what: str) -> tf.Tensor:
     return shapes.Checked(length, length <= limit, message) if limit else length
 
 
-def _Start(task: LanguageModel) -> tuple[int, bool]:
+def _Start(task: BaseTask) -> tuple[int, bool]:
     """The id before a text, and whether the model saw it before every text that it trained on."""
     generator = task.input_generator
     if isinstance(generator, CorpusInput):
@@ -66,7 +64,7 @@ def _Start(task: LanguageModel) -> tuple[int, bool]:
     return generator.tokenizer.sos_id, True
 
 
-def _Reading(task: LanguageModel) -> tuple[bool, unicode_text.Alphabet | None]:
+def _Reading(task: BaseTask) -> tuple[bool, unicode_text.Alphabet | None]:
     """Whether the model's text is normalised, and the characters that its prompts may have."""
     generator = task.input_generator
     if isinstance(generator, CorpusInput):
@@ -74,7 +72,7 @@ def _Reading(task: LanguageModel) -> tuple[bool, unicode_text.Alphabet | None]:
     return False, None
 
 
-def _PromptIds(task: LanguageModel, prompts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def _PromptIds(task: BaseTask, prompts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """As `Continuer.ReadPrompt`: padded ids and their lengths."""
     normalizes, alphabet = _Reading(task)
     if normalizes:
@@ -88,11 +86,11 @@ def _PromptIds(task: LanguageModel, prompts: tf.Tensor) -> tuple[tf.Tensor, tf.T
     return tf.pad(ids, [[0, 0], [0, 1]], constant_values=start), tf.maximum(lengths, 1)
 
 
-def _FromIds(task: LanguageModel) -> tuple[_Tensors, _Tensors]:
+def _FromIds(task: BaseTask) -> tuple[_Tensors, _Tensors]:
     return _Continue(task, _Placeholder(tf.int32, [None, None]), _Placeholder(tf.int32, [None]))
 
 
-def _Continue(task: LanguageModel, ids: tf.Tensor, lengths: tf.Tensor) -> tuple[_Tensors, _Tensors]:
+def _Continue(task: BaseTask, ids: tf.Tensor, lengths: tf.Tensor) -> tuple[_Tensors, _Tensors]:
     seed = tf.compat.v1.placeholder_with_default(tf.constant(0, tf.int64), [])
     hyps, tokenizer = task.Generate(task.theta, ids, lengths, seed), task.input_generator.tokenizer
     batch, count, steps = tf.unstack(tf.shape(hyps.ids))
@@ -115,13 +113,13 @@ def _Continue(task: LanguageModel, ids: tf.Tensor, lengths: tf.Tensor) -> tuple[
     return fetches, {"ids": ids, "lengths": lengths, "seed": seed}
 
 
-def _Logits(task: LanguageModel) -> tuple[_Tensors, _Tensors]:
+def _Logits(task: BaseTask) -> tuple[_Tensors, _Tensors]:
     ids = _Placeholder(tf.int32, [None, None])
     logits = task.lm.Logits(task.theta.lm, tf.transpose(ids), None, **_OneSegment(task, ids))
     return {"logits": tf.transpose(logits, [1, 0, 2])}, {"ids": ids}
 
 
-def _Score(task: LanguageModel) -> tuple[_Tensors, _Tensors]:
+def _Score(task: BaseTask) -> tuple[_Tensors, _Tensors]:
     """Lingvo's subgraph, which scores whole texts."""
     text, tokenizer = _Placeholder(tf.string, [None]), task.input_generator.tokenizer
     normalizes, _ = _Reading(task)
@@ -151,7 +149,7 @@ def _Score(task: LanguageModel) -> tuple[_Tensors, _Tensors]:
     return fetches, {"text": text}
 
 
-def _OneSegment(task: LanguageModel, ids: tf.Tensor) -> _Tensors:
+def _OneSegment(task: BaseTask, ids: tf.Tensor) -> _Tensors:
     return {"segment_id": tf.ones_like(tf.transpose(ids))} if task.lm.params.packed_input else {}
 
 
@@ -161,7 +159,7 @@ class Continuer(PredictHandler):
     suffixes = (".txt", ".txt.gz")
     batch_size = 8
 
-    def __init__(self, task: LanguageModel) -> None:
+    def __init__(self, task: BaseTask) -> None:
         self._task = task
 
     def Inference(self) -> dict[str, tuple[_Tensors, _Tensors]]:

@@ -18,7 +18,7 @@ from lingo.core.model.named_axes import NamedAxis
 from lingo.core.model.task import BaseTask, Subgraphs
 from lingo.core.params import Count, InstantiableParams, NonNegative, ParamsError, UnusedParams
 from lingo.core.params.nested_map import NestedMap
-from lingo.core.params.params import AllParams
+from lingo.core.params.trees import AllParams
 from lingo.tasks.lm import inference
 from lingo.tasks.lm.corpus_input import CorpusInput
 from lingo.tasks.lm.layers import BaseLanguageModel, RnnLm

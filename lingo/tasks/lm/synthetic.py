@@ -9,13 +9,12 @@ from typing import Annotated, Any
 import numpy as np
 import tensorflow as tf
 
-from lingo.core.base import random_streams
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.data.readers.text import ReadLines
 from lingo.core.model.gshard import UniTransformer
+from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
 from lingo.core.params import ParamsError, Range, Size
 from lingo.core.params.nested_map import NestedMap
-from lingo.core.serving.predict_handler import PredictHandler, RunSubgraph
 from lingo.errors import DataError
 
 __all__ = ["CountingInput", "CountingModel"]
@@ -35,10 +34,6 @@ class CountingInput(BaseInputGenerator):
         """The tokens in a row. Up to an eighth are padding."""
         vocab_size: Annotated[int, Range(above=_FIRST_NUMBER)] = 0
         """The number of ids. 0 starts a segment, and 1 ends it."""
-
-    def __init__(self, params: Params) -> None:
-        super().__init__(params)
-        self._seed = random_streams.HostSeed(self.params.random_seed)
 
     def Stream(self, position: int, once: bool) -> tf.data.Dataset:
         numbers = tf.data.Dataset.range(position, _BATCHES_IN_A_PASS if once else 2**62)

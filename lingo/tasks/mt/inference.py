@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from lingo.core.base import shapes
 from lingo.core.data.readers import table, text
-from lingo.core.model.task import Subgraphs
+from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
+from lingo.core.model.task import BaseTask, Subgraphs
 from lingo.core.params.nested_map import NestedMap
-from lingo.core.serving.predict_handler import PredictHandler, RunSubgraph
 from lingo.errors import DataError
 from lingo.tasks.mt import layouts, sentences
 from lingo.tasks.mt.input_generator import BasePairInput
-
-if TYPE_CHECKING:
-    from lingo.tasks.mt.model import TransformerModel
 
 _Tensors = dict[str, tf.Tensor]
 _Placeholder = tf.compat.v1.placeholder
@@ -27,7 +24,7 @@ _MAX_CHARS = 20_000
 """The most text in one search, whose memory grows with the number of sentences."""
 
 
-def TranslationSubgraphs(task: TransformerModel) -> Subgraphs:
+def TranslationSubgraphs(task: BaseTask) -> Subgraphs:
     """`default` reads text, if the tokenizer is made of plain ops, and `ids` reads ids."""
     if not task.tokenizer.encodes_in_graph:
         ids, lengths = _Placeholder(tf.int32, [None, None]), _Placeholder(tf.int32, [None])
@@ -46,7 +43,7 @@ def TranslationSubgraphs(task: TransformerModel) -> Subgraphs:
 
 
 def TranslateText(
-    task: TransformerModel, theta: NestedMap, sources: tf.Tensor, *, checked: bool
+    task: BaseTask, theta: NestedMap, sources: tf.Tensor, *, checked: bool
 ) -> NestedMap:
     """`task.Translate` of `[batch]` strings. With `checked`, what is out of range fails."""
     parts, ids, lengths = _Encode(task, sources, checked=checked)
@@ -54,7 +51,7 @@ def TranslateText(
 
 
 def _Encode(
-    task: TransformerModel, sources: tf.Tensor, *, checked: bool
+    task: BaseTask, sources: tf.Tensor, *, checked: bool
 ) -> tuple[tf.RaggedTensor, tf.Tensor, tf.Tensor]:
     """The sentences of each source, and the padded ids and the length of each sentence."""
     if isinstance(task.input_generator, BasePairInput):
@@ -66,7 +63,7 @@ def _Encode(
 
 
 def _TranslateIds(
-    task: TransformerModel, theta: NestedMap, ids: tf.Tensor, lengths: tf.Tensor, *, checked: bool
+    task: BaseTask, theta: NestedMap, ids: tf.Tensor, lengths: tf.Tensor, *, checked: bool
 ) -> NestedMap:
     """`ids` `[batch, time]` and their `lengths` leave out the end of sequence."""
     if checked:
@@ -84,7 +81,8 @@ def _TranslateIds(
         ids=tf.where(position < end, ids, task.tokenizer.eos_id),
         paddings=tf.cast(position > end, tf.float32),
     )
-    return task.Translate(theta, source)
+    found: NestedMap = task.Translate(theta, source)
+    return found
 
 
 def _Joined(found: NestedMap, parts: tf.RaggedTensor) -> NestedMap:
@@ -111,7 +109,7 @@ def _WithBest(found: NestedMap) -> _Tensors:
     return dict(found) | best
 
 
-def TranslationExample(task: TransformerModel, subgraph: str, size: int) -> dict[str, Any]:
+def TranslationExample(task: BaseTask, subgraph: str, size: int) -> dict[str, Any]:
     """Feeds of `size` sources of different lengths, which are within the model's range."""
     p = task.input_generator.params
     word = (getattr(p, "characters", None) or "man")[-3:]
@@ -135,7 +133,7 @@ class SentenceHandler(PredictHandler):
 
     suffixes = (".txt", ".txt.gz")
 
-    def __init__(self, task: TransformerModel) -> None:
+    def __init__(self, task: BaseTask) -> None:
         self._task = task
 
     def Inference(self) -> Subgraphs:

@@ -7,18 +7,16 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lingo.core.serving.predict_handler import OutputFile, PredictHandler, RunSubgraph
+from lingo.core.model.predict_handler import OutputFile, PredictHandler, RunSubgraph
+from lingo.core.model.task import BaseTask
 from lingo.errors import DataError
 from lingo.tasks.volume import geometry, layouts, metrics, nifti, preparation, ranges, windows
 from lingo.tasks.volume.cases import Case, Scan
 from lingo.tasks.volume.facts import Outline
-
-if TYPE_CHECKING:
-    from lingo.tasks.volume.model import Segmenter
 
 _log = logging.getLogger(__name__)
 
@@ -34,7 +32,7 @@ class Segmentation(NamedTuple):
 
 
 def Segment(
-    task: Segmenter, name: str, scan: Scan, run: Callable[[np.ndarray], Mapping[str, Any]]
+    task: BaseTask, name: str, scan: Scan, run: Callable[[np.ndarray], Mapping[str, Any]]
 ) -> Segmentation:
     """Slides `run`, which takes a batch of windows, over the prepared scan."""
     p = task.volumes.params
@@ -43,7 +41,7 @@ def Segment(
         image,
         lambda window: {key: np.asarray(x)[0] for key, x in run(window[None]).items()},
         task.window_shape,
-        overlap=task.params.window_overlap,
+        overlap=task.params.Get("window_overlap"),
         margin=p.margin,
         name=name,
     )
@@ -68,7 +66,7 @@ class VolumeHandler(PredictHandler):
     batch_size = 1
     output_files = "required"
 
-    def __init__(self, task: Segmenter) -> None:
+    def __init__(self, task: BaseTask) -> None:
         self._task = task
         self._num_channels = task.volumes.params.num_channels
 
@@ -119,7 +117,7 @@ class VolumeHandler(PredictHandler):
         if names := metrics.NameOfEach(volumes.params.label_names):
             result["label_names"] = names
         for key in blended:
-            if key != "probs" or self._task.params.write_probs:
+            if key != "probs" or self._task.params.Get("write_probs"):
                 result[key] = OutputFile(f"_{key}.nii.gz", functools.partial(WriteMap, key))
         return result
 
@@ -130,7 +128,8 @@ class VolumeHandler(PredictHandler):
             ranges.Check(ranges.InHounsfieldUnits(outline, p), p)
 
     def _CheckSizeOfMaps(self, scan: Scan) -> None:
-        p, dims = self._task.params, self._task.network.map_dims
+        p: Any = self._task.params
+        dims = self._task.network.map_dims
         channels = sum(len(p.feature_channels) or dims[name] for name in p.feature_maps)
         shapes = (
             scan.grid.shape,

@@ -64,8 +64,7 @@ def test_dropout_draws_the_mask_of_one_device(mesh):
 def test_an_optimiser_takes_the_steps_that_it_takes_on_one_device(mesh, params):
     def Train(scope, place):
         with scope():
-            with sharding.Declaring([0, 1]):
-                variable = tf.Variable(VALUES, name="w")
+            variable = tf.Variable(VALUES, name="w", split=[0, 1])
             rule = params.Instantiate()
             rule.Prepare([Weight("w", variable, True, (0, 1))])
 

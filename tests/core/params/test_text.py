@@ -14,7 +14,7 @@ from lingo import model_registry
 from lingo.core import builder_layers, layers, optimizer
 from lingo.core.params import InstantiableParams, Params, ParamsError, settings, symbols, text
 from lingo.core.params.nested_map import NestedMap
-from lingo.core.params.params import Receipt
+from lingo.core.params.settings import Receipt
 
 
 class Node:

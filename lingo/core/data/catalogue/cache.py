@@ -16,7 +16,6 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-import lingo
 from lingo.errors import RunError
 
 Arrays = dict[str, np.ndarray]
@@ -120,7 +119,8 @@ def _Scratch() -> tempfile.TemporaryDirectory[str]:
 
 @functools.cache
 def _CodeStamp() -> str:
-    return Stamp(sorted(map(str, Path(lingo.__file__).parent.rglob("*.py"))))
+    package = Path(__file__).parents[3]
+    return Stamp(sorted(map(str, package.rglob("*.py"))))
 
 
 def _Prune(root: Path) -> None:

@@ -22,7 +22,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-import lingo
 from lingo.core import progress_bar
 from lingo.core.data import tokenizers
 from lingo.core.data.catalogue import cache
@@ -37,7 +36,7 @@ _BLOCK = 4096  # How many examples are written or read at a time.
 _LOADED_AT = time.time()
 _INSTALLED = (
     *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
-    f"{lingo.__path__[0]}{os.sep}",
+    f"{Path(__file__).parents[3]}{os.sep}",  # lingo itself.
 )
 _COLUMNS = {
     "records": np.uint8,  # Each example as JSON, and where each one ends.

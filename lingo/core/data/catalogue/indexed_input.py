@@ -12,7 +12,6 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from lingo.core.base import random_streams
 from lingo.core.data import order
 from lingo.core.data.catalogue import run_sets
 from lingo.core.data.catalogue.division import HoldOut
@@ -64,7 +63,6 @@ class CatalogueInput(BaseInputGenerator):
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
-        self._seed = random_streams.HostSeed(self.params.random_seed)
         self._failure: DataError | None = None
 
     # What a subclass implements.

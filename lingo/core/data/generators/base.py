@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
+from lingo.core.base import random_streams
 from lingo.core.base.layer import BaseLayer
 from lingo.core.data import remote
 from lingo.core.data.cursor import Cursor
@@ -50,6 +51,7 @@ class BaseInputGenerator(BaseLayer):
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
+        self._seed = random_streams.HostSeed(self.params.random_seed)
         self._cursor = Cursor()
         self._built_in = self.cluster
 

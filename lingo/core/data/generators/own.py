@@ -11,7 +11,6 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from lingo.core.base import random_streams
 from lingo.core.data import order
 from lingo.core.data.generators.base import BaseInputGenerator
 from lingo.core.params import ParamsError, Size
@@ -29,10 +28,6 @@ class BaseDatasetInput(BaseInputGenerator):
         batch_size: Size = 0
         shuffle_buffer_size: Size = 10000
         """How many examples are held for shuffling. 1 keeps their order."""
-
-    def __init__(self, params: Params) -> None:
-        super().__init__(params)
-        self._seed = random_streams.HostSeed(self.params.random_seed)
 
     def Examples(self) -> tf.data.Dataset:
         """One pass over the data, as dicts of tensors, in an order that is always the same."""
@@ -65,10 +60,6 @@ class BaseArrayInput(BaseInputGenerator):
 
     class Params(BaseInputGenerator.Params):
         batch_size: Size = 0
-
-    def __init__(self, params: Params) -> None:
-        super().__init__(params)
-        self._seed = random_streams.HostSeed(self.params.random_seed)
 
     def Arrays(self) -> Mapping[str, npt.ArrayLike]:
         """Arrays by name, each with a row for every example. It is called once."""

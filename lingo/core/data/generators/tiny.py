@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from lingo.core.base import random_streams
 from lingo.core.data import arrays, order
 from lingo.core.data.generators.base import BaseInputGenerator
 from lingo.core.params import Count, ParamsError, Size
@@ -48,10 +47,6 @@ class BaseTinyDatasetInput(BaseInputGenerator):
         _UNSUPPORTED = {"use_per_host_infeed": True}
 
     CHOOSING_PARAMS = (*BaseInputGenerator.CHOOSING_PARAMS, "data", "label")
-
-    def __init__(self, params: Params) -> None:
-        super().__init__(params)
-        self._seed = random_streams.HostSeed(self.params.random_seed)
 
     def _Load(self) -> tuple[np.ndarray, np.ndarray]:
         """The examples and their labels."""

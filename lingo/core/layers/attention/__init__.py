@@ -5,7 +5,7 @@
 | `masks` | which keys a query may see |
 | `kernel` | logits, softmax and the weighted sum, on `[batch, heads, time, dim]` |
 | `cache` | the keys and values of earlier steps |
-| `residual`, `feed_forward`, `block` | what surrounds attention in a Transformer |
+| `feed_forward`, `block` | what surrounds attention in a Transformer |
 
 | face | public name |
 | --- | --- |

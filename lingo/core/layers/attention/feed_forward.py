@@ -7,9 +7,10 @@ import tensorflow as tf
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
 from lingo.core.layers.activations import Activation, GatedActivation
-from lingo.core.layers.attention.residual import Meta, ResidualLayer
+from lingo.core.layers.combinators.children import Meta
 from lingo.core.layers.dense import FeedForwardNet, ProjectionLayer
 from lingo.core.layers.dropout import DropoutLayer, DropoutRate
+from lingo.core.layers.residual import ResidualLayer
 from lingo.core.params import Count, Size
 from lingo.core.params.nested_map import NestedMap
 

@@ -9,8 +9,8 @@ from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
 from lingo.core.layers.attention.block import TransformerBlock
 from lingo.core.layers.attention.feed_forward import TransformerFeedForwardLayer
-from lingo.core.layers.attention.residual import Meta
 from lingo.core.layers.attention.time_major.sublayer import TransformerAttentionLayer
+from lingo.core.layers.combinators.children import Meta
 from lingo.core.layers.experts import TransformerShardedMoeLayer
 from lingo.core.params import Size
 from lingo.core.params.nested_map import NestedMap

@@ -12,9 +12,9 @@ from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
 from lingo.core.layers import activations
 from lingo.core.layers.activations import Activation, GatedActivation
-from lingo.core.layers.attention.residual import ResidualLayer
 from lingo.core.layers.dropout import DropoutLayer, DropoutRate
 from lingo.core.layers.experts import routing
+from lingo.core.layers.residual import ResidualLayer
 from lingo.core.params import Count, NonNegative, ParamsError, Range, Size
 from lingo.core.params.nested_map import NestedMap
 

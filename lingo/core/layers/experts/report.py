@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from lingo.core import contexts
 from lingo.core.params import ParamsError
 
 
@@ -23,9 +24,7 @@ class Routing(NamedTuple):
     """How many of those choices found their expert full."""
 
 
-_collection: contextvars.ContextVar[tuple[list[Routing], tf.Graph] | None] = contextvars.ContextVar(
-    "routings", default=None
-)
+_collection: ContextVar[tuple[list[Routing], tf.Graph] | None] = ContextVar("moe", default=None)
 
 
 @contextlib.contextmanager
@@ -35,11 +34,8 @@ def CollectRouting() -> Iterator[list[Routing]]:
     An enclosing collection gets them too.
     """
     routings: list[Routing] = []
-    token = _collection.set((routings, tf.compat.v1.get_default_graph()))
-    try:
+    with contexts.Setting(_collection, (routings, tf.compat.v1.get_default_graph())):
         yield routings
-    finally:
-        _collection.reset(token)
     for routing in routings:
         Report(routing)
 

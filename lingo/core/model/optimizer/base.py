@@ -9,7 +9,6 @@ from typing import Annotated, Any, NamedTuple
 import tensorflow as tf
 
 from lingo.core.base.layer import BaseLayer, Weight
-from lingo.core.devices import sharding
 from lingo.core.params import Range, nested_map
 
 Decay = Annotated[float, Range(at_least=0, below=1)]
@@ -55,10 +54,9 @@ class Base(BaseLayer):
                 self._known[weight.variable.ref()] = weight
                 device = weight.variable.device if self.cluster.num_devices_per_split > 1 else ""
                 for slot, (shape, value) in self._SlotSpecs(weight).items():
-                    with sharding.Declaring(_SlotSplit(weight, shape)), tf.device(device):
-                        self._MakeState(
-                            f"{weight.name}/{slot}", shape, value, weight.variable.dtype
-                        )
+                    name, split = f"{weight.name}/{slot}", _SlotSplit(weight, shape)
+                    with tf.device(device):
+                        self._MakeState(name, shape, value, weight.variable.dtype, split)
 
     def Apply(self, lr: tf.Tensor | float, var_grad: Any) -> tf.Operation:
         """Takes one step at the rate `lr`, for a NestedMap or list of `VarGrad`."""
@@ -87,11 +85,19 @@ class Base(BaseLayer):
         """Runs after every variable's update."""
         return tf.no_op()
 
-    def _MakeState(self, name: str, shape: Sequence[int], value: float, dtype: tf.DType) -> None:
+    def _MakeState(
+        self,
+        name: str,
+        shape: Sequence[int],
+        value: float,
+        dtype: tf.DType,
+        split: list[int] | None = None,
+    ) -> None:
+        def Initial() -> tf.Tensor:
+            return tf.fill(list(shape), tf.constant(value, dtype))
+
         with tf.init_scope(), tf.name_scope(""):
-            self._state[name] = tf.Variable(
-                lambda: tf.fill(list(shape), tf.constant(value, dtype)), name=name, trainable=False
-            )
+            self._state[name] = tf.Variable(Initial, name=name, trainable=False, split=split)
 
 
 def _SlotSplit(weight: Weight, shape: Sequence[int]) -> list[int] | None:

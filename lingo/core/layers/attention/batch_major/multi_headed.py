@@ -19,7 +19,7 @@ from lingo.core.layers.attention.batch_major.projection import (
     MultiHeadedProjectionLayer,
     PerDimScaleLayer,
 )
-from lingo.core.layers.attention.residual import Meta
+from lingo.core.layers.combinators.children import Meta
 from lingo.core.layers.dropout import DropoutLayer, DropoutRate
 from lingo.core.params import Count, NonNegative, ParamsError, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap

@@ -12,7 +12,7 @@ from lingo.core.base.shapes import InputError
 from lingo.core.base.tshape import Shape
 from lingo.core.layers.attention.batch_major.sublayer import Layout
 from lingo.core.layers.attention.batch_major.transformer import TransformerLayer
-from lingo.core.layers.attention.residual import Meta
+from lingo.core.layers.combinators.children import Meta
 from lingo.core.layers.combinators.rematerialization import Rematerialize
 from lingo.core.layers.dropout import DropoutRate
 from lingo.core.layers.layer_norm import LayerNorm

@@ -8,8 +8,9 @@ from lingo.core.base.layer import BaseLayer
 from lingo.core.base.shapes import InputError
 from lingo.core.base.tshape import Shape
 from lingo.core.layers.attention.batch_major.multi_headed import MultiHeadedAttention
-from lingo.core.layers.attention.residual import Meta, ResidualLayer
+from lingo.core.layers.combinators.children import Meta
 from lingo.core.layers.dropout import DropoutLayer, DropoutRate
+from lingo.core.layers.residual import ResidualLayer
 from lingo.core.params import Count, Size
 from lingo.core.params.nested_map import NestedMap
 

@@ -12,7 +12,7 @@ from lingo.core.base.shapes import InputError
 from lingo.core.base.tshape import Shape
 from lingo.core.layers.attention.batch_major.sublayer import Layout, TransformerAttentionLayer
 from lingo.core.layers.attention.block import TransformerBlock
-from lingo.core.layers.attention.residual import Meta
+from lingo.core.layers.combinators.children import Meta
 from lingo.core.params import Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 

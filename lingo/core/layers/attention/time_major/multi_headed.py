@@ -9,9 +9,9 @@ import tensorflow as tf
 from lingo.core.base import shapes
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.tshape import Shape
-from lingo.core.layers.attention.residual import Meta
 from lingo.core.layers.attention.time_major.base import Attended, BaseAttentionLayer
 from lingo.core.layers.attention.time_major.single_headed import DotProductAttention
+from lingo.core.layers.combinators.children import Meta
 from lingo.core.layers.dense import Project
 from lingo.core.params import Count, ParamsError, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap

@@ -11,9 +11,10 @@ from lingo.core.base.layer import BaseLayer
 from lingo.core.base.shapes import InputError
 from lingo.core.base.tshape import Shape
 from lingo.core.layers.attention import cache
-from lingo.core.layers.attention.residual import Meta, ResidualLayer
 from lingo.core.layers.attention.time_major import MultiHeadedAttention
+from lingo.core.layers.combinators.children import Meta
 from lingo.core.layers.dropout import DropoutLayer, DropoutRate
+from lingo.core.layers.residual import ResidualLayer
 from lingo.core.params import Count, ParamsError, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 

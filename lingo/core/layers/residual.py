@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Dim, Shape
+from lingo.core.layers.combinators.children import Meta
 from lingo.core.layers.dropout import DropoutRate
 from lingo.core.layers.layer_norm import LayerNorm
 from lingo.core.params import ParamsError, UnusedParams
@@ -76,12 +77,6 @@ class ResidualLayer(BaseLayer):
             Meta(norm, Shape([*inputs[:-1], norm.Get("input_dim")])).flops for norm in norms
         )
         return flops + (outputs.size if p.add_skip_connection else 0)
-
-
-def Meta(p: BaseLayer.Params, *inputs: Shape | None) -> NestedMap:
-    """The `FPropMeta` of whichever layer these are the params of."""
-    meta: NestedMap = p.cls.FPropMeta(p, *inputs)
-    return meta
 
 
 def _Norms(p: ResidualLayer.Params, input_dim: int, output_dim: int) -> dict[str, BaseLayer.Params]:

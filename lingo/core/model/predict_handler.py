@@ -5,16 +5,17 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+import tensorflow as tf
 
 from lingo.errors import UserError
 
-if TYPE_CHECKING:
-    from lingo.core.model.task import Subgraphs
-
 __all__ = ["OutputFile", "PredictHandler", "RunSubgraph"]
+
+Subgraphs: TypeAlias = Mapping[str, tuple[Mapping[str, tf.Tensor], Mapping[str, tf.Tensor]]]
+"""`{name: (fetches, feeds)}`."""
 
 
 class RunSubgraph(Protocol):

@@ -1,0 +1,58 @@
+"""Walks values that are or hold Params, which it knows by their metaclass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from lingo.core.params import keys
+from lingo.core.params.fields import ParamsMeta
+
+
+def IsParams(value: Any) -> bool:
+    return isinstance(type(value), ParamsMeta)
+
+
+def IsInstantiable(cls: Any) -> bool:
+    """Whether `cls` is a subclass of InstantiableParams."""
+    return isinstance(cls, ParamsMeta) and hasattr(cls, "Instantiate")
+
+
+def HoldsParams(value: Any) -> bool:
+    """Whether `value` is a Params, or a container with one somewhere inside."""
+    return any(ParamsIn(value))
+
+
+def ParamsIn(value: Any) -> Iterator[Any]:
+    """`value` if it is a Params, or else the outermost Params in it."""
+    if IsParams(value):
+        yield value
+    elif isinstance(value, (list, tuple, Mapping)):
+        for _, item in keys.Items(value):
+            yield from ParamsIn(item)
+
+
+def AllParams(value: Any) -> Iterator[Any]:
+    """Every Params in `value` at any depth, including `value` itself if it is one."""
+    for params in ParamsIn(value):
+        yield params
+        for field in params._values.values():
+            yield from AllParams(field)
+
+
+def Copy(value: Any) -> Any:
+    """A deep copy of Params and containers, which shares their leaves."""
+    return value.Copy() if IsParams(value) else MapItems(Copy, value)
+
+
+def MapItems(fn: Callable[[Any], Any], value: Any) -> Any:
+    """A new, changeable container with `fn` of each item. A leaf is returned as it is."""
+    if isinstance(value, list):
+        return list(map(fn, value))
+    if isinstance(value, dict):
+        copy = value.copy()  # Keeps a NestedMap one, and makes a frozen dict an ordinary one.
+        copy.update({key: fn(item) for key, item in value.items()})
+        return copy
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(fn, value))
+    return tuple(map(fn, value)) if type(value) is tuple else value
