@@ -182,6 +182,7 @@ def _Registrations(path: Path, module: str) -> dict[str, _Entry]:
         for decorator in cls.decorator_list:
             if re.search(r"Register(Single|Multi)TaskModel", ast.unparse(decorator)):
                 given = {k.arg: k.value for k in getattr(decorator, "keywords", ())}
-                name = ast.literal_eval(given["name"]) if given else _NameFor(module, cls.name)
+                own_name = ast.literal_eval(given["name"]) if "name" in given else ""
+                name = own_name or _NameFor(module, cls.name)
                 found[name] = _Entry(module, ast.get_docstring(cls) or "")
     return found

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from lingo.core.devices import peers
 from lingo.errors import Suggest, UserError
-from lingo.runs import messages, placement, startup
+from lingo.runs import messages, placement, startup, user_code
 from lingo.runs.config import RunConfig
 from lingo.runs.placement import Placement
 
@@ -89,7 +89,9 @@ def _Score(config: RunConfig, wanted: list[tuple[str, str]]) -> dict[str, Any]:
         )
     folder = config.folder
     if not folder.has_checkpoints:  # Meanwhile a trainer that was started with us takes its lock.
-        startup.StartTensorFlow(config, str(config.model or ""))
+        record = folder.ReadRecord()
+        imports = user_code.Locate(config.model_imports) or (record.imports if record else [])
+        startup.StartTensorFlow(config, record.model if record else config.model or "", imports)
     while not folder.has_checkpoints and folder.has_live_trainer:
         time.sleep(_POLL_SECONDS)
     if not folder.has_checkpoints:

@@ -37,6 +37,8 @@ class StoredRun:
         ]
         users_keys = {self._home(setting.key) for setting in recorded if setting.origin != DERIVED}
         self._schedule_keys = self._FixedScheduleKeys(defaults) - users_keys
+        if record.derived is not None:  # They are fixed only if an earlier command found them so.
+            self._schedule_keys &= set(record.derived)
         left_out = self._schedule_keys | (self._FormerDefaults() - users_keys)
         self.overrides = [setting for setting in recorded if setting.key not in left_out]
         self.params = [line for line in lines if line.key not in left_out]
@@ -57,6 +59,22 @@ class StoredRun:
             if (was_kept_before or not is_known) and not is_given and not is_gone:
                 text.Override(params, setting)
                 kept.append(setting)
+        return kept + self._KeepEarlyStopping(params, given)
+
+    def _KeepEarlyStopping(self, params: Any, given: list[Setting]) -> list[Setting]:
+        """A run that may stop early goes on watching the same figure at the same steps."""
+        stop, derived = self._home("train.early_stop"), self._record.derived
+        if self._texts.get(f"{stop}.window", "0") == "0" or not params.train.early_stop:
+            return []
+        history = [f"{stop}.metric_history.{name}" for name in ("jobname", "metric")]
+        kept = [
+            Setting(key, self._texts[key], DERIVED)
+            for key in (*history, self._home("train.eval_interval_steps"))
+            if (derived is None or key in derived) and key in self._texts
+            if not any(self._home(own.key) == key for own in given)
+        ]
+        for setting in kept:
+            text.Override(params, setting)
         return kept
 
     def KeepSchedule(self, params: Any, given: list[Setting]) -> list[Setting]:
@@ -98,10 +116,8 @@ class StoredRun:
             f"{stop}.metric_history.{name}" for name in ("jobname", "metric", "minimize")
         )
         is_direction_known = early_stop.IsLowerBetter(self._texts.get(metric, "")) is not None
-        found = {minimize} if is_direction_known else set()
-        if self._texts.get(f"{stop}.window", "0") == "0":  # Or these say where the run ends.
-            found |= {jobname, metric, self._home("train.eval_interval_steps")}
-        return found
+        found = {jobname, metric, self._home("train.eval_interval_steps")}
+        return found | {minimize} if is_direction_known else found
 
 
 def _InOlderRuns(value: Any, key: str) -> Iterator[tuple[str, Any]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import os
 import random
 from collections.abc import Iterable, Iterator, Mapping
@@ -68,7 +67,12 @@ def Load(logdir: _Path, **keywords: Any) -> Run:
     if config.model is None and not (folder.ReadRecord() or folder.params_file.is_file()):
         raise UserError(f"{folder} is not a run's folder. lingo.Train starts a run there.")
     if config.model is None or folder.has_checkpoints:  # A pretrained model needs none.
-        config = config.Replace(checkpoint=run_folder.ChosenStep(folder.train, config.checkpoint))
+        step = run_folder.ChosenStep(folder.train, config.checkpoint)
+        # An override may name a checkpoint of another run, to which this step would not apply.
+        if not (
+            config.overrides or config.model_params_override or config.model_params_file_override
+        ):
+            config = config.Replace(checkpoint=step)
     return Run(config)
 
 
@@ -113,9 +117,7 @@ class Run:
                 f"{self.logdir} has no figures of {job}, but of {', '.join(known) or 'nothing'}."
                 f"{Suggest(job, known)}"
             )
-        # What follows the last line's end is still being written.
-        *lines, _ = (self.logdir / name / "metrics.jsonl").read_bytes().split(b"\n")
-        return [json.loads(line) for line in lines]
+        return run_folder.ReadMetrics(self.logdir / name)
 
     def Evaluate(self, dataset: str = "test") -> dict[str, Any]:
         """The figures of a whole data set: those of its evaler and its decoder, in one dict."""

@@ -15,7 +15,7 @@ from lingo.core.model.models import BaseModel
 from lingo.core.runtime import analysis, checkpoint_folder, checkpointer, engines
 from lingo.core.runtime.checkpoint_folder import CheckpointFolder
 from lingo.core.runtime.evaluation import Decoder, Evaler, HeldOutJob
-from lingo.core.runtime.run_folder import Choice, RunFolder
+from lingo.core.runtime.run_folder import Choice, Record, RunFolder
 from lingo.errors import UserError
 from lingo.runs import data_sets, experiment
 from lingo.runs.experiment import Experiment
@@ -36,6 +36,7 @@ def Score(
     chosen = experiment.Choose(setup, as_recorded=True)
     model, earlier, now = chosen.Build(), setup.record, chosen.ToRecord({}, {})
     apart = [name for _, name in wanted if earlier and data_sets.IsChosenAnew(name, earlier, now)]
+    apart += [name for _, name in wanted if earlier and _IsOtherData(chosen, earlier, name)]
     if apart:
         _log.info(
             "This is not the run's own %s set, so results go to %s.", apart[0], folder.overridden
@@ -44,7 +45,9 @@ def Score(
     chosen.CheckData([pair for job in jobs for pair in job.inputs])
     if earlier:
         data_sets.CheckTraining(folder, earlier, model, trains=False)
-        data_sets.CheckHeldOut(folder, earlier, chosen.ToRecord({}, data_sets.Fingerprints(jobs)))
+        own_jobs = [job for job in jobs if job.dataset.lower() not in map(str.lower, apart)]
+        found = chosen.ToRecord({}, data_sets.Fingerprints(own_jobs))
+        data_sets.CheckHeldOut(folder, earlier, found)
         data_sets.WriteAdded(folder, chosen.params)
     choice = setup.config.checkpoint
     with Running(model, jobs):
@@ -129,6 +132,14 @@ def Result(chosen: Experiment, model: BaseModel, start_step: int, step: int) -> 
         "replicas": engines.Of(model).num_replicas,
         "weights": analysis.CountWeights(model),
     }
+
+
+def _IsOtherData(chosen: Experiment, earlier: Record, name: str) -> bool:
+    """Whether a set was given in memory, and is not the one that the run was scored on."""
+    if name.title() not in chosen.setup.config.data or name.lower() not in earlier.held_out:
+        return False
+    _, params = chosen.Dataset(name)
+    return bool(params.Instantiate().Fingerprint() != earlier.held_out[name.lower()])
 
 
 def _NamedCheckpoint(model: BaseModel) -> str | None:

@@ -13,8 +13,7 @@ from lingo.core.model import schedule
 from lingo.core.model.models import BaseModel
 from lingo.core.params import settings
 from lingo.core.params.settings import Changes
-from lingo.core.runtime import analysis, checkpointer, engines, files, selection
-from lingo.core.runtime.checkpoint_folder import CheckpointFolder
+from lingo.core.runtime import analysis, checkpointer, engines, files, run_folder, selection
 from lingo.core.runtime.evaluation import HeldOutJob
 from lingo.core.runtime.hooks import Session
 from lingo.core.runtime.loop import Trainer
@@ -191,10 +190,8 @@ def _ScoreChosenCheckpoint(
     chosen: Experiment, folder: RunFolder, session: Session, jobs: Sequence[HeldOutJob]
 ) -> dict[str, Any]:
     """The figures of each whole set, with the step that they are of."""
-    choice, best = chosen.setup.config.checkpoint, CheckpointFolder(folder.train).BestStep()
-    step = choice if isinstance(choice, int) else session.step
-    if best is not None and choice in (None, "best"):
-        step = best
+    choice = "last" if session.stop_reason == selection.PAUSED else chosen.setup.config.checkpoint
+    step, best = run_folder.ChosenStep(folder.train, choice), run_folder.BestStep(folder.train)
     if jobs and step != session.step:
         checkpointer.LoadNetwork(session.model, *scoring.ReadChosen(session.model, folder, step))
     figures: dict[str, Any] = {job.name: job.Run(whole=True) for job in jobs}

@@ -68,6 +68,12 @@ def test_the_last_step_can_be_the_best_and_a_trainer_alone_forgets_the_best(new_
     assert run.As(None)("--job=evaler_test").result["checkpoint"] == 7
 
 
+def test_another_direction_chooses_anew_among_the_earlier_checkpoints(new_run):
+    run, history = new_run("toy.Everything"), "train.early_stop.metric_history"
+    assert run(f"{history}.minimize:false", "--max_steps=6").result["best_step"] == 6
+    assert run.As(None)(f"{history}.minimize:true").result["best_step"] == 2
+
+
 def test_evaluations_follow_the_runs_length_within_a_share_of_the_work(new_run):
     flags = "train.early_stop:None", "train.eval_interval_steps:None", "--max_steps=100"
     small, large = new_run("toy.Everything"), new_run("toy.Everything")

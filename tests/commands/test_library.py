@@ -77,8 +77,9 @@ def test_a_class_needs_no_registration(new_run, toy):
 
 @pytest.mark.parametrize("kind", ["arrays", "dataset", "batches"])
 def test_data_in_memory_trains_resumes_and_is_scored(new_run, toy, kind):
-    def Given(count):
+    def Given(count, shift=0):
         rows = Rows(toy, count)
+        rows["data"] = rows["data"].astype(np.float64) + shift
         examples = tf.data.Dataset.from_tensor_slices(rows)
         return {"arrays": rows, "dataset": examples, "batches": examples.batch(3)}[kind]
 
@@ -91,6 +92,10 @@ def test_data_in_memory_trains_resumes_and_is_scored(new_run, toy, kind):
     assert broken.Lines() == whole.Lines()
     assert run.Evaluate("dev")["num_samples"] == 7
     assert lingo.Load(whole.path, test_data=Given(9)).Evaluate("test")["num_samples"] == 9
+    assert lingo.Load(whole.path, dev_data=Given(9)).Evaluate("dev")["num_samples"] == 9
+    assert whole.Column("num_samples", "eval_dev") == [7]
+    with pytest.raises(UserError, match="trained on other data"):
+        lingo.Train(task, logdir=whole.path, train_data=Given(50, shift=1))
     with pytest.raises(UserError, match="give it as dev_data"):
         lingo.Load(whole.path).Evaluate("dev")
     with pytest.raises(UserError, match="again, as train_data"):

@@ -51,6 +51,7 @@ def test_a_mixed_bucketed_shuffled_run_resumes_exactly(page, run):
     whole, broken = run(), run()
     outcome = whole(*flags).Says("0.8 from 100 lines in 2 files", "12 too long")
     outcome.Says("Warning: Dropped 5 examples of test.txt as too long for bucket_upper_bound 80")
+    assert outcome.result["eval_test"]["num_dropped"] == 5
     assert outcome.result["eval_test"]["num_samples"] == 45
     broken(*flags, "--max_steps=7", "--job=trainer")
     broken(*flags, "--max_steps=20")

@@ -78,7 +78,7 @@ class EarlyStop:
                 f"lingo does not know whether a lower {history.metric} is better.{hint} Set "
                 "train.early_stop.metric_history.minimize to say."
             )
-        self._sign = 1 if minimize else -1
+        self.minimize = minimize
         self.best_step: int | None = None
         self.best_value = 0.0
         self.improved_at = 0
@@ -91,7 +91,7 @@ class EarlyStop:
         """
         if not math.isfinite(value):
             return False
-        gain = (self.best_value - value) * self._sign
+        gain = (self.best_value - value) * (1 if self.minimize else -1)
         if self.best_step is None or gain > self.params.tolerance:
             self.improved_at = step
         elif gain != 0:

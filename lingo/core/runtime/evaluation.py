@@ -20,7 +20,7 @@ from lingo.core.json_text import ToJson
 from lingo.core.model.metrics import NUM_SAMPLES, AverageMetric
 from lingo.core.model.models import BaseModel
 from lingo.core.model.task import BaseTask
-from lingo.core.runtime import engines, files, journal
+from lingo.core.runtime import engines, files, journal, run_folder
 from lingo.core.runtime.manifests import Manifests
 from lingo.errors import DataError
 
@@ -130,6 +130,8 @@ class HeldOutJob(abc.ABC):
         for key, reader in self._readers.items():
             scores = self._Score(key, reader.task, reader.Batches(limits[key], whole, tick))
             scores["num_samples"] = reader.count
+            if whole and (dropped := getattr(reader.input, "num_dropped", 0)):
+                scores["num_dropped"] = dropped
             figures |= {JoinNames(key, name): value for name, value in sorted(scores.items())}
         is_cut = any(0 < limits[key] <= reader.count for key, reader in self._readers.items())
         self._whole_result = (step, figures) if whole or not is_cut else None
@@ -141,6 +143,10 @@ class HeldOutJob(abc.ABC):
         self._whole_result = None
         if self._folder.exists():
             self._Journal().Rewind(step)
+
+    def History(self) -> list[dict[str, Any]]:
+        """The figures so far, step by step."""
+        return run_folder.ReadMetrics(self._folder)
 
     def Close(self) -> None:
         if self._journal:

@@ -143,8 +143,8 @@ class Trainer:
     def _ShouldStop(self, session: Session) -> bool:
         if session.step >= self._model.run_params.max_steps:
             session.RequestStop("train.max_steps is reached")
-        if self._pause_at is not None and session.step >= self._pause_at:
-            session.RequestStop("this stage of the run is over")
+        elif self._pause_at is not None and session.step >= self._pause_at:
+            session.RequestStop(selection.PAUSED)
         if session.stop_reason or self._signals.received:
             self._engine.Settle()
         self._signals.RaiseIfReceived()

@@ -9,7 +9,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import filelock
 
@@ -187,6 +187,13 @@ class RunFolder:
                 return False
         except filelock.Timeout:
             return True
+
+
+def ReadMetrics(job: Path) -> list[dict[str, Any]]:
+    """The rows of `metrics.jsonl` in a job's folder, but for one that is still being written."""
+    path = job / "metrics.jsonl"
+    *lines, _ = path.read_bytes().split(b"\n") if path.is_file() else [b""]
+    return [json.loads(line) for line in lines]
 
 
 def Steps(train: Path) -> list[int]:

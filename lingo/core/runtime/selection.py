@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,12 +10,17 @@ from lingo.core.base.building import JoinNames
 from lingo.core.model.early_stop import EarlyStop, MetricHistoryParams
 from lingo.core.model.metrics import NUM_SAMPLES
 from lingo.core.model.models import BaseModel
-from lingo.core.model.train_params import RunParams
+from lingo.core.model.train_params import EvalParams, RunParams
 from lingo.core.params import ParamsError
+from lingo.core.runtime import run_folder
 from lingo.core.runtime.evaluation import Evaler, HeldOutJob
 from lingo.core.runtime.hooks import Hook, Session
 from lingo.errors import Suggest
 
+_log = logging.getLogger(__name__)
+
+PAUSED = "this stage of the run is over"
+"""The reason for a stop that is not the run's end."""
 _EVALUATIONS = 10
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 10, 1000
 _SHARE_OF_WORK = 0.15
@@ -34,6 +40,11 @@ def Watched(model: BaseModel) -> tuple[str, str]:
     kind, main = model.GetTask().MainMetric() if model.task_names == [""] else ("eval", "log_pplx")
     job = history.jobname or (f"{kind}_dev" if history.metric in (None, main) else "eval_dev")
     return job, history.metric or (main if job.startswith(kind) else "log_pplx")
+
+
+def _HasDefaultLimits(params: EvalParams) -> bool:
+    is_default = params.samples_per_summary == EvalParams().samples_per_summary
+    return is_default and params.decoder_samples_per_summary is None
 
 
 class Evaluation(Hook):
@@ -60,6 +71,8 @@ class Evaluation(Hook):
         # Decoding is slow, so it waits for the end unless it picks the best checkpoint.
         self._jobs = [job for job in jobs if isinstance(job, Evaler) or job.name == self._jobname]
         self._all_jobs = jobs
+        # Unless the task limits it, the best is chosen on all of a set, which may well be sorted.
+        self._scores_whole = all(_HasDefaultLimits(task.params.eval) for task in model.tasks)
         self._evaluated_at = 0
         self._examples_to_wait = 0.0
         """How many must be trained on before another evaluation is within its share of the work."""
@@ -67,19 +80,31 @@ class Evaluation(Hook):
     def SessionStarted(self, session: Session) -> None:
         for job in self._all_jobs:
             job.Rewind(session.step)
+        if self._chooses and self._early_stop.best_step is None:
+            self._ReplayEvaluations(session)
         self._Advance(session)  # A signal may have cut this step's evaluation short.
 
     def IterationFinished(self, session: Session) -> None:
         self._examples_to_wait = max(self._examples_to_wait - session.metrics[NUM_SAMPLES], 0.0)
-        if not self._chooses:  # Nobody knows how an earlier best compares with this step.
+        if not self._chooses and self._early_stop.best_step is not None:
+            _log.info("%s is not scored here, so the last step is now the best.", self._jobname)
             self._early_stop.best_step = None
         self._Advance(session)
 
     def SessionFinished(self, session: Session) -> None:
         """The last step can be the best too, whatever has ended the run."""
         is_compared = self._evaluated_at == session.step and session.best_step is not None
-        if self._chooses and session.step and not is_compared and not session.error:
+        has_ended = not session.error and session.stop_reason != PAUSED
+        if self._chooses and session.step and has_ended and not is_compared:
             self._Evaluate(session)
+
+    def _ReplayEvaluations(self, session: Session) -> None:
+        """Finds the best of the checkpoints so far, as when the metric has just been changed."""
+        (job,) = (job for job in self._jobs if job.name == self._jobname)
+        steps = run_folder.Steps(session.logdir / "train")
+        for row in job.History():
+            if row["step"] in steps and row.get(self._metric) is not None:
+                self._early_stop.Update(row["step"], row[self._metric])
 
     def _Advance(self, session: Session) -> None:
         session.best_step = self._early_stop.best_step if self._chooses else None
@@ -104,7 +129,8 @@ class Evaluation(Hook):
 
     def _Evaluate(self, session: Session) -> None:
         jobs = [job for job in self._jobs if job.HasStarted(session.step)]
-        results = {job.name: job.Run(whole=False, tick=self._tick) for job in jobs}
+        whole = self._jobname if self._scores_whole else None
+        results = {job.name: job.Run(whole=job.name == whole, tick=self._tick) for job in jobs}
         self._evaluated_at = session.step
         self._examples_to_wait = sum(job.work for job in jobs) / _SHARE_OF_WORK
         figures = results.get(self._jobname)
@@ -129,12 +155,14 @@ class Evaluation(Hook):
             state[self._Key("best_step")] = self._early_stop.best_step
             state[self._Key("best_value")] = self._early_stop.best_value
             state[self._Key("improved_at")] = self._early_stop.improved_at
+            state[self._Key("minimize")] = int(self._early_stop.minimize)
         return state
 
     def SetState(self, state: Mapping[str, Any]) -> None:
         self._evaluated_at = int(state.get("evaluated_at", 0))
         self._examples_to_wait = float(state.get("examples_to_wait", 0))
-        best_step = state.get(self._Key("best_step"))
+        is_comparable = state.get(self._Key("minimize"), 1) == self._early_stop.minimize
+        best_step = state.get(self._Key("best_step")) if is_comparable else None
         self._early_stop.best_step = None if best_step is None else int(best_step)
         self._early_stop.best_value = float(state.get(self._Key("best_value"), 0))
         self._early_stop.improved_at = int(state.get(self._Key("improved_at"), best_step or 0))

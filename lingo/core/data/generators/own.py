@@ -133,7 +133,32 @@ class GivenDataset(BaseDatasetInput):
         _data: Any = None
 
     def Examples(self) -> tf.data.Dataset:
-        return _GivenData(self.params)
+        def Narrowed(x: tf.Tensor) -> tf.Tensor:
+            return tf.cast(x, self.params.dtype) if x.dtype == tf.float64 else x
+
+        return _GivenData(self.params).map(lambda fields: tf.nest.map_structure(Narrowed, fields))
+
+    def Fingerprint(self) -> str:
+        """It reads all the examples. Their order does not count, nor values that are random."""
+        examples = self.Examples()
+        if examples.cardinality() == tf.data.INFINITE_CARDINALITY:
+            raise DataError("The dataset must end. Leave out its repeat().")
+        count, digest = _Digest(examples)
+        has_fixed_start = _Digest(examples.take(64)) == _Digest(examples.take(64))
+        if has_fixed_start or _Digest(examples) == (count, digest):
+            return f"{count:,} examples, digest {digest:016x}"
+        return f"{count:,} examples that differ from pass to pass"
+
+
+def _Digest(examples: tf.data.Dataset) -> tuple[int, int]:
+    """The number of examples, and the sum of a hash of each."""
+
+    def Add(total: tuple[tf.Tensor, tf.Tensor], fields: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        text = tf.strings.join([tf.io.serialize_tensor(x) for x in tf.nest.flatten(fields)])
+        return total[0] + 1, total[1] + tf.strings.to_hash_bucket_fast(text, 2**40)
+
+    count, digest = examples.reduce((np.int64(0), np.int64(0)), Add)
+    return int(count), int(digest) % 2**64
 
 
 def InputFor(data: Any, name: str) -> BaseInputGenerator.Params:
