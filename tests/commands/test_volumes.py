@@ -28,7 +28,8 @@ def Lines(outcome):
 def study(main, tmp_path_factory):
     """A folder with train.toml and its finished run, and that run's result."""
     folder = tmp_path_factory.mktemp("study")
-    made_up.Write(folder / "data")
+    names = {"labels": {"0": "background", "2": "Niere: größer", "7": "肝 v. 2/3"}}
+    (made_up.Write(folder / "data") / "dataset.json").write_text(json.dumps(names))
     (folder / "train.toml").write_text(TRAIN)
     often = "--model_params_override=train.eval_interval_steps:25"
     return folder, main(f"--config={folder}/train.toml", SMALL, often, "--max_steps=50").result
@@ -36,7 +37,7 @@ def study(main, tmp_path_factory):
 
 def test_it_learns_and_records_what_it_took_from_the_data(study):
     folder, result = study
-    assert min(result["decoder_dev"][key] for key in ("dice", "dice_2", "dice_7")) > 0.9
+    assert min(result["decoder_dev"][key] for key in ("dice", "dice_2", "dice_肝 v. 2/3")) > 0.9
     assert {
         "input.label_values : [0, 2, 7]",
         "input.spacing : (2.0, 1.0, 1.0)",
@@ -92,6 +93,7 @@ def test_predictions_lie_over_the_originals_and_are_what_was_scored(main, study,
     a, b, c = (nibabel.load(tmp_path / f"out/{name}.nii.gz") for name in "abc")
     found, truth = a.get_fdata() == 2, labels == 2
     assert float(row["dice"]) == round(2 * (found & truth).sum() / (found.sum() + truth.sum()), 4)
+    assert lines[0]["label_names"] == {"2": "Niere: größer", "7": "肝 v. 2/3"}
     assert lines[0]["millilitres"]["2"] == pytest.approx(found.sum() * 2 / 1000)
     np.testing.assert_array_equal(nibabel.as_closest_canonical(a).dataobj, b.dataobj[..., 0])
     assert (c.get_fdata() == fine_labels).mean() > 0.95

@@ -56,7 +56,7 @@ def Score(
     weights = np.ones(len(truths)) if weights is None else weights
     losses = np.logaddexp.reduce(logits, axis=1, keepdims=True, dtype=np.float64) - logits
     predictions = []
-    for row in np.flatnonzero(weights):
+    for row in np.flatnonzero(weights).tolist():
         truth, label = int(truths[row]), int(logits[row].argmax())
         loss = float(losses[row, truth])
         metrics["accuracy"].Update(label == truth, weights[row])

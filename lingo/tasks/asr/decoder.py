@@ -70,6 +70,11 @@ class CtcDecoder(BaseDecoder):
     class Params(BaseDecoder.Params):
         outputs_per_frame: Size = 2
         """How many labels a frame emits. Letters need 50 a second, but the encoder only 25."""
+        beam_size: Size = 8
+        """How many texts the search keeps, each with the sum of its paths. 1 takes the likeliest
+        single path, which doubles or drops a letter where its timing is uncertain."""
+
+        _IN_OLDER_RUNS = {"beam_size": 1}
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -117,8 +122,20 @@ class CtcDecoder(BaseDecoder):
         return tf.compat.v1.nn.ctc_loss(sparse, logits, outputs), tokens
 
     def Decode(self, theta: NestedMap, encoded: NestedMap) -> NestedMap:
-        """The likeliest path, without its repeats and blanks."""
         logits, outputs = self.Logits(theta, encoded)
+        if self.params.beam_size == 1:
+            return self._LikeliestPath(logits, outputs)
+        log_probs = tf.transpose(tf.nn.log_softmax(logits), [1, 0, 2])
+        [best], scores = tf.nn.ctc_beam_search_decoder(log_probs, outputs, self.params.beam_size)
+        lengths = tf.reduce_sum(tf.sparse.to_dense(best.with_values(tf.ones_like(best.values))), 1)
+        return NestedMap(
+            ids=tf.cast(tf.sparse.to_dense(best), tf.int32),
+            lengths=tf.cast(lengths, tf.int32),
+            log_probs=scores[:, 0],
+        )
+
+    def _LikeliestPath(self, logits: tf.Tensor, outputs: tf.Tensor) -> NestedMap:
+        """The likeliest path, without its repeats and blanks."""
         path = tf.argmax(logits, 2, tf.int32)
         is_real = tf.sequence_mask(outputs, tf.shape(path)[1])
         before = tf.pad(path, [[0, 0], [1, 0]], constant_values=-1)[:, :-1]

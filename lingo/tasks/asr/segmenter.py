@@ -185,12 +185,10 @@ def _Background(power: tf.Tensor, peak: tf.Tensor) -> tf.Tensor:
     found = tf.where(brief < peak * _Power(-10), brief, lasting)
     trough = Quietest(power, _MinAround(power, _SMOOTHING) > 0)
     found = tf.where(tf.reduce_max(power, 1, keepdims=True) < trough * _Power(4), peak, found)
-    # Little of a recording can be fainter than its background, apart from digital silence.
-    fainter, audible = (
-        tf.math.count_nonzero(x, 1, keepdims=True)
-        for x in ((power > 0) & (power < found * _Power(-6)), power)
-    )
-    return tf.where(4 * fainter < audible, found, 0)
+    # Little of a recording can be fainter than its background, apart from zeros at its ends.
+    is_within = (tf.cumsum(power, 1) > 0) & (tf.cumsum(power, 1, reverse=True) > 0)
+    fainter = tf.math.count_nonzero(is_within & (power < found * _Power(-6)), 1, keepdims=True)
+    return tf.where(4 * fainter < tf.math.count_nonzero(is_within, 1, keepdims=True), found, 0)
 
 
 def _Pieces(is_first: tf.Tensor, frames: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:

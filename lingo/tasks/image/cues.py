@@ -106,7 +106,7 @@ class Cues:
 
 def _CuesOf(channels: Sequence[Image.Image], shape: Shape) -> np.ndarray:
     """One picture's cues at this shape: `_NAMES`, `_DETAIL` and `_COLOURS`, in that order."""
-    colour = np.stack([x.resize(shape[::-1], Image.Resampling.BILINEAR) for x in channels])
+    colour = np.array([x.resize(shape[::-1], Image.Resampling.BILINEAR) for x in channels])
     if min(shape) > 4:
         colour = colour[:, 1:-1, 1:-1]  # Scaling leaves traces of fine detail along the edges.
     grey = colour.mean(axis=0)

@@ -107,8 +107,8 @@ def Scale(
     colour = shapes.Checked(
         colour,
         fits | ((own_white > 0) & has_usual_depth),
-        f"its values are on another scale than the training pictures', which go from {black:g} "
-        f"to {white:g}. Convert it to that scale, or to 8 bits.",
+        "its values are on another scale than those of the training pictures, which go from "
+        f"{black:g} to {white:g}. Convert it to that scale, or to 8 bits.",
     )
     return (colour - black) / (tf.where(fits, span, own_white) / 255)
 

@@ -131,7 +131,7 @@ class PictureInput(ClassInput):
     def _dtype(self) -> tf.DType:
         return tf.float32 if self.params.value_range else tf.uint8
 
-    def _Decoder(self) -> Callable[[tf.Tensor], tf.Tensor]:
+    def _Decoder(self) -> Any:
         """A function of an example's index, which gives its pixels."""
         paths = tf.constant([os.fsencode(x.files[0]) for x in self._listed], tf.string)
         is_native = tf.constant([pictures.FactsOf(x).is_native for x in self._listed])
@@ -170,7 +170,7 @@ class PictureInput(ClassInput):
                 is_sound[ids] = True
                 yield {"pixels": batch} if fits else {}
             decode = tf.function(decode, autograph=False)
-            for index in np.flatnonzero(~is_sound):
+            for index in np.flatnonzero(~is_sound).tolist():
                 example = examples[index]
                 problems.Add(example.Fault(f"{example.path}: {_FaultOf(decode, index)}"))
             problems.Raise()

@@ -168,7 +168,7 @@ def _DeepValues(path: Path, image: Any) -> np.ndarray | None:
     if tiles[0].codec_name == "ppm" and (most := tiles[0].args[-1]) > 255:
         shape = (image.height, image.width, 3)
         values = np.fromfile(path, ">u2", np.prod(shape), offset=tiles[0].offset).reshape(shape)
-        return np.round(values * (65535 / most)).astype(np.uint16)  # As Pillow scales a grey one.
+        return np.asarray(np.round(values * (65535 / most)), np.uint16)  # As Pillow scales grey.
     if not _SIXTEEN_BITS.fullmatch(_RawMode(tiles[0])):
         return None
 

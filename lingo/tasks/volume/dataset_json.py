@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,8 +25,8 @@ class Description(NamedTuple):
     validation: set[str]
     """The cases that it lists for validation, by the names of their label files."""
 
-    def NamesOf(self, found: Collection[int]) -> dict[str, list[int]]:
-        """The names of the foreground labels that the files hold. Each must have been declared."""
+    def NamesOf(self, found: Sequence[int]) -> dict[str, list[int]]:
+        """The names of the labels that the files hold, but for the first, the background's."""
         declared = {value for values in self.labels.values() for value in values} | {0}
         if set(found) == {0, 255} and declared == {0, 1}:  # A mask that was saved as a picture.
             return {name: [255] for name, values in self.labels.items() if values == [1]}
@@ -35,7 +35,7 @@ class Description(NamedTuple):
                 f"The label files hold {unknown[:10]}, which {self.path} does not name. Add them "
                 "to its labels, or correct the files."
             )
-        names = {name: sorted(set(own) & set(found) - {0}) for name, own in self.labels.items()}
+        names = {name: sorted(set(own) & set(found[1:])) for name, own in self.labels.items()}
         return {name: values for name, values in names.items() if values}
 
 

@@ -25,7 +25,7 @@ class Outline(NamedTuple):
     def Of(image: np.ndarray, grid: nifti.Grid, box: geometry.Box) -> Outline:
         frame = geometry.Frame(grid, box=box)
         levels = [Levels.Of(channel) for channel in np.moveaxis(image[box], 3, 0)]
-        extent = frame.shape * frame.spacing
+        extent = np.multiply(frame.shape, frame.spacing)
         return Outline(frame.spacing.tolist(), extent.tolist(), levels, grid.is_oriented)
 
 

@@ -100,7 +100,7 @@ def _Compressed(values: np.ndarray, limit: float) -> np.ndarray:
 
 def Windowed(values: np.ndarray, window: Sequence[float]) -> np.ndarray:
     """Clips to the window, and maps that to -2 to 2."""
-    return Absolute(values.clip(*window), window)
+    return Absolute(values.clip(window[0], window[1]), window)
 
 
 def ClippedAndStandardised(values: np.ndarray, region: np.ndarray) -> np.ndarray:

@@ -11,10 +11,16 @@ import tensorflow as tf
 from lingo.core.devices import replicas
 
 
-def CrossEntropy(log_probs: tf.Tensor, truth: tf.Tensor) -> tf.Tensor:
-    """The mean over voxels, or 0 if none counts."""
-    total, count = (tf.reduce_sum(_OverVoxels(x), -1) for x in (log_probs * truth, truth))
-    return tf.reduce_mean(-total / tf.maximum(count, 1))
+def CrossEntropy(log_probs: tf.Tensor, truth: tf.Tensor, least_share: float = 0.0) -> tf.Tensor:
+    """The mean over voxels, or 0 if none counts.
+
+    A class with less than `least_share` of the voxels is weighted as if it had that share.
+    """
+    totals, counts = _OverVoxels(log_probs * truth), _OverVoxels(truth)
+    count = tf.reduce_sum(counts, -1, keepdims=True)
+    weights = tf.maximum(least_share * count / tf.maximum(counts, 1), 1)
+    total, weight = (tf.reduce_sum(weights * x, -1) for x in (totals, counts))
+    return tf.reduce_mean(-total / tf.maximum(weight, 1))
 
 
 def SoftDice(probs: tf.Tensor, truth: tf.Tensor, *, with_absent: bool = False) -> tf.Tensor:

@@ -17,7 +17,7 @@ from lingo.core.model import named_axes
 from lingo.core.model.metrics import BaseMetric, Metrics
 from lingo.core.model.named_axes import NamedAxis
 from lingo.core.model.task import BaseTask, Subgraphs
-from lingo.core.params import Count, NonNegative, ParamsError, Range, Size
+from lingo.core.params import Count, NonNegative, ParamsError, Probability, Range, Size
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import Suggest
 from lingo.tasks.volume import geometry, inference, layers, losses, preparation
@@ -37,6 +37,8 @@ class Segmenter(BaseTask):
         """From a patch to its logits."""
         cross_entropy_weight: NonNegative = 1.0
         """The part of the loss that is the voxels' mean cross-entropy."""
+        small_class_share: Probability = 0.01
+        """In that mean, a class with a smaller share of the voxels counts as if it had this one."""
         dice_weight: NonNegative = 1.0
         """The part that is 1 less the foreground classes' mean soft Dice."""
         dice_of_absent_classes: bool = False
@@ -52,7 +54,7 @@ class Segmenter(BaseTask):
         feature_channels: list[Count] = []
         """Which channels of those; by default, all."""
 
-        _IN_OLDER_RUNS = {"dice_of_absent_classes": True}
+        _IN_OLDER_RUNS = {"small_class_share": 0.0, "dice_of_absent_classes": True}
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -121,7 +123,7 @@ class Segmenter(BaseTask):
         rows = [size, -1] if self.do_eval else [-1]
         log_probs = tf.nn.log_softmax(tf.reshape(tensors.Widen(predictions.logits), [*rows, count]))
         truth = tf.one_hot(tf.reshape(input_batch.classes, rows), count, dtype=log_probs.dtype)
-        cross_entropy = losses.CrossEntropy(log_probs, truth)
+        cross_entropy = losses.CrossEntropy(log_probs, truth, p.small_class_share)
         dice = losses.SoftDice(tf.exp(log_probs), truth, with_absent=p.dice_of_absent_classes)
         loss = p.cross_entropy_weight * cross_entropy + p.dice_weight * dice
         means = {"loss": loss, "cross_entropy": cross_entropy, "dice_loss": dice}

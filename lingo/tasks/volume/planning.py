@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +44,7 @@ def FromData(p: Any, patch_voxels: int, propose_steps: bool) -> Proposals:
 
     counts = collections.Counter(own.channels for own in facts.values())
     yield "input.num_channels", max(counts, key=lambda channels: (counts[channels], channels))
-    for case, own in facts.items():
-        case.CheckChannels(own.channels, p.input.num_channels)
+    _CheckEach(facts, lambda case, own: case.CheckChannels(own.channels, p.input.num_channels))
     yield from _Labels(p.input, facts, description)
     yield "input.use_mask", any(case.mask for case in facts)
 
@@ -57,6 +56,17 @@ def FromData(p: Any, patch_voxels: int, propose_steps: bool) -> Proposals:
         yield from _Ranges(p.input, train, facts)
     yield "input.spacing", tuple(float(f"{step:.5g}") for step in _Spacing(p.input, train))
     yield from _Patches(p, train, patch_voxels, propose_steps)
+
+
+def _CheckEach(facts: Mapping[Case, Facts], check: Callable[[Case, Facts], None]) -> None:
+    """Raises one DataError with the faults of all the cases."""
+    problems = Problems()
+    for case, own in facts.items():
+        try:
+            check(case, own)
+        except DataError as error:
+            problems.Add(error)
+    problems.Raise()
 
 
 def _Labels(p: Any, facts: Mapping[Case, Facts], description: Description | None) -> Proposals:
@@ -77,7 +87,7 @@ def _Labels(p: Any, facts: Mapping[Case, Facts], description: Description | None
         )
     yield "input.label_values", BackgroundFirst(values)
     if description:
-        yield "input.label_names", description.NamesOf(values)
+        yield "input.label_names", description.NamesOf([x for x in p.label_values if x in values])
 
 
 def _InClasses(facts: Facts, p: Any) -> Facts:
@@ -126,13 +136,12 @@ def _Ranges(p: Any, train: Sequence[Facts], facts: Mapping[Case, Facts]) -> Prop
     outlines = [ranges.InHounsfieldUnits(own.outline, p) for own in train]
     yield "input.seen.oriented", any(own.is_oriented for own in outlines)
     usual_spacing = np.quantile([own.spacing for own in outlines], 0.5, axis=0, method="lower")
-    problems = Problems()
-    for case, own in facts.items():
-        try:
+
+    def CheckCase(case: Case, own: Facts) -> None:
+        with case.Naming():
             ranges.CheckAmongCases(ranges.InHounsfieldUnits(own.outline, p), usual_spacing, p)
-        except DataError as error:
-            problems.Add(f"Case {case.name}: {case.images[0]}: {error}")
-    problems.Raise()
+
+    _CheckEach(facts, CheckCase)
     levels = np.array([own.levels for own in outlines])
     yield "input.seen.spacings", ranges.Spans([own.spacing for own in outlines])
     yield "input.seen.extents", ranges.Spans([own.extent for own in outlines])

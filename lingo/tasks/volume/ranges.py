@@ -18,6 +18,7 @@ __all__ = ["Seen"]
 _Span = tuple[float, float]
 
 _COARSER, _WIDER, _NARROWER = 3, 2, 3  # How many times beyond the range a scan may be.
+_LARGER_VOXELS = 10  # By volume.
 _ABSURD = 5
 _OVERRULE = "To take it as it is, set input.seen:None."
 _UNITS = "Check the voxel size and the units in its header."
@@ -89,7 +90,8 @@ def Check(outline: Outline, p: Any) -> None:
             raise DataError(f"{sizes} If they are right, give more of the scan. {_OVERRULE}")
     if seen.spacings:
         coarsest = np.transpose(seen.spacings)[1]
-        if (outline.spacing > _COARSER * coarsest).any():
+        ratios = outline.spacing / coarsest
+        if ratios.max() > _COARSER or ratios.prod() > _LARGER_VOXELS:
             raise DataError(
                 f"its voxels are {nifti.Dimensions(outline.spacing)} mm, but those of the training "
                 f"cases were {nifti.Dimensions(coarsest)} at most. {_UNITS} If they are right, "

@@ -1,3 +1,4 @@
+import collections
 import itertools
 
 import numpy as np
@@ -21,7 +22,7 @@ def Collapsed(path, blank=2):
 
 @pytest.fixture
 def ctc():
-    decoder = CtcDecoder.Params(name="ctc", input_dim=4, vocab_size=2).Instantiate()
+    decoder = CtcDecoder.Params(name="ctc", input_dim=4, vocab_size=2, beam_size=1).Instantiate()
     logits = ENCODED.features.numpy() @ decoder.vars.output.w.numpy()
     log_probs = scipy.special.log_softmax(logits.reshape(3, 6, 3) + np.log([1, 1, 4]), 2)
     return decoder, [row[:length] for row, length in zip(log_probs, [6, 4, 2], strict=True)]
@@ -61,6 +62,18 @@ def test_ctc_decodes_the_likeliest_path(ctc):
     for n, row in enumerate(rows):
         assert found.ids[n, : found.lengths[n]].tolist() == Collapsed(row.argmax(1))
         assert found.log_probs[n] == pytest.approx(row.max(1).sum(), rel=1e-5)
+
+
+def test_a_wide_beam_finds_the_likeliest_text(ctc):
+    decoder = ctc[0].params.Copy().Set(beam_size=128).Instantiate()
+    found = decoder.Decode(ctc[0].theta, ENCODED).Transform(np.asarray)
+    for n, row in enumerate(ctc[1]):
+        texts = collections.Counter()
+        for path in itertools.product(range(3), repeat=len(row)):
+            texts[tuple(Collapsed(path))] += np.exp(row[range(len(row)), path].sum())
+        [(text, probability)] = texts.most_common(1)
+        assert tuple(found.ids[n, : found.lengths[n]]) == text
+        assert found.log_probs[n] == pytest.approx(np.log(probability), rel=1e-4)
 
 
 def test_a_repeated_label_needs_a_blank_between(ctc):

@@ -117,7 +117,7 @@ def test_common_voice(tmp_path):
     [
         (
             {
-                "train_manifest.json": '{"audio_filepath": "a.wav", "duration": 0.2, "text": "yes"}',
+                "train_manifest.json": '{"audio_filepath": "a.wav", "duration":0.2, "text": "yes"}',
                 "test_manifest.json": '{"audio_filepath": "b.wav", "duration": 160, "text": "no"}',
                 "config.json": '{"rate": 8000}',
             },

@@ -76,7 +76,7 @@ def test_the_loss_is_the_same_on_one_and_two_splits(tmp_path):
         p.task.input, p.input = p.input, None
         p = p.task
         p.input.cur_iter_in_seed = False
-        p.input.Set(bucket_upper_bound=[100], bucket_batch_limit=[2 * 2 / splits])
+        p.input.Set(bucket_upper_bound=[100], bucket_batch_limit=[2 * 2 / splits], noisy_share=0.0)
         with tf.Graph().as_default(), tf.compat.v1.Session() as sess:
             tf.random.set_seed(1)
             with cluster_factory.ForTestingWorker(gpus=splits, do_eval=True):
@@ -206,8 +206,7 @@ def test_it_predicts_from_any_recording_or_refuses_it(folder, tmp_path):
     )
     assert {Path(line["input"]).stem: line["text"] for line in lines} == {
         **dict.fromkeys(["fast", "quiet", "scaled", "memo"], "add a bee"),
-        "short": "",
-        "hiss": "",
+        **dict.fromkeys(["short", "hiss"], ""),
         "twice": "be bad ace",
     }
     times = [(piece["start"], piece["end"]) for piece in lines[-1]["pieces"]]

@@ -85,6 +85,12 @@ def test_pauses_longer_than_trainings_are_cut():
     np.testing.assert_allclose(Times(*rows), [[0, 0.5, 2.9], [2, 0, 0.4]], atol=0.03)
 
 
+def test_a_faint_steady_vowel_between_pauses_is_not_taken_for_the_background():
+    vowel = 0.01 * np.sin(np.arange(RATE // 2))
+    found = Times(Join(WORD, 0.5, vowel, 0.5, WORD), longest_pause=0.25)
+    np.testing.assert_allclose(found[:, 1], [0, 0.9, 1.9], atol=0.03)
+
+
 def test_a_quick_run_of_words_is_cut_at_every_pause_or_else_is_too_long():
     params = {"longest_pause": 0.25, "longest_piece": 1.0}
     starts = Times(Join(*[WORD, 0.15] * 4), **params)[:, 1]

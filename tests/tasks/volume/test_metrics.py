@@ -74,6 +74,13 @@ def test_losses_leave_out_voxels_without_a_class():
     assert losses.CrossEntropy(np.log(probs), 0 * truth) == losses.SoftDice(probs, 0 * truth) == 0
 
 
+def test_a_small_class_weighs_as_much_as_its_least_share():
+    classes = [0] * 199 + [1]
+    log_probs = np.log([[0.9, 0.1]] * 200, dtype="f")
+    loss = losses.CrossEntropy(log_probs, tf.one_hot(classes, 2), least_share=0.05)
+    assert loss.numpy() == pytest.approx(-(199 * np.log(0.9) + 10 * np.log(0.1)) / 209, rel=1e-5)
+
+
 def test_a_cases_name_stays_text_in_a_spreadsheet():
     table, labels = metrics.CaseTable([0, -1]), np.ones([2, 2, 2], int)
     table.Update("@case", labels, labels, np.ones(3))

@@ -195,6 +195,7 @@ UNLIKE = {
     "metres without units": (IMAGE, AFFINE / [1000, 1000, 1000, 1], "spans 0.016x0.016x0.014 mm"),
     "microns without units": (IMAGE, AFFINE * [1000, 1000, 1000, 1], "units in its header"),
     "thick slices": (IMAGE[::4], AFFINE * [4, 1, 1, 1], "voxels are 2x4x1 mm.* 2x1x1 at most"),
+    "large voxels": (IMAGE[::3, ::3, ::3], AFFINE * [3, 3, 3, 1], "voxels are 6x3x3 mm"),
     "a wide view": (np.tile(IMAGE, (1, 3, 1)), AFFINE, "16x16x42 mm.*crop it"),
     "one slice": (IMAGE[:, :, 3:4], AFFINE, "give more of the scan"),
     "CT": (np.where(LABELS, -1000, IMAGE), AFFINE, "Hounsfield units of CT"),
@@ -351,7 +352,7 @@ def test_the_spacing_is_no_coarser_than_a_thin_class(tmp_path):
 
 @pytest.mark.parametrize(("share", "repeats"), [(0.25, 3), (0, 1)])
 def test_the_case_of_a_rare_class_is_visited_more_often(tmp_path, share, repeats):
-    Write(tmp_path, [(IMAGE + n, LABELS * ((3 if n else 9) > LABELS)) for n in range(12)])
+    Write(tmp_path, [(IMAGE + n, LABELS % 7 if n else LABELS) for n in range(12)])
     order = Plan(tmp_path, rare_class_share=share, batch_size=11 + repeats).Instantiate().Order
     _, epoch = next(iter(order(0, once=False)))
     assert np.bincount(epoch).tolist() == [repeats] + [1] * 11
