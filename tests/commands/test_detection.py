@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from lingo.tasks.car import kitti_files, score
+from lingo.commands import score_detections as score
+from lingo.tasks.car import kitti_files
 from lingo.tasks.car.kitti_layout import Frame
 from tests.tasks.car import made_up
 

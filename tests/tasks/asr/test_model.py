@@ -12,9 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lingo import model_registry, trainer
+from lingo.commands import score_transcripts as score
 from lingo.core import cluster_factory, predictor
 from lingo.core.py_utils import NestedMap
-from lingo.tasks.asr import audio, inference, score
+from lingo.tasks.asr import audio, inference
 from tests.tasks.asr import made_up
 
 NETWORK = "task.encoder.num_layers=1;task.encoder.conv_channels=[4,4];task.encoder.model_dim=16"

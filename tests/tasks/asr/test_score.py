@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lingo.tasks.asr import score
+from lingo.commands import score_transcripts as score
 from lingo.tasks.asr.scoring import Scorer
 
 REF = "u1\tthe cat sat\nu2\tcafé au lait\nu3\tyes\n"

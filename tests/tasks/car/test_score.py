@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lingo.commands import score_detections as score
 from lingo.errors import DataError
-from lingo.tasks.car import geometry, kitti_files, kitti_scores, score
+from lingo.tasks.car import geometry, kitti_files, kitti_scores
 from lingo.tasks.car.kitti_files import Objects
 
 CAR = "Car 0 0 0.5 100 100 200 200 1.5 1.6 4 2 1.7 20 0.3"
