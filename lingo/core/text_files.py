@@ -6,17 +6,28 @@ gives wrong letters and no error.
 
 from __future__ import annotations
 
+import bz2
 import codecs
 import gzip
 import io
+import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from lingo.errors import DataError, UserError
 
+COMPRESSED = r"\.(gz|bz2|xz)"
+"""Matches the suffixes of the compressed files that are read."""
+
 _BLOCK_BYTES = 1 << 16
+_COMPRESSIONS: dict[bytes, tuple[str, Callable[[Any], Any]]] = {
+    b"\x1f\x8b": ("gzip", gzip.open),
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": ("bzip2", bz2.open),
+    b"\xfd7zXZ\x00": ("xz", lzma.open),
+}
 # The codecs that can read a file with each byte-order mark, of which a message suggests the first.
 _CODECS_OF_MARK = {
     codecs.BOM_UTF32_LE: ("utf-32", "utf-32-le"),  # It begins with UTF-16's, so it comes first.
@@ -32,6 +43,7 @@ _NOT_TEXT = {
     b"\xd0\xcf\x11\xe0": "an Excel or Word file",
     b"{\\rtf": "rich text",
     b"%PDF-": "a PDF",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
 }
 
 
@@ -58,13 +70,18 @@ def CodecName(encoding: str | None) -> str:
     return name
 
 
+def PlainName(name: str) -> str:
+    """A file's name without the suffix of its compression."""
+    return re.sub(f"{COMPRESSED}$", "", name, flags=re.IGNORECASE)
+
+
 def Pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
     """Streams the text of a data file, with line feeds for line ends and no byte-order marks.
 
     A stray carriage return does not end a line, so that lines number as `wc -l` counts them.
 
     Args:
-        path: A file or a pipe, gzipped or not.
+        path: A file or a pipe, plain or compressed with gzip, bzip2 or xz.
         encoding: What `--encoding` names. None means UTF-8.
 
     Raises:
@@ -192,12 +209,16 @@ def _Tidy(text: str, newline: str) -> str:
 
 
 def _Blocks(path: Path, content: bytes | None = None) -> Iterator[bytes]:
+    kind = None
     try:
         with path.open("rb") if content is None else io.BufferedReader(io.BytesIO(content)) as file:
-            source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            source, head = file, file.peek(10)
+            for magic, (name, unpack) in _COMPRESSIONS.items():
+                if re.match(magic, head):
+                    kind, source = name, unpack(file)
             while block := source.read(_BLOCK_BYTES):
                 yield block
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise DataError(f"{path} is a damaged or truncated gzip file: {error}.") from None
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+        raise DataError(f"{path} is a damaged or truncated {kind} file: {error}.") from None

@@ -25,6 +25,7 @@ _FIELDS = (
     *("height", "width", "length", "x", "y", "z", "rotation_y", "score"),
 )
 _MATRICES = {"P2": (3, 4), "R0_rect": (3, 3), "Tr_velo_to_cam": (3, 4)}
+_TRACKING_NAMES = {"R_rect": "R0_rect", "Tr_velo_cam": "Tr_velo_to_cam"}
 # From the camera's axes (right, down, forward) to those of a box (forward, left, up).
 _UPRIGHT = np.array([[0, 0, 1, 0], [-1, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1]], np.float64)
 
@@ -156,7 +157,8 @@ def ReadCalibration(path: Path, encoding: str | None = None) -> Calibration:
     """A file of `calib/`. Only its lines P2, R0_rect and Tr_velo_to_cam are needed."""
     found = {}
     for where, (key, *words) in Words(path, encoding=encoding):
-        if shape := _MATRICES.get(name := key.removesuffix(":")):
+        name = key.removesuffix(":")
+        if shape := _MATRICES.get(name := _TRACKING_NAMES.get(name, name)):
             if len(words) != math.prod(shape):
                 raise DataError(
                     f"{where}: {name} has {len(words)} numbers, but needs {math.prod(shape)}."

@@ -114,7 +114,8 @@ def CheckLabelsMeetPoints(frames: Sequence[Frame]) -> None:
 
 def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
     """The frames of `train`, and of `dev` if any are listed. One may be in both."""
-    places = (listing.location / "training" / "velodyne", listing.location / "velodyne")
+    roots = (listing.location / "training", listing.location)
+    places = (root / name for name in ("velodyne", "velodyne_reduced") for root in roots)
     folder = next((place for place in places if place.is_dir()), None)
     scans = kitti_files.FilesByName(folder, ".bin") if folder else {}
     for split, names in _Split(listing, list(scans)).items() if scans else ():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import logging
 import math
@@ -27,9 +28,11 @@ from lingo.tasks.car import (
     anchors,
     detection_decoder,
     kitti_layout,
+    kitti_protocol,
     kitti_report,
     plots,
     prediction,
+    scan_ranges,
 )
 from lingo.tasks.car.anchors import AnchorClass
 from lingo.tasks.car.kitti_input import KittiInput
@@ -175,8 +178,26 @@ class PointPillars(BaseTask):
                 "Check the names and sizes in task.classes, that task.pillars.x_range and y_range "
                 "cover the objects, and the calibration."
             )
+        if seen := self.params.training_scans:  # Older runs have none, and go on as they began.
+            self._CheckTypes(types, generator.params.data_dir)
+            if self.params.pillars.scales_reflectance:
+                scan_ranges.CheckOneScale(generator.params.data_dir, seen)
         for fault in faults:
             _log.warning("%s See task.classes.", fault)
+
+    def _CheckTypes(self, types: np.ndarray, source: str) -> None:
+        """Refuses labels that seem to call one of the classes by another name."""
+        others = collections.Counter(types.tolist())
+        counts = {name: others.pop(name.lower(), 0) for name in self.anchors.names}
+        absent = [number for number, count in enumerate(counts.values()) if not count]
+        if absent and others.total() > sum(counts.values()):
+            ((commonest, count),) = others.most_common(1)
+            raise DataError(
+                f"Most objects in {source} would be learnt as background, such as the {count:,} of "
+                f"the type {commonest}, and none is a {self.anchors.names[absent[0]]}. Name the "
+                f"labels' own types, as with task.classes[{absent[0]}].name={commonest}, or leave "
+                "the absent classes out of task.classes."
+            )
 
     def Detect(self, theta: NestedMap, points: tf.Tensor) -> NestedMap:
         """Finds the objects in `[batch, points, 4]`.
@@ -203,6 +224,9 @@ class PointPillars(BaseTask):
         return NestedMap(self.Detect(theta, input_batch.points), scans=input_batch.scans)
 
     def MainMetric(self) -> tuple[str, str]:
+        official = {name.lower() for name in kitti_protocol.MIN_IOU}
+        if official.isdisjoint(name.lower() for name in self.anchors.names):
+            return super().MainMetric()  # KITTI's rules give an AP for none of the classes.
         return "decoder", kitti_report.MAIN_METRIC
 
     def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:

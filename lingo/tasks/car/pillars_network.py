@@ -11,6 +11,7 @@ from lingo.core.base import shapes
 from lingo.core.base.layer import BaseLayer
 from lingo.core.params import ParamsError, Positive, Probability, Size
 from lingo.core.params.nested_map import NestedMap
+from lingo.tasks.car.scan_ranges import REFLECTANCE_SCALES
 
 __all__ = ["Backbone", "PillarEncoder"]
 
@@ -75,7 +76,10 @@ class PillarEncoder(BaseLayer):
         frame = tf.cast(used[:, 0], tf.int32)
         if p.scales_reflectance:
             mean = tf.math.unsorted_segment_mean(reflectance, frame, batch)
-            full_scale = tf.where(mean > 255, 65535.0, tf.where(mean > 1, 255.0, 1.0))
+            low_scale, middle_scale, high_scale = REFLECTANCE_SCALES
+            full_scale = tf.where(
+                mean > middle_scale, high_scale, tf.where(mean > low_scale, middle_scale, low_scale)
+            )
             reflectance /= tf.gather(full_scale, frame)
         pillars, owner = tf.unique((frame * rows + cell[:, 0]) * columns + cell[:, 1])
         means = tf.math.unsorted_segment_mean(xyz, owner, tf.size(pillars))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from lingo.core.data.catalogue import Example, HoldOut, Listing, Origin, divisio
 from lingo.core.data.catalogue.examples import Key, Normalized
 from lingo.core.data.readers import table, workbook
 from lingo.core.data.readers.columns import Column
+from lingo.core.params import ParamsError
 from lingo.errors import DataError
 
 HOLD_OUT = HoldOut(most=1 << 20, beside_test=True, from_end=True)
@@ -31,13 +33,12 @@ _METADATA_NAME = re.compile(r"dataset.(infos?|dict|metadata)\.json")  # Hugging 
 
 def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
     """The passages of every text file and document, each named for its file or row."""
-    p, present = listing.params, set(listing.files)
+    p = listing.params
 
     @functools.cache
     def IsText(path: Path) -> bool:
-        is_unpacked = path.suffix == ".gz" and path.with_suffix("") in present
         is_table = bool(p.text_column) and table.IsTable(path)
-        return not is_unpacked and (is_table or listing.HoldsText(path))
+        return not listing.IsPassedOver(path) and (is_table or listing.HoldsText(path))
 
     def IsCorpus(path: Path) -> bool:
         is_metadata = p.text_column and _METADATA_NAME.fullmatch(path.name)
@@ -54,8 +55,7 @@ def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
         if p.text_column and table.HoldsRows(path, encoding=p.encoding):
             yield from _FromTable(listing, path, origin.split)
             continue
-        name = listing.Name(path)
-        for text in _Passages(_Lines(_Pieces(listing, path))):
+        for name, text in _FromText(listing, path):
             parts = [text]
             if origin.split == "train":
                 parts = [text[:cut], text[cut:]] if 0 < cut < len(text) else parts
@@ -68,9 +68,27 @@ def _IsEmpty(listing: Listing, path: Path) -> bool:
     return not workbook.IsWorkbook(path) and not any(map(str.strip, _Pieces(listing, path)))
 
 
+def _FromText(listing: Listing, path: Path) -> Iterator[tuple[str, str]]:
+    """The passages of a text file, each with the name of its document."""
+    name, lines = listing.Name(path), _Lines(_Pieces(listing, path))
+    if not (pattern := listing.params.document_separator):
+        yield from ((name, text) for text in _Passages(lines))
+        return
+    try:
+        separator = re.compile(pattern)
+    except re.error as error:
+        raise ParamsError(f"input.document_separator is no regular expression: {error}.") from None
+    runs = itertools.groupby(lines, lambda line: bool(separator.fullmatch(line.strip())))
+    documents = (own for is_separator, own in runs if not is_separator)
+    for number, document in enumerate(documents, 1):
+        for text in _Passages(itertools.dropwhile(lambda line: line == "\n", document)):
+            yield name if number == 1 else f"{name}, document {number}", text
+
+
 def _FromTable(listing: Listing, path: Path, split: str) -> Iterator[tuple[Origin, Example]]:
     """The passages of a table or of JSON, in which each row is a document."""
-    p, column = listing.params, Column(listing.params.text_column, may_be_blank=True)
+    p = listing.params
+    column = Column(p.text_column, may_be_blank=True, keeps_spaces=True)
     first = table.ColumnNames(path, encoding=p.encoding)
     if not column.Candidates(first) and not table.HasColumns(path, [column], encoding=p.encoding):
         names = ", ".join(repr(name[:40]) for name in first[:12])
@@ -83,8 +101,9 @@ def _FromTable(listing: Listing, path: Path, split: str) -> Iterator[tuple[Origi
     name = listing.Name(path)
     for number, (origin, row) in enumerate(listing.RowsOf(path, split, [column])):
         document = row.cells[column.name]
-        if document := unicode_text.Normalize(document) if p.normalize_text else document:
-            for text in _Passages(_Lines([document + "\n"])):
+        document = unicode_text.Normalize(document) if p.normalize_text else document
+        if document.strip():
+            for text in _Passages(_Lines([document.strip("\n") + "\n"])):
                 yield origin, Example(f"{name}, document {number + 1}", text=text)
 
 

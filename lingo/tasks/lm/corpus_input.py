@@ -52,16 +52,32 @@ class CorpusInput(CatalogueInput):
         """What makes ids of the text."""
         text_column: str | None = "text"
         """The column or JSON field that holds each document. None reads such files as text."""
+        document_separator: str | None = r"<\|endoftext\|>|<doc id=.*>|</doc>"
+        """A regular expression for the lines of a text file that only part its documents."""
+        reads_bzip2_and_xz: bool = True
+        """Reads files that are compressed so, as it does those of gzip."""
         normalize_text: bool = True
         """Composes the accents (NFC) of all text, and drops byte-order marks and CR line ends."""
         characters: str | None = None
         """Those of the training text. Others in a prompt are respelt or refused. None takes all."""
 
         _ALIASES = {"dev_fraction": "dev_share"}
-        _IN_OLDER_RUNS = {"text_column": None, "normalize_text": False, "characters": None}
+        _IN_OLDER_RUNS = {
+            "text_column": None,
+            "normalize_text": False,
+            "characters": None,
+            "document_separator": None,
+            "reads_bzip2_and_xz": False,
+        }
 
     NOUN = "passages"
-    LISTING_PARAMS = ("dev_share", "text_column", "normalize_text")
+    LISTING_PARAMS = (
+        "dev_share",
+        "text_column",
+        "document_separator",
+        "reads_bzip2_and_xz",
+        "normalize_text",
+    )
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

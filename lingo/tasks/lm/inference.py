@@ -171,7 +171,7 @@ class Continuer(PredictHandler):
 
         text_column = getattr(self._task.input_generator.params, "text_column", "text")
         if text_column and table.HoldsRows(path, encoding=self.encoding):
-            column = Column("prompt", (text_column,))
+            column = Column("prompt", (text_column,), keeps_spaces=True)
             return table.ReadExamples(path, column, Parse, encoding=self.encoding)
         return text_reader.ReadExamples(path, Parse, "prompt", encoding=self.encoding)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from lingo.tasks.mt.input_generator import BasePairInput
 
 _Tensors = dict[str, tf.Tensor]
 _Placeholder = tf.compat.v1.placeholder
+_PROBED_LINES = 20
 _MAX_CHARS = 20_000
 """The most text in one search, whose memory grows with the number of sentences."""
 
@@ -148,6 +150,20 @@ class SentenceHandler(PredictHandler):
                 getattr(self._task.input_generator.params, "source_name", None)
             )
             return table.ReadExamples(path, column, self._Source, encoding=self.encoding)
+        if path.is_file():  # A pipe cannot be read twice.
+            top = list(
+                itertools.islice(text.ReadLines(path, encoding=self.encoding), _PROBED_LINES)
+            )
+            if top and layouts.StartsMarkup(top[0]):
+                lines = enumerate(layouts.Sentences(path, self.encoding, strip_markup=True), 1)
+                return (
+                    (f"{path}:{n}", self._Source(x, f"{path}, line {n}")) for n, x in lines if x
+                )
+            if len(top) > 1 and all("\t" in line.strip() for line in top):
+                raise DataError(
+                    f"{path} has several columns, but no header. Give it one that names a column "
+                    "source and call it .tsv, or keep only the sentences to translate."
+                )
         return text.ReadExamples(
             path, self._Source, "sentence", encoding=self.encoding, keep_blank=True
         )

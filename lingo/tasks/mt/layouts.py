@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from lingo.core import text_files
 from lingo.core.data import unicode_text
 from lingo.core.data.catalogue import Example, Listing, Origin
 from lingo.core.data.catalogue.listing import SPLIT
@@ -28,20 +29,25 @@ _TARGET = Column("target", ("tgt", "trg", "translation"))
 _ENGLISH = ("en", "eng", "english")
 _NOT_DATA = re.compile(
     r"(readme|_about|licen[cs]e|sha256sums|dataset.(infos?|metadata))\b.*"
-    r"|.*\.(ids|md|py|scores|xml)",
+    r"|.*\.(ids|md|py|scores)",
     re.IGNORECASE,
 )
 _SEGMENT = re.compile(r"<seg\b[^>]*>(.*)</seg>")
 _MARKUP = re.compile(
-    r"</?(srcset|refset|tstset|doc|p|hl|h1|url|keywords|speaker|talkid|title|description|reviewer"
-    r"|translator)\b.*>",
+    r"</?(\?xml|mteval|srcset|refset|tstset|doc|p|hl|h1|url|keywords|speaker|talkid|title"
+    r"|description|reviewer|translator)\b.*>",
     re.IGNORECASE,
 )
-_FIRST_MARKUP = re.compile(r"<(srcset|refset|tstset|doc|url)\b.*>", re.IGNORECASE)
+_FIRST_MARKUP = re.compile(r"<(\?xml|mteval|srcset|refset|tstset|doc|url)\b.*>", re.IGNORECASE)
+_SCORE = r"-?\d+\.\d+"
+_ADDRESS = r"https?://\S+"
 # The rows of published tables without a header that hold more than a pair, and their columns.
 _PUBLISHED_ROWS = {
     r"\d+\.\d+\t[^\t]+\t[^\t]+": ["score", "source", "target"],  # WikiMatrix and CCMatrix.
     r"\d+\t[^\t]+\t\d+\t[^\t]+": ["id", "source", "second id", "target"],  # Tatoeba.
+    rf"\S+\t{_SCORE}\t[^\t]+\t[^\t]+": ["site", "score", "source", "target"],  # JParaCrawl.
+    rf"\S+\t\S+\t{_SCORE}\t[^\t]+\t[^\t]+": ["site", "second site", "score", "source", "target"],
+    rf"({_ADDRESS}\t){{2}}[^\t]+\t.+": ["page", "second page", "source", "target"],  # ParaCrawl.
     # The Tatoeba Challenge, whose rows start with codes such as `eng` and `cmn_Hans`.
     r"([a-z]{3}(_\w+)?\t){2}[^\t]*[^\w\t][^\t]*\t[^\t]+": [
         "language",
@@ -56,8 +62,14 @@ def List(listing: Listing) -> Pairs:
     """The pairs of every set."""
 
     def MayBeData(path: Path) -> bool:
-        is_readable = table.IsTable(path) or listing.HoldsText(path)
-        return is_readable and not _NOT_DATA.fullmatch(path.name)
+        name = text_files.PlainName(path.name)
+        if _NOT_DATA.fullmatch(name) or listing.IsPassedOver(path):
+            return False
+        if not (table.IsTable(path) or listing.HoldsText(path)):
+            return False
+        # IWSLT's held-out sets are XML. So are OPUS's alignments, which hold no sentences.
+        p, is_xml = listing.params, name.lower().endswith(".xml")
+        return not is_xml or (p.strip_markup and _HasSegments(path, p.encoding))
 
     by_split = collections.defaultdict(list)
     for origin, path in listing.Files(MayBeData):
@@ -79,7 +91,9 @@ def List(listing: Listing) -> Pairs:
 def FromParallelFiles(listing: Listing, source_file: Path, target_file: Path, split: str) -> Pairs:
     """Line n of one file is the translation of line n of the other, whatever is blank."""
     files, origin = (source_file, target_file), Origin(split, f"{source_file} and {target_file}")
-    sides = (_Sentences(listing, path) for path in files)
+    p = listing.params
+    strips = "strip_markup" in p and p.strip_markup
+    sides = (Sentences(path, p.encoding, strip_markup=strips) for path in files)
     counts, ends, num_pairs, first_gap = [0, 0], [0, 0], 0, ""
     for number, pair in enumerate(itertools.zip_longest(*sides), 1):
         for side in (0, 1):
@@ -115,14 +129,26 @@ def _Pair(listing: Listing, source: str, target: str) -> Example:
     return Example(text=source, label=target)
 
 
-def _Sentences(listing: Listing, path: Path) -> Iterator[str]:
+def _HasSegments(path: Path, encoding: str | None) -> bool:
+    try:
+        start = next(text_files.Pieces(path, encoding), "")
+    except text_files.EncodingError:
+        return False
+    return "<mteval" in start
+
+
+def StartsMarkup(first_line: str) -> bool:
+    """Whether a file that starts so has WMT's or IWSLT's tags."""
+    return bool(_FIRST_MARKUP.fullmatch(first_line.strip()))
+
+
+def Sentences(path: Path, encoding: str | None, *, strip_markup: bool) -> Iterator[str]:
     """The lines of a file. In one with WMT's or IWSLT's tags, a line of those alone is blank."""
-    may_strip = "strip_markup" in listing.params and listing.params.strip_markup
     has_markup = False
-    for number, line in enumerate(text.ReadLines(path, encoding=listing.params.encoding)):
+    for number, line in enumerate(text.ReadLines(path, encoding=encoding)):
         sentence = line.strip()
-        if number == 0 and may_strip:
-            has_markup = bool(_FIRST_MARKUP.fullmatch(sentence))
+        if number == 0 and strip_markup:
+            has_markup = StartsMarkup(sentence)
         if has_markup and (segment := _SEGMENT.fullmatch(sentence)):
             yield html.unescape(segment[1]).strip()
         else:
@@ -133,7 +159,7 @@ def _Sides(listing: Listing, files: list[Path]) -> dict[Path, str]:
     """The last word of each file's path that is no mark, before any ending that all share."""
     names = []
     for path in files:
-        name = listing.Name(path).casefold().removesuffix(".gz").removesuffix(".txt")
+        name = text_files.PlainName(listing.Name(path)).casefold().removesuffix(".txt")
         words = re.split(r"[/._ ]" if "." in name else r"[/_ -]", name)
         names.append([x for x in words if not marks.InName(x) and not x.isdigit()] or [""])
     while len(names) > 1 and all(len(name) > 1 and name[-1] == names[0][-1] for name in names):
@@ -240,9 +266,13 @@ def _FromTable(listing: Listing, path: Path, split: str) -> Pairs:
     encoding = listing.params.encoding
     source, target = _Columns(listing, path)
     is_empty, faults = True, listing.problems.count
+    lonely, first_gap = 0, ""
     headerless = _RowsWithoutHeader if (source, target) == (_SOURCE, _TARGET) else None
     try:
         for origin, row in listing.RowsOf(path, split, [source, target], headerless):
+            if not (row.cells[source.name] and row.cells[target.name]):  # It has no header.
+                lonely, first_gap = lonely + 1, first_gap or row.where
+                continue
             is_empty = False
             if listing.is_format_1:  # It did not read the column `split`.
                 origin = origin._replace(split=split)
@@ -253,6 +283,8 @@ def _FromTable(listing: Listing, path: Path, split: str) -> Pairs:
     except MissingColumnError as error:
         cure = "Or choose two with input.source_name and input.target_name."
         raise DataError(f"{error} {cure}") from None
+    if lonely:
+        listing.notes.append(f"Left out {lonely:,} pair(s) with a blank side, as {first_gap}.")
     if is_empty and listing.problems.count == faults:
         raise DataError(f"{path} has a header but no rows. Give it one pair a row.")
 
@@ -264,7 +296,9 @@ def _IsPlainPair(cells: list[str], group_columns: list[str]) -> bool:
         return not names_languages
     names_a_set = any(marks.InName(cell) and cell.isalpha() for cell in cells)
     names_a_column = any(x.Candidates(cells) for x in (SPLIT, *map(Column, group_columns)))
-    return not (names_languages or names_a_set or names_a_column or cells[0].isdigit())
+    is_no_text = any(re.fullmatch(f"{_SCORE}|{_ADDRESS}", cell) for cell in cells[:2])
+    starts_otherwise = is_no_text or cells[0].isdigit()
+    return not (names_languages or names_a_set or names_a_column or starts_otherwise)
 
 
 def _RowsWithoutHeader(listing: Listing, path: Path) -> Iterator[Row] | None:

@@ -21,10 +21,18 @@ class ParallelTextInput(BasePairInput):
         """The same for the target."""
         strip_markup: bool = True
         """Reads only the sentences of parallel files that have WMT's or IWSLT's tags."""
+        reads_bzip2_and_xz: bool = True
+        """Reads files that are compressed so, as it does those of gzip."""
 
-        _IN_OLDER_RUNS = {"strip_markup": False}
+        _IN_OLDER_RUNS = {"strip_markup": False, "reads_bzip2_and_xz": False}
 
-    LISTING_PARAMS = (*BasePairInput.LISTING_PARAMS, "source_name", "target_name", "strip_markup")
+    LISTING_PARAMS = (
+        *BasePairInput.LISTING_PARAMS,
+        "source_name",
+        "target_name",
+        "strip_markup",
+        "reads_bzip2_and_xz",
+    )
 
     @classmethod
     def Layout(cls, p: Any) -> str:

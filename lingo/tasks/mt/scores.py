@@ -21,6 +21,7 @@ BleuTokenizer = Literal["13a", "intl", "char", "zh", "none"]
 
 # Korean has spaces, but joins several morphemes between them, so BLEU splits it too.
 _BY_CHARACTER = f"{unicode_text.UNSPACED}\uac00-\ud7a3"
+_ETHIOPIC_WORDSPACE = "\u1361"
 
 
 class CorpusScore(BaseMetric):
@@ -80,6 +81,8 @@ def Scores(bleu_tokenizer: BleuTokenizer) -> dict[str, BaseMetric]:
 def _TokenizerFor(references: Sequence[str]) -> BleuTokenizer:
     """`zh` for Chinese, `char` for the other scripts that spaces do not split, and else `13a`."""
     text = "\n".join(references)
+    if text.count(_ETHIOPIC_WORDSPACE) > text.count(" "):
+        return "intl"  # It splits at any punctuation.
     rest, characters = re.subn(f"[{_BY_CHARACTER}]", " ", text)
     if characters <= sum(any(map(str.isalpha, word)) for word in rest.split()):
         return "13a"

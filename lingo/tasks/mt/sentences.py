@@ -12,7 +12,8 @@ _SPACE = r"[\s\pZ]"
 # Full stops and question marks, with those of Arabic, Urdu, Hindi, Armenian, Amharic and so on.
 _END = f"([.!?\u2026\u061f\u06d4\u0964\u0589\u1362\u104b\u17d4][{_CLOSERS}]*)"
 _END_WITHOUT_SPACE = "([\u3002\uff01\uff1f]+[\u201d\u2019\u300d\u300f\uff09]*)"
-_TITLES = "mr|mrs|ms|dr|prof|st|mt|jr|sr|sra|mme|vs|nr|ca|bzw"
+_TITLES = "mr|mrs|ms|dr|prof|st|mt|jr|sr|sra|mme|vs|nr|ca|bzw|gen|gov|sen|rev|col|lt|sgt|capt|vgl"
+_BEFORE_NUMBERS = "no|fig|vol|pp?|art|sec|ch|abs|approx|jan|feb|mar|apr|aug|sept?|oct|nov|dec"
 # An initial, `e.g.`, an ordinal as German writes it, or a title.
 _ABBREVIATION = rf"((?:^|{_SPACE}|\()(?:\p{{Lu}}|(?:\pL\.)+\pL|\d\d?|(?i:{_TITLES}))\.)"
 
@@ -22,6 +23,9 @@ def Split(texts: tf.Tensor) -> tf.RaggedTensor:
     marked = tf.strings.regex_replace(texts, f"{_END}({_SPACE})", rf"\1{_CUT}\2")
     marked = tf.strings.regex_replace(marked, _END_WITHOUT_SPACE, rf"\1{_CUT}")
     marked = tf.strings.regex_replace(marked, _ABBREVIATION + _CUT, r"\1")
+    marked = tf.strings.regex_replace(
+        marked, rf"((?:^|{_SPACE}|\()(?i:{_BEFORE_NUMBERS})\.){_CUT}({_SPACE}+\d)", r"\1\2"
+    )
     # In text that has capitals, no sentence starts with a small letter.
     has_capitals = tf.strings.regex_full_match(texts, r"(?s).*\p{Lu}.*")
     unmarked = tf.strings.regex_replace(marked, rf"{_CUT}({_SPACE}*\p{{Ll}})", r"\1")

@@ -162,3 +162,18 @@ def test_a_point_on_an_edge_is_in_the_same_pillar_eagerly_and_in_a_graph():
     points = tf.constant([[[x, 7 - x, 0, 1] for x in edges]], tf.float32)
     traced = tf.function(encoder.FPropDefaultTheta, autograph=False)
     np.testing.assert_allclose(traced(points), encoder.FPropDefaultTheta(points), atol=1e-4)
+
+
+def test_labels_that_call_a_class_by_another_name_are_refused(tmp_path):
+    for path in (made_up.Write(tmp_path) / "training/label_2").iterdir():
+        path.write_text(path.read_text().replace("Car ", "Vehicle ").replace("Cyclist", "Vehicle"))
+    p = _Params(input=KittiInput.Params(data_dir=str(tmp_path)))
+    p.classes[1].Set(match_iou=0.1, background_iou=0.1)
+    with pytest.raises(UserError, match=r"task.classes\[0\].name=vehicle"):
+        task = p.Instantiate()
+        task.CheckData(task.input)
+
+
+def test_the_loss_chooses_the_checkpoint_if_no_class_has_an_ap():
+    assert _Params(classes=[AnchorClass(name="Vehicle")]).Instantiate().MainMetric()[0] == "eval"
+    assert _Params().Instantiate().MainMetric() == ("decoder", "mean_ap")

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from lingo import model_registry
 from lingo.errors import DataError
+from lingo.runs import experiment
 from lingo.tasks.car import kitti_files, kitti_layout, scan_ranges
 from lingo.tasks.car.kitti_layout import Frame
 from lingo.tasks.car.pillars_network import PillarEncoder
@@ -43,6 +45,8 @@ def test_the_scale_of_each_scans_reflectance_does_not_matter(frames):
         (lambda x: x * [3.28, 3.28, 3.28, 1], "its ground at z = -5"),
         (lambda x: x + np.array([0, 0, 1.8, 0]), "add -1.8 to z"),
         (lambda x: x * [1, 1, 1, 0], "same reflectance at every point"),
+        (lambda x: x * [1, 1, 1, 4095], "on the same scale"),
+        (lambda x: x * [1, 1, 1, 20] - [0, 0, 0, 25], "on the same scale"),
         (lambda x: x * [-1, 1, 1, 1], "no point in the view"),
         (lambda x: x[:400, :3], "not four numbers each"),
         (lambda x: np.pad(x[:400], [(0, 0), (0, 1)]), "not four numbers each"),
@@ -84,3 +88,37 @@ def test_scans_in_other_units_than_their_labels_are_refused(frames):
         (kitti_files.ReadScan(frame.scan) * np.float32([100, 100, 100, 1])).tofile(frame.scan)
     with pytest.raises(DataError, match=r"16 of the 16 labelled boxes .* hold no point"):
         kitti_layout.CheckLabelsMeetPoints(frames)
+
+
+def test_lost_returns_at_the_origin_do_not_count(frames, tmp_path):
+    points, seen = frames[0].Points(), _Seen(frames)
+    read = _ReadAlone(np.pad(points, [(0, 5000), (0, 0)]), seen, tmp_path)
+    np.testing.assert_array_equal(read, points)
+
+
+def test_training_scans_that_would_be_read_on_two_scales_are_refused(frames):
+    def Check(*tops):
+        ranges = scan_ranges.Measure(frames[0].Points() * [1, 1, 1, top] for top in tops)
+        scan_ranges.CheckOneScale("kitti", scan_ranges.ScanRanges(**ranges))
+
+    Check(1, 255, 65535)
+    with pytest.raises(DataError, match="scanner's full scale"):
+        Check(400, 600)
+
+
+@pytest.mark.parametrize(("rise", "z_range", "z"), [(0, (-3, 1), -1), (1.8, (-1.3, 2.7), 0.78)])
+def test_the_grid_and_the_anchors_follow_the_ground(frames, tmp_path, rise, z_range, z):
+    for frame in frames:
+        (kitti_files.ReadScan(frame.scan) + np.float32([0, 0, rise, 0])).tofile(frame.scan)
+        frame.Companions()[0].write_text(made_up.CALIBRATION.replace("-1 0 1", f"-1 {rise} 1"))
+    p = model_registry.GetParams("car.kitti.PillarsTiny", "Train")
+    p.input.data_dir = str(tmp_path / "kitti")
+    experiment.Derive(model_registry.GetClass("car.kitti.PillarsTiny")(), p, [], {})
+    assert (p.task.pillars.z_range, p.task.classes[0].z) == (z_range, z)
+
+
+def test_the_tracking_benchmarks_calibration_is_read(frames):
+    text = made_up.CALIBRATION.replace("R0_rect:", "R_rect").replace("_to_cam:", "_cam")
+    points = frames[0].Points()
+    frames[0].Companions()[0].write_text(text)
+    np.testing.assert_array_equal(Frame(frames[0].scan).Points(), points)

@@ -1,9 +1,11 @@
 """Finding, splitting and windowing running text."""
 
+import bz2
 import gzip
 import hashlib
 import itertools
 import json
+import lzma
 import unicodedata
 
 import numpy as np
@@ -14,7 +16,7 @@ from hypothesis import strategies as st
 from lingo.core import tokenizers
 from lingo.core.data.catalogue import HoldOut, indexed_input
 from lingo.errors import UserError
-from lingo.tasks.lm import corpus, corpus_input
+from lingo.tasks.lm import corpus, corpus_input, recipes
 from lingo.tasks.lm.corpus_input import CorpusInput
 from tests.tasks import catalogues
 from tests.tasks.catalogues import WriteFiles as Folder
@@ -54,6 +56,9 @@ def Batches(generator, position=0, once=False, count=-1):
         {"notes/a": f"\n{BOOK}\n\n", "cover.png": b"\x89PNG\r\n\x1a\n\0\0"},
         {"a.txt.gz": gzip.compress(BOOK[:-1].encode()), "README.md": "About", "empty.txt": ""},
         {"a.txt": BOOK, "a.txt.gz": gzip.compress(BOOK.encode())},
+        {"a.txt.xz": lzma.compress(BOOK.encode())},
+        {"wiki_00.bz2": bz2.compress(BOOK.encode())},
+        {"a.txt": BOOK, "a.txt.bz2": bz2.compress(BOOK.encode()), "a.txt.zst": b"x"},
         {"a.txt": unicodedata.normalize("NFD", BOOK)},
         {"a.jsonl": json.dumps({"text": unicodedata.normalize("NFD", BOOK).replace("\n", "\r\n")})},
     ],
@@ -77,6 +82,9 @@ JSON_LINES = "\n".join(map(json.dumps, OBJECTS))
         {"a.jsonl.gz": gzip.compress(JSON_LINES.encode("utf-8-sig"))},
         {"c4-train.00000-of-01024.json.gz": gzip.compress(JSON_LINES.encode())},
         {"AA/wiki_00": JSON_LINES},
+        {"a.jsonl.xz": lzma.compress(JSON_LINES.encode())},
+        {"stories.txt": "\n<|endoftext|>\n".join(DOCUMENTS)},
+        {"AB/wiki_00": "".join(f'<doc id="1" title="a">\n{x}\n</doc>\n' for x in DOCUMENTS)},
         {"a.json": json.dumps(OBJECTS)},
         {"indented.json": json.dumps(OBJECTS, indent=2)},
         {f"{n}.json": json.dumps(x, indent=2) for n, x in enumerate(OBJECTS)},
@@ -94,6 +102,38 @@ def test_documents_are_parted_by_the_end_of_text(tmp_path):
     [(_, batch)] = Batches(generator, once=True)
     spelt = [[byte + 3 for byte in f"{text}\n".encode()] for text in DOCUMENTS]
     assert batch["labels"][batch["weights"] > 0].tolist() == [*spelt[0], 2, *spelt[2]]
+
+
+def test_a_document_in_json_keeps_its_indentation(tmp_path):
+    Folder(tmp_path, {"a.jsonl": '{"text": "\\n  a\\n  b \\n"}\n{"text": " "}'})
+    assert Texts(tmp_path, 0) == {"train": ["  a\n  b \n"]}
+
+
+def test_an_older_run_keeps_separators_and_passes_over_xz(tmp_path):
+    Folder(tmp_path, {"a.txt": "a\n<|endoftext|>\nb\n", "b.xz": lzma.compress(b"c")})
+    older = {"document_separator": None, "reads_bzip2_and_xz": False}
+    assert Texts(tmp_path, 0, **older) == {"train": ["a\n<|endoftext|>\nb\n"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "fault"),
+    [
+        ("b.jsonl.zst", b"\x28\xb5\x2f\xfd", "b.jsonl.zst is compressed with Zstandard"),
+        ("b.txt.xz", lzma.compress(BOOK.encode())[:-30], "truncated xz file"),
+        ("b.txt.bz2", bz2.compress(BOOK.encode())[:-30], "truncated bzip2 file"),
+    ],
+    ids=["zst", "xz", "bz2"],
+)
+def test_compressed_text_that_cannot_be_read_is_refused(tmp_path, name, content, fault):
+    with pytest.raises(UserError, match=fault):
+        Texts(Folder(tmp_path, {"a.txt": BOOK, name: content}))
+
+
+def test_a_prompt_in_json_keeps_its_spaces(tmp_path):
+    p = recipes.SmallTransformer(100).Set(input=Input(Folder(tmp_path, {"a.txt": BOOK})).params)
+    Folder(tmp_path, {"p.jsonl": '{"prompt": " I am\\n"}'})
+    [(_, (prompt, _))] = p.Instantiate().CreatePredictHandler().Read(tmp_path / "p.jsonl")
+    assert prompt == " I am\n"
 
 
 def test_columns_choose_the_text_and_its_set(tmp_path):

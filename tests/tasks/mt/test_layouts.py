@@ -1,7 +1,9 @@
 """From a user's files to pairs."""
 
+import bz2
 import gzip
 import json
+import lzma
 import unicodedata
 
 import pytest
@@ -72,6 +74,11 @@ def Read(folder, files, source=None, target=None, location="."):
             "wmt-src.en.sgm": '<srcset a="b">\n<doc>\n' + Rows('<seg id="1">{0}</seg>') + "</doc>",
             "wmt-ref.de.sgm": '<refset a="b">\n<doc>\n' + Rows('<seg id="1">{1}</seg>') + "</doc>",
         },
+        {"a.en.bz2": bz2.compress(EN.encode()), "a.de.xz": lzma.compress(DE.encode())},
+        {"jparacrawl.txt": Rows("a.com\t0.71\t{0}\t{1}")},
+        {"jparacrawl3.txt": Rows("a.com\ta.jp\t0.71\t{0}\t{1}")},
+        {"paracrawl.tsv": Rows("http://a.com/en\thttps://a.com/de\t{0}\t{1}\t0.8")},
+        {"news-commentary.tsv": TSV + "\t\nalone\t\n\tallein\n"},
         {"train.tags.en": "<url>a</url>\n" + EN, "train.tags.de": "<url>b</url>\n" + DE},
     ],
     ids=lambda files: next(iter(files)),
@@ -113,6 +120,20 @@ def test_accents_are_composed_except_in_older_runs(tmp_path, name):
     assert (pair.text, pair.label) == (source, target)
 
 
+def test_iwslts_held_out_sets_are_read(tmp_path):
+    def Xml(side):
+        segments = Rows(f'<seg id="1"> {{{side}}} </seg>')
+        return f'<?xml version="1.0"?>\n<mteval>\n<refset a="b">\n{segments}</refset>\n</mteval>'
+
+    files = {"train.tags.de-en.en": "a", "train.tags.de-en.de": "b"}
+    files |= {
+        "IWSLT17.TED.tst2010.de-en.en.xml": Xml(0),
+        "IWSLT17.TED.tst2010.de-en.de.xml": Xml(1),
+    }
+    assert Read(tmp_path, files) == {"train": [("a", "b")], "test": PAIRS}
+    assert "test" not in catalogues.Sets(ParallelTextInput, tmp_path, strip_markup=False)
+
+
 def test_markup_can_be_kept(tmp_path):
     catalogues.WriteFiles(tmp_path, {"a.src": "<url>a</url>", "a.tgt": "<url>b</url>"})
     [pair] = catalogues.Sets(ParallelTextInput, tmp_path, strip_markup=False)["train"]
@@ -134,6 +155,7 @@ def test_a_pair_with_a_blank_side_is_left_out_by_line(tmp_path):
         ({"a.src": "one\n\nthree\nfour", "a.tgt": "eins\nzwei\ndrei\n"}, "Either line n"),
         ({"a.tsv": "one\teins\ttrain\ntwo\tzwei\ttest\n"}, "no column is named source"),
         ({"a.tsv": "eng\tdeu\tfra\tspa\na\tb\tc\td\n"}, "no column is named source"),
+        ({"a.tsv": "a.com\t0.7\t0.2\tx\ty\tz\n"}, "no column is named source"),
         ({"a.tsv": "1276\tLet's go.\tLos!\n"}, "no column is named source"),
         ({"a.jsonl": '{"translation": {"de": "a", "fr": "b"}}'}, "(?s)'de', 'fr'.*source_name"),
         ({"train.src": EN, "train.tgt": DE, "train.csv": CSV}, "train.csv could each be"),

@@ -166,6 +166,7 @@ def test_bleu_is_the_formula(tokenizer, precisions, lengths):
         ("ฉันไปโรงเรียน", "เขาไปโรงเรียน", "char"),
         ("ខ្ញុំទៅសាលារៀន", "គាត់ទៅសាលារៀន", "char"),
         ("They call the city 北京 there.", "They call the town 北京 there.", "13a"),
+        ("ሰላም፡ለዓለም፡ሁሉ፡ዛሬ።", "ሰላም፡ለዓለም፡ሁሉ፡ነገ።", "intl"),
         ("Я иду в школу утром.", "Я иду в школу днём.", "13a"),
     ],
 )

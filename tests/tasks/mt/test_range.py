@@ -11,7 +11,7 @@ import tensorflow as tf
 from lingo import model_registry
 from lingo.core import assets, cluster_factory, tokenizers
 from lingo.core.params.settings import Setting
-from lingo.errors import UserError
+from lingo.errors import DataError, UserError
 from lingo.runs import experiment
 from lingo.tasks.mt import inference, sentences
 from lingo.tasks.mt.multi30k_input import Multi30kInput
@@ -51,6 +51,7 @@ def Proposed(folder, pairs, **given):
         ["a dog runs .", " it says &quot; well ... no . &quot;"],
         ["Dr. J. K. Lee paid 3.50, e.g. on 3. Mai, etc. and left.", " Café.", " Go ! ..."],
         ['"Stop!" he said.'],
+        ["See Fig. 3 and No. 5 of Gen. Lee.", " He said no.", " Go."],
         ["他说：“好。”", "我们走吧！", "好"],  # noqa: RUF001
         ["वह आया।", " वह गया।"],
         [""],
@@ -58,6 +59,15 @@ def Proposed(folder, pairs, **given):
 )
 def test_text_is_split_into_its_sentences(parts):
     assert Texts(sentences.Split(tf.constant(["".join(parts)]))) == [[x.strip() for x in parts]]
+
+
+def test_predict_reads_only_the_sentences_of_a_file(tmp_path):
+    handler = inference.SentenceHandler(None)
+    (path := tmp_path / "a.sgm").write_text('<srcset>\n<seg id="1">a &amp; b</seg>\n</srcset>')
+    assert list(handler.Read(path)) == [(f"{path}:2", "a & b")]
+    (path := tmp_path / "deu.txt").write_text("Go.\tGeh.\nHi.\tHallo!\n")
+    with pytest.raises(DataError, match="several columns, but no header"):
+        handler.Read(path)
 
 
 def test_translations_are_joined_as_their_script_is_spaced():

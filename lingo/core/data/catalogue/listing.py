@@ -30,7 +30,7 @@ SPLIT = Column(
 )
 _UNREADABLE_TABLE = re.compile(r".*\.(parquet|arrow|feather|numbers)", re.IGNORECASE)
 _DOCUMENT = re.compile(r".*\.(pdf|docx?|odt|rtf|epub|pages)", re.IGNORECASE)
-_TEXT_NAME = re.compile(r".*\.(txt|text|md|tokens|raw)(\.gz)?", re.IGNORECASE)
+_TEXT_NAME = re.compile(r".*\.(txt|text|md|tokens|raw)", re.IGNORECASE)
 _PLAIN_TEXT = re.compile(r".*\.(json|txt|xml)(\.gz)?", re.IGNORECASE)
 
 
@@ -160,9 +160,25 @@ class Listing:
         """Whether a file lies in a held-out set's folder. A contest gives those no labels."""
         return any(marks.InName(name) - {TRAIN} for name in self._Parts(path)[:-1])
 
+    def IsPassedOver(self, path: Path) -> bool:
+        """Whether a compressed file is not to be read, as when it lies beside its unpacked copy.
+
+        It is for inputs with the param `reads_bzip2_and_xz`, and refuses text in Zstandard.
+        """
+        suffix = path.suffix.lower()
+        if suffix not in (".gz", ".bz2", ".xz", ".zst"):
+            return False
+        if path.with_suffix("").is_file() or not (
+            suffix == ".gz" or self.params.reads_bzip2_and_xz
+        ):
+            return True
+        if suffix == ".zst":
+            raise DataError(f"{path} is compressed with Zstandard. Unpack it with `zstd -d`.")
+        return False
+
     def HoldsText(self, path: Path) -> bool:
         """A file whose name says so is read whatever it holds, so that its faults are reported."""
-        if _TEXT_NAME.fullmatch(path.name):
+        if _TEXT_NAME.fullmatch(text_files.PlainName(path.name)):
             return True
         try:
             return path.is_file() and bool(next(text_files.Pieces(path, self.params.encoding), ""))

@@ -27,6 +27,8 @@ class Column:
     """A table may lack it."""
     may_be_blank: bool = False
     """A row may leave it empty."""
+    keeps_spaces: bool = False
+    """In JSON, whose quotes show where a text ends, the spaces around it are a part of it."""
 
     def Candidates(self, header: Sequence[str]) -> list[int]:
         """Where in a header it may be.

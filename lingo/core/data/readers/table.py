@@ -65,12 +65,12 @@ def IsTable(path: Path) -> bool:
     """Whether a file's name is that of a table, even of a kind that `ReadTable` refuses."""
     if workbook.IsWorkbook(path):
         return not path.name.startswith("~$")  # Excel keeps such a file beside an open workbook.
-    return bool(re.search(r"\.(csv|tsv|jsonl|ndjson)(\.gz)?$", path.name, re.IGNORECASE))
+    return text_files.PlainName(path.name).lower().endswith((".csv", ".tsv", ".jsonl", ".ndjson"))
 
 
 def HoldsRows(path: Path, *, encoding: str | None = None) -> bool:
     """Whether a file is a table or JSON, by its name or its start, and so is not running text."""
-    if IsTable(path) or path.name.lower().removesuffix(".gz").endswith(".json"):
+    if IsTable(path) or text_files.PlainName(path.name).lower().endswith(".json"):
         return True
     return path.is_file() and bool(re.match(r'\s*(\[\s*)?\{\s*"', _Start(path, encoding)))
 
@@ -156,19 +156,20 @@ def ReadHeaderless(
 
     Args:
         path: The file.
-        names: What to call the first cells of a row, none of which may be blank. Further cells
-            are ignored, but a line may not have more than the first line has.
+        names: What to call the first cells of a row. Between tabs they may be blank, as in
+            published corpora. Further cells are ignored, but no line may have more than the first.
         problems: Takes the bad rows.
         encoding: What `--encoding` names. None means UTF-8.
     """
     lines = _Lines(path, encoding)
     if workbook.IsWorkbook(path):
         records = workbook.ReadHeaderless(path, names, problems)
+        yield from _CompleteRows(path, records, names, problems)
     elif _JsonObjects(path, encoding):
         raise DataError(f"{path} is JSON Lines. Give each object the keys {' and '.join(names)}.")
     else:
-        records = _TabbedRecords(path, lines, names, problems)
-    yield from _CompleteRows(path, records, names, problems)
+        for line, cells in _TabbedRecords(path, lines, names, problems):
+            yield Row(path, line, cells)
 
 
 def _Lines(path: Path, encoding: str | None) -> delimited.Lines:
@@ -188,7 +189,7 @@ def _JsonObjects(path: Path, encoding: str | None) -> Iterator[tuple[int, str]] 
         raise DataError(f"{path} is empty.")
     if re.match(r"\[\s*(\{|$)|\[\s*\n|\{\s*\n", start):
         return _ObjectsOfDocument(path, "".join(text_files.Pieces(path, encoding)))
-    is_named_so = re.search(r"\.(jsonl?|ndjson)(\.gz)?$", path.name, re.IGNORECASE)
+    is_named_so = re.search(r"\.(jsonl?|ndjson)$", text_files.PlainName(path.name).lower())
     if not is_named_so and not re.match(r'\{\s*"', start):
         return None
     lines = enumerate(text.ReadLines(path, encoding=encoding), 1)
@@ -234,12 +235,12 @@ def _TabbedRecords(
         if not cells:
             continue
         width = width or max(len(cells), len(names))
-        if len(cells) < len(names):
+        if len(record) < len(names):
             problems.Add(f"{path}, line {line}: it needs {', a tab and '.join(names)}.")
         elif len(cells) > width:
             problems.Add(f"{path}, line {line}: it has more tabs than the first line.")
         else:
-            yield line, dict(zip(names, cells, strict=False))
+            yield line, dict(zip(names, map(str.strip, record), strict=False))
 
 
 def _DelimitedRecords(
@@ -274,11 +275,15 @@ def _JsonRecords(
     path: Path, objects: Iterable[tuple[int, str]], wanted: Sequence[Column], problems: Problems
 ) -> _Records:
     locate = functools.lru_cache(64)(functools.partial(columns.Locate, wanted, where=""))
+    spaced = {column.name for column in wanted if column.keeps_spaces}
     for number, source in objects:
         try:
             pairs = _JsonPairs(source)
             indices = locate(tuple(key for key, _ in pairs))
-            yield number, {name: _JsonCell(*pairs[index]) for name, index in indices.items()}
+            yield (
+                number,
+                {name: _JsonCell(*pairs[i], name in spaced) for name, i in indices.items()},
+            )
         except DataError as error:
             problems.Add(f"{path}, line {number}{error}")
 
@@ -299,12 +304,12 @@ def _JsonPairs(source: str) -> list[tuple[str, object]]:
     return flat
 
 
-def _JsonCell(key: str, value: object) -> str:
+def _JsonCell(key: str, value: object, keeps_spaces: bool) -> str:
     if isinstance(value, (list, tuple)):
         raise DataError(f": {key} must be text or a number, not a list or an object.")
     if isinstance(value, bool):
         return str(value).lower()
-    cell = "" if value is None else str(value).strip()
+    cell = "" if value is None else str(value) if keeps_spaces else str(value).strip()
     if not cell.isascii() and _LONE_SURROGATE.search(cell):
         raise DataError(f": {key} has an escape for half a character. The text was cut; mend it.")
     return cell

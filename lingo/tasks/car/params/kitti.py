@@ -54,6 +54,17 @@ class Pillars(SingleTaskModelParams):
         ranges = scan_ranges.Measure(frame.Points() for frame in kitti_layout.Sample(frames))
         for name, value in ranges.items():
             yield f"task.training_scans.{name}", value
+        if p.task.training_scans:  # Older runs have none, and keep their grid.
+            yield from self._Heights(p.task, scan_ranges.OtherGround(p.task.training_scans))
+
+    def _Heights(self, p: Any, ground: float | None) -> Iterator[tuple[str, Any]]:
+        """Moves the grid and the anchors to a ground that is not where KITTI's is."""
+        if ground is None:
+            return
+        rise = ground - scan_ranges.KITTI_GROUND
+        yield "task.pillars.z_range", tuple(round(z + rise, 2) for z in self.Task().pillars.z_range)
+        for number, kind in enumerate(p.classes):
+            yield f"task.classes[{number}].z", round(ground + kind.size[2] / 2, 2)
 
     def HasDataset(self, input_params: KittiInput.Params) -> bool:
         p = input_params

@@ -169,11 +169,11 @@ def test_a_table_without_a_header(tmp_path):
     (path := tmp_path / "pairs.tsv").write_text("\n".join(lines), "cp1250")
     problems = Problems()
     rows = list(ReadHeaderless(path, ["source", "target"], problems, encoding="cp1250"))
-    assert _Cells(rows) == [('"Go," I said.', "Idź"), ("a", "b"), ("c", "d")]
-    assert [row.line for row in rows] == [1, 3, 7]
-    with pytest.raises(DataError, match="3 faults") as caught:
+    assert _Cells(rows) == [('"Go," I said.', "Idź"), ("a", "b"), ("", "b"), ("c", "d")]
+    assert [row.line for row in rows] == [1, 3, 5, 7]
+    with pytest.raises(DataError, match="2 faults") as caught:
         problems.Raise()
-    caught.match("(?s)line 4: it needs source, a tab and target.*5: .*no source.*6: .*more tabs")
+    caught.match("(?s)line 4: it needs source, a tab and target.*6: .*more tabs")
 
 
 @pytest.mark.parametrize(
