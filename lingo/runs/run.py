@@ -14,7 +14,7 @@ import numpy as np
 
 from lingo.core import json_text, text_files
 from lingo.core.runtime import run_folder
-from lingo.errors import Suggest, UserError
+from lingo.errors import DataError, Suggest, UserError
 from lingo.runs import jobs, messages, placement, startup
 from lingo.runs.config import LocalPath, RunConfig
 
@@ -152,7 +152,10 @@ class Run:
         """
         with _Call():
             lines = self.Stream(inputs, prompts, arrays, output_dir, encoding, model_task_name)
-            return [json_text.Plain(line) for line in lines]
+            try:
+                return [json_text.Plain(line) for line in lines]
+            except DataError as error:  # A caller who catches it has not seen the messages.
+                raise DataError("\n".join([str(error), *getattr(error, "__notes__", ())])) from None
 
     def Stream(
         self,

@@ -47,7 +47,8 @@ def run(request, version, new_run, monkeypatch):
 
 def ScoreDev(run):
     decodes = "decoder_dev" in run.recorded["figures_as_stored"]
-    return run("--job=evaler_dev,decoder_dev" if decodes else "--job=evaler_dev").result
+    job = "--job=evaler_dev,decoder_dev" if decodes else "--job=evaler_dev"
+    return run(job, "--checkpoint=last").result  # Which is the one that those lingos scored.
 
 
 def AssertScored(run, result, figures):
@@ -73,7 +74,7 @@ def test_it_scores_as_it_did_and_resumes_with_its_folder_alone(run):
 
 @pytest.mark.parametrize("version", [1])
 def test_it_resumes_with_the_command_that_began_it(run):
-    result = run(*run.recorded["command"]).result
+    result = run(*run.recorded["command"], "--checkpoint=last").result
     AssertResumed(run, result)
     AssertScored(run, result, run.recorded["figures_after_resuming"])
     AssertScored(run, ScoreDev(run), run.recorded["figures_after_resuming"])

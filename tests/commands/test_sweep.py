@@ -94,7 +94,7 @@ class Parabola:
             (control := args.logdir / "control").mkdir(parents=True, exist_ok=True)
             (control / "params.txt").write_text("task.train.max_steps : 8")
             return 0, {}
-        x, step = float(args.overrides[0].text), args.pause_at
+        x, step = float(args.overrides[0].text), args.pause_at or int(args.max_steps)
         return 0, {"step": step, "eval_dev": {"gain": step - (x - 3) ** 2}}
 
 
