@@ -104,7 +104,8 @@ def Decode(path: Path, segment: Segment = WHOLE) -> tuple[np.ndarray, int]:
 
     A channel that is wired the wrong way round is turned back, so that it adds to the others.
     """
-    means, totals, products = [], 0.0, 0.0
+    means = []
+    totals, products = np.zeros(1), np.zeros([1, 1])
     for block, rate in _Blocks(path, segment):  # noqa: B007  The last rate is returned.
         means.append(block.mean(axis=1) if block.shape[1] > 1 else block[:, 0])
         if block.shape[1] > 1:

@@ -78,11 +78,11 @@ class Segmenter(BaseLayer):
         new_lengths = tf.maximum((last + 1 - first + 2 * _MARGIN) * self._step, min_lengths)
         width = (tf.size(frames) + 2 * _MARGIN) * self._step
         speech = _Slices(
-            _Centred(samples, lengths), lengths, (first - _MARGIN) * self._step, width=width
+            self._Centred(samples, lengths), lengths, (first - _MARGIN) * self._step, width=width
         )
         # Each frame counts by its power, so that pauses and background noise count for little.
-        weights = tf.math.divide_no_nan(power, tf.reduce_sum(power, 1, keepdims=True))
-        level = tf.sqrt(tf.reduce_sum(weights * power, 1, keepdims=True))
+        weights = tf.math.divide_no_nan(power, self._Sum(power))
+        level = tf.sqrt(self._Sum(weights * power))
         floor = tf.gather(_NOISE_FLOOR, tf.range(width) % len(_NOISE_FLOOR))
         speech = speech * (_LEVEL / tf.maximum(level, 1e-9)) + floor
         return speech * tf.sequence_mask(new_lengths, width, speech.dtype), new_lengths
@@ -146,11 +146,22 @@ class Segmenter(BaseLayer):
     def _Seconds(self, samples: tf.Tensor) -> tf.Tensor:
         return tf.cast(samples, tf.float32) / self.params.sample_rate
 
+    def _Sum(self, x: tf.Tensor) -> tf.Tensor:
+        """Each row's, as `[batch, 1]`. In evaluation, its rounding does not depend on the batch."""
+        wide = tf.cast(x, tf.float64) if self.do_eval else x  # That is slow on accelerators.
+        return tf.cast(tf.reduce_sum(wide, 1, keepdims=True), x.dtype)
+
+    def _Centred(self, samples: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+        """Without each row's constant offset, and with zeros for padding."""
+        is_real = tf.sequence_mask(lengths, tf.shape(samples)[1], samples.dtype)
+        mean = tf.math.divide_no_nan(self._Sum(samples * is_real), self._Sum(is_real))
+        return (samples - mean) * is_real
+
     def _FindSpeech(self, samples: tf.Tensor, lengths: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The power of each frame, and whether it is speech. Both are `[batch, frames]`."""
         count = tf.maximum(-(-tf.shape(samples)[1] // self._step), 1)
         spare = count * self._step - tf.shape(samples)[1]
-        framed = tf.pad(_Centred(samples, lengths), [[0, 0], [0, spare]])
+        framed = tf.pad(self._Centred(samples, lengths), [[0, 0], [0, spare]])
         framed = tf.reshape(framed, [tf.shape(samples)[0], count, self._step])
         is_real = tf.range(count) * self._step < lengths[:, None]
         # The samples alone would give too much weight to rumble, and their slopes alone to hiss.
@@ -218,13 +229,6 @@ def _SplitLongPieces(
         return tf.ensure_shape(is_first | is_cut, is_first.shape), tf.reduce_any(is_cut)
 
     return tf.while_loop(lambda _, has_cut: has_cut, Split, (is_first, tf.constant(True)))[0]
-
-
-def _Centred(samples: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
-    """Without each row's constant offset, and with zeros for padding."""
-    is_real = tf.sequence_mask(lengths, tf.shape(samples)[1], samples.dtype)
-    total, count = (tf.reduce_sum(x, 1, keepdims=True) for x in (samples * is_real, is_real))
-    return (samples - tf.math.divide_no_nan(total, count)) * is_real
 
 
 def _Slices(
