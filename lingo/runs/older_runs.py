@@ -79,8 +79,8 @@ class StoredRun:
 
     def KeepSchedule(self, params: Any, given: list[Setting]) -> list[Setting]:
         """Keeps a schedule that was begun with a fixed length, until the run is made to outlast it."""
-        lengths = (self._home(f"train.{name}") for name in ("max_steps", "lr_schedule.total_steps"))
-        if params.train.max_steps > max(int(self._texts.get(key, 0)) for key in lengths):
+        keys_of_length = map(self._home, ["train.max_steps", "train.lr_schedule.total_steps"])
+        if params.train.max_steps > max(int(self._texts.get(key, 0)) for key in keys_of_length):
             return []
         kept = []
         for key in sorted(self._schedule_keys):

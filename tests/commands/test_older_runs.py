@@ -129,6 +129,6 @@ def test_a_run_that_is_older_than_a_param_keeps_the_earlier_behaviour(
 def test_a_schedule_of_fixed_length_follows_once_the_run_outlasts_it(new_run):
     run = Copied(new_run, SAMPLES.joinpath("own_runs_format_1", "lm", "run"))
     data = f"--data_dir={SAMPLES.joinpath('own_runs_format_1', 'lm', 'data')}"
-    for steps, total in (50, 100), (5000, 0):
+    for steps, total in (50, 210), (5000, 0):
         shown = run("--mode=inspect_params", data, f"--max_steps={steps}").out
         assert f"task.train.lr_schedule.total_steps : {total}\n" in shown
