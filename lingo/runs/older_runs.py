@@ -78,7 +78,7 @@ class StoredRun:
         return kept
 
     def KeepSchedule(self, params: Any, given: list[Setting]) -> list[Setting]:
-        """Keeps a schedule that was begun with a fixed length, until the run is made to outlast it."""
+        """Keeps a schedule that began with a fixed length, until the run is to outlast it."""
         keys_of_length = map(self._home, ["train.max_steps", "train.lr_schedule.total_steps"])
         if params.train.max_steps > max(int(self._texts.get(key, 0)) for key in keys_of_length):
             return []

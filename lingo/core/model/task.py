@@ -125,6 +125,10 @@ class BaseTask(BaseLayer):
         """
         return "eval", "log_pplx"
 
+    def DecodingWork(self) -> float:
+        """Roughly what decoding an example takes, where training on one takes 1."""
+        return 3.0
+
     def Inference(self) -> Subgraphs:
         """What is served, built from placeholders and `self.theta`. The first is the main one."""
         return {}

@@ -85,8 +85,6 @@ class HeldOutJob(abc.ABC):
     """Scores one data set, and keeps the results in the folder `name` of the run."""
 
     KIND: str
-    WORK_PER_EXAMPLE: float
-    """Roughly what it takes to score an example, where training on one takes 1."""
 
     def __init__(self, model: BaseModel, dataset: str, input_params: Any, logdir: Path) -> None:
         self.name = f"{self.KIND}_{dataset.lower()}"
@@ -113,8 +111,8 @@ class HeldOutJob(abc.ABC):
 
     @property
     def work(self) -> float:
-        """What the latest scoring took, in the units of `WORK_PER_EXAMPLE`."""
-        return self.WORK_PER_EXAMPLE * sum(reader.count for reader in self._readers.values())
+        """What the latest scoring took, roughly, where training on one example takes 1."""
+        return sum(self._WorkPerExample(x.task) * x.count for x in self._readers.values())
 
     def HasStarted(self, step: int) -> bool:
         """Whether it is asked to run at this step of training."""
@@ -167,6 +165,9 @@ class HeldOutJob(abc.ABC):
     def _Serves(self, task: BaseTask) -> bool:
         return True
 
+    def _WorkPerExample(self, task: BaseTask) -> float:
+        return 1 / 3  # A forward pass.
+
     @abc.abstractmethod
     def _Settings(self, task: BaseTask) -> tuple[int, int]:
         """How many examples to read while training goes on, and from which step."""
@@ -183,7 +184,6 @@ class Evaler(HeldOutJob):
     """The weighted mean of each of the task's metrics."""
 
     KIND = "eval"
-    WORK_PER_EXAMPLE = 1 / 3
 
     def _Settings(self, task: BaseTask) -> tuple[int, int]:
         return task.params.eval.samples_per_summary, task.params.eval.start_eval_after
@@ -205,10 +205,12 @@ class Decoder(HeldOutJob):
     """The task's decoder metrics, and its predictions in `predictions.jsonl`."""
 
     KIND = "decoder"
-    WORK_PER_EXAMPLE = 3.0
 
     def _Serves(self, task: BaseTask) -> bool:
         return task.can_decode
+
+    def _WorkPerExample(self, task: BaseTask) -> float:
+        return task.DecodingWork()
 
     def _Settings(self, task: BaseTask) -> tuple[int, int]:
         p = task.params.eval

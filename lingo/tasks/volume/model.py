@@ -138,6 +138,15 @@ class Segmenter(BaseTask):
     def MainMetric(self) -> tuple[str, str]:
         return "decoder", "dice"
 
+    def DecodingWork(self) -> float:
+        """A case takes a forward pass for each of its windows, whereas training takes a patch."""
+        p = self.volumes.params
+        if not (p.seen and p.seen.extents):
+            return super().DecodingWork()
+        voxels = np.mean(p.seen.extents, axis=1) / p.spacing
+        strides = np.multiply(p.patch_shape, 1 - self.params.window_overlap)
+        return max(float(np.ceil(voxels / strides).prod()) / 3, super().DecodingWork())
+
     def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
         p = self.volumes.params
         return CaseTable(p.label_values, p.label_names).Metrics()
