@@ -26,7 +26,12 @@ DEVELOPER_PAGES = ["architecture.md"]
 def Exports():
     """Each exported name, with what it stands for."""
     tasks = [x.name for x in pkgutil.walk_packages(lingo.tasks.__path__, "lingo.tasks.")]
-    for path in [*(f"lingo.{x}" for x in TOP), *(f"lingo.core.{x}" for x in dir(core)), *tasks]:
+    for path in [
+        "lingo",
+        *(f"lingo.{x}" for x in TOP),
+        *(f"lingo.core.{x}" for x in dir(core)),
+        *tasks,
+    ]:
         module = importlib.import_module(path)
         if path.count(".") > 3 and path.split(".")[3] == "layers":
             continue  # Their package exports them.
