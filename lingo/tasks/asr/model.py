@@ -25,7 +25,7 @@ from lingo.tasks.asr.encoder import BaseEncoder, ConformerEncoder
 from lingo.tasks.asr.frontend import MelAsrFrontend
 from lingo.tasks.asr.input_generator import FactsOf, SpeechInput
 from lingo.tasks.asr.metrics import WerMetric
-from lingo.tasks.asr.segmenter import Segmenter
+from lingo.tasks.asr.segmenter import SpeechSegmenter
 
 __all__ = ["AsrModel"]
 
@@ -37,7 +37,7 @@ class AsrModel(BaseTask):
     """
 
     class Params(BaseTask.Params):
-        segmenter: Segmenter.Params | None = Segmenter.Params()
+        segmenter: SpeechSegmenter.Params | None = SpeechSegmenter.Params()
         """Trims silence, evens out the level, and cuts long recordings at pauses."""
         frontend: MelAsrFrontend.Params = MelAsrFrontend.Params()
         """Makes the spectrogram."""
@@ -175,7 +175,7 @@ class AsrModel(BaseTask):
         )
 
     def _Cut(self, samples: tf.Tensor, lengths: tf.Tensor) -> NestedMap:
-        """As `Segmenter.Cut`. Without a segmenter, each recording is one piece."""
+        """As `SpeechSegmenter.Cut`. Without a segmenter, each recording is one piece."""
         if self.params.segmenter:
             pieces: NestedMap = self.segmenter.Cut(samples, lengths)
             return pieces

@@ -9,7 +9,7 @@ from lingo.core.base.layer import BaseLayer
 from lingo.core.params import NonNegative, Positive, Size
 from lingo.core.params.nested_map import NestedMap
 
-__all__ = ["Segmenter"]
+__all__ = ["SpeechSegmenter"]
 
 _FRAMES_PER_SECOND = 100
 # These are numbers of frames.
@@ -32,7 +32,7 @@ def _Power(decibels: float) -> float:
     return float(10 ** (decibels / 10))
 
 
-class Segmenter(BaseLayer):
+class SpeechSegmenter(BaseLayer):
     """Trims the silence around speech, evens out its level, and cuts long recordings at pauses.
 
     It goes by loudness alone: speech is what rises above the steady background for the length of

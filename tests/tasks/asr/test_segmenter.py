@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lingo.tasks.asr import audio
-from lingo.tasks.asr.segmenter import Segmenter
+from lingo.tasks.asr.segmenter import SpeechSegmenter
 from tests.tasks.asr import made_up
 
 RATE = 8000
@@ -29,7 +29,7 @@ def Batch(rows):
 
 
 def Make(**params):
-    return Segmenter.Params(sample_rate=RATE, **params).Instantiate()
+    return SpeechSegmenter.Params(sample_rate=RATE, **params).Instantiate()
 
 
 def Trimmed(*rows, min_lengths=0):

@@ -16,7 +16,7 @@ from lingo.tasks.asr import audio, augmentation, transcripts
 from lingo.tasks.asr.decoder import Speller
 from lingo.tasks.asr.input_generator import FactsOf, ReadSamples, SpeechInput
 from lingo.tasks.asr.model import AsrModel
-from lingo.tasks.asr.segmenter import Segmenter
+from lingo.tasks.asr.segmenter import SpeechSegmenter
 
 __all__ = ["Recognizer"]
 
@@ -101,7 +101,7 @@ def _ProposeRanges(p: Any, utterances: Examples) -> Iterator[tuple[str, Any]]:
     if not p.task.segmenter:
         return
     # With the lowest of levels, no speech is too faint to be measured.
-    segmenter = Segmenter.Params(sample_rate=rate, quietest_level=-150.0).Instantiate()
+    segmenter = SpeechSegmenter.Params(sample_rate=rate, quietest_level=-150.0).Instantiate()
     measure = tf.function(segmenter.Measure, [tf.TensorSpec([None])], autograph=False)
     spoken = (x for x in sample.Tracked("Measuring speech") if x.label)
     found = [measure(ReadSamples(x, rate)).numpy().tolist() for x in spoken]
