@@ -26,7 +26,7 @@ __all__ = ["Read"]
 
 SUFFIXES = (
     *(".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".mp4", ".webm"),
-    *(".aif", ".aiff", ".caf", ".sph"),
+    *(".aif", ".aiff", ".caf", ".sph", ".au", ".wma", ".amr", ".3gp", ".m4b", ".mov", ".mkv"),
 )
 FULL_SCALE = 32768.0
 """Takes samples between -1 and 1 to the scale that the front end expects."""
@@ -46,7 +46,7 @@ _SHORT_OGG = re.compile(r"lacks an end-of-stream bit.*Junk after the last page",
 _UNKNOWN_BYTES = 0x7FFF0000  # A program that writes to a pipe puts at least this for the size.
 _UNKNOWN_FRAMES = 2**62
 # FFmpeg's other formats include playlists, which would make it open other files and hosts.
-_FFMPEG_FORMATS = "aac,caf,flac,matroska,mov,mp3,ogg,wav"
+_FFMPEG_FORMATS = "aac,amr,asf,caf,flac,matroska,mov,mp3,ogg,wav"
 _LEAD_IN_SECONDS = 0.5  # A decoder that starts within a file needs some time to settle.
 _NOT_AUDIO = (
     "it is not WAV, FLAC, MP3, Ogg, Opus, M4A, AAC or WebM audio, or its header is damaged or cut "
@@ -61,6 +61,8 @@ class Segment(NamedTuple):
     start: float = 0.0
     end: float | None = None
     """None is the recording's end."""
+    channel: int | None = None
+    """Counted from 0. None is all of them."""
 
 
 WHOLE = Segment()
@@ -170,6 +172,12 @@ def _Blocks(path: Path, segment: Segment) -> Iterator[tuple[np.ndarray, int]]:
         wanted = math.inf if segment.end is None else round(segment.end * sound.rate) - first
         for block in sound.Blocks(first):
             block = block[: min(len(block), wanted - count)]
+            if segment.channel is not None and block.shape[1] > 1:  # One may be split off already.
+                if segment.channel >= block.shape[1]:
+                    raise _Fault(
+                        f"it has only {block.shape[1]} channels, but its row names another"
+                    )
+                block = block[:, [segment.channel]]
             if not np.abs(block).max(initial=0) <= _LARGEST_SAMPLE:  # NaN fails too.
                 raise DataError(f"{path}: it has samples that are not numbers, or far too large.")
             count += len(block)

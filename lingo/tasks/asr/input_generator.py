@@ -116,6 +116,7 @@ class SpeechInput(CatalogueInput):
     def Inspect(cls, example: Example, params: Any) -> Inspection:
         times = (example.facts or {}).get("times")
         segment = segments.Locate(example.path, segments.Times(*times)) if times else audio.WHOLE
+        segment = segment._replace(channel=(example.facts or {}).get("channel"))
         frames, rate, digest = audio.Inspect(example.path, segment)
         facts = {"times": times, "segment": segment, "audio": [frames, rate, digest.hex()]}
         return Inspection(digest, facts)

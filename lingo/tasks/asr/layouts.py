@@ -18,14 +18,16 @@ from lingo.tasks.asr import audio, segments, transcripts
 Utterances = Iterator[tuple[Origin, Example]]
 
 _PATH_NAMES = ("audio", "audio_path", "audio_file", "audio_filepath", "file", "filename")
+_TEXT_NAMES = ("transcript", "transcription", "sentence")
 _COLUMNS = (
     Column("path", (*_PATH_NAMES, "filepath", "wav", "wav_path", "wav_filename")),
-    Column("text", ("transcript", "transcription", "sentence"), may_be_blank=True),
+    Column("text", _TEXT_NAMES, fallbacks=("normalized_text", "wrd"), may_be_blank=True),
     *segments.COLUMNS,
 )
 _AUDIO_FOLDERS = ("", "clips/", "wavs/")  # Common Voice and LJ Speech name their files bare.
 _COMMON_VOICE_SETS = {"train.tsv": "train", "dev.tsv": "dev", "test.tsv": "test"}
 _RECORDINGS_TO_HOLD_OUT_WHOLE = 10  # With fewer, one of them would be too large a dev set.
+_MOST_TRANSCRIPTS = 3  # Of one whole recording, which several people may have written down.
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _DIGIT_TEST_TAKES = 5
 _LIBRISPEECH_SETS = {
@@ -45,6 +47,8 @@ def ListTables(listing: Listing) -> Utterances:
             found.append((origin, _Utterance(listing, row)))
     if not found or listing.is_format_1:
         return iter(found)
+    found = list(_WithChannels(found))
+    _RefuseSegmentsWithoutTimes(listing, found)
     splits = {origin.split for origin, _ in found}
     for path in filter(audio.IsAudio, listing.Unused()):
         if len(splits) > 1 or not listing.IsHeldOut(path):
@@ -76,7 +80,32 @@ def _Utterance(listing: Listing, row: Row) -> Example:
         raise DataError(f"{row.where}: its text is over {transcripts.MAX_CHARS:,} characters.")
     name = transcripts.Normalize(row.cells["path"]).replace("\\", "/")
     times = None if listing.is_format_1 else segments.TimesOf(row)
-    return Example(name, (str(file),), label=words, facts={"times": times})
+    channel = None if listing.is_format_1 else row.cells.get("channel", "")
+    return Example(name, (str(file),), label=words, facts={"times": times, "channel": channel})
+
+
+def _WithChannels(found: list[tuple[Origin, Example]]) -> Utterances:
+    """Replaces each row's cell `channel` with the channel's number, or None for all."""
+    channels = segments.Channels(example.facts["channel"] for _, example in found)
+    for origin, example in found:
+        cell = example.facts["channel"]
+        name = f"{example.name}#{cell}" if cell in channels and len(channels) > 1 else example.name
+        facts = example.facts | {"channel": channels.get(cell)}
+        yield origin, example._replace(name=name, facts=facts)
+
+
+def _RefuseSegmentsWithoutTimes(listing: Listing, found: list[tuple[Origin, Example]]) -> None:
+    """Many transcripts of one file are of its parts, whose columns have not been recognised."""
+    transcripts_of: dict[tuple[str, int | None], dict[str, Origin]] = collections.defaultdict(dict)
+    for origin, example in found:
+        if not (times := example.facts["times"]) or times.start is None:
+            transcripts_of[example.files[0], example.facts["channel"]][example.label] = origin
+    for (file, _), origins in transcripts_of.items():
+        if len(origins) > _MOST_TRANSCRIPTS:
+            listing.problems.Add(
+                f"{next(iter(origins.values())).where}: {file} has {len(origins):,} different "
+                "transcripts, and no times. Give each its seconds in the columns start and end."
+            )
 
 
 def _RefuseUntranscribed(listing: Listing, utterances: list[tuple[Origin, Example]]) -> None:
@@ -102,7 +131,7 @@ def _WithRecordings(found: list[tuple[Origin, Example]], may_group: bool) -> Utt
         if file in with_starts and times:
             times = times._replace(start=times.start or 0.0)  # The first may leave it out.
             name = f"{example.name}@{round(times.start, 3)}"
-            example = example._replace(name=name, facts={"times": times})
+            example = example._replace(name=name, facts=example.facts | {"times": times})
         own = (groups[file],) if file in groups else ()
         yield origin._replace(groups=origin.groups + own), example
 

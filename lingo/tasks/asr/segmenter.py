@@ -97,7 +97,7 @@ class SpeechSegmenter(BaseLayer):
         """
         p = self.params
         longest = max(round(p.longest_piece * _FRAMES_PER_SECOND), 1)
-        power, is_speech = self._FindSpeech(samples, lengths)
+        power, is_speech = self._FindSpeech(samples, lengths, has_many=True)
         # From here on there is one entry for each frame of speech, row after row.
         places = tf.cast(tf.where(is_speech), tf.int32)
         rows, frames, power = places[:, 0], places[:, 1], tf.gather_nd(power, places)
@@ -157,8 +157,13 @@ class SpeechSegmenter(BaseLayer):
         mean = tf.math.divide_no_nan(self._Sum(samples * is_real), self._Sum(is_real))
         return (samples - mean) * is_real
 
-    def _FindSpeech(self, samples: tf.Tensor, lengths: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The power of each frame, and whether it is speech. Both are `[batch, frames]`."""
+    def _FindSpeech(
+        self, samples: tf.Tensor, lengths: tf.Tensor, has_many: bool = False
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The power of each frame, and whether it is speech. Both are `[batch, frames]`.
+
+        If a row `has_many` utterances, a loud one or a bang hides no other at a training level.
+        """
         count = tf.maximum(-(-tf.shape(samples)[1] // self._step), 1)
         spare = count * self._step - tf.shape(samples)[1]
         framed = tf.pad(self._Centred(samples, lengths), [[0, 0], [0, spare]])
@@ -175,7 +180,11 @@ class SpeechSegmenter(BaseLayer):
         quietest = _Power(self.params.quietest_level)
         contrast = tf.where(peak < quietest, _Power(10), _Power(4))
         inaudible = min(quietest * _Power(-40), _Power(-85))
-        least = tf.maximum(tf.maximum(background * contrast, peak * _Power(-35)), inaudible)
+        drowned = peak * _Power(-35)
+        if has_many:
+            echo = _MaxAround(sustained, 2 * _CONTEXT + 1) * _Power(-35)
+            drowned = tf.minimum(drowned, tf.maximum(echo, quietest))
+        least = tf.maximum(tf.maximum(background * contrast, drowned), inaudible)
         nearby = _MaxAround(sustained, 2 * _REACH + 1)
         is_sound = tf.minimum(own, power) > tf.maximum(background * _Power(3), nearby * _Power(-40))
         return power, is_sound & (nearby > least)

@@ -1,10 +1,11 @@
-"""The times in a manifest, which make a row a segment of a longer recording."""
+"""The times and the channel in a manifest, which make a row a segment of a longer recording."""
 
 from __future__ import annotations
 
 import functools
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,15 +13,26 @@ from lingo.core.data.readers import Column, Row
 from lingo.errors import DataError
 from lingo.tasks.asr import audio
 
+
+def _Names(words: tuple[str, ...], units: tuple[str, ...]) -> tuple[str, ...]:
+    """As `start_s` and `Start time (s)`."""
+    return tuple(
+        f"{word}{time}_{unit}" for word in words for time in ("", "_time") for unit in units
+    )
+
+
+_STARTS, _ENDS = ("start", "offset", "begin"), ("end", "stop")
+_SECONDS, _MILLISECONDS = ("", "s", "sec", "secs", "seconds"), ("ms", "msec", "milliseconds")
 COLUMNS = tuple(
     Column(name, synonyms, optional=True, may_be_blank=True)
     for name, synonyms in {
-        "start": ("offset", "start_time", "begin", "begin_time", "start_sec", "start_s"),
-        "end": ("end_time", "stop", "stop_time", "end_sec", "end_s"),
-        "duration": ("duration_sec", "duration_s"),
-        "start_ms": ("offset_ms", "begin_ms"),
-        "end_ms": ("stop_ms",),
-        "duration_ms": (),
+        "start": _Names(_STARTS, _SECONDS),
+        "end": _Names(_ENDS, _SECONDS),
+        "duration": _Names(("duration",), _SECONDS),
+        "start_ms": _Names(_STARTS, _MILLISECONDS),
+        "end_ms": _Names(_ENDS, _MILLISECONDS),
+        "duration_ms": _Names(("duration",), _MILLISECONDS),
+        "channel": ("channel_id", "channel_selector"),
     }.items()
 )
 
@@ -29,6 +41,7 @@ _ROUNDING = 0.011
 _OVERRUN = 0.1  # Decoders differ by so much on where a compressed file ends.
 _ROUGH_ROUNDING = 1.0
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+(?:[.,]\d+)?)")
+_SIDES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
 
 
 class Times(NamedTuple):
@@ -50,6 +63,21 @@ def TimesOf(row: Row) -> Times | None:
     if end is not None and end <= start:
         raise DataError(f"{row.where}: it ends at {end:g} s, and starts at {start:g} s.")
     return Times(start, end)
+
+
+def Channels(cells: Iterable[str]) -> dict[str, int]:
+    """The channel, from 0, for each cell of the column `channel`, if they tell channels apart.
+
+    Such a column may also hold the number of channels, or where a recording is from.
+
+    >>> Channels(["1", "2"]), Channels(["B"]), Channels(["2"]), Channels(["BBC"])
+    ({'1': 0, '2': 1}, {'B': 1}, {}, {})
+    """
+    names = sorted(set(cells) - {""}, key=lambda name: (len(name), name))
+    if all(name.casefold() in _SIDES for name in names):
+        return {name: _SIDES[name.casefold()] for name in names}
+    counts = ([str(first + n) for n in range(len(names))] for first in (0, 1))
+    return {name: n for n, name in enumerate(names)} if names in counts and names != ["1"] else {}
 
 
 def _Seconds(row: Row, name: str) -> float | None:

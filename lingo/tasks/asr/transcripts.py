@@ -22,6 +22,7 @@ _UNSPACED = (
     "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u2e80-\u312f\u31a0-\u31ff\u3400-\u9fff"
     "\uf900-\ufaff\uff01-\uff9f\U00020000-\U0003ffff"
 )
+_INVISIBLE = re.compile("[\u200b\u200e\u200f\ufeff]")  # Spaces of no width, and marks of direction.
 _WORD = re.compile(f"[{_UNSPACED}]|[^ {_UNSPACED}]+")
 _SPACE_BESIDE_UNSPACED = re.compile(f"(?<=[{_UNSPACED}]) | (?=[{_UNSPACED}])")
 
@@ -41,12 +42,12 @@ def Words(transcript: str) -> list[str]:
     >>> Words("我用 Python 写")
     ['我', '用', 'Python', '写']
     """
-    return _WORD.findall(Normalize(transcript))
+    return _WORD.findall(Normalize(_INVISIBLE.sub("", transcript)))
 
 
 def Characters(transcript: str) -> str:
     """Its normal form, less the spaces in a script that needs none, where they are arbitrary."""
-    return _SPACE_BESIDE_UNSPACED.sub("", Normalize(transcript))
+    return _SPACE_BESIDE_UNSPACED.sub("", Normalize(_INVISIBLE.sub("", transcript)))
 
 
 def Read(

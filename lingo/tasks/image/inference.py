@@ -97,12 +97,14 @@ class PictureHandler(PredictHandler):
     def __init__(self, task: BaseTask) -> None:
         if (channels := _ImageShape(task)[2]) not in _PICTURE_CHANNELS:
             raise ParamsError(f"{task.path} takes {channels} channels, which no picture file has.")
+        p = task.input_generator.params
+        self._reading_version = p.Get("reading_version") if "reading_version" in p else 2
 
     def Accepts(self, path: Path) -> bool:
         return pictures.IsPicture(path)
 
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
-        yield str(path), pictures.Read(path)
+        yield str(path), pictures.Read(path, self._reading_version)
 
     def ReadArray(self, array: np.ndarray, name: str) -> bytes:
         return pictures.FromArray(array, name)

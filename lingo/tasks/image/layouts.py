@@ -16,13 +16,13 @@ from lingo.tasks.image import pictures
 
 _PATH_NAMES = ("file", "filename", "filepath", "image", "image_path", "image_file", "image_name")
 _ID_NAMES = ("fname", "image_id", "img_id", "id", "id_code", "name")
-_LABEL = Column("label", ("class", "class_name", "category", "labels", "target"))
+_LABEL_NAMES = ("class", "class_name", "category", "labels", "target")
 _COLUMNS = (
     Column("path", (*_PATH_NAMES, "img"), fallbacks=_ID_NAMES),
-    _LABEL,
+    Column("label", _LABEL_NAMES, fallbacks=("label_name", "class_id", "label_id", "category_id")),
     Column("is_valid", optional=True),  # As fastai marks its dev set.
 )
-_COLUMNS_IN_VERSION_1 = (Column("path", (*_PATH_NAMES, "img")), _LABEL)
+_COLUMNS_IN_VERSION_1 = (Column("path", (*_PATH_NAMES, "img")), Column("label", _LABEL_NAMES))
 
 
 def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:

@@ -52,7 +52,8 @@ class PictureInput(ClassInput):
         """Serving refuses grey pictures, since training had none."""
         reading_version: Literal[1, 2] = 2
         """1 is for older runs. It keeps the top 8 bits of a deep picture, lays a GIF on black and
-        all else on white, leaves WebP unturned, and reads no columns of ids and no `is_valid`."""
+        all else on white, leaves WebP unturned and a deep TIFF uninverted, and reads no columns of
+        ids and no `is_valid`."""
         adapt_to_labels: bool = True
         """Lets the model choose a larger shape, padding and less augmentation, where the classes
         differ in what those would lose."""
@@ -100,7 +101,7 @@ class PictureInput(ClassInput):
 
     @classmethod
     def Inspect(cls, example: Example, params: Any) -> Inspection:
-        facts, pixels = pictures.Inspect(example.path)
+        facts, pixels = pictures.Inspect(example.path, params.reading_version)
         # Decoders differ in their last bit, so a run knows a picture by its file's bytes.
         return Inspection(pixels, facts, FileDigest(example.files[0]))
 
@@ -139,7 +140,7 @@ class PictureInput(ClassInput):
         options = dataclasses.replace(self._options, aspect_ratios=None, needs_colour=False)
 
         def Convert(path: bytes) -> bytes:
-            return pictures.Read(Path(os.fsdecode(path)))
+            return pictures.Read(Path(os.fsdecode(path)), options.reading_version)
 
         @tf.autograph.experimental.do_not_convert
         def Decode(index: tf.Tensor) -> tf.Tensor:
@@ -215,7 +216,7 @@ class PictureInput(ClassInput):
     def _ContentInFormat1(self) -> Iterator[bytes]:
         digest = hashlib.sha256()
         for example in self.catalogue.Set(self.params.split).Tracked("Matching pictures"):
-            digest.update(tf.fingerprint([pictures.Read(example.path)]).numpy().tobytes())
+            digest.update(tf.fingerprint([pictures.Read(example.path, 1)]).numpy().tobytes())
         yield digest.digest()
         yield ascii([self.params.class_names, [x.label for x in self.examples]]).encode()
 

@@ -28,6 +28,8 @@ NEARLY_WHITE = 224
 """A transparent picture with nothing darker than this would vanish on white."""
 
 _ORIENTATION = 0x0112  # EXIF's tag.
+_BITS, _PHOTOMETRIC, _PLANAR = 258, 262, 284  # TIFF's tags.
+_WHITE_IS_ZERO, _IN_PLANES = 0, 2  # Values of the last two.
 _DRAFT_SIDE = 512  # A photograph is checked at no less than this, which is several times faster.
 
 # Not all that Pillow knows: some of its other formats run programs.
@@ -74,14 +76,14 @@ def IsPicture(path: Path) -> bool:
     return False
 
 
-def Inspect(path: Path) -> tuple[Facts, bytes]:
+def Inspect(path: Path, reading_version: int = 2) -> tuple[Facts, bytes]:
     """Decodes a picture. Returns its facts, and a digest that is the same in any format or mode."""
     with _Opened(path) as image:
         width, height = stored_size = image.size
         is_native = _IsNative(image)
         is_colour_mode = not _IsGreyMode(image.mode)
         image.draft(None, (_DRAFT_SIDE, _DRAFT_SIDE))
-        values = _DeepValues(path, image)
+        values = _DeepValues(path, image, reading_version)
         # Pillow has already turned a TIFF.
         if image.getexif().get(_ORIENTATION) in (5, 6, 7, 8) and image.format != "TIFF":
             width, height = height, width
@@ -93,13 +95,13 @@ def Inspect(path: Path) -> tuple[Facts, bytes]:
         return Facts(height, width, _HasColour(pixels), is_native, levels, in_version_1), digest
 
 
-def Read(path: Path) -> bytes:
+def Read(path: Path, reading_version: int = 2) -> bytes:
     """The bytes to give `Decode`: the file's own, or else the picture as a PNG or an array."""
     with _Opened(path) as image:
         if _IsNative(image):
             return path.read_bytes()
         file = io.BytesIO()
-        if (values := _DeepValues(path, image)) is not None:
+        if (values := _DeepValues(path, image, reading_version)) is not None:
             np.save(file, np.ascontiguousarray(values, "<f4"))
         else:
             ImageOps.exif_transpose(image).convert("RGBA").save(file, "PNG", compress_level=0)
@@ -154,10 +156,13 @@ def _IsGreyMode(mode: str) -> bool:
     return mode in ("1", "L", "LA", "F") or mode.startswith("I")
 
 
-def _DeepValues(path: Path, image: Any) -> np.ndarray | None:
+def _DeepValues(path: Path, image: Any, reading_version: int = 2) -> np.ndarray | None:
     """The upright `[height, width, 1, 3 or 4]` of a picture of over 8 bits, or else None."""
+    tags: Any = image.tag_v2 if image.format == "TIFF" and reading_version > 1 else {}
     if image.mode == "F" or image.mode.startswith("I"):
         values = np.asarray(ImageOps.exif_transpose(image))[..., None]
+        if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:  # Pillow inverts only up to 8 bits.
+            values = 1 - values if image.mode == "F" else ~values
         is_known = np.isfinite(values)  # Maps and scans mark what was not measured as NaN.
         if not is_known.any():
             raise DataError(f"{path}: none of its pixels is a finite number.")
@@ -169,6 +174,8 @@ def _DeepValues(path: Path, image: Any) -> np.ndarray | None:
         shape = (image.height, image.width, 3)
         values = np.fromfile(path, ">u2", np.prod(shape), offset=tiles[0].offset).reshape(shape)
         return np.asarray(np.round(values * (65535 / most)), np.uint16)  # As Pillow scales grey.
+    if tags.get(_PLANAR) == _IN_PLANES and 16 in tags[_BITS]:
+        image.tile = tiles = [_AsDeepPlane(path, tile, tags.prefix) for tile in tiles]
     if not _SIXTEEN_BITS.fullmatch(_RawMode(tiles[0])):
         return None
 
@@ -184,6 +191,17 @@ def _DeepValues(path: Path, image: Any) -> np.ndarray | None:
 
 def _RawMode(tile: Any) -> str:
     return str(tile.args[0] if isinstance(tile.args, tuple) else tile.args)
+
+
+def _AsDeepPlane(path: Path, tile: Any, byte_order: bytes) -> Any:
+    """A part of a TIFF that stores one colour after another, which Pillow takes for 8 bits."""
+    if tile.codec_name != "raw":
+        raise DataError(
+            f"{path}: its 16-bit colours are compressed in separate planes, which cannot be read "
+            "in full. Save it uncompressed, or with its colours interleaved."
+        )
+    mode = _RawMode(tile) + (";16L" if byte_order == b"II" else ";16B")
+    return tile._replace(args=(mode, *tile.args[1:]))
 
 
 def _ForLowBytes(tile: Any) -> Any:
@@ -251,7 +269,7 @@ def _Opened(path: Path) -> Iterator[Image.Image]:
     except UnidentifiedImageError:
         raise DataError(
             f"{path}: it is damaged, or not a JPEG, PNG, GIF, BMP, WebP, TIFF, PNM, HEIC, AVIF or "
-            "JPEG 2000 picture. A TIFF of floats must be grey."
+            "JPEG 2000 picture. A TIFF of floats must be grey, in 32 bits."
         ) from None
     except Exception as error:  # Pillow's parsers raise errors of many kinds on a damaged file.
         cause = getattr(error, "strerror", None) or f"it is damaged ({error})"

@@ -22,8 +22,10 @@ class Description(NamedTuple):
     """The label values that each name stands for. One of nnU-Net's regions has several."""
     ignore_label: int | None
     modalities: list[str]
-    validation: set[str]
-    """The cases that it lists for validation, by the names of their label files."""
+    held_out: dict[str, str]
+    """The set of each case that it lists for validation or testing, by its label file's name."""
+    image_names: dict[str, str]
+    """The name of the image that it lists with each label file."""
 
     def NamesOf(self, found: Sequence[int]) -> dict[str, list[int]]:
         """The names of the labels that the files hold, but for the first, the background's."""
@@ -76,10 +78,20 @@ def _Parse(path: Path, content: Any) -> Description:
     (ignore_label,) = labels.pop("ignore", [None])
     channels = content.get("channel_names") or content.get("modality") or {}
     modalities = [channels] if isinstance(channels, str) else _InOrder(channels)
-    listed = content.get("validation") or []
-    validation = [own["label"] for own in listed if isinstance(own, dict) and "label" in own]
-    stems = {nifti.Stem(Path(label)) or label for label in validation}
-    return Description(path, labels, ignore_label, modalities, stems)
+    held_out, image_names = {}, {}
+    for key, split in (("training", None), ("test", "test"), ("validation", "dev")):
+        for case in content.get(key) or []:
+            if isinstance(case, dict) and isinstance(case.get("label"), str):
+                name = _Name(case["label"])
+                if split:
+                    held_out[name] = split
+                if isinstance(case.get("image"), str):
+                    image_names[name] = _Name(case["image"])
+    return Description(path, labels, ignore_label, modalities, held_out, image_names)
+
+
+def _Name(file: str) -> str:
+    return nifti.Stem(Path(file)) or file
 
 
 def _InOrder(channels: Any) -> list[str]:

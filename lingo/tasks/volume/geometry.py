@@ -14,6 +14,7 @@ from lingo.tasks.volume import nifti
 Box = tuple[slice, ...]
 
 WHOLE: Box = (slice(None),) * 3
+_FLAT = 0.01  # Padding varies by no more than this share of a scan's range.
 _UPRIGHT = np.array([[0, 1], [1, 1], [2, 1]])
 
 
@@ -62,13 +63,22 @@ class Frame:
 
 
 def ContentBox(image: np.ndarray) -> Box:
-    """`[x, y, z, channels]` without its padding: the outer slices that each hold just one value."""
-    box = tuple(slice(0, size) for size in image.shape[:3])
+    """`[x, y, z, channels]` without its padding: the outer slices that are each nearly uniform.
+
+    Resampling by splines leaves faint ripples in what was a margin of one value.
+    """
+    box = _Trimmed(image, tuple(slice(0, size) for size in image.shape[:3]), 0.0)
+    low, high = np.percentile(image[box][::2, ::2, ::2], [1, 99], axis=(0, 1, 2))
+    return _Trimmed(image, box, _FLAT * (high - low))
+
+
+def _Trimmed(image: np.ndarray, box: Box, tolerance: np.ndarray | float) -> Box:
+    """The box without the outer slices in which no channel varies by more than its tolerance."""
     while True:  # Padding of one value may surround that of another.
         inner = []
         for axis, part in enumerate(box):
             others = tuple(other for other in range(3) if other != axis)
-            varied = np.flatnonzero((image[box].min(others) < image[box].max(others)).any(axis=1))
+            varied = np.flatnonzero((np.ptp(image[box], others) > tolerance).any(axis=1))
             first, last = (part.start + varied[[0, -1]]).tolist() if len(varied) else (0, 0)
             inner.append(slice(first, last + 1) if len(varied) else part)
         if tuple(inner) == box or IsBlank(image[tuple(inner)]):

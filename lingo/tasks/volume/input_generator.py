@@ -168,7 +168,8 @@ class VolumeInput(CatalogueInput):
 
     @classmethod
     def HoldOutRule(cls, p: Any) -> HoldOut:
-        return HoldOut(beside_test=True)  # The trainer keeps the checkpoint that does best on dev.
+        # The trainer keeps the checkpoint that does best on dev, so a test set cannot stand in.
+        return HoldOut(beside_test=True, classes_of=lambda x: Facts.FromJson(x.facts).label_values)
 
     def Check(self, example: Example) -> None:
         extras.Import("scipy.ndimage", "Rotating and scoring volumes")  # Now, and not in mid-run.

@@ -63,7 +63,10 @@ class Levels(NamedTuple):
 
 def MeanAndDeviation(values: np.ndarray) -> tuple[float, float]:
     """Those of the tissue, so that neither the air around it nor a bright lesion changes them."""
-    low, high = np.percentile(values, [0.1, 90]).tolist()
+    low, tenth, high = np.percentile(values, [0.1, 10, 90]).tolist()
+    # Resampling by splines leaves a few slightly negative voxels beside air that is at 0.
+    if -high / 3 < low < min(2 * tenth, 0):
+        low = 0.0
     is_tissue = values > low + 0.1 * (high - low)
     tissue = values[is_tissue] if is_tissue.any() else values
     tissue = tissue.clip(*np.percentile(tissue, [5, 95]).tolist())

@@ -39,14 +39,21 @@ def List(listing: Listing) -> Cases:
     columns = [*_IMAGES, _LABEL, _MASK, _NAME]
     has_table = {None, "train"} & set(listing.Tables(columns, lists=_IsVolume).values())
     descriptions = [path for path in listing.files if path.name == dataset_json.NAME]
-    validation: set[str] = set()
+    held_out: dict[str, str] = {}
+    image_names: dict[str, str] = {}
     if listing.params.use_dataset_json and not has_table:
         listing.Use(descriptions)
-        validation = {name for x in descriptions for name in dataset_json.Read(x).validation}
-    found = [] if has_table else list(_FromFolders(listing, has_validation=bool(validation)))
+        for description in map(dataset_json.Read, descriptions):
+            held_out |= description.held_out
+            image_names |= description.image_names
+    has_validation = "dev" in held_out.values()
+    found = [] if has_table else list(_FromFolders(listing, has_validation, image_names))
+    # A set that has a folder of its own may number its cases as the training set does.
+    marked = {(origin.split, _LabelName(case)) for origin, case in found}
     for index, (origin, case) in enumerate(found):
-        if origin.split == "train" and case.name in validation:
-            found[index] = origin._replace(split="dev"), case
+        split = held_out.get(_LabelName(case))
+        if origin.split == "train" and split and (split, _LabelName(case)) not in marked:
+            found[index] = origin._replace(split=split), case
     for origin, row in listing.Rows(columns, lists=_IsVolume):
         with listing.CollectingFaults():
             found.append((origin, _FromRow(row)))
@@ -110,6 +117,10 @@ def _IsVolume(path: Path) -> bool:
     return bool(nifti.Stem(path))
 
 
+def _LabelName(case: Case) -> str:
+    return (case.label and nifti.Stem(case.label)) or ""
+
+
 def _FromRow(row: table.Row) -> Case:
     first = row.File("image")
     relative = Path(os.path.relpath(first, row.table.parent))
@@ -121,7 +132,7 @@ def _FromRow(row: table.Row) -> Case:
     return Case(name, tuple(map(row.File, channels)), label, mask)
 
 
-def _FromFolders(listing: Listing, has_validation: bool) -> Cases:
+def _FromFolders(listing: Listing, has_validation: bool, image_names: dict[str, str]) -> Cases:
     """Pairs each folder of images with the labels and masks whose paths are otherwise alike."""
     places: dict[tuple[str, ...], dict[str, list[Path]]] = {}
     sets = _DECATHLON_SETS | ({"va": "dev"} if has_validation else {})
@@ -150,6 +161,9 @@ def _FromFolders(listing: Listing, has_validation: bool) -> Cases:
             for kind in ("images", "labels", "masks")
         )
         listing.Use([*images.values(), *labels.values(), *masks.values()])
+        for name in sorted(labels.keys() & image_names.keys() - images.keys()):
+            if image_names[name] in images.keys() - labels.keys():
+                labels[image_names[name]] = labels.pop(name)
         image_dir, label_dir = (labelled[place][kind][0].parent for kind in ("images", "labels"))
         channels = collections.defaultdict(list)
         for name, path in images.items():

@@ -28,6 +28,8 @@ def Encode(path, samples, codec, rate=16000, variable_rate=False, **options):
     with av.open(str(path), "w", options=options) as file:
         quality = {"flags": "+qscale", "global_quality": "236"} if variable_rate else {}
         stream = file.add_stream(codec, rate=rate, layout="mono", options=quality)
+        if codec == "wmav2":  # It has no default.
+            stream.bit_rate = 64000
         frame = av.AudioFrame.from_ndarray(np.float32(samples)[None], format="flt", layout="mono")
         frame.sample_rate, frame.pts = rate, 0
         file.mux([*stream.encode(frame), *stream.encode(None)])

@@ -178,3 +178,26 @@ def test_a_damaged_header_gives_facts_or_a_data_error(good, changes):
         assert str(path) in str(error)
     else:
         assert len(audio.Read(path, facts.rate)) == facts.frames > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [
+        ("a.au", "pcm_s16be"),
+        ("a.wma", "wmav2"),
+        ("a.mov", "aac"),
+        ("a.3gp", "aac"),
+        ("a.mkv", "aac"),
+    ],
+)
+def test_less_usual_containers_count_as_recordings(tmp_path, name, codec):
+    path = Encode(tmp_path / name, SPEECH, codec)
+    assert audio.IsAudio(path)
+    found = audio.Read(path, 16000)
+    assert scipy.signal.correlate(found, SPEECH).max() == pytest.approx(SPEECH @ SPEECH, rel=0.1)
+
+
+def test_amr(tmp_path):
+    frame = b"\x3c" + bytes(31)  # 20 ms at 12.2 kbit/s. FFmpeg has no encoder for it.
+    (path := tmp_path / "a.amr").write_bytes(b"#!AMR\n" + 50 * frame)
+    assert audio.Inspect(path)[:2] == (8000, 8000)

@@ -162,6 +162,7 @@ def WriteSegments(folder, rows):
         [{"start": 0, "end": 1.25}, {"start": 1.5, "end": 2.03}],
         [{"end_time": "00:00:01,250"}, {"start_time": "0:01.5"}],
         [{"start_ms": 0, "end_ms": 1250}, {"start_ms": 1500, "duration_ms": 500}],
+        [{"End time (s)": 1.25}, {"start_seconds": 1.5}],
     ],
 )
 def test_segments_of_a_recording(tmp_path, rows):
@@ -177,6 +178,24 @@ def test_segments_of_a_recording(tmp_path, rows):
 def test_times_that_describe_the_whole_file(tmp_path, row):
     [example] = catalogues.Sets(SpeechInput, WriteSegments(tmp_path, [row]))["train"]
     assert len(ReadSamples(example, 8000)) == 16000
+
+
+def test_segments_whose_times_are_not_found_are_refused(tmp_path):
+    rows = [{"t0": n / 2, "t1": n / 2 + 0.5, "text": text} for n, text in enumerate("abcd")]
+    faults = Faults(WriteSegments(tmp_path, rows))
+    assert "line 1: long.wav has 4 different transcripts, and no times" in faults
+
+
+@pytest.mark.parametrize(
+    ("channels", "expected"),
+    [((0, 1), [1, 3]), ((2, 1), [3, 1]), ("AB", [1, 3]), ((2, 2), [2, 2]), (("tv", "fm"), [2, 2])],
+)
+def test_a_row_may_name_its_channel(tmp_path, channels, expected):
+    made_up.Save(tmp_path / "call.wav", np.tile(np.int16([1, 3]), [16000, 1]))
+    rows = [f"call.wav,{own},{n},{n + 1},{'ab'[n]}" for n, own in enumerate(channels)]
+    catalogues.WriteFiles(tmp_path, {"train.csv": "\n".join(["path,channel,start,end,wrd", *rows])})
+    found = sorted(catalogues.Sets(SpeechInput, tmp_path)["train"], key=lambda x: x.label)
+    assert [set(ReadSamples(x, 8000) * 32768) for x in found] == [{x} for x in expected]
 
 
 def test_impossible_times_are_refused(tmp_path):

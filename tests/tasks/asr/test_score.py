@@ -146,3 +146,10 @@ def test_the_published_example_without_tensorflow(shared):
     found = json.loads(done.stdout)
     assert (found["errors"], found["words"], round(found["wer"], 6)) == (5029, 52343, 0.096078)
     assert "tensorflow" not in done.stderr
+
+
+def test_invisible_spaces_and_marks_of_direction_are_no_errors():
+    scorer = Scorer()
+    scorer.Add("khmer", "ខ្ញុំ\u200bទៅ", "ខ្ញុំទៅ")
+    scorer.Add("arabic", "كيف حقك", "\u200fكيف حقك")
+    assert scorer.Figures()["wer"] == scorer.Figures()["cer"] == 0

@@ -65,6 +65,12 @@ def test_trimming_leaves_room_for_the_transcript_and_a_silent_row_whole():
     assert len(silence) >= 2 * RATE
 
 
+def test_a_bang_hides_no_speech_that_is_as_loud_as_in_training():
+    recording = Join(Noise(0.2, 1), 1, WORD / 50, 1, WORD / 2000, 1)
+    found = Times(recording, quietest_level=-60.0, longest_pause=0.5)
+    np.testing.assert_allclose(found, [[0, 0, 0.2], [0, 1.2, 1.6]], atol=0.04)
+
+
 def test_silence_has_no_pieces():
     hum = 0.01 * np.sin(2 * np.pi * 50 * np.arange(RATE) / RATE)
     noises = [Noise(2, 1e-4), Noise(0.2, 0.001), Noise(3, 0.05, 0.9), hum]

@@ -1,6 +1,7 @@
 """Pictures of over 8 bits keep their depth, and are read as the same values in any container."""
 
 import functools
+import io
 import struct
 import zlib
 
@@ -9,7 +10,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 from lingo.errors import DataError
 from lingo.tasks.image import depth, pictures
@@ -45,6 +46,17 @@ def _Tiff(values, order, compress=False):
     return header + b"".join(entries) + bytes(4) + data
 
 
+def _PlanarTiff(values, order, compress=False):
+    """The same, with one colour after another."""
+    planes = [values[..., index].astype(f"{order}u2").tobytes() for index in range(3)]
+    planes = [zlib.compress(plane) if compress else plane for plane in planes]
+    header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8)
+    sizes, tags = tuple(map(len, planes)), TiffImagePlugin.ImageFileDirectory_v2(header)
+    tags.update({256: 12, 257: 8, 258: (16,) * 3, 259: 8 if compress else 1, 262: 2, 277: 3})
+    tags.update({273: (0, sizes[0], sizes[0] + sizes[1]), 278: 8, 279: sizes, 284: 2})
+    return header + tags.tobytes(8) + b"".join(planes)
+
+
 def _Batch(p):
     generator = p.input.Set(augment=None, random_seed=1).Instantiate()
     generator.Seek(0, once=True)
@@ -71,14 +83,32 @@ def test_the_same_values_in_16_bits_give_the_same_batches_and_sets(tmp_path):
         _Tiff(COLOUR, "<"),
         _Tiff(COLOUR, ">"),
         _Tiff(COLOUR, "<", compress=True),
+        _PlanarTiff(COLOUR, "<"),
+        _PlanarTiff(COLOUR, ">"),
         b"P6 12 8 65535\n" + COLOUR.astype(">u2").tobytes(),
     ],
-    ids=["png", "tiff", "big-endian tiff", "deflated tiff", "ppm"],
+    ids=["png", "tiff", "big-endian tiff", "deflated tiff", "planes", "big-endian planes", "ppm"],
 )
 def test_colour_of_12_bits_keeps_every_level(tmp_path, data):
     (path := tmp_path / "scan").write_bytes(data)
     np.testing.assert_allclose(_Decoder((0, 4095))(path), COLOUR / 4095 * 255, atol=1e-3)
     assert pictures.Inspect(path)[0].levels == (COLOUR.min(), COLOUR.max(), 4095, False)
+
+
+def test_compressed_planes_of_16_bits_are_refused(tmp_path):
+    (path := tmp_path / "scan").write_bytes(_PlanarTiff(COLOUR, "<", compress=True))
+    with pytest.raises(DataError, match="compressed in separate planes"):
+        pictures.Inspect(path)
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("uint16", 65535), ("float32", 1)])
+def test_a_deep_tiff_in_which_zero_is_white(tmp_path, dtype, white):
+    stored = (RAMP * white).astype(dtype)
+    path = _Save(tmp_path / "scan.tif", stored)
+    black_is_zero, white_is_zero = (struct.pack("<HHII", 262, 3, 1, x) for x in (1, 0))
+    path.write_bytes(path.read_bytes().replace(black_is_zero, white_is_zero))
+    np.testing.assert_allclose(_Decoder((0, white))(path)[..., :1], 255 * (1 - RAMP), atol=0.01)
+    np.testing.assert_array_equal(np.load(io.BytesIO(pictures.Read(path, 1))), stored)
 
 
 def test_deep_grey_with_alpha_is_laid_on_white(tmp_path):

@@ -170,6 +170,11 @@ def test_kaggles_ids_have_no_folder_or_suffix(tmp_path):
         _Sets(_Write(tmp_path, ["masks/1.png"]))
 
 
+def test_a_class_id_is_the_label_if_nothing_else_is(tmp_path):
+    _Write(_Write(tmp_path, ["1.png"]), {"Train.csv": "Width,ClassId,Path\n8,20,1.png"})
+    assert _Sets(tmp_path) == {"train": {"1.png": "20"}}
+
+
 def test_fastais_is_valid_marks_the_dev_set(tmp_path):
     _Write(tmp_path, ["1.png", "2.png", "3.png"])
     table = "fname,label,is_valid\n1.png,a,False\n2.png,b,0\n3.png,a,True"

@@ -5,6 +5,7 @@ import json
 import nibabel
 import numpy as np
 import pytest
+import scipy.ndimage
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +15,7 @@ from lingo.core.nested_map import NestedMap
 from lingo.core.params import ParamsError, settings, text
 from lingo.errors import DataError
 from lingo.runs import experiment
-from lingo.tasks.volume import geometry, layouts, nifti, preparation
+from lingo.tasks.volume import geometry, intensities, layouts, nifti, preparation
 from lingo.tasks.volume.cases import Case, Scan
 from lingo.tasks.volume.input_generator import VolumeInput
 from lingo.tasks.volume.layers import BaseNetwork
@@ -414,6 +415,35 @@ def test_cases_listed_for_validation_are_the_dev_set(tmp_path):
     listed = [{"label": "./labelsVa/other.nii.gz"}, {"label": "./labelsTr/case_1.nii.gz"}]
     (tmp_path / "dataset.json").write_text(json.dumps({"validation": listed}))
     assert [x.name for x in catalogues.Sets(VolumeInput, tmp_path)["dev"]] == ["case_1", "other"]
+
+
+def test_the_only_case_of_a_class_is_not_held_out(tmp_path):
+    Write(tmp_path, [made_up.Arrays(seed) for seed in range(6)])
+    drawn = catalogues.Sets(VolumeInput, tmp_path, dev_share=0.1)["dev"][0].name
+    Save(tmp_path / f"labelsTr/{drawn}.nii", np.where(LABELS, 9, 0).astype(np.uint8), UPRIGHT)
+    sets = catalogues.Sets(VolumeInput, tmp_path, dev_share=0.1)
+    assert drawn in [x.name for x in sets["train"]] and len(sets["dev"])
+
+
+def test_dataset_json_pairs_files_and_lists_test_cases(tmp_path):
+    made_up.Write(tmp_path, 3)
+    pairs = [
+        {"image": f"imagesTr/case_{n}.nii.gz", "label": f"labelsTr/label{9 - n}.nii.gz"}
+        for n in range(3)
+    ]
+    for pair in pairs:
+        (tmp_path / pair["image"].replace("images", "labels")).rename(tmp_path / pair["label"])
+    (tmp_path / "dataset.json").write_text(json.dumps({"training": pairs[:2], "test": pairs[2:]}))
+    [case] = catalogues.Sets(VolumeInput, tmp_path)["test"]
+    assert case.files[:2] == tuple(str(tmp_path / file) for file in pairs[2].values())
+
+
+def test_a_margin_with_the_ripples_of_a_spline_is_neither_content_nor_tissue():
+    tissue = np.random.default_rng(0).normal(100, 30, [16, 16, 16])
+    image = scipy.ndimage.shift(np.pad(tissue, 8), 0.3, order=3)
+    for part in geometry.ContentBox(image[..., None]):
+        assert 4 <= part.start <= 8 and 24 <= part.stop <= 28
+    assert intensities.MeanAndDeviation(image.ravel())[0] == pytest.approx(100, rel=0.2)
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from lingo.core.data.catalogue import format_1
-from lingo.core.data.catalogue.examples import Draws, Inventory
+from lingo.core.data.catalogue.examples import Draws, Example, Inventory
 from lingo.core.data.readers.marks import DEV, TRAIN
 from lingo.errors import DataError
 
@@ -34,6 +35,8 @@ class HoldOut:
     """It also holds out of data that has a test set."""
     from_end: bool = False
     """It takes the end of running text, since passages that lie close together are alike."""
+    classes_of: Callable[[Example], Iterable[int]] | None = None
+    """The classes in an example that holds several. Each keeps an example to train on."""
 
 
 class HoldOutParams(NamedTuple):
@@ -147,6 +150,11 @@ def _HeldOut(
         draws = np.where(sizes > limit, _NEVER, Draws(keys, params.split_seed))
         labels = inventory.columns["labels"][train]
         spare = _Spare(labels, draws[clusters])
+        if rule.classes_of:
+            rising = np.argsort(draws[clusters])
+            pairs = zip(inventory.Read(train[rising]), draws[clusters][rising], strict=True)
+            highest = {own: draw for example, draw in pairs for own in rule.classes_of(example)}
+            spare = spare[~IsAmong(spare, np.array(list(highest.values())))]
         count = np.sum(spare < _Share(len(train), rule, params))
         order = np.argsort(draws)
         order = order[IsAmong(draws[order], spare) & is_fresh[order]]
