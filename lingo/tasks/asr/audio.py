@@ -63,6 +63,8 @@ class Segment(NamedTuple):
     """None is the recording's end."""
     channel: int | None = None
     """Counted from 0. None is all of them."""
+    as_in_format_1: bool = False
+    """Reads as such a run did: it believes an MP3's estimated length, and turns no channel."""
 
 
 WHOLE = Segment()
@@ -118,7 +120,8 @@ def Decode(path: Path, segment: Segment = WHOLE) -> tuple[np.ndarray, int]:
     energies = np.maximum(np.diag(covariances), 0)
     loudest = energies.argmax()
     is_inverted = covariances[loudest] < INVERTED_BELOW * np.sqrt(energies * energies[loudest])
-    if (is_inverted & (energies > 0)).any():  # Reading twice takes less memory than all channels.
+    if (is_inverted & (energies > 0)).any() and not segment.as_in_format_1:
+        # Reading twice takes less memory than keeping all the channels.
         turned = (np.where(is_inverted, -block, block) for block, _ in _Blocks(path, segment))
         samples = np.concatenate([block.mean(axis=1) for block in turned])
     return samples, rate
@@ -167,7 +170,7 @@ def _Signal() -> Any:
 
 def _Blocks(path: Path, segment: Segment) -> Iterator[tuple[np.ndarray, int]]:
     """`[frames, channels]` and their rate. Memory grows with what is there, not what is claimed."""
-    with _Open(path) as sound:
+    with _Open(path, trusts_estimates=segment.as_in_format_1) as sound:
         first, count = round(segment.start * sound.rate), 0
         wanted = math.inf if segment.end is None else round(segment.end * sound.rate) - first
         for block in sound.Blocks(first):
@@ -191,7 +194,7 @@ def _Blocks(path: Path, segment: Segment) -> Iterator[tuple[np.ndarray, int]]:
 
 
 @contextlib.contextmanager
-def _Open(path: Path) -> Iterator[_LibsndfileSound | _FfmpegSound]:
+def _Open(path: Path, trusts_estimates: bool = False) -> Iterator[_LibsndfileSound | _FfmpegSound]:
     try:
         if path.exists() and not path.is_file():  # Opening a named pipe would wait for ever.
             raise _Fault("it is not a regular file")
@@ -199,7 +202,7 @@ def _Open(path: Path) -> Iterator[_LibsndfileSound | _FfmpegSound]:
             raise _Fault("it is empty")
         # By a file object, since neither library can encode every name that a disk can hold.
         with path.open("rb") as file, contextlib.ExitStack() as stack:
-            sound = _OpenWithLibsndfile(file, stack) or _FfmpegSound(file, stack)
+            sound = _OpenWithLibsndfile(file, stack, trusts_estimates) or _FfmpegSound(file, stack)
             if sound.rate not in RATES:
                 limits = f"{RATES[0]:,} to {RATES[-1]:,}"
                 raise _Fault(f"its rate, {sound.rate:,} Hz, is not from {limits}")
@@ -214,7 +217,9 @@ class _Fault(Exception):
     """What is wrong with a file, without its name."""
 
 
-def _OpenWithLibsndfile(file: BinaryIO, stack: contextlib.ExitStack) -> _LibsndfileSound | None:
+def _OpenWithLibsndfile(
+    file: BinaryIO, stack: contextlib.ExitStack, trusts_estimates: bool
+) -> _LibsndfileSound | None:
     """None if libsndfile cannot read the file, or would only guess how long it is."""
     soundfile = extras.Import("soundfile", "Reading audio")
     try:
@@ -226,7 +231,8 @@ def _OpenWithLibsndfile(file: BinaryIO, stack: contextlib.ExitStack) -> _Libsndf
             raise _Fault(f"it is truncated: it has {found:,} of {stated:,} bytes")
     if _SHORT_OGG.search(sound.extra_info):
         raise _Fault(_DAMAGED)
-    if sound.frames >= _UNKNOWN_FRAMES or (sound.format == "MP3" and not _StatesItsLength(file)):
+    is_estimated = sound.format == "MP3" and not _StatesItsLength(file)
+    if sound.frames >= _UNKNOWN_FRAMES or (is_estimated and not trusts_estimates):
         return None
     return _LibsndfileSound(sound, soundfile.SoundFileError)
 

@@ -114,9 +114,12 @@ class SpeechInput(CatalogueInput):
 
     @classmethod
     def Inspect(cls, example: Example, params: Any) -> Inspection:
-        times = (example.facts or {}).get("times")
+        listed = example.facts or {}
+        times = listed.get("times")
         segment = segments.Locate(example.path, segments.Times(*times)) if times else audio.WHOLE
-        segment = segment._replace(channel=(example.facts or {}).get("channel"))
+        segment = segment._replace(
+            channel=listed.get("channel"), as_in_format_1="as_in_format_1" in listed
+        )
         frames, rate, digest = audio.Inspect(example.path, segment)
         facts = {"times": times, "segment": segment, "audio": [frames, rate, digest.hex()]}
         return Inspection(digest, facts)

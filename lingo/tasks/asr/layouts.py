@@ -79,9 +79,10 @@ def _Utterance(listing: Listing, row: Row) -> Example:
     if len(words) > transcripts.MAX_CHARS:
         raise DataError(f"{row.where}: its text is over {transcripts.MAX_CHARS:,} characters.")
     name = transcripts.Normalize(row.cells["path"]).replace("\\", "/")
-    times = None if listing.is_format_1 else segments.TimesOf(row)
-    channel = None if listing.is_format_1 else row.cells.get("channel", "")
-    return Example(name, (str(file),), label=words, facts={"times": times, "channel": channel})
+    if listing.is_format_1:
+        return Example(name, (str(file),), label=words, facts={"as_in_format_1": True})
+    facts = {"times": segments.TimesOf(row), "channel": row.cells.get("channel", "")}
+    return Example(name, (str(file),), label=words, facts=facts)
 
 
 def _WithChannels(found: list[tuple[Origin, Example]]) -> Utterances:

@@ -45,6 +45,13 @@ def test_channels_do_not_cancel(tmp_path, gains, expected):
     np.testing.assert_allclose(audio.Read(path, 8000), expected * tone, atol=1e-6)
 
 
+def test_a_run_of_format_1_goes_on_averaging_its_channels(tmp_path):
+    tone = Tone(440, 8000)
+    soundfile.write(path := tmp_path / "a.wav", np.stack([tone, -tone / 2], 1), 8000, "FLOAT")
+    samples, _ = audio.Decode(path, audio.Segment(as_in_format_1=True))
+    np.testing.assert_allclose(samples, tone / 4, atol=1e-6)
+
+
 def test_two_speakers_on_their_own_channels_are_averaged(tmp_path):
     first, second = Tone(1000, 8000), Tone(700, 8000)
     channels = np.stack([first + 0.4, second - 0.1 * first - 0.4], 1)
