@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
 from lingo import model_registry
 from lingo.core.layers.spectrum_augmenter import SpectrumAugmenter
 from lingo.tasks.asr.decoder import Speller
@@ -50,6 +53,11 @@ class ConformerCtc(_Digits):
             conv_channels=[16, 32], model_dim=96, hidden_dim=192, num_layers=2, kernel_size=7
         )
         return p
+
+    def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
+        yield from super().ProposeParams(p)
+        if p.task.segmenter:  # Trimmed and levelled speech, with noise added, takes longer to fit.
+            yield "task.train.max_steps", 2 * self.STEPS
 
 
 @model_registry.RegisterSingleTaskModel
