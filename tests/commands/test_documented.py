@@ -17,7 +17,8 @@ def test_the_hook_and_the_early_stopping_settings(new_run, toy, monkeypatch):
 
     monkeypatch.setattr(toy.Plain, "Task", Task)
     run = new_run()
-    run(Block("runs.md", "early_stop.window")).Says("Finished at step 1: the loss is low enough")
+    stopping = Block("runs.md", "early_stop.window").replace("accuracy", "loss")  # It has no other.
+    run(stopping).Says("Finished at step 1: the loss is low enough")
     assert "mean_loss" in run.Lines()[0]
     run.As(None)().Says("already finished, at step 1")
 

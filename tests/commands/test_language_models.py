@@ -29,7 +29,8 @@ def Lines(outcome):
 def trained(new_run, tmp_path_factory):
     run = new_run(OWN)
     run.data = tmp_path_factory.mktemp("text")
-    run.outcome = run(Data(run.data), TINY, "--max_steps=4", "train.save_interval_steps:2")
+    slowly = "train.lr_schedule.warmup_steps:40; train.save_interval_steps:2"  # It hardly learns.
+    run.outcome = run(Data(run.data), TINY, "--max_steps=4", slowly)
     return run
 
 

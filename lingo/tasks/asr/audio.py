@@ -37,7 +37,9 @@ INVERTED_BELOW = -0.3
 """A channel whose correlation with the loudest is below this would cancel a part of it."""
 
 _BLOCK_FRAMES = 1 << 16
-_LARGEST_SAMPLE = 2.0**31  # Some programs write floats on the scale of integers.
+_INTEGER_SCALES = (2.0**15, 2.0**23, 2.0**31)  # Some programs write floats on one of these.
+_LARGEST_SAMPLE = _INTEGER_SCALES[-1]
+_LOUDEST_FLOAT = 16.0  # A mix may overshoot 1, but not by this much.
 _ZERO_CROSSINGS = 32
 _KAISER_BETA = 8.6  # Leaves about -86 dB of what would alias.
 # libsndfile reads a short WAV or Ogg file without complaint, and only notes this in its log.
@@ -95,7 +97,7 @@ def IsAudio(path: Path) -> bool:
 def Read(path: Path, rate: int) -> np.ndarray:
     """A recording as float32 `[samples]` at `rate`, with its channels mixed into one.
 
-    They are from -1 to 1, unless the file holds floats on another scale.
+    Full scale is -1 to 1, even if the file holds floats on the scale of integers.
 
     Raises:
         DataError: Names the file, if it is empty, cut short or not audio.
@@ -124,6 +126,9 @@ def Decode(path: Path, segment: Segment = WHOLE) -> tuple[np.ndarray, int]:
         # Reading twice takes less memory than keeping all the channels.
         turned = (np.where(is_inverted, -block, block) for block, _ in _Blocks(path, segment))
         samples = np.concatenate([block.mean(axis=1) for block in turned])
+    peak = np.abs(samples).max()
+    if peak > _LOUDEST_FLOAT and not segment.as_in_format_1:
+        samples = samples / next(scale for scale in _INTEGER_SCALES if peak <= scale)
     return samples, rate
 
 

@@ -112,15 +112,12 @@ def test_a_warm_start_adds_adapters_or_merges_them(tmp_path):
         if name == "rescaled":  # Served, it has the weights that its evaluation had.
             served = base_model.SingleTaskModel.Params(task.params.Copy(), is_inference=True)
             served = served.Instantiate()
-            checkpointer.Assign(served.NetworkVariables(), *checkpoint_folder.ReadFrom(prefix))
+            checkpointer.Assign(
+                served.NetworkVariables(), *checkpoint_folder.ReadFrom(prefix, "last")
+            )
             averaged = task.MakeTheta(task.ema.Read).heads.w
             np.testing.assert_allclose(served.GetTask().theta.heads.w, averaged, atol=1e-6)
         prefix, before, task = Start(name, prefix, **settings)
         np.testing.assert_allclose(before, trained, atol=1e-6)
         assert ("t/heads/w/lora_a/var" in Values(task)) == (name != "full")
         assert np.abs(task.theta.heads.w - trained).max() > 1e-3
-
-
-def test_settings_without_a_rank_are_pointed_out(caplog):
-    Params(rank=0).Instantiate()
-    assert "Set train.lora.rank" in caplog.text

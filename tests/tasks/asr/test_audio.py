@@ -53,6 +53,13 @@ def test_a_run_of_format_1_goes_on_averaging_its_channels(tmp_path):
     np.testing.assert_allclose(samples, tone / 4, atol=1e-6)
 
 
+@pytest.mark.parametrize("bits", [15, 23, 31])
+def test_floats_on_the_scale_of_integers_give_the_same_samples(tmp_path, bits):
+    tone = Tone(440, 8000)
+    soundfile.write(path := tmp_path / "a.wav", tone * 2**bits, 8000, "FLOAT")
+    np.testing.assert_allclose(audio.Read(path, 8000), tone, atol=1e-6)
+
+
 def test_two_speakers_on_their_own_channels_are_averaged(tmp_path):
     first, second = Tone(1000, 8000), Tone(700, 8000)
     channels = np.stack([first + 0.4, second - 0.1 * first - 0.4], 1)
