@@ -55,8 +55,9 @@ def test_the_schedule_follows_the_users_budget(run):
 
 def test_it_resumes_exactly_on_data_that_has_moved(run, data, tmp_path):
     copy = run.CopyTo(tmp_path).As(None)
-    for path in (copy.path / "train").glob("ckpt-00000100.*"):
-        path.unlink()
+    for step in (step for step in copy.Steps() if step > 50):
+        for path in copy.path.glob(f"train/{copy.Prefix(step).name}.*"):
+            path.unlink()
     moved = shutil.copytree(data, tmp_path / "moved")
     assert copy(f"--data_dir={moved}", "input.cache_megabytes=0").result["start_step"] == 50
     copy.AssertSameAs(run)
