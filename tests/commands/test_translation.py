@@ -63,7 +63,9 @@ def test_it_resumes_exactly(trained, moved):
 
 
 def test_steps_beyond_the_schedule_are_pointed_out(trained, moved):
-    moved("--max_steps=601", "--job=controller").Says("learning rate is 0 after step 600")
+    longer = "--max_steps=601", "--job=controller"
+    assert "learning rate is 0" not in moved(*longer).Says("goes from 600 to 601").err
+    moved(*longer, "train.lr_schedule.total_steps:600").Says("learning rate is 0 after step 600")
     assert "learning rate is 0" not in trained.outcome.err
 
 
