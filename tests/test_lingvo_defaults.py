@@ -16,7 +16,7 @@ DIFFERENT_ON_PURPOSE = {
     "tasks.image.input_generator._MnistInputBase.batch_size": "Both subclasses have this default.",
     "core.base_model.MultiTaskModel.train.early_stop": "It has a task's default, which is off.",
     "core.base_model.MultiTaskModel.train.init_from_checkpoint_override": "Likewise.",
-    "*early_stop.metric_history.*": "The task's main metric is the default, with its direction.",
+    "*.metric_history.*": "The task's main metric is the default, with its direction.",
     "core.base_model.*Model.model": "The registered name is a string, empty if there is none.",
 }
 """The reason for each default that differs, by a pattern of its class and key."""

@@ -180,7 +180,7 @@ def test_onednn_is_known_before_tensorflow_is_imported(tmp_path):
         "@model_registry.RegisterSingleTaskModel(onednn=FAST)\n"
         "class Convs(SingleTaskModelParams): pass\n"
     )
-    assert user_code.WantsOneDnn("convs.Convs", [str(tmp_path / "absent.py"), str(path)])
+    assert user_code.WantsOneDnn("convs.Convs", [str(path)])
     names = ["image.mnist.LeNet5", "bench.Lstm", "unknown"]
     assert [user_code.WantsOneDnn(name, []) for name in names] == [True, False, False]
     assert model_registry._with_onednn <= model_registry.ListModels().keys()

@@ -122,7 +122,8 @@ def test_deepmedic_resumes_exactly_on_volumes_smaller_than_its_patch_and_exports
         "task.network.factors:[1,2]; task.network.dims:[[2],[2]]; task.network.joint_dims:[]",
         "input.patch_shape:(10,18,16); train.lr_schedule.total_steps:4; input.batch_size:1",
     ]
-    assert whole(*words, "--max_steps=4").result["decoder_test"]["num_samples"] == 1
+    result = whole(*words, "--max_steps=4", "--job=trainer,decoder_test").result
+    assert result["decoder_test"]["num_samples"] == 1
     broken(*words, "--max_steps=2", "--job=trainer")
     broken.As(None)("--max_steps=4", "--job=trainer")
     for name, value in whole.Tensors().items():

@@ -75,7 +75,7 @@ def test_training_pools_the_patches_and_evaluation_scores_each(is_eval):
     logits = tf.zeros([2, 4, 4, 4, 2]) + tf.math.log([0.25, 0.75])
     found, _ = task.ComputeLoss(task.theta, NestedMap(logits=logits), batch)
     entropy = np.average(-np.log([0.75, 0.25]), weights=None if is_eval else [64, 16])
-    dice = (97 / 113 + 1 / 13) / 2 if is_eval else 97 / 125
+    dice = (97 / 113 + 1) / 2 if is_eval else 97 / 125  # A patch without foreground adds no loss.
     assert found["cross_entropy"][0].numpy() == pytest.approx(entropy, rel=1e-5)
     assert found["dice_loss"][0].numpy() == pytest.approx(1 - dice, rel=1e-5)
 
