@@ -18,7 +18,8 @@ from lingo.tasks.car.kitti_files import Calibration, Objects
 FEWEST_TO_SPLIT = 50
 """Lists of which most frames have no scan are set aside if they leave fewer frames to train on."""
 LAYOUT = "training/velodyne/*.bin, training/calib/*.txt and training/label_2/*.txt"
-_SAMPLE_SIZE = 100
+SAMPLE_SIZE = 100
+"""Enough frames to show what a set is like."""
 _MOST_EMPTY_BOXES = 0.75
 """Far and hidden objects are labelled too, so some boxes are rightly empty."""
 
@@ -91,12 +92,6 @@ class Frame:
             f"{self.scan} has no {what}: there is no {self._Folder(folder) / self.name}.txt. Add "
             "that file, or remove the scan."
         )
-
-
-def Sample(frames: Sequence[Frame]) -> list[Frame]:
-    """Enough of the frames to show what they are like, drawn at random but always the same."""
-    chosen = np.random.default_rng(0).permutation(len(frames))[:_SAMPLE_SIZE]
-    return [frames[index] for index in sorted(chosen)]
 
 
 def CheckLabelsMeetPoints(frames: Sequence[Frame]) -> None:

@@ -157,7 +157,8 @@ class PointPillars(BaseTask):
         if self.params.input is None or generator is not self.input:
             plots.Require()  # Now, and not once training has ended.
             return
-        kitti_layout.CheckLabelsMeetPoints(kitti_layout.Sample(list(frames)))
+        sample = generator.examples.Sample(kitti_layout.SAMPLE_SIZE)
+        kitti_layout.CheckLabelsMeetPoints([generator.frames[x.name] for x in sample])
         types, boxes = map(np.concatenate, zip(*(frame.objects for frame in frames), strict=True))
         closest = {
             kind.name: self.anchors.BestIoU(kind, own)

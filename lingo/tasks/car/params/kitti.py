@@ -49,9 +49,9 @@ class Pillars(SingleTaskModelParams):
             return
         catalogue = KittiInput.Catalogue(p.input)
         catalogue.inventory.problems.Raise()
-        examples = catalogue.Set(p.input.split)
+        examples = catalogue.Set(p.input.split).Sample(kitti_layout.SAMPLE_SIZE)
         frames = [Frame(x.path, p.input.encoding, p.input.image_size) for x in examples]
-        ranges = scan_ranges.Measure(frame.Points() for frame in kitti_layout.Sample(frames))
+        ranges = scan_ranges.Measure(frame.Points() for frame in frames)
         for name, value in ranges.items():
             yield f"task.training_scans.{name}", value
         if p.task.training_scans:  # Older runs have none, and keep their grid.
