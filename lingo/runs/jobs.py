@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from lingo.core.devices import peers
+from lingo.core.runtime.run_folder import POLL_SECONDS
 from lingo.errors import Suggest, UserError
 from lingo.runs import messages, placement, startup, user_code
 from lingo.runs.config import RunConfig
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _TRAINING_JOBS = ("controller", *placement.TRAINERS, "ps", "input")
-_POLL_SECONDS = 0.3
 
 
 def Run(config: RunConfig) -> dict[str, Any] | None:
@@ -93,7 +93,7 @@ def _Score(config: RunConfig, wanted: list[tuple[str, str]]) -> dict[str, Any]:
         imports = user_code.Locate(config.model_imports) or (record.imports if record else [])
         startup.StartTensorFlow(config, record.model if record else config.model or "", imports)
     while not folder.has_checkpoints and folder.has_live_trainer:
-        time.sleep(_POLL_SECONDS)
+        time.sleep(POLL_SECONDS)
     if not folder.has_checkpoints:
         raise UserError(
             f"{folder} has no checkpoint, and no trainer is running there. Train first."

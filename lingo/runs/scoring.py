@@ -15,7 +15,7 @@ from lingo.core.model.models import BaseModel
 from lingo.core.runtime import analysis, checkpoint_folder, checkpointer, engines
 from lingo.core.runtime.checkpoint_folder import CheckpointFolder
 from lingo.core.runtime.evaluation import Decoder, Evaler, HeldOutJob
-from lingo.core.runtime.run_folder import Choice, Record, RunFolder
+from lingo.core.runtime.run_folder import POLL_SECONDS, Choice, Record, RunFolder
 from lingo.errors import UserError
 from lingo.runs import data_sets, experiment
 from lingo.runs.experiment import Experiment
@@ -23,7 +23,6 @@ from lingo.runs.startup import Setup
 
 _log = logging.getLogger(__name__)
 _KINDS: dict[str, type[HeldOutJob]] = {"evaler": Evaler, "decoder": Decoder}
-_POLL_SECONDS = 0.3
 
 Wanted = Sequence[tuple[str, str]]
 """Pairs of a kind of job and a data set. The kind "" asks for each that the model can do."""
@@ -157,4 +156,4 @@ def _Follow(model: BaseModel, folder: RunFolder, jobs: Sequence[HeldOutJob]) -> 
                 if job.HasStarted(scored):
                     job.Run(whole=False)
         else:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)

@@ -138,11 +138,12 @@ def _Changes(chosen: Experiment, folder: RunFolder, earlier: Record) -> Changes:
     """How the params differ from the stored ones. What lingo has added since does not count."""
     if not folder.params_file.is_file():
         return {}
-    stored = settings.ReadFile(folder.params_file)
-    if earlier.derived is None:
-        stored = older_runs.StoredRun(folder, earlier, chosen.params).params
-    changes = settings.Compare(stored, settings.Split(chosen.params.ToText()))
     is_older = earlier.derived is None
+    if is_older:
+        stored = older_runs.StoredRun(folder, earlier, chosen.params).params
+    else:
+        stored = settings.ReadFile(folder.params_file)
+    changes = settings.Compare(stored, settings.Split(chosen.params.ToText()))
     return {key: pair for key, pair in changes.items() if not (is_older and None in pair)}
 
 

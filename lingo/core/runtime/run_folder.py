@@ -25,6 +25,9 @@ CHECKPOINT_NAME = re.compile(r"ckpt-(\d{8,})")
 BEST_FILE = "best_checkpoint"
 """In `train/`, it names the checkpoint that the trainer found best."""
 
+POLL_SECONDS = 0.3
+"""How often a job that waits for a trainer looks at its folder."""
+
 _LOCK_PATIENCE_SECONDS = 1.0  # An evaler holds the lock for an instant, to see if it is free.
 _WRITTEN_WITHOUT_A_RUN = (
     *("control/lock", "control/log.txt", "control/assets/*", "control/sets.npz"),
