@@ -12,9 +12,12 @@ _PACKAGES = {
     "ai_edge_litert": ("ai-edge-litert", "litert"),
     "av": ("av", "speech"),
     "huggingface_hub": ("huggingface-hub", "pretrained"),
+    "jinja2": ("jinja2", "pretrained"),
     "jiwer": ("jiwer", "speech"),
     "matplotlib": ("matplotlib", "car"),
     "nibabel": ("nibabel", "volume"),
+    "onnx": ("onnx", "onnx"),
+    "onnxruntime": ("onnxruntime", "onnx"),
     "optuna": ("optuna", "sweep"),
     "pillow_heif": ("pillow-heif", "heif"),
     "sacrebleu": ("sacrebleu", "text"),
@@ -22,6 +25,7 @@ _PACKAGES = {
     "scipy": ("scipy", "car, speech or volume"),
     "sentencepiece": ("sentencepiece", "text"),
     "soundfile": ("soundfile", "speech"),
+    "tf2onnx": ("tf2onnx", "onnx"),
     "tokenizers": ("tokenizers", "pretrained"),
 }
 
