@@ -6,7 +6,7 @@ import abc
 import contextvars
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -29,6 +29,8 @@ class Weight:
     """How it is cut up, if it is on a mesh."""
     stacked_axes: int = 0
     """How many of its first axes count the copies of a repeated layer."""
+    declared_dtype: tf.DType | None = None
+    """The dtype that its layer asked for, if it is frozen and stored in a narrower one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Place:
     """Layers that are built already, for it to use in place of its own children of those keys."""
     taken: set[str] = dataclasses.field(default_factory=set)
     """The variable names in use in the whole tree."""
+    storage_dtype: Callable[[str, Sequence[int]], tf.DType | None] = lambda name, shape: None
+    """Given a trainable weight's name and shape, a dtype to store it in other than its own."""
 
 
 def JoinNames(*names: str) -> str:

@@ -110,6 +110,11 @@ def Fusing(enabled: bool = True) -> contextlib.AbstractContextManager[object]:
     return contexts.Setting(_is_fusing, enabled)
 
 
+def IsFusing() -> bool:
+    """Whether the caller needs only first derivatives, so that layers may take such short cuts."""
+    return _is_fusing.get()
+
+
 def ShouldFuse(x: tf.Tensor) -> bool:
     """Whether a fused kernel pays for `x`. Each new shape would compile it again."""
     if not _is_fusing.get() or tf.executing_eagerly() or IsCompiling() or sharding.IsOnMesh():
@@ -131,22 +136,26 @@ def Kernel(fn: Callable[_P, _T]) -> Callable[_P, _T]:
             lambda x: tf.stop_gradient(x) if tf.is_tensor(x) else x, args
         )
         result: _T = compiled(*stopped, **kwargs)
-        # Without this, a gradient through the kernel would silently be zero. It adds no op.
-        inputs = [x for x in tf.nest.flatten(args) if tf.is_tensor(x)]
-        tf.__internal__.record_gradient(_KERNEL, inputs, (), tf.nest.flatten(result))
+        RefuseGradient(result, args)
         return result
 
     return Run
 
 
-def _RefuseGradient(*_: Any) -> NoReturn:
+def RefuseGradient(results: Any, inputs: Any) -> None:
+    """Makes a gradient from `results` to `inputs` an error, where it would silently be zero."""
+    tensors = [x for x in tf.nest.flatten(inputs) if tf.is_tensor(x)]
+    tf.__internal__.record_gradient(_KERNEL, tensors, (), tf.nest.flatten(results))  # Adds no op.
+
+
+def _RaiseForGradient(*_: Any) -> NoReturn:
     raise UserError(
         "The loss has a gradient in it, which fused kernels cannot differentiate again. Set "
         "task.train.fuse_kernels to False."
     )
 
 
-tf.RegisterGradient(_KERNEL)(_RefuseGradient)
+tf.RegisterGradient(_KERNEL)(_RaiseForGradient)
 
 
 def CustomGradient(fn: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 import tensorflow as tf
 
-from lingo.core.base import building, initializers, random_streams, shapes
+from lingo.core.base import building, factored, initializers, random_streams, shapes
 from lingo.core.base.accumulator import Accumulator
 from lingo.core.base.building import JoinNames, Place, Weight
 from lingo.core.base.initializers import WeightInit, WeightParams
@@ -178,15 +178,18 @@ class BaseLayer(metaclass=building.LayerMeta):
 
         def Read(layer: BaseLayer, weight: Weight) -> tf.Tensor:
             value, dtype = read(weight), layer._params.fprop_dtype
-            if adapter := layer._adapters.get(weight.name):
-                value = adapter.FProp(adapter.MakeTheta(read), value)
+            adapter = layer._adapters.get(weight.name)
+            if adapter or weight.declared_dtype:
+                change = adapter.FProp(adapter.MakeTheta(read)) if adapter else ()
+                dtype = dtype or weight.declared_dtype or value.dtype
+                return factored.Factors(value, *change).Compose(dtype)
             is_cast = dtype not in (None, value.dtype) and value.dtype.is_floating
             return tf.cast(value, dtype) if is_cast and weight.variable.trainable else value
 
         return self._Tree(lambda layer: layer._weights.Transform(lambda w: Read(layer, w)))
 
     def _AdaptWeights(self, adapters: Mapping[str, Params]) -> list[BaseLayer]:
-        """Builds a layer for each named weight, through which every `theta` then reads it."""
+        """Builds a layer for each named weight. Every `theta` adds the product of its outputs."""
         built = []
         for layer in list(self.Layers()):
             for name in (w.name for w in layer._weights.Flatten() if w.name in adapters):
@@ -243,6 +246,8 @@ class BaseLayer(metaclass=building.LayerMeta):
             raise ParamsError(f"two variables are named {stem}. Give their layers different names.")
         place.taken.add(stem)
         init, dtype = var_params.init or p.params_init, var_params.dtype or p.dtype
+        may_be_frozen = trainable and dtype.is_floating
+        stored = place.storage_dtype(f"{stem}/var", var_params.shape) if may_be_frozen else None
         mapping = var_params.tensor_split_dims_mapping
         split = None if mapping is None else (*[-1] * len(place.stack), *mapping)
         with tf.init_scope(), tf.name_scope(""):
@@ -250,7 +255,7 @@ class BaseLayer(metaclass=building.LayerMeta):
                 lambda: initializers.InitialValue(
                     init,
                     var_params.shape,
-                    dtype,
+                    stored or dtype,
                     name=stem,
                     layer_seed=p.random_seed,
                     stack=place.stack,
@@ -263,7 +268,8 @@ class BaseLayer(metaclass=building.LayerMeta):
                 tf.compat.v1.add_to_collections(var_params.collections, variable)
         skip = initializers.SKIP_LP_REGULARIZATION in var_params.collections
         regularized = not (skip or p.skip_lp_regularization)
-        weight = Weight(f"{stem}/var", variable, regularized, split, len(place.stack))
+        declared = dtype if stored else None
+        weight = Weight(f"{stem}/var", variable, regularized, split, len(place.stack), declared)
         self._weights.Set(key or name, weight)
 
     def CreateChild(
@@ -342,6 +348,7 @@ class BaseLayer(metaclass=building.LayerMeta):
             stack=here.stack if stack is None else (*here.stack, stack),
             shared=shared or {},
             taken=here.taken,
+            storage_dtype=here.storage_dtype,
         )
         return building.InstantiateAt(place, params)
 

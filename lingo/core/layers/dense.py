@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from lingo.core.base import precision, shapes, tensors
+from lingo.core.base import factored, precision, shapes, tensors
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
@@ -29,7 +29,10 @@ def Project(
     is_matrix = x.shape.rank == 2
     a, b = shapes.GetShape(w, 2)[:: -1 if transpose else 1]
     rows = precision.ForProduct(x if is_matrix else tf.reshape(x, [-1, a]))
-    y = tf.matmul(rows, precision.ForProduct(w), transpose_b=transpose)
+    if factors := factored.OfMatrix(w):
+        y = factored.MatMul(rows, factors, transpose=transpose)
+    else:
+        y = tf.matmul(rows, precision.ForProduct(w), transpose_b=transpose)
     if bias is not None:
         y = tf.nn.bias_add(y, precision.ForProduct(bias))
     y = tf.cast(y, x.dtype)

@@ -8,6 +8,7 @@ from typing import Literal
 
 import tensorflow as tf
 
+from lingo.core.base import factored
 from lingo.core.base.initializers import WeightParams
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
@@ -80,7 +81,7 @@ class EmbeddingLayer(_Table):
 
     def _Rows(self, theta: NestedMap, ids: tf.Tensor) -> tf.Tensor:
         if len(theta.wm) == 1:
-            return tf.gather(theta.wm[0], ids)
+            return factored.Gather(theta.wm[0], ids)
         return tf.compat.v1.nn.embedding_lookup(theta.wm, self._InRange(ids), "mod")
 
 
@@ -112,4 +113,4 @@ class SimpleEmbeddingLayer(_Table):
         if p.fprop_mode == "matmul" if p.fprop_mode else p.use_matmul:
             one_hot = tf.one_hot(self._InRange(ids), p.vocab_size, dtype=self.fprop_dtype)
             return Project(one_hot, theta.wm)
-        return tf.gather(theta.wm, ids)
+        return factored.Gather(theta.wm, ids)

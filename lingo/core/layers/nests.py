@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from lingo.core.base import factored
 from lingo.core.base.shapes import InputError
 
 
@@ -32,6 +33,23 @@ def WithTensors(nest: Any, tensors: Iterable[Any]) -> Any:
     remaining = iter(tensors)
     leaves = [next(remaining) if _IsTensor(leaf) else leaf for leaf in tf.nest.flatten(nest)]
     return tf.nest.pack_sequence_as(nest, leaves)
+
+
+def Parts(nest: Any) -> list[tf.Tensor]:
+    """As `Tensors`, but a weight that has factors gives those, and so need not be computed."""
+    return Tensors([factored.Of(leaf) or leaf for leaf in tf.nest.flatten(nest)])
+
+
+def WithParts(nest: Any, tensors: Iterable[Any]) -> Any:
+    """`nest` with these in place of `Parts(nest)`."""
+    remaining = iter(tensors)
+
+    def Replace(leaf: Any) -> Any:
+        if factors := factored.Of(leaf):
+            return WithTensors(factors, remaining).Compose(leaf.dtype)
+        return next(remaining) if _IsTensor(leaf) else leaf
+
+    return tf.nest.map_structure(Replace, nest)
 
 
 def FlattenLike(expected: Any, actual: Any, name: str) -> list[tf.Tensor]:

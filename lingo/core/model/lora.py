@@ -1,17 +1,20 @@
-"""Low-rank adaptation (Hu et al., 2021) as a rule on `theta`: a matrix W is read as W + s·A·B."""
+"""Low-rank adaptation (Hu et al., 2021) as a rule on `theta`: a matrix W is read as W + s·A·B.
+
+Layers that multiply by W, or look up its rows, apply A and B apart from it: see `base/factored.py`.
+"""
 
 from __future__ import annotations
 
 import logging
 import math
 import re
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 import tensorflow as tf
 
 from lingo.core import params as hyperparams
-from lingo.core.base import compilation
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.layer import BaseLayer, Weight
 from lingo.core.params import Count, ParamsError, Positive, Size, UnusedParams
@@ -34,10 +37,15 @@ class LoraParams(hyperparams.Params):
     """Adapts the matrices whose names this regular expression finds: by default, all."""
     also_train: str | None = None
     """Trains in full the weights whose names this regular expression finds, such as a new head."""
+    frozen_dtype: Literal["bfloat16"] | None = None
+    """Stores the frozen matrices in this dtype, in half the memory. Sums are not narrowed."""
 
     def _UnusedParams(self) -> UnusedParams:
         if not self.rank:
-            yield ["alpha", "pattern", "also_train"], "LoRA is off. Set train.lora.rank."
+            yield (
+                ["alpha", "pattern", "also_train", "frozen_dtype"],
+                "LoRA is off. Set train.lora.rank.",
+            )
 
 
 class Adapter(BaseLayer):
@@ -61,17 +69,17 @@ class Adapter(BaseLayer):
         # As a variable, so that a checkpoint can be merged without its params.
         self.CreateVariable(scale, WeightParams([], WeightInit.Constant(p.scale)), trainable=False)
 
-    def FProp(self, theta: NestedMap, weight: tf.Tensor) -> tf.Tensor:
-        """`weight` with the change."""
+    def FProp(self, theta: NestedMap) -> tuple[tf.Tensor, tf.Tensor]:
+        """s·A and B, whose product is the change."""
+        return theta.lora_a * theta.lora_scale[..., None, None], tf.convert_to_tensor(theta.lora_b)
 
-        @compilation.CustomGradient
-        def Add(
-            w: tf.Tensor, a: tf.Tensor, b: tf.Tensor
-        ) -> tuple[tf.Tensor, Callable[..., object]]:
-            return w + tf.reshape(a @ b, w.shape), lambda dw: (dw, *_FactorGradients(dw, a, b))
 
-        a = theta.lora_a * theta.lora_scale[..., None, None]
-        return Add(tf.convert_to_tensor(weight), a, tf.convert_to_tensor(theta.lora_b))
+def StorageDtype(p: LoraParams, name: str, shape: Sequence[int]) -> tf.DType | None:
+    """The dtype to store a weight in, if it is a matrix that will be frozen in a narrower one."""
+    if not p.rank or not p.frozen_dtype or not _IsMatrix(name, shape):
+        return None
+    is_trained = p.also_train and _Compile("also_train", p.also_train).search(name)
+    return None if is_trained else tf.as_dtype(p.frozen_dtype)
 
 
 def Adapt(root: BaseLayer, p: LoraParams) -> list[Weight]:
@@ -85,7 +93,7 @@ def Adapt(root: BaseLayer, p: LoraParams) -> list[Weight]:
     trainable = [weight for weight in own if weight.variable.trainable]
     whole = _Find(trainable, "also_train", p.also_train, "weight") if p.also_train else []
     taken = {weight.name for weight in whole}
-    matrices = [w for w in trainable if len(_Shape(w)) > 1 and not _BIAS.search(w.name)]
+    matrices = [w for w in trainable if _IsMatrix(w.name, _Shape(w))]
     chosen = _Find([w for w in matrices if w.name not in taken], "pattern", p.pattern, "matrix")
     if root.params.is_inference:
         return whole
@@ -121,11 +129,20 @@ def Merged(tensors: Mapping[str, np.ndarray], keep: Container[str] = ()) -> dict
     return merged
 
 
-def _Find(weights: list[Weight], param: str, pattern: str, kind: str) -> list[Weight]:
+def _IsMatrix(name: str, shape: Sequence[int]) -> bool:
+    return len(shape) > 1 and not _BIAS.search(name)
+
+
+def _Compile(param: str, pattern: str) -> re.Pattern[str]:
     try:
-        found = [weight for weight in weights if re.search(pattern, weight.name)]
+        return re.compile(pattern)
     except re.error as error:
         raise ParamsError(f"train.lora.{param} is not a regular expression: {error}.") from None
+
+
+def _Find(weights: list[Weight], param: str, pattern: str, kind: str) -> list[Weight]:
+    regex = _Compile(param, pattern)
+    found = [weight for weight in weights if regex.search(weight.name)]
     if not found:
         names = ", ".join(weight.name for weight in weights[:4]) or "none"
         raise ParamsError(
@@ -145,34 +162,4 @@ def _AdapterParams(weight: Weight, p: LoraParams) -> Adapter.Params:
     cuts = [(math.prod(shape[:i]), math.prod(shape[i:])) for i in range(1, len(shape))]
     rows, columns = min(cuts, key=sum)
     adapter = Adapter.Params(name="lora", rows=rows, columns=columns, rank=p.rank)
-    return adapter.Set(scale=p.alpha / p.rank, dtype=weight.variable.dtype)
-
-
-def _FactorGradients(dw: tf.Tensor, a: tf.Tensor, b: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The gradients of A and B, from that of A·B.
-
-    Where the graph has `dw` as a product Xᵀ·Y, multiplying in another order gives both at a small
-    part of its cost. Nothing then uses `dw` itself, so it is never computed.
-    """
-    shape = [*a.shape[:-1], b.shape[-1]]
-    if factors := _Factors(dw, shape):
-        x, y = factors
-        a_, b_ = tf.cast(a, x.dtype), tf.cast(b, x.dtype)
-        da = tf.matmul(x, tf.matmul(y, b_, transpose_b=True), transpose_a=True)
-        db = tf.matmul(tf.matmul(x, a_), y, transpose_a=True)
-        return tf.cast(da, a.dtype), tf.cast(db, b.dtype)
-    dw = tf.reshape(dw, shape)
-    return tf.matmul(dw, b, transpose_b=True), tf.matmul(a, dw, transpose_a=True)
-
-
-def _Factors(dw: tf.Tensor, shape: list[int]) -> tuple[tf.Tensor, tf.Tensor] | None:
-    """X and Y, if `dw` is made as the matrix Xᵀ·Y of this shape."""
-    if tf.executing_eagerly():
-        return None
-    while dw.op.type in ("Cast", "Identity", "Reshape"):
-        dw = dw.op.inputs[0]
-    op = dw.op
-    if op.type != "MatMul" or dw.shape != shape:
-        return None
-    is_plain = op.get_attr("transpose_a") and not op.get_attr("transpose_b")
-    return (op.inputs[0], op.inputs[1]) if is_plain else None
+    return adapter.Set(scale=p.alpha / p.rank, dtype=weight.declared_dtype or weight.variable.dtype)

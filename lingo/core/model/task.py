@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -65,6 +67,9 @@ class BaseTask(BaseLayer):
                 f"train.vn_std is set, but the noise would start at step {train.vn_start_step:,}, "
                 "after the run has ended. Set train.vn_start_step."
             )
+        if not self.params.is_inference:  # A served model adds the changes to its weights.
+            storage_dtype = functools.partial(lora.StorageDtype, train.lora)
+            self._place = dataclasses.replace(self._place, storage_dtype=storage_dtype)
         if self.params.input is not None:
             self.CreateChild("input", self.params.input)
         learners = _LearnerParams(train, type(params)().train)
@@ -219,6 +224,7 @@ class BaseTask(BaseLayer):
         train, variable = self.params.train, weight.variable
         if not variable.trainable:
             return variable
+        variable = tf.cast(variable, weight.declared_dtype or variable.dtype)
         seed = random_streams.NextSeed(weight.name, self.params.random_seed, shared=True)
         noise = tf.random.stateless_normal(variable.shape, seed, dtype=variable.dtype, alg="philox")
         has_started = tf.cast(self.global_step >= train.vn_start_step, variable.dtype)

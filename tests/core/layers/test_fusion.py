@@ -179,11 +179,11 @@ def test_the_gradient_of_cross_entropy_in_a_session():
 
 
 def test_cross_entropy_in_chunks():
-    ids, weights = RNG.integers(256, size=150), RNG.random(150)
+    ids, weights = RNG.integers(256, size=190), RNG.random(190)
     AssertFusedEqualsPlain(
         layers.SimpleFullSoftmax.Params(input_dim=8, num_classes=256, chunk_size=64),
         lambda layer, theta, x: layer.FProp(theta, x, weights, ids).per_example_xent,
-        Normal(150, 8),
+        Normal(190, 8),
     )
 
 

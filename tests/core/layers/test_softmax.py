@@ -3,6 +3,7 @@ import pytest
 import tensorflow as tf
 
 from lingo.core import layers
+from lingo.core.base import compilation
 from lingo.core.base.shapes import InputError
 from lingo.core.params import ParamsError
 
@@ -71,6 +72,32 @@ def test_with_chunks_the_gradient_never_needs_all_the_logits():
 
     assert [10, 6] in Trace(0)
     assert [10, 6] not in Trace(5)
+
+
+@pytest.mark.parametrize("chunk_size", [0, 3])
+@pytest.mark.parametrize("fusing", [False, True])
+def test_skipping_unweighted_examples_keeps_the_loss_and_its_gradients(chunk_size, fusing):
+    layer, theta = _Build(chunk_size=chunk_size, skip_unweighted=True)
+    theta = theta.Transform(tf.constant)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None], tf.float64)], autograph=False)
+    def Run(weights):
+        # If a logit were computed for one of those that do not count, the gradients would be NaN.
+        x = tf.where(weights[..., None] > 0, X, np.nan)
+        with tf.GradientTape() as tape, compilation.Fusing(fusing):
+            tape.watch([x, theta])
+            outputs = layer.FProp(theta, x, weights, IDS)
+        gradients = tape.gradient(outputs.total_xent, [x, theta.weight_0])
+        return outputs.per_example_xent, outputs.per_example_argmax, *gradients
+
+    log_probs = _LogProbs(theta.Transform(np.array))
+    for weights in (WEIGHTS * (WEIGHTS > 0.3), WEIGHTS * 0):
+        xent, argmax, dx, dw = Run(weights)
+        dlogits = (np.exp(log_probs) - np.eye(6)[IDS]) * weights[..., None]
+        np.testing.assert_allclose(xent, -(np.eye(6)[IDS] * log_probs).sum(-1) * (weights > 0))
+        np.testing.assert_array_equal(argmax, log_probs.argmax(-1) * (weights > 0))
+        np.testing.assert_allclose(dx, dlogits @ theta.weight_0.numpy().T)
+        np.testing.assert_allclose(dw, np.einsum("abi,abj->ij", X, dlogits))
 
 
 def test_an_example_of_weight_zero_counts_for_nothing():

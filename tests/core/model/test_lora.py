@@ -1,5 +1,7 @@
 """Low-rank adaptation, against its formula in NumPy."""
 
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -65,20 +67,69 @@ def test_steps_follow_the_formula_and_change_only_the_adapters(traced):
         np.testing.assert_allclose(got, expected, atol=1e-6)
 
 
-def test_frozen_weights_have_no_optimiser_state_and_no_gradient():
+def test_frozen_weights_have_no_optimiser_state():
     p = Params(pattern="heads", also_train="heads/b")
     p.train.optimizer = optimizer.Adam.Params()
-    with tf.Graph().as_default():
-        task = p.Instantiate()
-        task.TrainStep(NestedMap(x=tf.constant(X)))
+    task = p.Instantiate()
+    task.training.Prepare()
     slots = {name.partition("/var/")[0] for name in task.training.state if "/var/" in name}
     assert slots == {"t/heads/b", "t/heads/w/lora_a", "t/heads/w/lora_b"}
-    needed, pending = set(), [task.train_op]
+
+
+class Uses(base_model.BaseTask):
+    """Looks up, projects into and out of heads, and recomputes. Each matrix has 42 entries."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.CreateChild("emb", layers.SimpleEmbeddingLayer.Params(vocab_size=6, embedding_dim=7))
+        heads = batch_major_attention.MultiHeadedProjectionLayer.Params()
+        heads.Set(input_dim=7, num_heads=2, dim_per_head=3)
+        self.CreateChild("into", heads)
+        self.CreateChild("out", heads.Copy().Set(is_output_projection=True))
+        body = layers.FCLayer.Params(name="fc", input_dim=7, output_dim=6, activation="TANH")
+        self.CreateChild("again", builder_layers.RematerializationLayer.Params(body=body))
+
+    def FPropTower(self, theta, batch):
+        x = self.into.FProp(theta.into, self.emb.FProp(theta.emb, batch.ids))
+        x = self.again.FProp(theta.again, self.out.FProp(theta.out, x))
+        return {"loss": (tf.reduce_sum(tf.sin(x)), 1)}, {}
+
+
+@pytest.mark.parametrize("frozen_dtype", [None, "bfloat16"])
+def test_thin_products_give_what_the_whole_matrices_do_and_make_none(frozen_dtype):
+    p = Uses.Params(name="t")
+    p.train.lora.Set(rank=2, frozen_dtype=frozen_dtype)
+    task, rng = p.Instantiate(), np.random.default_rng(1)
+    trained = [w.variable for w in task.unfrozen_weights if w.variable.trainable]
+    for variable in trained:
+        variable.assign(rng.normal(size=variable.shape) / 8)
+    stored = {w.variable.dtype.name for w in task.Weights() if np.prod(w.variable.shape) == 42}
+    assert stored == {frozen_dtype or "float32"}
+
+    def LossAndGradients(change):
+        with tf.GradientTape() as tape:
+            theta = task.theta.Transform(change)
+            loss, _ = task.FProp(theta, NestedMap(ids=tf.constant([3, 0, 5, 3, 1])))[0]["loss"]
+        return [loss, *tape.gradient(loss, trained)]
+
+    thin = tf.function(lambda: LossAndGradients(lambda w: w), autograph=False)
+    for got, expected in zip(thin(), LossAndGradients(lambda w: w + 0), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-5)
+
+    needed, pending = set(), [x.op for x in thin.get_concrete_function().outputs]
     while pending:
         needed.add(op := pending.pop())
-        pending += {*(x.op for x in op.inputs), *op.control_inputs} - needed
-    products = [op for op in needed if op.type == "MatMul" and op.outputs[0].shape == [6, 8]]
-    assert [op.inputs[0].shape for op in products] == [[6, 2]]  # A·B, and no Xᵀ·Y.
+        pending += {x.op for x in op.inputs} - needed
+    whole = [op for op in needed if any(x.shape.num_elements() == 42 for x in op.outputs)]
+    copies = [op for op in whole if not re.match("Read|Reshape|Identity|StopGrad", op.type)]
+    assert {op.type for op in copies} == ({"Cast"} if frozen_dtype else set())
+    assert all(op.control_inputs for op in copies)  # Each waits until its product is due.
+
+
+def test_weights_that_are_trained_in_full_stay_wide():
+    task = Params(frozen_dtype="bfloat16", also_train="heads").Instantiate()
+    dtypes = {w.name: w.variable.dtype for w in task.Weights()}
+    assert [name for name in dtypes if dtypes[name] != tf.float32] == ["t/repeat/fc/w/var"]
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,7 @@ MODELS = {
 # The reason must name the switch, which is the last key of the longer of those two.
 CASES = [
     ("lenet", "train.lora.alpha=99", "", "train.lora.rank=2"),
+    ("lenet", "train.lora.frozen_dtype=bfloat16", "", "train.lora.rank=2"),
     ("lenet", "train.ema_decay_moving_vars=True", "", "train.ema_decay=0.9"),
     ("lenet", "train.vn_start_step=0", "", "train.vn_std=0.1"),
     ("lenet", "train.early_stop.min_steps=5", "", "train.early_stop.window=9"),

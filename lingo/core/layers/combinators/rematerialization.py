@@ -44,7 +44,7 @@ def Rematerialize(
     result: Any = None
 
     def Run(tensors: Sequence[tf.Tensor]) -> Any:
-        inputs, totals = nests.WithTensors(given, tensors)
+        inputs, totals = nests.WithParts(given, tensors)
         loop.SetValues(accumulators, totals)
         with fork.At(0):
             return fn(*inputs), loop.GetValues(accumulators)
@@ -75,7 +75,7 @@ def Rematerialize(
         return nests.Tensors(result), Backward
 
     with tf.device(device):
-        flat = Forward(*nests.Tensors(given))
+        flat = Forward(*nests.Parts(given))
     outputs, totals = nests.WithTensors(result, tf.nest.flatten(flat))
     result = None
     loop.SetValues(accumulators, totals)

@@ -72,7 +72,7 @@ class RepeatLayer(BaseLayer):
     ) -> tuple[tuple[Any, ...], list[updates.Update]]:
         def Step(state: list[tf.Tensor], weights: list[tf.Tensor]) -> tuple[Any, Any]:
             inputs = nests.WithTensors(args, state)
-            outputs = nests.AsTuple(self.body.FProp(nests.WithTensors(stacked, weights), *inputs))
+            outputs = nests.AsTuple(self.body.FProp(nests.WithParts(stacked, weights), *inputs))
             return nests.FlattenLike(inputs, outputs, "the body's result"), ()
 
         # The body would cast its inputs, and a loop's state cannot change its dtype on the way.
@@ -80,7 +80,7 @@ class RepeatLayer(BaseLayer):
         state0 = [
             tf.cast(x, dtype) if dtype and x.dtype.is_floating else x for x in nests.Tensors(args)
         ]
-        stacks, accumulators = nests.Tensors(stacked), self.accumulators.Flatten()
+        stacks, accumulators = nests.Parts(stacked), self.accumulators.Flatten()
         done = loop.Scan(Step, state0, stacks, length=self.params.repeat, accumulators=accumulators)
         return nests.WithTensors(args, done.state), done.updates
 
@@ -88,9 +88,9 @@ class RepeatLayer(BaseLayer):
         self, stacked: NestedMap, args: tuple[Any, ...]
     ) -> tuple[tuple[Any, ...], list[updates.Update]]:
         fork, asked = random_streams.Fork(), []
-        slices = [tf.unstack(stack) for stack in nests.Tensors(stacked)]
+        slices = [tf.unstack(stack) for stack in nests.Parts(stacked)]
         for i in range(self.params.repeat):
-            weights = nests.WithTensors(stacked, (copies[i] for copies in slices))
+            weights = nests.WithParts(stacked, (copies[i] for copies in slices))
             with fork.At(i), updates.CollectUpdates() as wanted:
                 args = nests.AsTuple(self.body.FProp(weights, *args))
             asked.append(wanted)

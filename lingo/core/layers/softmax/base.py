@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import abc
-import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from lingo.core.base import shapes, tensors
+from lingo.core.base import compilation, shapes, tensors
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.shapes import InputError
 from lingo.core.base.tshape import Shape
+from lingo.core.devices import sharding
+from lingo.core.layers.softmax import chunks
 from lingo.core.layers.softmax.cross_entropy import SparseCrossEntropy
 from lingo.core.params import Count, NonNegative, Positive, Size
 from lingo.core.params.nested_map import NestedMap
@@ -39,6 +40,11 @@ class SoftmaxLayer(BaseLayer):
         """If positive, the loss and its gradient take this many examples at a time.
 
         A graph that uses neither `logits` nor `log_probs` then never holds all the logits.
+        """
+        skip_unweighted: bool = False
+        """The loss computes no logits for examples whose weight is 0, such as a prompt's tokens.
+
+        Their `per_example_xent` and `per_example_argmax` are 0.
         """
 
     @abc.abstractmethod
@@ -69,24 +75,29 @@ class SoftmaxLayer(BaseLayer):
         """
         x = self._Join(inputs)
         logits = self.Logits(theta, x)
-        if self.params.chunk_size:
+        weights = self._Weights(x, class_weights)
+        if self.params.chunk_size or self.params.skip_unweighted:
             labels = self._Labels(x, class_ids, class_probabilities)
-            xent, argmax = self._XentInChunks(theta, x, labels)
+            xent, argmax = self._XentFromInputs(theta, x, labels, weights)
         else:
             xent, argmax = self.XentLossFromLogits(
                 theta, logits, class_weights, class_ids, class_probabilities
             )
         return NestedMap(
-            self._Totals(x, xent, class_weights),
+            self._Totals(xent, weights),
             logits=logits,
             log_probs=tf.nn.log_softmax(tensors.Widen(logits)),
             per_example_argmax=argmax,
         )
 
-    def _Totals(self, x: tf.Tensor, xent: tf.Tensor, class_weights: tf.Tensor) -> NestedMap:
+    def _Weights(self, x: tf.Tensor, class_weights: tf.Tensor) -> tf.Tensor:
+        """Checked weights `[...]` for inputs `[..., input_dim]`, in the dtype of the loss."""
+        dtype = tf.float64 if x.dtype == tf.float64 else tf.float32
+        weights = tf.convert_to_tensor(class_weights, dtype_hint=dtype)
+        return tf.cast(_PerExample(weights, "class_weights", x), dtype)
+
+    def _Totals(self, xent: tf.Tensor, weights: tf.Tensor) -> NestedMap:
         """Those results of `FProp` that follow from each example's loss."""
-        weights = tf.convert_to_tensor(class_weights, dtype_hint=xent.dtype)
-        weights = tf.cast(_PerExample(weights, "class_weights", x), xent.dtype)
         total_xent = tf.reduce_sum(tensors.ApplyPadding(tf.equal(weights, 0), xent) * weights)
         total_weight = tf.reduce_sum(weights)
         return NestedMap(
@@ -129,35 +140,36 @@ class SoftmaxLayer(BaseLayer):
             raise InputError("it needs labels: pass class_ids or class_probabilities.")
         return _PerExample(self.CheckIds(ids, "class_ids", [...]), "class_ids", examples)
 
-    def _XentInChunks(
-        self, theta: NestedMap, x: tf.Tensor, labels: tf.Tensor
+    def _XentFromInputs(
+        self, theta: NestedMap, x: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """As `XentLossFromLogits`, from the inputs. The gradient recomputes each chunk's logits."""
-        leading, size = shapes.GetShape(x)[:-1], self.params.chunk_size
-        count = math.prod(leading)
-        weights = [tf.convert_to_tensor(weight) for weight in theta.Flatten()]
-
-        def Chunks(value: tf.Tensor) -> tf.Tensor:
-            rest = shapes.GetShape(value)[len(leading) :]
-            filler = [[0, -count % size]] + [[0, 0]] * len(rest)
-            return tf.reshape(tf.pad(tf.reshape(value, [-1, *rest]), filler), [-1, size, *rest])
-
-        def ScoreChunk(chunk: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
-            def Score(x: tf.Tensor, *weights: tf.Tensor) -> tf.Tensor:
-                logits = tensors.Widen(self.Logits(theta.Pack(weights), x))
-                argmax = tf.cast(tf.argmax(logits, axis=-1), logits.dtype)
-                return tf.stack([self._Xent(logits, chunk[1]), argmax], axis=-1)
-
-            return tf.recompute_grad(Score)(chunk[0], *weights)
-
-        scores = tf.map_fn(
-            ScoreChunk,
-            (Chunks(x), Chunks(labels)),
-            fn_output_signature=tf.float64 if x.dtype == tf.float64 else tf.float32,
-            parallel_iterations=1,
+        """As `XentLossFromLogits`, but it computes only the logits that it needs."""
+        p, leading = self.params, shapes.GetShape(x)[:-1]
+        x, labels, weights = (
+            tf.reshape(value, [-1, *value.shape[len(leading) :]]) for value in (x, labels, weights)
         )
-        scores = tf.reshape(tf.reshape(scores, [-1, 2])[:count], [*leading, 2])
-        return scores[..., 0], tf.cast(scores[..., 1], tf.int64)
+        counts = tf.not_equal(weights, 0)
+        if not p.skip_unweighted:
+            scores = self._ScoreRows(theta, x, labels)
+        elif compilation.IsCompiling() or sharding.IsOnMesh():  # There, shapes must be static.
+            scores = [tensors.ApplyPadding(~counts, y) for y in self._ScoreRows(theta, x, labels)]
+        else:
+            places = tf.where(counts)
+            chosen = self._ScoreRows(theta, tf.gather_nd(x, places), tf.gather_nd(labels, places))
+            scores = [tf.scatter_nd(places, y, tf.shape(counts, tf.int64)) for y in chosen]
+        xent, argmax = (tf.reshape(y, leading) for y in scores)
+        return xent, argmax
+
+    def _ScoreRows(self, theta: NestedMap, x: tf.Tensor, labels: tf.Tensor) -> Sequence[tf.Tensor]:
+        """The loss and the likeliest class of each row of `[rows, input_dim]`."""
+
+        def Score(theta: NestedMap, x: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            logits = tensors.Widen(self.Logits(theta, x))
+            return self._Xent(logits, labels), tf.argmax(logits, axis=-1)
+
+        if most := self.params.chunk_size:
+            return chunks.ScoreInChunks(Score, theta, x, labels, most)
+        return Score(theta, x, labels)
 
     def _Xent(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         """Each example's loss, for labels that are ids or probabilities."""

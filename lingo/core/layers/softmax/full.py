@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from lingo.core.base import tensors
+from lingo.core.base import factored, tensors
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.layers.dense import Project
 from lingo.core.layers.softmax import sampled
@@ -78,7 +78,7 @@ class SimpleFullSoftmax(SoftmaxLayer):
         right, others = (tensors.Widen(self._Cap(logits)) for logits in (right, others))
         others -= tf.cast(log_counts, others.dtype)
         xent = sampled.CrossEntropy(right, others, tf.equal(labels[..., None], ids))
-        return self._Totals(x, xent, class_weights)
+        return self._Totals(xent, self._Weights(x, class_weights))
 
     def Logits(self, theta: NestedMap, inputs: Inputs) -> tf.Tensor:
         """`[..., input_dim]` to `[..., num_classes]`."""
@@ -93,7 +93,7 @@ class SimpleFullSoftmax(SoftmaxLayer):
         ids = self.CheckIds(ids, "ids", [...])
         # After a gather from the variable itself, TensorFlow would copy it whole at each read.
         weight = tf.convert_to_tensor(self._Whole(theta, "weight", self._class_axis))
-        return tf.gather(tf.transpose(weight) if self._class_axis else weight, ids)
+        return factored.Gather(tf.transpose(weight) if self._class_axis else weight, ids)
 
     @property
     def _class_axis(self) -> int:

@@ -49,6 +49,12 @@ EXAMPLES = [
         layers.SimpleFullSoftmax.Params(**CLASSES, chunk_size=2), WEIGHTED, LABELS, name="chunks"
     ),
     Example(
+        layers.SimpleFullSoftmax.Params(**CLASSES, chunk_size=2, skip_unweighted=True),
+        WEIGHTED,
+        LABELS,
+        name="skipping",
+    ),
+    Example(
         layers.FocalFullSoftmax.Params(**CLASSES, focal_loss_gamma=2.0, logits_soft_max=3.0),
         WEIGHTED,
         {"class_probabilities": DISTRIBUTIONS},

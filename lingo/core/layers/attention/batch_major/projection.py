@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from lingo.core.base import shapes
+from lingo.core.base import factored, shapes
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
@@ -49,7 +49,7 @@ class MultiHeadedProjectionLayer(BaseLayer):
         """`[..., input_dim]` to `[..., num_heads, dim_per_head]`, or the reverse."""
         p = self.params
         width = p.num_heads * p.dim_per_head
-        w = tf.reshape(theta.w, [p.input_dim, width])
+        w = factored.Reshape(theta.w, [p.input_dim, width])
         bias = tf.reshape(theta.b, [-1]) if p.use_bias else None
         if p.is_output_projection:
             x = self.CheckInput(inputs, "inputs", [..., "num_heads", "dim_per_head"])
