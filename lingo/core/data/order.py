@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import collections
+from collections.abc import Callable, Hashable, Sequence, Set
 
 import numpy as np
 import tensorflow as tf
@@ -30,6 +31,20 @@ def Permutation(count: int | tf.Tensor, seed: int, number: tf.Tensor) -> tf.Tens
     key = tf.stack([tf.constant(seed, tf.int64), number])
     noise = tf.random.stateless_uniform([count], key, dtype=tf.float64, alg="philox")
     return tf.cast(tf.argsort(noise, stable=True), tf.int64)
+
+
+def WithRareClassesRepeated(classes: Sequence[Set[Hashable]], share: float) -> np.ndarray:
+    """The index of each example, repeated so that each class is in about this share of them.
+
+    `classes` has those that each example holds. The share is of their number without repeats.
+
+    >>> WithRareClassesRepeated([{"car"}, {"car", "tram"}, set(), {"car"}], 0.5).tolist()
+    [0, 1, 1, 2, 3]
+    """
+    counts = collections.Counter(name for own in classes for name in own)
+    rarest = np.array([min(map(counts.__getitem__, own), default=len(classes)) for own in classes])
+    repeats = np.maximum(np.rint(share * len(classes) / rarest), 1)
+    return np.repeat(np.arange(len(classes)), repeats.astype(int))
 
 
 def Shuffle(

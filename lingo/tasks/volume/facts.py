@@ -20,13 +20,27 @@ class Outline(NamedTuple):
     """Of each channel."""
     is_oriented: bool
     """Whether its header tells left from right."""
+    tilts: list[float]
+    """The degrees by which each axis leans toward each of the other two."""
+    air_share: float
+    """The share of its voxels that are as dark as air."""
+    has_air_margin: bool
+    """Whether any of its outer slices holds only air and its noise."""
 
     @staticmethod
     def Of(image: np.ndarray, grid: nifti.Grid, box: geometry.Box) -> Outline:
         frame = geometry.Frame(grid, box=box)
         levels = [Levels.Of(channel) for channel in np.moveaxis(image[box], 3, 0)]
-        extent = np.multiply(frame.shape, frame.spacing)
-        return Outline(frame.spacing.tolist(), extent.tolist(), levels, grid.is_oriented)
+        inner = geometry.WithoutOuterSlices(image, box, lambda x: intensities.IsAir(x, levels))
+        return Outline(
+            spacing=frame.spacing.tolist(),
+            extent=frame.extent.tolist(),
+            levels=levels,
+            is_oriented=grid.is_oriented,
+            tilts=frame.tilts.tolist(),
+            air_share=intensities.AirShare(image[box], levels),
+            has_air_margin=inner != box,
+        )
 
 
 class Structure(NamedTuple):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,15 @@ class Frame:
         """The file's axis for each upright one."""
         shape, own = np.take(self._box_shape, self.axes), grid.spacing[self.axes]
         self.shape = ShapeAt(shape, own, own if spacing is None else spacing)
-        self.spacing: np.ndarray = shape * own / self.shape
+        self.extent: np.ndarray = shape * own
+        """In millimetres."""
+        self.spacing: np.ndarray = self.extent / self.shape
+
+    @property
+    def tilts(self) -> np.ndarray:
+        """The degrees by which each upright axis of the grid leans toward each of the other two."""
+        directions = (self._grid.affine[:3, :3] / self._grid.spacing * self._turn[:, 1]).T
+        return np.asarray(np.degrees(np.arcsin(directions[self.axes][~np.eye(3, dtype=bool)])))
 
     def Turn(self, voxels: np.ndarray) -> np.ndarray:
         """`[x, y, z, ...]` along the file's axes, along upright ones."""
@@ -84,6 +93,20 @@ def _Trimmed(image: np.ndarray, box: Box, tolerance: np.ndarray | float) -> Box:
         if tuple(inner) == box or IsBlank(image[tuple(inner)]):
             return box
         box = tuple(inner)
+
+
+def WithoutOuterSlices(image: np.ndarray, box: Box, is_empty: Callable[[np.ndarray], bool]) -> Box:
+    """A box of `[x, y, z, channels]` without its empty outer slices, unless it has no others."""
+    inner = []
+    for axis, part in enumerate(box):
+        slices = np.moveaxis(image[box], axis, 0)
+        before, after = (
+            sum(1 for _ in itertools.takewhile(is_empty, slices[::step])) for step in (1, -1)
+        )
+        if before == len(slices):
+            return box
+        inner.append(slice(part.start + before, part.stop - after))
+    return tuple(inner)
 
 
 def IsBlank(image: np.ndarray) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 
 from lingo.core.model.predict_handler import OutputFile, PredictHandler, RunSubgraph
 from lingo.core.model.task import BaseTask
-from lingo.errors import DataError
+from lingo.errors import DataError, UserError
 from lingo.tasks.volume import geometry, layouts, metrics, nifti, preparation, ranges, windows
 from lingo.tasks.volume.cases import Case, Scan
 from lingo.tasks.volume.facts import Outline
@@ -77,6 +77,13 @@ class VolumeHandler(PredictHandler):
         for case in layouts.Unlabelled(path, self._num_channels, self.encoding):
             yield str(case.images[0]), case
 
+    def ReadArray(self, array: np.ndarray, name: str) -> Any:
+        raise UserError(
+            f"{name}: an array does not say how large its voxels are, or which way its axes run. "
+            "Save it with nibabel.Nifti1Image(array, affine).to_filename(path), and give that "
+            "path in inputs."
+        )
+
     def OtherFiles(self, path: Path) -> Iterable[Path]:
         return (file for _, case in self.Read(path) for file in case.files)
 
@@ -124,7 +131,7 @@ class VolumeHandler(PredictHandler):
     def _CheckRanges(self, scan: Scan) -> None:
         p = self._task.volumes.params
         if p.seen and not geometry.IsBlank(scan.image):
-            outline = Outline.Of(scan.image, scan.grid, geometry.ContentBox(scan.image))
+            outline = Outline.Of(scan.image, scan.grid, preparation.TrimmedBox(scan, p))
             ranges.Check(ranges.InHounsfieldUnits(outline, p), p)
 
     def _CheckSizeOfMaps(self, scan: Scan) -> None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-import functools
 import json
 import math
 import re
@@ -16,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from lingo.core import extras
+from lingo.core.data import order
 from lingo.core.data.catalogue import CatalogueInput, Example, HoldOut, Inspection, Listing, Origin
 from lingo.core.params import Count, ParamsError, Positive, Probability, Range, Size, UnusedParams
 from lingo.errors import DataError
@@ -63,6 +62,8 @@ class VolumeInput(CatalogueInput):
         """Neither the proposed spacing nor resampling to it erases a small or thin label."""
         trim_padding: bool = True
         """Cuts off a scan's outer slices that hold just one value. They are background."""
+        trim_air_to: tuple[Positive, Positive, Positive] | None = None
+        """Also cuts off outer slices of dark noise, if what is left spans these millimetres."""
         modalities: list[str] = []
         """Each channel's kind. `CT`, `SUV` and `noNorm` keep their absolute values."""
         usual_levels: list[tuple[float, float]] = []
@@ -107,6 +108,8 @@ class VolumeInput(CatalogueInput):
         def _UnusedParams(self) -> UnusedParams:
             if self.intensity_window and self.clip_outliers:
                 yield ["clip_outliers"], "input.intensity_window takes its place. Make that None."
+            if self.trim_air_to and not self.trim_padding:
+                yield ["trim_air_to"], "nothing is trimmed. Set input.trim_padding."
 
     NOUN = "cases"
     LISTING_PARAMS = ("test_every", "use_dataset_json")
@@ -208,7 +211,7 @@ class VolumeInput(CatalogueInput):
         p, count = self.params, len(self.examples)
         if once:
             return tf.data.Dataset.range(position, count).map(lambda n: (n + 1, n[None]))
-        turns = self._turns
+        turns = self.TrainingPass()
 
         def Visited(number: int) -> int:
             """The case that the `number`th training patch comes from."""
@@ -225,16 +228,11 @@ class VolumeInput(CatalogueInput):
 
         return tf.data.Dataset.counter(position, p.batch_size).map(Batch)
 
-    @functools.cached_property
-    def _turns(self) -> np.ndarray:
-        """The index of each case, as many times as an epoch visits it."""
+    def TrainingPass(self) -> np.ndarray:
         p = self.params
         foreground = set(p.label_values[1:])
         held = [foreground & set(Facts.FromJson(x.facts).label_values) for x in self.examples]
-        counts = collections.Counter(value for own in held for value in own)
-        rarest = np.array([min(map(counts.__getitem__, own), default=len(held)) for own in held])
-        repeats = np.maximum(np.rint(p.rare_class_share * len(held) / rarest), 1)
-        return np.repeat(np.arange(len(held)), repeats.astype(int))
+        return order.WithRareClassesRepeated(held, p.rare_class_share)
 
     def Spec(self) -> Mapping[str, tf.TensorSpec]:
         p = self.params

@@ -61,6 +61,23 @@ class Levels(NamedTuple):
         return Levels(self.dark - offset, self.bright - offset, self.is_hounsfield)
 
 
+def AirShare(voxels: np.ndarray, levels: Sequence[Levels]) -> float:
+    """The share of `[..., channels]` that is in the darkest third of every channel's levels."""
+    return float((voxels <= [x.dark + (x.bright - x.dark) / 3 for x in levels]).all(axis=-1).mean())
+
+
+def IsAir(plane: np.ndarray, levels: Sequence[Levels]) -> bool:
+    """Whether a slice, `[u, v, channels]`, is dark but for specks, or is dim and mere noise."""
+    if AirShare(plane, levels) >= 0.98:
+        return True
+    is_dim = plane.mean(axis=(0, 1), dtype=float) <= [(x.dark + x.bright) / 2 for x in levels]
+    if not is_dim.all() or min(plane.shape[:2]) < 2:
+        return False
+    # Independent neighbours differ by twice the variance. In tissue they are much more alike.
+    steps = [np.diff(plane, axis=axis).var(axis=(0, 1), dtype=float) for axis in (0, 1)]
+    return bool(np.all(steps >= 1.6 * plane.var(axis=(0, 1), dtype=float)))
+
+
 def MeanAndDeviation(values: np.ndarray) -> tuple[float, float]:
     """Those of the tissue, so that neither the air around it nor a bright lesion changes them."""
     low, tenth, high = np.percentile(values, [0.1, 10, 90]).tolist()

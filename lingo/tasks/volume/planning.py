@@ -25,6 +25,8 @@ _PASSES, _STEPS = 16, (300, 5000)
 _MOST_PATCHES_PER_VISIT = 32
 _WINDOW_VOXELS = 64**3
 _NARROWEST_CT_RANGE = 200  # Or the noise of a scan would fill the whole scale.
+_WIDEST_CT_RANGE = 600  # Of one class, which may hold a stent or a stone.
+_MOST_SQUEEZE = 3
 
 
 def FromData(p: Any, patch_voxels: int, propose_steps: bool) -> Proposals:
@@ -51,6 +53,11 @@ def FromData(p: Any, patch_voxels: int, propose_steps: bool) -> Proposals:
     train = [_InClasses(Facts.FromJson(example.facts), p.input) for example in training]
     shares = [structure.share_in_padding for own in train for structure in own.structures]
     yield "input.trim_padding", bool(np.mean(shares or [0]) < 0.01)
+    # A network that never saw air round a body takes it for tissue.
+    has_seen_air = np.mean([own.outline.has_air_margin for own in train]) > 0.05
+    if p.input.trim_padding and not (has_seen_air or p.input.use_mask):
+        smallest = np.min([own.outline.extent for own in train], axis=0)
+        yield "input.trim_air_to", tuple(float(f"{size * 2 / 3:.3g}") for size in smallest)
     yield from _Intensities(p.input, train, description)
     if p.input.seen:
         yield from _Ranges(p.input, train, facts)
@@ -127,8 +134,26 @@ def _LabelledRange(p: Any, train: Sequence[Facts], channel: int) -> tuple[float,
         for structure in own.structures:
             by_class[structure.value].append(np.subtract(structure.ranges[channel], origin) / unit)
     medians = [np.median(spans, axis=0) for spans in by_class.values()] or [np.zeros(2)]
-    low, high = float(np.min(medians)), float(np.max(medians))
-    lack = max(0, _NARROWEST_CT_RANGE - (high - low)) if intensities.IsCt(modality) else 0
+    if intensities.IsAbsolute(modality):
+        return _LinearRange(medians, intensities.IsCt(modality))
+    return float(np.min(medians)), float(np.max(medians))
+
+
+def _LinearRange(spans: Sequence[np.ndarray], is_ct: bool) -> tuple[float, float]:
+    """The span of the class nearest to 0, and those of the others that do not squeeze it much.
+
+    A class that is left out, such as metal beside soft tissue, lies where the scale is logarithmic.
+    """
+    narrowest = _NARROWEST_CT_RANGE if is_ct else 0
+    if is_ct:
+        reach = np.array([-_WIDEST_CT_RANGE, _WIDEST_CT_RANGE])
+        spans = [span.clip(*(np.clip(0, *span) + reach)) for span in spans]
+    (low, high), *others = sorted((span.tolist() for span in spans), key=lambda x: max(map(abs, x)))
+    widest = _MOST_SQUEEZE * max(high - low, narrowest or max(abs(low), abs(high)))
+    for own_low, own_high in others:
+        if max(high, own_high) - min(low, own_low) <= widest:
+            low, high = min(low, own_low), max(high, own_high)
+    lack = max(0, narrowest - (high - low))
     return low - lack / 2, high + lack / 2
 
 
@@ -147,6 +172,9 @@ def _Ranges(p: Any, train: Sequence[Facts], facts: Mapping[Case, Facts]) -> Prop
     yield "input.seen.extents", ranges.Spans([own.extent for own in outlines])
     yield "input.seen.dark_levels", ranges.Spans(levels[..., 0])
     yield "input.seen.bright_levels", ranges.Spans(levels[..., 1])
+    yield "input.seen.tilts", ranges.Spans(np.round([own.tilts for own in outlines], 1) + 0.0)
+    if p.trim_air_to and not any(map(intensities.IsAbsolute, p.modalities)):
+        yield "input.seen.air_share", round(max(own.air_share for own in outlines), 2)
 
 
 def _Spacing(p: Any, train: Sequence[Facts]) -> np.ndarray:

@@ -20,7 +20,7 @@ def Image(scan: Scan, p: Any) -> tuple[np.ndarray, geometry.Frame]:
         scan: As it was read.
         p: The params of a `VolumeInput`.
     """
-    box = geometry.ContentBox(scan.image) if p.trim_padding else geometry.WHOLE
+    box = TrimmedBox(scan, p) if p.trim_padding else geometry.WHOLE
     frame = geometry.Frame(scan.grid, p.spacing, box)
     mask = None if scan.mask is None else scan.mask[box]
     image = np.empty((*frame.shape, scan.image.shape[3]), np.float32)
@@ -28,6 +28,20 @@ def Image(scan: Scan, p: Any) -> tuple[np.ndarray, geometry.Frame]:
         values = _Normalised(scan.image[box][..., channel], mask, channel, p)
         image[..., channel] = frame.Enter(values if mask is None else values * mask)
     return image, frame
+
+
+def TrimmedBox(scan: Scan, p: Any) -> geometry.Box:
+    """The part of a scan within its padding, and with `p.trim_air_to`, within its margin of air."""
+    box = geometry.ContentBox(scan.image)
+    if not p.trim_air_to:
+        return box
+    levels = [intensities.Levels.Of(channel) for channel in np.moveaxis(scan.image[box], 3, 0)]
+    for modality, own in zip(p.modalities, levels, strict=False):
+        if intensities.IsCt(modality) and not own.is_hounsfield:
+            return box  # It has no air, so its darkest voxels are soft tissue.
+    inner = geometry.WithoutOuterSlices(scan.image, box, lambda x: intensities.IsAir(x, levels))
+    # Something much smaller than the training cases is a bright spot, and what is round it tissue.
+    return inner if (geometry.Frame(scan.grid, box=inner).extent >= p.trim_air_to).all() else box
 
 
 def _Normalised(values: np.ndarray, mask: np.ndarray | None, channel: int, p: Any) -> np.ndarray:

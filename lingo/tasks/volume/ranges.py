@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lingo.core.params import Params
+from lingo.core.params import Params, Probability
 from lingo.errors import DataError
 from lingo.tasks.volume import intensities, nifti
 from lingo.tasks.volume.facts import Outline
@@ -19,6 +19,8 @@ _Span = tuple[float, float]
 
 _COARSER, _WIDER, _NARROWER = 3, 2, 3  # How many times beyond the range a scan may be.
 _LARGER_VOXELS = 10  # By volume.
+_HARMLESS_DEGREES = 5
+_MORE_AIR = 0.1
 _ABSURD = 5
 _OVERRULE = "To take it as it is, set input.seen:None."
 _UNITS = "Check the voxel size and the units in its header."
@@ -35,6 +37,10 @@ class Seen(Params):
     """The 1st percentile of each channel."""
     bright_levels: list[_Span] = []
     """The 95th percentile of each channel."""
+    tilts: list[_Span] = []
+    """The degrees by which each upright axis leans toward each of the other two."""
+    air_share: Probability = 1.0
+    """The most of a scan, without its padding, that is as dark as air."""
     oriented: bool = False
     """Their headers tell left from right, so a scan's must too."""
 
@@ -97,6 +103,15 @@ def Check(outline: Outline, p: Any) -> None:
                 f"cases were {nifti.Dimensions(coarsest)} at most. {_UNITS} If they are right, "
                 f"train on such scans too. {_OVERRULE}"
             )
+    if seen.tilts:
+        lowest, highest = np.transpose(seen.tilts)
+        beyond = np.maximum(lowest - outline.tilts, outline.tilts - highest).max()
+        if beyond > TiltAllowance(p):
+            raise DataError(
+                f"its affine tilts its axes {beyond:.0f} degrees further than that of any training "
+                "case. Resample it to axes like theirs, or train on such scans too. If the body "
+                "lies in its voxels as in theirs, set input.seen.tilts:[]."
+            )
     channels = zip(p.modalities, outline.levels, seen.dark_levels, seen.bright_levels, strict=False)
     for index, (modality, own, darks, brights) in enumerate(channels):
         if intensities.IsAbsolute(modality):
@@ -107,6 +122,17 @@ def Check(outline: Outline, p: Any) -> None:
                 f"its channel {index} is in the Hounsfield units of CT, but no training case's "
                 f"was. Use a model that was trained on CT. {_OVERRULE}"
             )
+    if outline.air_share > seen.air_share + _MORE_AIR:
+        raise DataError(
+            f"{outline.air_share:.0%} of it is as dark as air, but at most {seen.air_share:.0%} of "
+            f"any training case was. Crop it to the same region as those. {_OVERRULE}"
+        )
+
+
+def TiltAllowance(p: Any) -> float:
+    """The degrees by which a scan may be tilted further than the training cases."""
+    learnt = p.augment.degrees if p.augment and p.augment.warp_share else 0
+    return float(max(learnt, _HARMLESS_DEGREES))
 
 
 def _CheckOrientation(outline: Outline, seen: Seen) -> None:

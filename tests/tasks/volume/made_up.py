@@ -2,6 +2,7 @@
 
 import nibabel
 import numpy as np
+import scipy.ndimage
 
 LABELS = (0, 2, 7)
 AFFINE = np.array([[0, 0, -2.0, 30], [1.0, 0, 0, -8], [0, -1.0, 0, 5], [0, 0, 0, 1]])
@@ -19,6 +20,15 @@ def Arrays(number, shape=(16, 14, 8), channels=1):
     image = signal[..., None] + random.normal(3, 0.1, (*shape, channels))
     image = (image * 10.0 ** (number % 3)).astype(np.float32)
     return (image if channels > 1 else image[..., 0]), labels
+
+
+def Cropped(number):
+    """An image that is tissue up to its edges, as a crop from within a body is, and its labels."""
+    shape = (20, 20, 16)
+    labels = Arrays(number, shape)[1]
+    texture = scipy.ndimage.gaussian_filter(np.random.default_rng(number).normal(size=shape), 1)
+    image = 100 + 40 * texture + 25 * (labels == LABELS[1]) - 45 * (labels == LABELS[2])
+    return image.astype(np.float32), labels
 
 
 def Save(path, voxels, affine=AFFINE):

@@ -9,11 +9,12 @@ import scipy.ndimage
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.spatial.transform import Rotation
 
 from lingo import model_registry
 from lingo.core.nested_map import NestedMap
 from lingo.core.params import ParamsError, settings, text
-from lingo.errors import DataError
+from lingo.errors import DataError, UserError
 from lingo.runs import experiment
 from lingo.tasks.volume import geometry, intensities, layouts, nifti, preparation
 from lingo.tasks.volume.cases import Case, Scan
@@ -185,6 +186,84 @@ def test_noisy_air_around_the_tissue_does_not_change_its_scale():
     np.testing.assert_allclose(wide[4:26, 4:26, 4:26], close, atol=0.05)
 
 
+@pytest.fixture(scope="module")
+def cropped(tmp_path_factory):
+    """A task whose training cases have no air round them."""
+    return Task(Plan(Write(tmp_path_factory.mktemp("cropped"), map(made_up.Cropped, range(3)))))
+
+
+NOISES = {
+    "faint": lambda random, shape: random.rayleigh(2, shape),
+    "strong": lambda random, shape: random.rayleigh(30, shape),
+    "signed": lambda random, shape: random.normal(0, 12, shape),
+    "smooth": lambda random, shape: scipy.ndimage.gaussian_filter(random.rayleigh(8, shape), 1),
+    "specks": lambda random, shape: 90 * (random.random(shape) < 0.004),
+}
+
+
+@pytest.mark.parametrize("noise", NOISES.values(), ids=NOISES)
+def test_a_margin_of_noise_changes_no_probability(cropped, tmp_path, noise):
+    image = made_up.Cropped(7)[0]
+    wide = noise(np.random.default_rng(0), np.add(image.shape, (12, 5, 8))).astype(np.float32)
+    wide[6:-6, :-5, 4:-4] = image
+    plain = Predict(cropped, Save(tmp_path / "a.nii", image, UPRIGHT))["probs"].get_fdata()
+    line = Predict(cropped, Save(tmp_path / "a.nii", wide, UPRIGHT))
+    np.testing.assert_array_equal(line["probs"].dataobj[6:-6, :-5, 4:-4], plain)
+    assert line["probs"].dataobj[0, 0, 0].tolist() == [1, 0, 0]
+
+
+def test_air_is_kept_if_the_training_cases_had_it(ct):
+    assert ct.trim_air_to is None and ct.seen.air_share == 1
+
+
+def test_ct_loses_a_margin_of_air_but_not_of_tissue_that_is_darker_than_bone(tmp_path):
+    cases = [(x - 60, labels) for x, labels in map(made_up.Cropped, range(3))]
+    p = Plan(Write(tmp_path, cases, {"modality": {"0": "CT"}}))
+    image = cases[0][0]
+    wide = np.random.default_rng(0).normal(-1000, 10, np.add(image.shape, 8))
+    wide[4:-4, 4:-4, 4:-4] = image
+    np.testing.assert_array_equal(Prepared(wide, p), Prepared(image, p))
+    image[2:-2, 2:-2, 2:-2] = 900
+    assert Prepared(image, p).shape == image.shape
+
+
+def test_air_that_cannot_be_cut_off_is_refused(cropped, tmp_path):
+    corners = scipy.ndimage.rotate(made_up.Cropped(7)[0], 30, order=1)
+    small = np.random.default_rng(0).rayleigh(2, (20, 20, 16))
+    small[5:15, 5:15, 4:12] = made_up.Cropped(7)[0][:10, :10, :8]
+    for image in (corners, small):
+        with pytest.raises(DataError, match="% of it is as dark as air, but at most"):
+            Predict(cropped, Save(tmp_path / "a.nii", image, UPRIGHT))
+
+
+def Tilted(axis, degrees):
+    turn = np.eye(4)
+    turn[:3, :3] = Rotation.from_euler(axis, degrees, degrees=True).as_matrix()
+    return turn @ AFFINE
+
+
+@pytest.mark.parametrize("axis", "xyz")
+def test_a_scan_may_be_tilted_as_far_as_the_training_patches_were(mri, tmp_path, axis):
+    line = Predict(mri, Save(tmp_path / "a.nii", IMAGE, Tilted(axis, -11)))
+    np.testing.assert_array_equal(line["output"].dataobj, LABELS)
+    with pytest.raises(DataError, match="Case a: its affine tilts its axes 35 degrees further"):
+        Predict(mri, Save(tmp_path / "a.nii", IMAGE, Tilted(axis, 35)))
+
+
+def test_tilt_is_measured_from_that_of_the_training_cases(tmp_path):
+    task = Task(Plan(Write(tmp_path, [(IMAGE, LABELS, Tilted("x", 30))])))
+    stored = nibabel.as_closest_canonical(nibabel.Nifti1Image(IMAGE, Tilted("x", 35)))
+    assert Predict(task, Save(tmp_path / "a.nii", stored.get_fdata(), stored.affine))["millilitres"]
+    for degrees, phrase in ((0, "30 degrees"), (-30, "60 degrees")):
+        with pytest.raises(DataError, match=phrase):
+            Predict(task, Save(tmp_path / "a.nii", IMAGE, Tilted("x", degrees)))
+
+
+def test_an_array_is_refused_since_it_has_no_grid(mri):
+    with pytest.raises(UserError, match=r"arrays\[0\]: .*which way its axes run.*Nifti1Image"):
+        mri.CreatePredictHandler().ReadArray(IMAGE, "arrays[0]")
+
+
 def test_padding_that_holds_labels_is_kept(tmp_path):
     image, labels = np.pad(IMAGE, 2), np.pad(LABELS, 2)
     assert Plan(Write(tmp_path, [(image, labels)])).patch_shape == (16, 16, 8)
@@ -255,6 +334,26 @@ def test_ct_is_recognised_and_keeps_its_absolute_values(ct):
         Prepared(Ct(tissue=300)[0], ct)[labels == 1], prepared[labels == 1]
     )
     assert prepared[0, 0, 0] < prepared[4, 4, 0] < prepared[5, 5, 5] < prepared[12, 12, 0]
+
+
+@pytest.mark.parametrize(("value", "label"), [(2500, 2), (30000, 2), (-850, 2)])
+def test_a_class_of_metal_or_lung_does_not_squeeze_soft_tissue(ct, tmp_path, value, label):
+    cases = [Ct(seed) for seed in range(3)]
+    for image, labels in cases:
+        image[12:14, 5:7], labels[12:14, 5:7] = value, label
+    image, labels = cases[0]
+    prepared, is_soft = Prepared(image, Plan(Write(tmp_path, cases))), abs(image) < 200
+    np.testing.assert_array_equal(prepared[is_soft], Prepared(image, ct)[is_soft])
+    assert abs(prepared[12, 5, 0] - prepared[12, 12, 0]) > 1.5 and abs(prepared).max() < 15
+
+
+def test_a_class_that_holds_some_metal_keeps_its_contrast(tmp_path):
+    image, labels = Ct()
+    image[6, 6, 3:9] = 3000
+    prepared = Prepared(image, Plan(Write(tmp_path, [(image, labels)])))
+    # 140 to 740 HU map to -2 to 2. The organ is at 150, and the body, at 40, is below that range.
+    contrast = np.median(prepared[labels == 1]) - np.median(prepared[3:5, 3:17])
+    assert contrast == pytest.approx(2 * (1 + np.log(400 / 300)) - 290 / 150, abs=0.02)
 
 
 def WithCorners(image, fill):

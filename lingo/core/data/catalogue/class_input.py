@@ -10,10 +10,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from lingo.core.data.catalogue.examples import Example
-from lingo.core.data.catalogue.indexed_input import CatalogueInput, Gatherer
+from lingo.core.data.catalogue.indexed_input import CatalogueInput
 from lingo.core.data.readers.marks import DEV
 from lingo.core.params import Probability
 from lingo.errors import DataError, Suggest
@@ -78,19 +77,11 @@ class ClassInput(CatalogueInput):
                 f"{Suggest(example.label, self.class_numbers)}"
             )
 
-    @functools.cached_property
-    def _training_pass(self) -> np.ndarray:
+    def TrainingPass(self) -> np.ndarray:
         """The indices of the examples, with those of rare classes several times."""
         labels = [example.label for example in self.examples]
         repeats = _Repeats(collections.Counter(labels), self.params.rare_class_share)
         return np.repeat(np.arange(len(labels)), [repeats[label] for label in labels])
-
-    def Order(self, position: int, once: bool) -> tf.data.Dataset:
-        if once or len(self._training_pass) == len(self.examples):
-            return super().Order(position, once)
-        gather = Gatherer(self._training_pass)
-        batches = self._OrderOf(len(self._training_pass), position, once, shuffled=True)
-        return batches.map(lambda end, places: (end, gather(places)))
 
 
 def _Repeats(counts: Mapping[str, int], share: float) -> dict[str, int]:

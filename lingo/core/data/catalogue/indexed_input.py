@@ -101,6 +101,10 @@ class CatalogueInput(BaseInputGenerator):
     def Check(self, example: Example) -> None:
         """Raises DataError if an example does not suit these params."""
 
+    def TrainingPass(self) -> np.ndarray | None:
+        """The indices of the examples in a pass of training, if some are in it more than once."""
+        return None
+
     def Describe(self) -> str:
         """What the summary says of the set, after its size and source."""
         return ""
@@ -196,8 +200,12 @@ class CatalogueInput(BaseInputGenerator):
 
     def Order(self, position: int, once: bool) -> tf.data.Dataset:
         """`(position after it, indices of its examples)` for each batch from `position` on."""
-        count = len(self.examples)
-        return self._OrderOf(count, position, once, shuffled=self.SHUFFLES_ONE_PASS or not once)
+        count, repeated = len(self.examples), None if once else self.TrainingPass()
+        if repeated is None or len(repeated) == count:
+            return self._OrderOf(count, position, once, shuffled=self.SHUFFLES_ONE_PASS or not once)
+        gather = Gatherer(repeated)
+        batches = self._OrderOf(len(repeated), position, once, shuffled=True)
+        return batches.map(lambda end, places: (end, gather(places)))
 
     def _OrderOf(self, count: int, position: int, once: bool, shuffled: bool) -> tf.data.Dataset:
         size = self.params.batch_size
