@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from lingo.core import progress_bar
+from lingo.core.data import order
 from lingo.core.data.catalogue import CatalogueInput, Example, Inspection, Listing, Origin, Stack
 from lingo.core.data.catalogue.indexed_input import FileDigest
 from lingo.core.params import Probability, Size
@@ -41,8 +42,12 @@ class KittiInput(CatalogueInput):
         """Changes each frame in training."""
         image_size: tuple[Size, Size] | None = None
         """The camera's width and height, for frames without an image. None takes it from `P2`."""
+        class_names: list[str] = []
+        """The types of object that the detector learns."""
+        rare_class_share: Probability = 0.25
+        """A class that is in a smaller share of the frames has them repeated, up to about this."""
 
-        _IN_OLDER_RUNS = {"image_size": kitti_files.KITTI_IMAGE_SIZE}
+        _IN_OLDER_RUNS = {"image_size": kitti_files.KITTI_IMAGE_SIZE, "rare_class_share": 0.0}
 
     NOUN = "frames"
     SHUFFLES_ONE_PASS = False
@@ -85,6 +90,11 @@ class KittiInput(CatalogueInput):
         frames = progress_bar.Track(self.frames.values(), "Cutting out objects", len(self.frames))
         scenes = (Scene(frame.Points(), *frame.objects) for frame in frames)
         return self._augment.Cutouts(scenes) if self._augment else {}
+
+    def TrainingPass(self) -> np.ndarray:
+        wanted = {name.lower() for name in self.params.class_names}
+        held = [wanted.intersection(self.frames[x.name].objects[0]) for x in self.examples]
+        return order.WithRareClassesRepeated(held, self.params.rare_class_share)
 
     def Stream(self, position: int, once: bool) -> tf.data.Dataset:
         self._is_augmented = bool(self._augment) and not (once or self.do_eval)

@@ -31,7 +31,9 @@ class _Figure(BaseMetric):
 
 
 class KittiReport(BaseMetric):
-    """Its value is the mean 3D AP, moderate and at 40 recalls, of the benchmark's classes in use.
+    """Its value is the mean 3D AP, moderate and at 40 recalls, of the detector's classes.
+
+    It leaves out a class with no object that counts, and is NaN if that is so for all of them.
 
     Args:
         names: The classes that the detector knows.
@@ -49,7 +51,6 @@ class KittiReport(BaseMetric):
     ) -> None:
         self._read_frame = read_frame
         self._names = [name.lower() for name in names]
-        self._official = [k.lower() for k in kitti_protocol.MIN_IOU if k.lower() in self._names]
         self._extent, self._num_pictures = extent, num_pictures
         self._frames: dict[str, tuple[Objects, Objects]] = {}
         self._pictures: dict[str, np.ndarray] = {}
@@ -63,7 +64,7 @@ class KittiReport(BaseMetric):
 
     def Metrics(self) -> dict[str, BaseMetric]:
         """This, and the figures that go with it in a run's result."""
-        keys = [f"{name}/{view}/moderate/r40" for name in self._official for view in ("bev", "3d")]
+        keys = [f"{name}/{view}/moderate/r40" for name in self._names for view in ("bev", "3d")]
         figures = {key: _Figure(functools.partial(self._Figure, key)) for key in keys}
         return {MAIN_METRIC: self, **figures, **self._shares}
 
@@ -83,8 +84,8 @@ class KittiReport(BaseMetric):
 
     @property
     def value(self) -> float:
-        names = [name for name in self._official if self._scores.objects[f"{name}/moderate"]]
-        return float(np.mean([self._Figure(f"{name}/3d/moderate/r40") for name in names] or 0))
+        names = [name for name in self._names if self._scores.objects[f"{name}/moderate"]]
+        return float(np.mean([self._Figure(f"{name}/3d/moderate/r40") for name in names] or np.nan))
 
     def Reports(self) -> dict[str, str | np.ndarray]:
         return {
@@ -98,8 +99,9 @@ class KittiReport(BaseMetric):
 
     @functools.cached_property
     def _scores(self) -> kitti_scores.Scores:
-        frames = self._frames.values()
-        return kitti_scores.Score([labels for labels, _ in frames], [found for _, found in frames])
+        labels = [labels for labels, _ in self._frames.values()]
+        results = [results for _, results in self._frames.values()]
+        return kitti_scores.Score(labels, results, self._names)
 
     def _Figure(self, key: str) -> float:
         return self._scores.Figures()[key]

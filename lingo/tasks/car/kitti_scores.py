@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from lingo.tasks.car.matching import Boxes, View
 _log = logging.getLogger(__name__)
 _ORIENTATIONS: dict[View, str] = {"2d": "aos", "bev": "bev_ahs", "3d": "3d_ahs"}
 _NO_ALPHA = -10
+_OTHER_MIN_IOU = 0.5
 _TYPES = (*MIN_IOU, "Van", "Truck", "Person_sitting", "Tram", "Misc", "DontCare")
 
 
@@ -24,6 +25,8 @@ _TYPES = (*MIN_IOU, "Van", "Truck", "Person_sitting", "Tram", "Misc", "DontCare"
 class Scores:
     """The curves of each class, with its name in lower case."""
 
+    min_ious: Mapping[str, float]
+    """By class, as it is spelt, the IoU that a match must be over."""
     curves: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """By `class/measure`, `[3, 41]`: easy, moderate and hard at each recall."""
     objects: dict[str, int] = dataclasses.field(default_factory=dict)
@@ -44,7 +47,7 @@ class Scores:
         """The figures, for people."""
         figures, lines = self.Figures(), []
         columns = list(itertools.product(["r11", "r40"], DIFFICULTIES))
-        for name, min_iou in MIN_IOU.items():
+        for name, min_iou in self.min_ious.items():
             own = name.lower()
             counts = ", ".join(f"{self.objects[f'{own}/{d}']:,} {d}" for d in DIFFICULTIES)
             lines.append(f"{name}, IoU {min_iou}: {counts}; {self.detections[own]:,} detections")
@@ -52,7 +55,7 @@ class Scores:
                 lines.append(" " * 10 + "".join(f"{f'{r.upper()} {d}':>14}" for r, d in columns))
                 for key in (key for key in self.curves if key.startswith(f"{own}/")):
                     cells = "".join(f"{figures[f'{key}/{d}/{r}']:14.3f}" for r, d in columns)
-                    lines.append(f"  {key.partition('/')[2]:8}{cells}")
+                    lines.append(f"  {key.rpartition('/')[2]:8}{cells}")
             lines.append("")
         return "\n".join(lines)
 
@@ -64,12 +67,19 @@ class Scores:
                 for row in zip(RECALLS, *curves, strict=True)
             )
             for key, curves in self.curves.items()
-            if self.detections[key.partition("/")[0]]
+            if self.detections[key.rpartition("/")[0]]
         }
 
 
-def Score(labels: Sequence[Objects], results: Sequence[Objects]) -> Scores:
-    """Scores each frame's results against its labels. A class without detections scores 0."""
+def Score(
+    labels: Sequence[Objects], results: Sequence[Objects], classes: Sequence[str] = ()
+) -> Scores:
+    """Scores each frame's results against its labels. A class without detections scores 0.
+
+    KITTI's three classes are always scored. Any other among `classes` needs an IoU of over 0.5.
+    """
+    others = [name for name in classes if name.lower() not in map(str.lower, MIN_IOU)]
+    min_ious = MIN_IOU | dict.fromkeys(others, _OTHER_MIN_IOU)
     truth, found = Objects.Join(labels), Objects.Join(results)
     frames, found_frames = (
         np.repeat(np.arange(len(labels)), [len(part) for part in parts])
@@ -77,12 +87,12 @@ def Score(labels: Sequence[Objects], results: Sequence[Objects]) -> Scores:
     )
     levels, is_region = kitti_protocol.Levels(truth), truth.Are("DontCare")
     has_alpha = not (found.alpha == _NO_ALPHA).any()
-    scores, precisions, similarities = Scores(), {}, {}
+    scores, precisions, similarities = Scores(min_ious), {}, {}
     for view, orientation in _ORIENTATIONS.items():
         a, b = (x.image_boxes if view == "2d" else x.boxes for x in (truth, found))
         angles = (truth.alpha, found.alpha) if view == "2d" else (a[:, 6], b[:, 6])
         pairs = matching.Overlapping(Boxes(frames, a), Boxes(found_frames, b), view)
-        for name, min_iou in MIN_IOU.items():
+        for name, min_iou in min_ious.items():
             own, is_class, is_own = name.lower(), truth.Are(name), found.Are(name)
             takes_part = truth.Are(name, *NEIGHBOURS.get(name, ()))
             close = pairs.Select(takes_part[pairs.objects] & (pairs.iou > min_iou))
@@ -101,20 +111,21 @@ def Score(labels: Sequence[Objects], results: Sequence[Objects]) -> Scores:
             precisions[f"{own}/{view}"] = np.array([curve.precision for curve in curves])
             if has_alpha or view != "2d":
                 similarities[f"{own}/{orientation}"] = np.array([c.similarity for c in curves])
+    measures = (precisions | similarities).items()
     for own in scores.detections:
-        scores.curves |= {k: v for k, v in (precisions | similarities).items() if k.startswith(own)}
+        scores.curves |= {key: value for key, value in measures if key.startswith(f"{own}/")}
     _Warn(scores, found)
     return scores
 
 
 def _Warn(scores: Scores, found: Objects) -> None:
-    counts = {k: n for k, n in scores.objects.items() if scores.detections[k.partition("/")[0]]}
+    counts = {k: n for k, n in scores.objects.items() if scores.detections[k.rpartition("/")[0]]}
     if warning := kitti_protocol.FewObjectsWarning(counts):
         _log.warning("%s", warning)
     if empty := [key for key, count in counts.items() if not count]:
         _log.warning("No labelled object counts for %s, which therefore score 0.", ", ".join(empty))
     lowest = min(limits.min_height for limits in DIFFICULTIES.values())
-    for name in MIN_IOU:
+    for name in scores.min_ious:
         if len(heights := found.heights_in_pixels[found.Are(name)]) and heights.max() < lowest:
             _log.warning(
                 "Every %s detection is under %s pixels high, so none counts, not even in 3D. "
@@ -122,7 +133,7 @@ def _Warn(scores: Scores, found: Objects) -> None:
                 name,
                 lowest,
             )
-    if unknown := sorted(set(found.types[~found.Are(*_TYPES)].tolist())):
+    if unknown := sorted(set(found.types[~found.Are(*_TYPES, *scores.min_ious)].tolist())):
         _log.warning(
             "Detections of the types %s are not scored. KITTI's classes are %s.",
             ", ".join(unknown[:10]),

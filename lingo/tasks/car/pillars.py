@@ -28,7 +28,6 @@ from lingo.tasks.car import (
     anchors,
     detection_decoder,
     kitti_layout,
-    kitti_protocol,
     kitti_report,
     plots,
     prediction,
@@ -225,9 +224,6 @@ class PointPillars(BaseTask):
         return NestedMap(self.Detect(theta, input_batch.points), scans=input_batch.scans)
 
     def MainMetric(self) -> tuple[str, str]:
-        official = {name.lower() for name in kitti_protocol.MIN_IOU}
-        if official.isdisjoint(name.lower() for name in self.anchors.names):
-            return super().MainMetric()  # KITTI's rules give an AP for none of the classes.
         return "decoder", kitti_report.MAIN_METRIC
 
     def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
@@ -266,7 +262,8 @@ class PointPillars(BaseTask):
 
     def CreatePredictHandler(self) -> PredictHandler:
         seen, image_size = self.params.training_scans, self._KittiInputParams().image_size
-        return prediction.ScanHandler(self.anchors.names, self._extent, seen, image_size)
+        scales = self.pillars.reflectance_scales
+        return prediction.ScanHandler(self.anchors.names, self._extent, seen, scales, image_size)
 
     def _KittiInputParams(self) -> KittiInput.Params:
         """The input's params, or the defaults if the task was given another kind of input."""

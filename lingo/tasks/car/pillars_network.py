@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -11,11 +12,19 @@ from lingo.core.base import shapes
 from lingo.core.base.layer import BaseLayer
 from lingo.core.params import ParamsError, Positive, Probability, Size
 from lingo.core.params.nested_map import NestedMap
-from lingo.tasks.car.scan_ranges import REFLECTANCE_SCALES
+from lingo.tasks.car import scan_ranges
 
 __all__ = ["Backbone", "PillarEncoder"]
 
 _POINT_FEATURES = 9
+
+
+def FullScales(mean: tf.Tensor, peak: tf.Tensor, scales: Sequence[float]) -> tf.Tensor:
+    """As `scan_ranges.FullScale`, from each scan's mean and highest reflectance."""
+    chosen = tf.zeros_like(mean) + scales[-1]
+    for scale in reversed(scales[:-1]):
+        chosen = tf.where((peak if scale == scan_ranges.PERCENT else mean) <= scale, scale, chosen)
+    return chosen
 
 
 class PillarEncoder(BaseLayer):
@@ -39,8 +48,10 @@ class PillarEncoder(BaseLayer):
         """How much of batch norm's moving statistics each step keeps."""
         scales_reflectance: bool = True
         """Reads a scan's reflectance as 0 to 1, to 255 or to 65,535, as its mean shows."""
+        reads_percent: bool = True
+        """Of those that it would read as 0 to 255, one with nothing over 100 runs to 100."""
 
-        _IN_OLDER_RUNS = {"scales_reflectance": False}
+        _IN_OLDER_RUNS = {"scales_reflectance": False, "reads_percent": False}
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -53,6 +64,7 @@ class PillarEncoder(BaseLayer):
             math.ceil((high - low) / p.pillar_size - 1e-6) for low, high in (p.x_range, p.y_range)
         )
         """The number of pillars along x and along y."""
+        self.reflectance_scales = scan_ranges.ReflectanceScales(p)
         fc = layers.ProjectionLayer.Params(
             input_dim=_POINT_FEATURES, output_dim=p.output_dim, batch_norm=True
         )
@@ -76,11 +88,8 @@ class PillarEncoder(BaseLayer):
         frame = tf.cast(used[:, 0], tf.int32)
         if p.scales_reflectance:
             mean = tf.math.unsorted_segment_mean(reflectance, frame, batch)
-            low_scale, middle_scale, high_scale = REFLECTANCE_SCALES
-            full_scale = tf.where(
-                mean > middle_scale, high_scale, tf.where(mean > low_scale, middle_scale, low_scale)
-            )
-            reflectance /= tf.gather(full_scale, frame)
+            peak = tf.math.unsorted_segment_max(reflectance, frame, batch)
+            reflectance /= tf.gather(FullScales(mean, peak, self.reflectance_scales), frame)
         pillars, owner = tf.unique((frame * rows + cell[:, 0]) * columns + cell[:, 1])
         means = tf.math.unsorted_segment_mean(xyz, owner, tf.size(pillars))
         features = [  # All of about the same size, so that none starts out drowning the others.

@@ -53,10 +53,11 @@ class ScanHandler(PredictHandler):
         names: Sequence[str],
         extent: birds_eye.Extent,
         seen: scan_ranges.ScanRanges | None,
+        reflectance_scales: Sequence[float],
         image_size: tuple[int, int] | None,
     ) -> None:
         self._names, self._extent = names, extent
-        self._seen, self._image_size = seen, image_size
+        self._seen, self._scales, self._image_size = seen, reflectance_scales, image_size
         self._has_warned = False
 
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
@@ -66,7 +67,7 @@ class ScanHandler(PredictHandler):
         else:
             points, calibration = self._ReadWithoutCalibration(path), None
         if self._seen:
-            scan_ranges.Check(str(path), points, self._seen)
+            scan_ranges.Check(str(path), points, self._seen, self._scales)
         yield str(path), (points, calibration)
 
     def ReadArray(self, array: np.ndarray, name: str) -> Any:
@@ -75,7 +76,7 @@ class ScanHandler(PredictHandler):
         points = array[np.isfinite(array).all(1)].astype(np.float32)
         if self._seen:
             points = scan_ranges.CutToView(points, self._seen)
-            scan_ranges.Check(name, points, self._seen)
+            scan_ranges.Check(name, points, self._seen, self._scales)
         return points, None
 
     def _ReadWithoutCalibration(self, path: Path) -> np.ndarray:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,11 @@ import numpy as np
 from lingo.core.params import Params
 from lingo.errors import DataError
 
-REFLECTANCE_SCALES = (1.0, 255.0, 65535.0)
-"""A scan's reflectance is taken to run to the first of these that its mean is not over."""
+PERCENT = 100.0
+_EIGHT_BITS = 255.0
 KITTI_GROUND = -1.7
 """The z of the road in KITTI's scans, for which the default grid and anchors are placed."""
-_GROUND_LAYER_METRES = 0.2
+GROUND_LAYER_METRES = 0.2
 _GROUND_TOLERANCE_METRES = 0.75
 """More than a slope moves the ground by, and less than a scanner's height above it."""
 _DISTANCE_FACTOR = 8.0
@@ -35,20 +35,48 @@ class ScanRanges(Params):
     """The z of a scan's ground, in metres."""
     reflectance: tuple[float, float] = (-math.inf, math.inf)
     """The mean reflectance of a scan, as a share of its full scale."""
+    peak_reflectance: tuple[float, float] = (-math.inf, math.inf)
+    """Its highest reflectance, as such a share."""
     has_reflectance: bool = False
     """Whether the reflectance differs from point to point in every scan."""
 
 
-def Measure(scans: Iterable[np.ndarray]) -> dict[str, Any]:
-    """The fields of `ScanRanges` for these `[points, 4]` scans. None of them if all are empty."""
-    azimuths, distances, grounds, reflectances, means = [], [], [], [], []
+def ReflectanceScales(p: Any) -> list[float]:
+    """The full scales that a `PillarEncoder` with these params tells apart, from the lowest."""
+    if not p.scales_reflectance:
+        return [1.0]
+    return [1.0, *[PERCENT] * p.reads_percent, _EIGHT_BITS, 65535.0]
+
+
+def FullScale(reflectances: np.ndarray, scales: Sequence[float]) -> float:
+    """The first of the scales that a scan's mean is not over. For 100, its peak must not be."""
+    mean, peak = reflectances.mean(), reflectances.max()
+    return next((x for x in scales if (peak if x == PERCENT else mean) <= x), scales[-1])
+
+
+def CanReadPercent(scans: Iterable[np.ndarray]) -> bool:
+    """Whether a scan like these is known to run to 100, and not to 255, if it has nothing over 100.
+
+    That is not so if these have 8 bits, or are so dim that with 8 bits they would stay below 100.
+    """
     for points in filter(len, scans):
-        azimuth = _Azimuths(points)
+        scale = FullScale(points[:, 3], [1.0, PERCENT, _EIGHT_BITS, 65535.0])
+        if scale == _EIGHT_BITS or points[:, 3].max() / scale <= PERCENT / _EIGHT_BITS:
+            return False
+    return True
+
+
+def Measure(scans: Iterable[np.ndarray], scales: Sequence[float]) -> dict[str, Any]:
+    """The fields of `ScanRanges` for these `[points, 4]` scans. None of them if all are empty."""
+    azimuths, distances, grounds, has_reflectance, means, peaks = [], [], [], [], [], []
+    for points in filter(len, scans):
+        azimuth, shares = _Azimuths(points), points[:, 3] / FullScale(points[:, 3], scales)
         azimuths += [azimuth.min(), azimuth.max()]
         distances.append(_Distance(points))
         grounds.append(_Ground(points))
-        reflectances.append(_HasReflectance(points))
-        means.append(float(f"{_Reflectance(points):.3g}"))
+        has_reflectance.append(_HasReflectance(points))
+        means.append(float(f"{shares.mean():.3g}"))
+        peaks.append(float(f"{shares.max():.3g}"))
     if not distances:
         return {}
     measures = {"azimuth": azimuths, "distance": distances, "ground": grounds}
@@ -56,7 +84,29 @@ def Measure(scans: Iterable[np.ndarray]) -> dict[str, Any]:
         name: (math.floor(min(values) * 10) / 10, math.ceil(max(values) * 10) / 10)
         for name, values in measures.items()
     }
-    return ranges | {"reflectance": (min(means), max(means)), "has_reflectance": all(reflectances)}
+    return ranges | {
+        "reflectance": (min(means), max(means)),
+        "peak_reflectance": (min(peaks), max(peaks)),
+        "has_reflectance": all(has_reflectance),
+    }
+
+
+def Limits(seen: ScanRanges) -> dict[str, tuple[float, float]]:
+    """How far a scan's measures may lie beyond those of the training scans, by their names."""
+    (darkest, brightest), (lowest_peak, highest_peak) = seen.reflectance, seen.peak_reflectance
+    return {
+        "distance": (seen.distance[0] / _DISTANCE_FACTOR, seen.distance[1] * _DISTANCE_FACTOR),
+        "ground": (
+            seen.ground[0] - _GROUND_TOLERANCE_METRES,
+            seen.ground[1] + _GROUND_TOLERANCE_METRES,
+        ),
+        "reflectance": (
+            min(darkest / _REFLECTANCE_FACTOR, darkest * _REFLECTANCE_FACTOR),
+            max(brightest / _REFLECTANCE_FACTOR, brightest * _REFLECTANCE_FACTOR),
+        ),
+        # A scan that fills just half of the scale that it is read on may well have another scale.
+        "peak_reflectance": (min(0.8 * lowest_peak, 0.51), 1.5 * max(highest_peak, 1.0)),
+    }
 
 
 def OtherGround(seen: ScanRanges) -> float | None:
@@ -71,7 +121,7 @@ def CheckOneScale(name: str, seen: ScanRanges) -> None:
     if 0 < low * _MOST_REFLECTANCE_SPREAD < high:
         raise DataError(
             f"The scans of {name} have mean reflectances from {low:g} to {high:g} of the scale "
-            "that each seems to have: 1, 255 or 65,535. Divide them by the scanner's full scale."
+            "that each seems to have. Divide them by the scanner's full scale."
         )
 
 
@@ -83,43 +133,57 @@ def CutToView(points: np.ndarray, seen: ScanRanges) -> np.ndarray:
     return np.compress(is_in_view & has_direction, points, 0)
 
 
-def Check(name: str, points: np.ndarray, seen: ScanRanges) -> None:
+def Check(name: str, points: np.ndarray, seen: ScanRanges, scales: Sequence[float]) -> None:
     """Refuses a scan, cut to the view, whose units, axes or origin are not the training scans'."""
     if not len(points):
         raise DataError(
             f"{name} has no point in the view that the model was trained on. Turn it so that x is "
             "forward, y left and z up, and check its calibration."
         )
+    limits = Limits(seen)
     distance, (nearest, farthest) = _Distance(points), seen.distance
-    if not nearest / _DISTANCE_FACTOR <= distance <= farthest * _DISTANCE_FACTOR:
+    if not limits["distance"][0] <= distance <= limits["distance"][1]:
         raise DataError(
             f"{name} has its points about {distance:.3g} from the scanner, and the training scans "
             f"had theirs at {nearest:g} to {farthest:g} m. Give x, y and z in metres from the "
             "scanner."
         )
     ground, (lowest, highest) = _Ground(points), seen.ground
-    if not lowest - _GROUND_TOLERANCE_METRES <= ground <= highest + _GROUND_TOLERANCE_METRES:
+    if not limits["ground"][0] <= ground <= limits["ground"][1]:
         raise DataError(
             f"{name} has its ground at z = {ground:.1f}, and the training scans had it at "
             f"{lowest:g} to {highest:g} m. If it is in metres with z up, add "
             f"{(lowest + highest) / 2 - ground:.1f} to z."
         )
-    if seen.has_reflectance and not _HasReflectance(points):
+    if seen.has_reflectance:
+        _CheckReflectance(name, points, seen, scales)
+
+
+def _CheckReflectance(
+    name: str, points: np.ndarray, seen: ScanRanges, scales: Sequence[float]
+) -> None:
+    if not _HasReflectance(points):
         raise DataError(
             f"{name} has the same reflectance at every point, and the model was trained on "
             "measured ones. Save the scanner's intensities as the fourth number, or train on scans "
             "without them."
         )
-    mean, (darkest, brightest) = _Reflectance(points), seen.reflectance
-    lower, upper = (
-        sorted([x / _REFLECTANCE_FACTOR, x * _REFLECTANCE_FACTOR]) for x in (darkest, brightest)
-    )
-    if seen.has_reflectance and not lower[0] <= mean <= upper[1]:
+    values, limits = points[:, 3], Limits(seen)
+    scale, (lowest_peak, highest_peak) = FullScale(values, scales), limits["peak_reflectance"]
+    mean, peak = values.mean() / scale, values.max() / scale
+    is_mean_right = limits["reflectance"][0] <= mean <= limits["reflectance"][1]
+    is_peak_right = peak <= highest_peak and (scale == 1 or peak >= lowest_peak)
+    if not (is_mean_right and is_peak_right):
         raise DataError(
-            f"{name} has reflectances from {points[:, 3].min():.4g} to {points[:, 3].max():.4g}, "
-            f"whose mean is read as {mean:.3g} of the full scale. The training scans had "
-            f"{darkest:g} to {brightest:g}. Put them on the same scale, such as 0 to 1."
+            f"{name} has reflectances from {values.min():.4g} to {values.max():.4g}. On a scale of "
+            f"{scale:g} their mean is {mean:.3g} and their peak {peak:.3g}, but the training scans "
+            f"had {_Span(seen.reflectance)} and {_Span(seen.peak_reflectance)}. Put them on the "
+            "same scale, such as 0 to 1."
         )
+
+
+def _Span(span: tuple[float, float]) -> str:
+    return f"{span[0]:g} to {span[1]:g}"
 
 
 def _Azimuths(points: np.ndarray) -> np.ndarray:
@@ -133,14 +197,9 @@ def _Distance(points: np.ndarray) -> float:
 def _Ground(points: np.ndarray) -> float:
     """The height of the thin layer that has the most points, among the lower half of them."""
     heights = points[:, 2]
-    layers = np.round(heights[heights <= np.median(heights)] / _GROUND_LAYER_METRES)
+    layers = np.round(heights[heights <= np.median(heights)] / GROUND_LAYER_METRES)
     values, counts = np.unique(layers, return_counts=True)
-    return round(float(values[counts.argmax()]) * _GROUND_LAYER_METRES, 1)
-
-
-def _Reflectance(points: np.ndarray) -> float:
-    mean = float(points[:, 3].mean())
-    return mean / next((x for x in REFLECTANCE_SCALES if mean <= x), REFLECTANCE_SCALES[-1])
+    return round(float(values[counts.argmax()]) * GROUND_LAYER_METRES, 1)
 
 
 def _HasReflectance(points: np.ndarray) -> bool:

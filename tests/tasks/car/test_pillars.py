@@ -10,7 +10,10 @@ from lingo.errors import UserError
 from lingo.tasks.car import anchors, geometry
 from lingo.tasks.car.anchors import AnchorClass
 from lingo.tasks.car.kitti_input import FAR, KittiInput
+from lingo.tasks.car.kitti_layout import Frame
+from lingo.tasks.car.kitti_report import KittiReport
 from lingo.tasks.car.pillars import PointPillars
+from lingo.tasks.car.prediction import Detections
 from tests.tasks.car import made_up
 
 
@@ -174,6 +177,21 @@ def test_labels_that_call_a_class_by_another_name_are_refused(tmp_path):
         task.CheckData(task.input)
 
 
-def test_the_loss_chooses_the_checkpoint_if_no_class_has_an_ap():
-    assert _Params(classes=[AnchorClass(name="Vehicle")]).Instantiate().MainMetric()[0] == "eval"
-    assert _Params().Instantiate().MainMetric() == ("decoder", "mean_ap")
+def _Report(folder, names, found):
+    """The figures of a detector that finds the objects of these types exactly, and no others."""
+    report = KittiReport(names, ((0, 18), (-7, 7)), 0)
+    for scan in sorted(folder.glob("training/velodyne/*")):
+        types, boxes = Frame(scan).objects
+        is_found = np.isin(types, found)
+        scores = np.linspace(0.5, 0.9, is_found.sum())
+        report.Update(bytes(scan), Detections(types[is_found], boxes[is_found], scores))
+    return {name: metric.value for name, metric in report.Metrics().items()}
+
+
+def test_a_class_that_kitti_lacks_has_an_ap_too(tmp_path):
+    for path in (made_up.Write(tmp_path, 21) / "training/label_2").iterdir():
+        path.write_text(path.read_text().replace("Car ", "Cart "))
+    assert _Report(tmp_path, ["Cart"], ["cart"])["mean_ap"] == 100
+    figures = _Report(tmp_path, ["Cart", "Cyclist"], ["cart"])
+    assert (figures["mean_ap"], figures["cart/3d/moderate/r40"]) == (50, 100)
+    assert math.isnan(_Report(tmp_path, ["Bus"], [])["mean_ap"])

@@ -12,6 +12,8 @@ from lingo.tasks.car.pillars_network import PillarEncoder
 from lingo.tasks.car.prediction import ScanHandler
 from tests.tasks.car import made_up
 
+SCALES = [1, 100, 255, 65535]
+
 
 @pytest.fixture
 def frames(tmp_path):
@@ -20,21 +22,30 @@ def frames(tmp_path):
 
 
 def _Seen(frames):
-    return scan_ranges.ScanRanges(**scan_ranges.Measure(frame.Points() for frame in frames))
+    return scan_ranges.ScanRanges(
+        **scan_ranges.Measure([frame.Points() for frame in frames], SCALES)
+    )
+
+
+def _Derived(folder):
+    p = model_registry.GetParams("car.kitti.PillarsTiny", "Train")
+    p.input.data_dir = str(folder)
+    experiment.Derive(model_registry.GetClass("car.kitti.PillarsTiny")(), p, [], {})
+    return p
 
 
 def _ReadAlone(points, seen, folder):
     points.astype("<f4").tofile(path := folder / "scan.bin")
-    ((_, (read, _)),) = ScanHandler(["Car"], None, seen, None).Read(path)
+    ((_, (read, _)),) = ScanHandler(["Car"], None, seen, SCALES, None).Read(path)
     return read
 
 
 def test_the_scale_of_each_scans_reflectance_does_not_matter(frames):
     p = PillarEncoder.Params(name="pillars", pillar_size=4.0, output_dim=4, is_inference=True)
-    scans = np.float32([frames[0].Points() * [1, 1, 1, top] for top in (1, 255, 65535)])
+    scans = np.float32([frames[0].Points() * [1, 1, 1, top] for top in SCALES])
     plain, *others = p.Instantiate().FPropDefaultTheta(scans)
-    np.testing.assert_allclose(others, [plain, plain], atol=1e-4)
-    plain, other, _ = p.Set(scales_reflectance=False).Instantiate().FPropDefaultTheta(scans)
+    np.testing.assert_allclose(others, [plain] * 3, atol=1e-4)
+    plain, other, *_ = p.Set(scales_reflectance=False).Instantiate().FPropDefaultTheta(scans)
     assert not np.allclose(other, plain, atol=0.01)
 
 
@@ -45,7 +56,11 @@ def test_the_scale_of_each_scans_reflectance_does_not_matter(frames):
         (lambda x: x * [3.28, 3.28, 3.28, 1], "its ground at z = -5"),
         (lambda x: x + np.array([0, 0, 1.8, 0]), "add -1.8 to z"),
         (lambda x: x * [1, 1, 1, 0], "same reflectance at every point"),
+        (lambda x: x * [1, 1, 1, 1.9], "on the same scale"),
+        (lambda x: x * [1, 1, 1, 127], "On a scale of 255 .* their peak 0.49"),
+        (lambda x: x * [1, 1, 1, 400], "On a scale of 255 .* their peak 1.5"),
         (lambda x: x * [1, 1, 1, 4095], "on the same scale"),
+        (lambda x: x * [1, 1, 1, 32767], "on the same scale"),
         (lambda x: x * [1, 1, 1, 20] - [0, 0, 0, 25], "on the same scale"),
         (lambda x: x * [-1, 1, 1, 1], "no point in the view"),
         (lambda x: x[:400, :3], "not four numbers each"),
@@ -57,6 +72,35 @@ def test_a_scan_unlike_the_training_scans_is_refused(frames, tmp_path, change, m
         _ReadAlone(change(frames[0].Points()), _Seen(frames), tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("trained", "given", "scale"),
+    [(1, 100, 100), (100, 255, 255), (100, 100, 100), (255, 100, None), (0.35, 0.35 * 255, 255)],
+)
+def test_a_scale_of_100_is_told_from_one_of_255_or_refused(frames, tmp_path, trained, given, scale):
+    points = frames[0].Points() * [1, 1, 1, given]
+    for frame in frames:
+        (kitti_files.ReadScan(frame.scan) * np.float32([1, 1, 1, trained])).tofile(frame.scan)
+    p = _Derived(tmp_path / "kitti").task
+    scales = scan_ranges.ReflectanceScales(p.pillars)
+    if scale:
+        scan_ranges.Check("scan", points, p.training_scans, scales)
+        assert scan_ranges.FullScale(points[:, 3], scales) == scale
+    else:
+        with pytest.raises(DataError, match=r"On a scale of 255 .* their peak 0.39"):
+            scan_ranges.Check("scan", points, p.training_scans, scales)
+        scan_ranges.Check("scan", points / [1, 1, 1, 255], p.training_scans, scales)
+
+
+@pytest.mark.parametrize(("share", "repeats"), [(0.25, 3), (0, 1)])
+def test_the_frame_of_a_rare_class_is_read_more_often(tmp_path, share, repeats):
+    labels = sorted((made_up.Write(tmp_path, 13) / "training/label_2").iterdir())
+    for path, other in zip(labels[1:], ["Tram", *["Car"] * 11], strict=True):
+        path.write_text(path.read_text().replace("Cyclist", other))  # Trams are not to be found.
+    p = _Derived(tmp_path).input.Set(rare_class_share=share, batch_size=11 + repeats)
+    _, epoch = next(iter(p.Instantiate().Order(0, once=False)))
+    assert np.bincount(epoch).tolist() == [repeats] + [1] * 11
+
+
 def test_a_scan_without_calibration_is_cut_to_the_training_view(frames, tmp_path):
     whole = kitti_files.ReadScan(frames[0].scan)
     x, y = _ReadAlone(whole, _Seen(frames), tmp_path)[:, :2].T
@@ -66,11 +110,12 @@ def test_a_scan_without_calibration_is_cut_to_the_training_view(frames, tmp_path
 def test_each_real_scan_is_like_any_other(shared):
     scans = sorted((shared / "data/kitti/training/velodyne").iterdir())
     points = [Frame(path).Points() for path in scans]
-    grounds = scan_ranges.Measure(points)["ground"]
+    grounds = scan_ranges.Measure(points, SCALES)["ground"]
     assert -2.1 < grounds[0] <= grounds[1] < -1.3  # KITTI's scanner is 1.73 m above the road.
-    seen = scan_ranges.ScanRanges(**scan_ranges.Measure(points[:1]))
+    seen = scan_ranges.ScanRanges(**scan_ranges.Measure(points[:1], SCALES))
     for path, own in zip(scans, points, strict=True):
-        scan_ranges.Check(path.name, own, seen)
+        scan_ranges.Check(path.name, own, seen, SCALES)
+        scan_ranges.Check(path.name, own * [1, 1, 1, 100], seen, SCALES)
 
 
 def test_a_wider_camera_keeps_the_points_that_it_sees(frames):
@@ -98,7 +143,7 @@ def test_lost_returns_at_the_origin_do_not_count(frames, tmp_path):
 
 def test_training_scans_that_would_be_read_on_two_scales_are_refused(frames):
     def Check(*tops):
-        ranges = scan_ranges.Measure(frames[0].Points() * [1, 1, 1, top] for top in tops)
+        ranges = scan_ranges.Measure([frames[0].Points() * [1, 1, 1, x] for x in tops], SCALES)
         scan_ranges.CheckOneScale("kitti", scan_ranges.ScanRanges(**ranges))
 
     Check(1, 255, 65535)
@@ -111,9 +156,7 @@ def test_the_grid_and_the_anchors_follow_the_ground(frames, tmp_path, rise, z_ra
     for frame in frames:
         (kitti_files.ReadScan(frame.scan) + np.float32([0, 0, rise, 0])).tofile(frame.scan)
         frame.Companions()[0].write_text(made_up.CALIBRATION.replace("-1 0 1", f"-1 {rise} 1"))
-    p = model_registry.GetParams("car.kitti.PillarsTiny", "Train")
-    p.input.data_dir = str(tmp_path / "kitti")
-    experiment.Derive(model_registry.GetClass("car.kitti.PillarsTiny")(), p, [], {})
+    p = _Derived(tmp_path / "kitti")
     assert (p.task.pillars.z_range, p.task.classes[0].z) == (z_range, z)
 
 

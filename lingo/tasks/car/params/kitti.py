@@ -49,10 +49,13 @@ class Pillars(SingleTaskModelParams):
             return
         catalogue = KittiInput.Catalogue(p.input)
         catalogue.inventory.problems.Raise()
+        yield "input.class_names", [kind.name for kind in p.task.classes]
         examples = catalogue.Set(p.input.split).Sample(kitti_layout.SAMPLE_SIZE)
         frames = [Frame(x.path, p.input.encoding, p.input.image_size) for x in examples]
-        ranges = scan_ranges.Measure(frame.Points() for frame in frames)
-        for name, value in ranges.items():
+        scans = [frame.Points() for frame in frames]
+        yield "task.pillars.reads_percent", scan_ranges.CanReadPercent(scans)
+        scales = scan_ranges.ReflectanceScales(p.task.pillars)
+        for name, value in scan_ranges.Measure(scans, scales).items():
             yield f"task.training_scans.{name}", value
         if p.task.training_scans:  # Older runs have none, and keep their grid.
             yield from self._Heights(p.task, scan_ranges.OtherGround(p.task.training_scans))
