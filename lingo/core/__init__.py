@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
     from lingo.core import decoding as decoding
     from lingo.core import layers as layers
     from lingo.core import params as hyperparams
+    from lingo.core import pretrained as pretrained
     from lingo.core import py_utils as py_utils
     from lingo.core.base import layer as base_layer
     from lingo.core.base import tshape as tshape
@@ -110,6 +111,7 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
         "optimizer",
         "predict_handler",
         "predictor",
+        "pretrained",
         "py_utils",
         "readers",
         "recurrent",

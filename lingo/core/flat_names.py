@@ -40,6 +40,7 @@ HOMES = {
     "optimizer": "model.optimizer",
     "predict_handler": "model.predict_handler",
     "predictor": "serving.predictor",
+    "pretrained": "pretrained",
     "py_utils": "py_utils",
     "readers": "data.readers",
     "recurrent": "layers.recurrent.scan",

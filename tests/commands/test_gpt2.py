@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import huggingface_hub.constants
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -11,6 +10,8 @@ import tensorflow as tf
 from lingo import model_registry
 from lingo.core import predictor
 from lingo.core.runtime import checkpointer
+from tests.core.pretrained import tiny_models
+from tests.core.pretrained.loopback_hub import hub as hub
 from tests.tasks.lm.gpt2 import made_up
 
 MODEL = "lm.gpt2.Small"
@@ -27,23 +28,20 @@ def test_the_weights_give_gpt2s_logits(tmp_path):
     logits = task.lm.Logits(task.theta.lm, ids[:, None], None)[:, 0]
     np.testing.assert_allclose(logits, made_up.Logits(ids, layers=2), atol=1e-4)
 
-    for key, value, message in (("num_layers", 1, "no h.1"), ("hidden_dim", 5, "should be")):
+    for key, value, message in (
+        ("num_layers", 1, "no place for transformer.h.1"),
+        ("hidden_dim", 5, "should be"),
+    ):
         other = p.Copy().Set(**{f"task.lm.stack.{key}": value}).Instantiate()
         with pytest.raises(ValueError, match=message):
             other.GetTask().PretrainedWeights()
 
 
-def test_predicting_needs_no_run_and_downloads_only_when_asked(new_run, tmp_path, monkeypatch):
-    def Fetch(name, allow_patterns):
-        repo = tmp_path / f"models--{name.replace('/', '--')}"
-        made_up.Write(repo / "snapshots" / "0")
-        (repo / "refs").mkdir()
-        (repo / "refs" / "main").write_text("0")
-
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", Fetch)
+def test_predicting_needs_no_run_and_downloads_only_when_asked(new_run, tmp_path, hub):
+    hub.Publish("openai-community/gpt2", made_up.Write(tmp_path / "gpt2"))
     run, flags = new_run(MODEL), ["--mode=predict", "--prompt=a cat", "task.decode.max_steps:6"]
     run(*flags, status=2).Says("openai-community/gpt2", "--download", "task.pretrained")
+    assert not hub.requests
     ids = [made_up.VOCAB["a"], made_up.VOCAB["Ġcat"]]
     for _ in range(6):
         ids.append(made_up.Logits(ids)[-1].argmax())
@@ -105,3 +103,8 @@ def test_a_vocabulary_larger_than_the_weights_is_refused(new_run, tmp_path):
     (made_up.Write(tmp_path) / "vocab.json").write_text(json.dumps(vocab))
     flags = "--mode=predict", "--prompt=a", f"task.pretrained:{json.dumps(str(tmp_path))}"
     new_run(MODEL)(*flags, status=2).Says("268 ids, but lm.vocab_size is 267")
+
+
+def test_another_architecture_is_sent_to_the_model_that_takes_it(new_run):
+    flags = "--mode=predict", "--prompt=a", f"task.pretrained:{tiny_models.Folder('llama')}"
+    new_run(MODEL)(*flags, status=2).Says('model_type is "llama"', "--model=lm.pretrained.Decoder")

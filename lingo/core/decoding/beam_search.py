@@ -72,8 +72,9 @@ def _Extensions(problem: search.Problem, log_probs: tf.Tensor, so_far: tf.Tensor
     """The `ids`, `parents` and total `log_probs`, `[batch, n]`, of those that could be kept."""
     batch, width = problem.batch, problem.width
     vocab = shapes.GetShape(log_probs)[1]
-    # One more than the beam, because one may be the end of sequence.
-    count = min(width + 1, vocab) if isinstance(vocab, int) else tf.minimum(width + 1, vocab)
+    # More than the beam, because some may end the sequence.
+    wanted = width + len(problem.end_ids)
+    count = min(wanted, vocab) if isinstance(vocab, int) else tf.minimum(wanted, vocab)
     values, ids = tf.math.top_k(log_probs, count)
     shape = [batch, width * count]
     return NestedMap(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
 import tensorflow as tf
@@ -97,7 +97,7 @@ class Decoder:
         prompts: tf.Tensor,
         lengths: tf.Tensor | None = None,
         *,
-        eos_id: int | None,
+        eos_id: int | Sequence[int] | None,
         prefill: Prefill | None = None,
         limits: int | tf.Tensor | None = None,
         seed: int | tf.Tensor | None = None,
@@ -113,7 +113,7 @@ class Decoder:
             state: A nest of tensors with `batch` rows, and of scalars. Their shapes stay the same.
             prompts: `[batch, time]` ids, padded on the right.
             lengths: `[batch]`, each at least 1. None is `time`.
-            eos_id: The token that ends a sequence, if there is one.
+            eos_id: The token that ends a sequence, or several that each do, or None.
             prefill: `prefill(ids, paddings, state)` gives the state after `[batch, time]` ids.
                 Each prompt's last token counts as padding, since `step` is given that one.
                 Prompts of one token need none.
@@ -149,13 +149,19 @@ class Decoder:
             positions=lengths - 1,
             limits=tf.broadcast_to(steps if limits is None else limits, [batch]),
             steps=steps,
-            eos_id=eos_id,
+            end_ids=_EndIds(eos_id),
         )
         if self.params.strategy == "beam":
             return beam_search.BeamSearch(problem, self._num_hyps, self._length_normalization)
         seeds = tf.constant(self._seed, tf.int64), 0 if seed is None else seed
         keys = sampling.PromptKeys(prompts, lengths, *seeds)
         return sampling.Sample(problem, self._sampler, keys, self._length_normalization)
+
+
+def _EndIds(eos_id: int | Sequence[int] | None) -> tuple[int, ...]:
+    if eos_id is None:
+        return ()
+    return tuple(eos_id) if isinstance(eos_id, Sequence) else (eos_id,)
 
 
 def _CheckLengths(lengths: tf.Tensor, prompts: tf.Tensor) -> tf.Tensor:

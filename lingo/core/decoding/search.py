@@ -31,7 +31,8 @@ class Problem:
     """`[batch]`, the most tokens to add."""
     steps: int | tf.Tensor
     """The greatest limit."""
-    eos_id: int | None
+    end_ids: tuple[int, ...]
+    """The tokens that end a sequence."""
 
     @property
     def batch(self) -> int | tf.Tensor:
@@ -47,7 +48,7 @@ class Problem:
         return tf.nn.log_softmax(tf.cast(logits, tf.float32)), state
 
     def IsEos(self, ids: tf.Tensor) -> tf.Tensor:
-        return tf.equal(ids, -1 if self.eos_id is None else self.eos_id)
+        return tf.reduce_any(tf.equal(ids[..., None], list(self.end_ids) or [-1]), -1)
 
     def Write(self, history: tf.Tensor, ids: tf.Tensor, t: tf.Tensor) -> tf.Tensor:
         """`[batch, n, steps]` with `[batch, n]` ids at step `t`."""

@@ -29,7 +29,9 @@ Activation = Literal[
 ]
 """The type of an `activation` param. GELU is exact; the other two use the tanh approximation."""
 
-GatedActivation = Literal["BILINEAR_GLU", "GELU_GLU", "GLU", "RELU_GLU", "SWISH_GLU"]
+GatedActivation = Literal[
+    "BILINEAR_GLU", "GELU_APPROXIMATE_GLU", "GELU_GLU", "GLU", "RELU_GLU", "SWISH_GLU"
+]
 """These halve the width: they multiply the first half by an activation of the second."""
 
 
@@ -64,6 +66,7 @@ _ENTRIES = {
 }
 _ENTRIES |= {
     "BILINEAR_GLU": _Gated(_ENTRIES["NONE"]),
+    "GELU_APPROXIMATE_GLU": _Gated(_ENTRIES["GELU_APPROXIMATE"]),
     "GELU_GLU": _Gated(_ENTRIES["GELU"]),
     "GLU": _Gated(_ENTRIES["SIGMOID"]),
     "RELU_GLU": _Gated(_ENTRIES["RELU"]),

@@ -99,11 +99,42 @@ class RotaryPositionalEmbeddingLayer(_Sinusoids):
     """
 
     class Params(_Sinusoids.Params):
+        slowdown: Positive = 1.0
+        """Divides the frequencies, to stretch a model over a longer context than it began with."""
+        original_context: Size | None = None
+        """That first context. If it is set, only the slow pairs are slowed, as in Llama 3."""
+        slow_turns: Positive = 1.0
+        """A pair that turns fewer times than this in `original_context` is slowed in full."""
+        fast_turns: Positive = 4.0
+        """One that turns more times than this is not slowed. Those between are slowed in part."""
+
         _UNSUPPORTED = {
             "frequency_scaling": False,
             "trainable_scaling": False,
             "trainable_scaling_init": 1.0,
         }
+
+        def _UnusedParams(self) -> UnusedParams:
+            if self.slowdown == 1:
+                yield ["original_context"], "nothing is slowed. Set slowdown."
+            if not self.original_context:
+                yield ["slow_turns", "fast_turns"], "all are slowed alike. Set original_context."
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        if params.slow_turns >= params.fast_turns:
+            raise ParamsError("slow_turns must be under fast_turns.")
+
+    def _Frequencies(self) -> np.ndarray:
+        """The radians by which each pair turns from one position to the next."""
+        p = self.params
+        exponents = np.arange(0, p.embedding_dim, 2) / p.embedding_dim
+        frequencies = 1 / (p.min_timescale * (p.max_timescale / p.min_timescale) ** exponents)
+        if not p.original_context:
+            return np.asarray(frequencies / p.slowdown)
+        turns = p.original_context * frequencies / (2 * np.pi)
+        factors = np.interp(turns, [p.slow_turns, p.fast_turns], [1 / p.slowdown, 1])
+        return np.asarray(frequencies * factors)
 
     def FProp(
         self, theta: NestedMap, inputs: tf.Tensor, position: tf.Tensor | None = None
@@ -112,15 +143,12 @@ class RotaryPositionalEmbeddingLayer(_Sinusoids):
 
         `position` is `[batch, time]` or `[1, time]`. None counts from 0.
         """
-        p = self.params
         x = self.CheckInput(inputs, "inputs", ["batch", "time", "heads", "embedding_dim"])
         if position is None:
             position = tf.range(shapes.GetShape(x, 2)[1])[None]
         position = tf.convert_to_tensor(position)
         shapes.CheckShape(position, "position", ["batch", ("time", x.shape[1])])
-        exponents = np.arange(0, p.embedding_dim, 2) / p.embedding_dim
-        timescales = p.min_timescale * (p.max_timescale / p.min_timescale) ** exponents
-        sin, cos = self._SinCos(position[..., None], 1 / timescales)
+        sin, cos = self._SinCos(position[..., None], self._Frequencies())
         first, second = tf.split(x, 2, axis=-1)
         return tf.concat([first * cos - second * sin, second * cos + first * sin], axis=-1)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from lingo.core.params import keys
+from lingo.core.params import keys, values
 from lingo.core.params.fields import ParamsMeta
 
 
@@ -38,6 +38,25 @@ def AllParams(value: Any) -> Iterator[Any]:
         yield params
         for field in params._values.values():
             yield from AllParams(field)
+
+
+def Changes(old: Any, new: Any, key: str) -> Iterator[tuple[str, Any]]:
+    """The keys and values that turn `old`, which lies at `key`, into `new`.
+
+    Params of one class are compared field by field. Those of another class are one change.
+    """
+    if IsParams(old) and IsParams(new) and _Class(old) == _Class(new):
+        for name, value in new.IterParams():
+            yield from Changes(old._values[name], value, keys.Join(key, name))
+    elif HoldsParams(old) or HoldsParams(new):
+        if old != new:
+            yield key, new
+    elif values.Format(old) != values.Format(new):
+        yield key, new
+
+
+def _Class(params: Any) -> tuple[Any, list[str]]:
+    return params._values.get("cls"), params.GetKeys()
 
 
 def Copy(value: Any) -> Any:

@@ -91,6 +91,11 @@ class BaseTokenizer(BaseLayer):
         return self._SpecialId("eos")
 
     @property
+    def end_ids(self) -> list[int]:
+        """Every id that ends a generated text."""
+        return [self.eos_id]
+
+    @property
     def encodes_in_graph(self) -> bool:
         """Whether `Tokenize` needs no Python, and so can be exported."""
         return type(self)._Tokenize is not BaseTokenizer._Tokenize

@@ -32,6 +32,8 @@ class Mask:
     """Hides the keys after each query's position."""
     query_position: tf.Tensor | None = None
     """`[batch or 1, target]`, where the queries lie among the keys. None is 0, 1, 2..."""
+    window: int | None = None
+    """Hides the keys that are this many positions before a query, or more."""
 
     def Hidden(self, target: int | tf.Tensor, source: int | tf.Tensor) -> tf.Tensor | None:
         """True for what all but `segment_mask` hide, in a shape that broadcasts to the logits'."""
@@ -45,9 +47,13 @@ class Mask:
             hidden.append(is_padded)
         if self.per_step_padding is not None:
             hidden.append(self.per_step_padding[:, None, :, :] > 0)
-        if self.causal:
+        if self.causal or self.window:
             position = Positions(target) if self.query_position is None else self.query_position
-            hidden.append(position[:, None, :, None] < tf.range(source))
+            query, key = position[:, None, :, None], tf.range(source)
+            if self.causal:
+                hidden.append(query < key)
+            if self.window:
+                hidden.append(query - self.window >= key)
         return functools.reduce(tf.logical_or, hidden) if hidden else None
 
     def Scrub(self, x: tf.Tensor) -> tf.Tensor:

@@ -5,25 +5,24 @@ from __future__ import annotations
 import functools
 import json
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from lingo.core import extras
+from lingo.core import extras, text_files
 from lingo.core.data.tokenizers import BaseTokenizer, ops
 from lingo.core.params import assets
+from lingo.core.pretrained import config
+from lingo.core.pretrained.tokenizer import ALPHABET
 from lingo.errors import DataError
 
 __all__ = ["Gpt2Tokenizer"]
 
 END = "<|endoftext|>"
 
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
-ALPHABET = [chr(256 + _OTHERS.index(byte) if byte in _OTHERS else byte) for byte in range(256)]
-"""The character that stands for each byte in a vocabulary."""
-
+_FILES = ("tokenizer.json", "vocab.json", "merges.txt")
 _SPACE = r"\t-\r\x{85}\p{Z}"
 _WORD = rf"'(?:[stmd]|re|ve|ll)| ?\pL+| ?\pN+| ?[^{_SPACE}\pL\pN]+|[{_SPACE}]+"
 _CUT = b"\xff"  # No UTF-8 text has this byte.
@@ -106,17 +105,25 @@ class Gpt2Tokenizer(BaseTokenizer):
         return encoder.compile() if hasattr(encoder, "compile") else encoder  # Since 1.0.
 
 
-def FromTokenizerJson(content: bytes, name: str) -> bytes:
-    """A checked `tokenizer.json` with only what this tokenizer uses."""
-    return _Json(_Parse(content, name)).encode()
+def IsIn(folder: Path) -> bool:
+    """Whether a model's folder has the files of a tokenizer."""
+    whole, vocab, merges = (folder / name for name in _FILES)
+    return whole.is_file() or (vocab.is_file() and merges.is_file())
 
 
-def FromVocabAndMerges(vocab: Any, merges: str, name: str) -> bytes:
-    """The same from the older pair of files, `vocab.json` and `merges.txt`."""
-    lines = [line for line in merges.splitlines() if line and not line.startswith("#version")]
-    return FromTokenizerJson(
-        json.dumps({"model": {"vocab": vocab, "merges": lines}}).encode(), name
-    )
+def ReadFrom(folder: Path) -> str:
+    """A value for `tokenizer_json`: the folder's tokenizer, checked, with only what is used."""
+    if not IsIn(folder):
+        raise DataError(f"{folder} has no tokenizer.json, nor a vocab.json and a merges.txt.")
+    whole, vocab, merges = (folder / name for name in _FILES)
+    if whole.is_file():
+        vocabulary = _Parse(assets.Read(str(whole)), str(whole))
+    else:
+        lines = text_files.ReadText(merges, assets.MAX_BYTES).splitlines()
+        pairs = [line for line in lines if line and not line.startswith("#version")]
+        spec = {"model": {"vocab": config.ReadJson(vocab), "merges": pairs}}
+        vocabulary = _Parse(json.dumps(spec).encode(), str(vocab))
+    return assets.Put(whole.name, _Json(vocabulary).encode())
 
 
 def _Parse(content: bytes, name: str) -> _Vocabulary:

@@ -34,6 +34,8 @@ class DecoderLm(BaseLanguageModel):
         """The layers. The model makes them causal."""
         emb: BaseLayer.Params | None = SimpleEmbeddingLayer.Params()
         """The embedding. Sizes that are left at 0 are filled in. None ties it to the softmax."""
+        scale_sqrt_depth: bool = False
+        """Multiplies the tokens' embeddings by the root of their width."""
         position_emb: BaseLayer.Params | None = None
         """An embedding of each position, to add to that."""
         input_dropout_prob: DropoutRate = 0.0
@@ -63,7 +65,8 @@ class DecoderLm(BaseLanguageModel):
         return p.stack.mdl_dim
 
     def _Vectors(self, theta: NestedMap, inputs: Any, paddings: tf.Tensor | None) -> tf.Tensor:
-        return self._Lookup(theta, inputs, paddings)
+        p, vectors = self.params, self._Lookup(theta, inputs, paddings)
+        return vectors * p.stack.mdl_dim**0.5 if p.scale_sqrt_depth else vectors
 
     def FProp(
         self,

@@ -6,14 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from lingo import model_registry
-from lingo.core import decoding
+from lingo.core import decoding, pretrained
 from lingo.core.model import optimizer, schedule
-from lingo.core.params import assets
 from lingo.errors import UserError
 from lingo.tasks.lm import recipes
 from lingo.tasks.lm.corpus_input import CorpusInput
-from lingo.tasks.lm.gpt2 import files, model
-from lingo.tasks.lm.gpt2.tokenizer import Gpt2Tokenizer
+from lingo.tasks.lm.gpt2 import model, tokenizer
 
 
 @model_registry.RegisterSingleTaskModel
@@ -25,7 +23,9 @@ class Small(recipes.CorpusModelParams):
     LORA_RATE = 1e-3
 
     def Train(self) -> CorpusInput.Params:
-        return CorpusInput.Params(tokenizer=Gpt2Tokenizer.Params(), batch_size=4, length=128)
+        return CorpusInput.Params(
+            tokenizer=tokenizer.Gpt2Tokenizer.Params(), batch_size=4, length=128
+        )
 
     def Test(self) -> CorpusInput.Params:
         return self.Train().Set(split="test")
@@ -44,23 +44,20 @@ class Small(recipes.CorpusModelParams):
         return p
 
     def Download(self, p: Any) -> None:
-        files.Download(p.task.pretrained)
+        pretrained.Download(p.task.pretrained, model.MODEL_TYPE, p.task.lm)
 
     def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
         if p.train.lora.rank:
             yield "task.train.learning_rate", self.LORA_RATE
             yield "task.train.lora.pattern", p.train.lora.pattern or "/stack/"
         try:
-            folder = files.Find(p.task.pretrained)
+            published = pretrained.Open(p.task.pretrained, model.MODEL_TYPE)
         except UserError:
             if p.task.pretrained != self.Task().pretrained:
                 raise
             return  # The defaults are that model's, so it can be inspected before it is fetched.
-        for key, value in model.Settings(files.ReadConfig(folder)).items():
-            if p.task.lm.Get(key) != value:
-                yield f"task.lm.{key}", value
+        yield from published.ProposeNetwork("task.lm", p.task.lm)
         if p.input.length > p.task.lm.context:
             yield "input.length", p.task.lm.context
         if "tokenizer_json" in p.input.tokenizer and not p.input.tokenizer.tokenizer_json:
-            content = files.ReadTokenizer(folder)
-            yield "input.tokenizer.tokenizer_json", assets.Put("tokenizer.json", content)
+            yield "input.tokenizer.tokenizer_json", tokenizer.ReadFrom(published.folder)

@@ -5,7 +5,8 @@ import json
 import numpy as np
 import safetensors.numpy
 
-from lingo.tasks.lm.gpt2.tokenizer import ALPHABET, END
+from lingo.core.pretrained.tokenizer import ALPHABET
+from lingo.tasks.lm.gpt2.tokenizer import END
 
 MERGES = ["Ġ t", "h e", "Ġt he", "a t", "Ġ c", "Ġc at", "c a", "Ċ Ċ", "' s", "t h"]
 VOCAB = {

@@ -21,7 +21,7 @@ from lingo.core.layers.attention.batch_major.projection import (
 )
 from lingo.core.layers.combinators.children import Meta
 from lingo.core.layers.dropout import DropoutLayer, DropoutRate
-from lingo.core.params import Count, NonNegative, ParamsError, Size, UnusedParams
+from lingo.core.params import Count, NonNegative, ParamsError, Positive, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 Role = Literal["query", "key", "value"]
@@ -63,9 +63,15 @@ class MultiHeadedAttention(BaseLayer):
         """The projections."""
         use_bias: bool = True
         """Gives each projection a bias."""
+        without_bias: list[Literal["query", "key", "value", "post"]] = []
+        """The projections that have no bias even so. `post` is that of the result."""
+        qk_norm_tpl: BaseLayer.Params | None = None
+        """Normalises each head of the queries and keys, before `rope_tpl`: an `RMSNorm`, say."""
         enable_query_scale: bool = True
         """Divides the logits by the root of a head's width. As in Lingvo, that is `hidden_dim` /
         `num_heads` if `hidden_dim` is set and `enable_per_dim_scale` is off."""
+        query_scale: Positive | None = None
+        """What to multiply the logits by, in place of that. It excludes `enable_per_dim_scale`."""
         enable_per_dim_scale: bool = True
         """With `enable_query_scale`, also learns a scale for each dimension of the query."""
         rope_tpl: BaseLayer.Params | None = None
@@ -73,6 +79,8 @@ class MultiHeadedAttention(BaseLayer):
         `enable_per_dim_scale`, which comes after it, for logits that depend on distance alone."""
         relative_bias_tpl: BaseLayer.Params | None = None
         """Adds to the logits by position: a `BucketedRelativeBias`, or a layer called as it is."""
+        sliding_window: Size | None = None
+        """Lets a query see only so many keys up to its own position, its own among them."""
         atten_logit_cap: NonNegative = 0.0
         """A cap c above 0 turns each logit into c·tanh(logit / c)."""
         atten_extra_logit: float | None = None
@@ -100,6 +108,10 @@ class MultiHeadedAttention(BaseLayer):
                     ["enable_per_dim_scale"],
                     "the queries are not scaled. Set enable_query_scale.",
                 )
+            if not self.enable_query_scale:
+                yield ["query_scale"], "the queries are not scaled. Set enable_query_scale."
+            if not self.use_bias:
+                yield ["without_bias"], "no projection has a bias. Set use_bias."
             if self.enable_qk_proj_in_onestep and self.enable_qkv_proj_in_onestep:
                 yield ["enable_qk_proj_in_onestep"], "enable_qkv_proj_in_onestep takes its place."
 
@@ -112,6 +124,9 @@ class MultiHeadedAttention(BaseLayer):
         self.CreateChild("post", _OutputProjection(p))
         if p.enable_query_scale and p.enable_per_dim_scale:
             self.CreateChild("per_dim_scale", PerDimScaleLayer.Params(dim=self.dim_per_head))
+        if p.qk_norm_tpl:
+            for name in ("query_norm", "key_norm"):
+                self.CreateChild(name, _HeadNorm(p).Set(name=name))
         if p.rope_tpl:
             self.CreateChild("rope", p.rope_tpl.Copy().Set(embedding_dim=self.dim_per_head))
         if p.relative_bias_tpl:
@@ -163,7 +178,8 @@ class MultiHeadedAttention(BaseLayer):
         position = cache.StepPositions(time_step, query)
         heads = self._Project(theta, {"query": query, "key": key, "value": value}, position, None)
         key, value = (tf.transpose(x, _HEADS_FIRST) for x in (heads.key, heads.value))
-        mask = dataclasses.replace(mask, causal=causal, query_position=position)
+        window = self.params.sliding_window
+        mask = dataclasses.replace(mask, causal=causal, query_position=position, window=window)
         return self._Attend(theta, heads.query, key, value, mask)
 
     def InitStates(
@@ -218,7 +234,8 @@ class MultiHeadedAttention(BaseLayer):
         new = NestedMap(key=heads.key, value=heads.value)
         states, key, value = cache.ExtendHeads(cached_states, new, time_step)
         mask = self._Mask(query, key.shape[2], paddings, segment_mask, per_step_padding)
-        mask = dataclasses.replace(mask, causal=True, query_position=position)
+        window = self.params.sliding_window
+        mask = dataclasses.replace(mask, causal=True, query_position=position, window=window)
         return self._Attend(theta, heads.query, key, value, mask)[0], states
 
     def PackSource(
@@ -227,6 +244,8 @@ class MultiHeadedAttention(BaseLayer):
         """The keys and values of `[batch, source, input_dim]`, made once for `AttendSource`."""
         if "query" not in _Groups(self.params):
             raise InputError("enable_qk(v)_proj_in_onestep is for self-attention, not a source.")
+        if self.params.sliding_window:
+            raise InputError("sliding_window is for self-attention, not a source.")
         source = self._CheckVec(source_vecs, "key", "batch", "source")
         if paddings is None:
             paddings = tf.zeros(shapes.GetShape(source, 2))
@@ -295,16 +314,22 @@ class MultiHeadedAttention(BaseLayer):
             projected = getattr(self, name).FProp(theta[name], inputs[roles[0]])
             parts = tf.split(projected, len(roles), -1) if len(roles) > 1 else [projected]
             heads.update(zip(roles, parts, strict=True))
+        if p.qk_norm_tpl and "key" in heads:
+            heads.key = self.key_norm.FProp(theta.key_norm, heads.key)
         if p.rope_tpl and "key" in heads:
             heads.key = self.rope.FProp(theta.rope, heads.key, key_position)
         if "query" not in heads:
             return heads
+        if p.qk_norm_tpl:
+            heads.query = self.query_norm.FProp(theta.query_norm, heads.query)
         if p.rope_tpl:
             heads.query = self.rope.FProp(theta.rope, heads.query, query_position)
         if p.enable_query_scale and p.enable_per_dim_scale:
             heads.query = self.per_dim_scale.FProp(theta.per_dim_scale, heads.query)
         elif p.enable_query_scale:
-            heads.query *= (p.hidden_dim // p.num_heads or self.dim_per_head) ** -0.5
+            heads.query *= (
+                p.query_scale or (p.hidden_dim // p.num_heads or self.dim_per_head) ** -0.5
+            )
         return heads
 
     def _Attend(
@@ -356,6 +381,9 @@ class MultiHeadedAttention(BaseLayer):
         flops = post.flops + kernel.Flops(probs.size, _DimPerHead(p))
         for roles in _Groups(p).values():
             flops += Meta(_InputProjection(p, roles), query if "query" in roles else key).flops
+        if p.qk_norm_tpl:
+            for x, heads in ((query, p.num_heads), (key, p.num_kv_heads or p.num_heads)):
+                flops += Meta(_HeadNorm(p), Shape([*x[:2], heads, _DimPerHead(p)])).flops
         return NestedMap(flops=flops, out_shapes=(*post.out_shapes, probs))
 
 
@@ -374,7 +402,11 @@ def _CheckParams(p: MultiHeadedAttention.Params) -> None:
     shares_heads = p.use_mqa or p.num_kv_heads not in (None, p.num_heads)
     if shares_heads and (p.enable_qk_proj_in_onestep or p.enable_qkv_proj_in_onestep):
         raise ParamsError("enable_qk(v)_proj_in_onestep excludes use_mqa and num_kv_heads.")
+    if p.query_scale and p.enable_per_dim_scale:
+        raise ParamsError("query_scale excludes enable_per_dim_scale. Turn that off.")
     for name, roles in _Groups(p).items():
+        if len({role in p.without_bias for role in roles}) > 1:
+            raise ParamsError(f"without_bias must name all of {', '.join(roles)}, or none.")
         if len({_InputDim(p, role) for role in roles}) > 1:
             raise ParamsError(f"the projection {name} needs one input_dim for {', '.join(roles)}.")
 
@@ -403,10 +435,16 @@ def _InputProjection(p: MultiHeadedAttention.Params, roles: tuple[Role, ...]) ->
         input_dim=_InputDim(p, roles[0]),
         num_heads=p.num_heads if "query" in roles else p.num_kv_heads or p.num_heads,
         dim_per_head=_DimPerHead(p) * len(roles),
-        use_bias=p.use_bias,
+        use_bias=p.use_bias and roles[0] not in p.without_bias,
     )
 
 
 def _OutputProjection(p: MultiHeadedAttention.Params) -> BaseLayer.Params:
     width = p.output_dim or _InputDim(p, "query")
-    return _InputProjection(p, ("query",)).Set(input_dim=width, is_output_projection=True)
+    post = _InputProjection(p, ("query",)).Set(input_dim=width, is_output_projection=True)
+    return post.Set(use_bias=p.use_bias and "post" not in p.without_bias)
+
+
+def _HeadNorm(p: MultiHeadedAttention.Params) -> BaseLayer.Params:
+    assert p.qk_norm_tpl is not None
+    return p.qk_norm_tpl.Copy().Set(input_dim=_DimPerHead(p))

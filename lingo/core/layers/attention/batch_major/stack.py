@@ -10,6 +10,7 @@ import tensorflow as tf
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.shapes import InputError
 from lingo.core.base.tshape import Shape
+from lingo.core.layers.attention.batch_major.multi_headed import MultiHeadedAttention
 from lingo.core.layers.attention.batch_major.sublayer import Layout
 from lingo.core.layers.attention.batch_major.transformer import TransformerLayer
 from lingo.core.layers.combinators.children import Meta
@@ -17,7 +18,7 @@ from lingo.core.layers.combinators.rematerialization import Rematerialize
 from lingo.core.layers.dropout import DropoutRate
 from lingo.core.layers.layer_norm import LayerNorm
 from lingo.core.layers.pipelining import schedule
-from lingo.core.params import REQUIRED, ParamsError, Size
+from lingo.core.params import REQUIRED, Count, ParamsError, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 
@@ -47,6 +48,12 @@ class StackedTransformerLayers(BaseLayer):
             TransformerLayer.Params()
         )
         """The layers. Each entry of a list serves an equal run of consecutive layers."""
+        sliding_window: Size | None = None
+        """Lets self-attention see only so many steps, the present one among them."""
+        global_layers: list[Count] = []
+        """The layers, counted from 0, that have no such window."""
+        global_rope_tpl: BaseLayer.Params | None = None
+        """The rotary positions of those layers, if they differ from the template's."""
         final_layer_norm: bool = False
         """Normalises the outputs."""
         layernorm_tpl: BaseLayer.Params = LayerNorm.Params()
@@ -69,6 +76,12 @@ class StackedTransformerLayers(BaseLayer):
             "num_groups": 1,
             "use_fused_layernorm": False,
         }
+
+        def _UnusedParams(self) -> UnusedParams:
+            if not self.global_layers:
+                yield ["global_rope_tpl"], "there are no global_layers."
+            if not (self.sliding_window or self.global_rope_tpl):
+                yield ["global_layers"], "no layer has a window. Set sliding_window."
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -212,14 +225,17 @@ def _Layers(p: StackedTransformerLayers.Params) -> list[TransformerLayer.Params]
             f"transformer_layer_params_tpl has {len(templates)} entries, which must divide "
             f"num_layers ({p.num_layers})."
         )
+    if any(index >= p.num_layers for index in p.global_layers):
+        raise ParamsError(f"global_layers must be under num_layers ({p.num_layers}).")
     run = p.num_layers // len(templates)
-    return [_Layer(p, templates[i // run]).Set(name=f"layer_{i}") for i in range(p.num_layers)]
+    return [_Layer(p, templates[i // run], i) for i in range(p.num_layers)]
 
 
 def _Layer(
-    p: StackedTransformerLayers.Params, template: TransformerLayer.Params
+    p: StackedTransformerLayers.Params, template: TransformerLayer.Params, index: int
 ) -> TransformerLayer.Params:
     layer = template.Copy().Set(
+        name=f"layer_{index}",
         input_dim=p.mdl_dim,
         output_dim=p.mdl_dim,
         has_aux_atten=p.has_aux_atten,
@@ -234,7 +250,18 @@ def _Layer(
         atten.Set(num_heads=p.num_atten_heads, add_unnormalized_input=p.add_unnormalized_input)
         if rate is not None:
             atten.Set(atten_dropout_prob=rate, residual_dropout_prob=rate)
+    if index in p.global_layers:
+        if p.global_rope_tpl:
+            _SelfAttention(layer).rope_tpl = p.global_rope_tpl.Copy()
+    elif p.sliding_window:
+        _SelfAttention(layer).sliding_window = p.sliding_window
     return layer
+
+
+def _SelfAttention(layer: TransformerLayer.Params) -> MultiHeadedAttention.Params:
+    """Its params, which may be changed without changing those of the cross-attention."""
+    layer.tr_self_atten_tpl = layer.tr_self_atten_tpl or layer.tr_atten_tpl.Copy()
+    return layer.tr_self_atten_tpl.atten_tpl
 
 
 def _FinalNorm(p: StackedTransformerLayers.Params) -> BaseLayer.Params:

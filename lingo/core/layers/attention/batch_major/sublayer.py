@@ -24,7 +24,11 @@ class TransformerAttentionLayer(ResidualLayer):
         source_dim: Size | None = None
         """The width of the source vectors, if it differs."""
         hidden_dim: Count = 0
-        """The width of all heads together. 0 is `input_dim`."""
+        """The width of all heads together. 0 follows from the attention's `dim_per_head` if that
+        is set, and otherwise is `input_dim`."""
+        scale_by_dim_per_head: bool = True
+        """False takes a `hidden_dim` of 0 for `input_dim` in any case, as Lingvo does. The logits'
+        scale then ignores `dim_per_head`."""
         num_heads: Size = 8
         """The number of heads."""
         is_masked: bool = False
@@ -39,6 +43,7 @@ class TransformerAttentionLayer(ResidualLayer):
         """The skip connection carries the raw input, and not the normalised one."""
 
         _UNSUPPORTED = {"residual_droppath_prob": 0.0}
+        _IN_OLDER_RUNS = {"scale_by_dim_per_head": False}
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -181,10 +186,13 @@ def Layout(batch_major: bool) -> dict[str, bool]:
 
 def _AttentionParams(p: TransformerAttentionLayer.Params) -> MultiHeadedAttention.Params:
     widths = {"query": p.input_dim, "key": p.source_dim, "value": p.source_dim}
+    hidden_dim = p.input_dim
+    if p.atten_tpl.dim_per_head and p.scale_by_dim_per_head:
+        hidden_dim = p.num_heads * p.atten_tpl.dim_per_head
     return p.atten_tpl.Copy().Set(
         name="multihead_atten",
         input_dim=widths if p.source_dim else p.input_dim,
-        hidden_dim=p.hidden_dim or p.input_dim,
+        hidden_dim=p.hidden_dim or hidden_dim,
         num_heads=p.num_heads,
         atten_dropout_prob=p.atten_dropout_prob,
     )

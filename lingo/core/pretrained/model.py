@@ -1,0 +1,125 @@
+"""Opens a published model, and gives a task its params, its tokenizer and its weights."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from lingo.core.base import precision
+from lingo.core.base.layer import BaseLayer
+from lingo.core.devices import memory
+from lingo.core.params import Params, assets, trees
+from lingo.core.pretrained import architecture, config, hub, tensor_files, tokenizer
+from lingo.core.pretrained.architecture import Kind
+from lingo.core.pretrained.weights import PublishedWeights
+from lingo.errors import DataError, UserError
+
+_log = logging.getLogger(__name__)
+_P = TypeVar("_P", bound=Params)
+_SMALL_FILES = [
+    tensor_files.INDEX,
+    tokenizer.TOKENIZER,
+    tokenizer.TOKENIZER_CONFIG,
+    tokenizer.CHAT_TEMPLATE,
+    tokenizer.SPECIAL_TOKENS,
+    tokenizer.GENERATION_CONFIG,
+    *("preprocessor_config.json", "vocab.json", "merges.txt"),
+]
+
+
+class PretrainedModel:
+    """A model's folder, whose config has been read and names an architecture of the right kind.
+
+    Args:
+        source: The folder, or the model's name on the hub, as the user gave it.
+        folder: Where its files are.
+        kind: The kind of architecture that the task needs, or one `model_type`.
+    """
+
+    def __init__(self, source: str, folder: Path, kind: Kind | str) -> None:
+        self.source, self.folder = source, folder
+        path = folder / hub.CONFIG
+        if not path.is_file():
+            raise DataError(
+                f"{source} has no {hub.CONFIG}, so it is not a whole model as transformers saves "
+                "one. lingo reads no GGUF file, nor an adapter without its model."
+            )
+        shown = f"{source}/{hub.CONFIG}" if hub.IsName(source) else path
+        self.architecture, self.config = architecture.Identify(config.ReadJson(path), shown, kind)
+
+    @property
+    def num_weights(self) -> int:
+        return self.architecture.CountWeights(self.config)
+
+    def RequireMemory(self, dtype: tf.DType = tf.float32, *, trains: bool = False) -> None:
+        """Refuses a model that this machine cannot hold, with its gradients if it `trains`."""
+        try:
+            memory.Require(self.num_weights, dtype, trains=trains)
+        except UserError as error:
+            raise UserError(f"{self.source} does not fit in memory: {error}") from None
+
+    def Configure(self, p: _P) -> _P:
+        """Makes a network's params those of this model, and returns them."""
+        self.architecture.Configure(self.config, p)
+        return p
+
+    def ProposeNetwork(self, key: str, p: Params) -> Iterator[tuple[str, Any]]:
+        """For `ProposeParams`: what must change in the network's params `p`, which lie at `key`."""
+        return iter(list(trees.Changes(p, self.Configure(p.Copy()), key)))
+
+    def Tokenizer(self) -> tokenizer.HubTokenizer.Params:
+        return tokenizer.ParamsOf(self.folder)
+
+    def ProposeTokenizer(self, key: str) -> Iterator[tuple[str, Any]]:
+        """For `ProposeParams`: the files and ids of the `HubTokenizer` at `key`."""
+        return trees.Changes(tokenizer.HubTokenizer.Params(), self.Tokenizer(), key)
+
+    def ConfigAsset(self) -> str:
+        """The config as the value of an `assets.File` param, so that a run keeps it to export."""
+        return assets.Put(hub.CONFIG, json.dumps(self.config.values, indent=2).encode())
+
+    def Weights(self, network: BaseLayer) -> PublishedWeights:
+        """For `PretrainedWeights`: the value of each variable of `network` that was published."""
+        files = tensor_files.TensorFiles(self.folder)
+        weights = PublishedWeights(self.architecture, files, network)
+        _log.info("Reading the weights of %s.", self.source)
+        return weights
+
+
+def Open(source: str, kind: Kind | str = architecture.DECODER) -> PretrainedModel:
+    """The model in a folder, or in the hub's cache under this name. It never uses the network."""
+    model = PretrainedModel(source, hub.Find(source), kind)
+    if hub.IsName(source):
+        files = tensor_files.FileNames(model.folder)
+        if not all((model.folder / name).is_file() for name in files):
+            raise hub.NotFetched(source)
+    return model
+
+
+def Download(source: str, kind: Kind | str, network: Params, dtype: tf.DType = tf.float32) -> None:
+    """Fetches a model into the hub's cache, unless `source` is a folder.
+
+    The config comes first, so a model that lingo would refuse costs no further download.
+
+    Args:
+        source: The model's name, or a folder.
+        kind: The kind of architecture that the task needs, or one `model_type`.
+        network: The params of the task's network, to try the config on. They are not changed.
+        dtype: What the weights will be kept as, to tell whether they fit in memory.
+    """
+    if not hub.IsName(source):
+        return
+    _log.info("Fetching %s from the Hugging Face hub, unless it is in the cache.", source)
+    model = PretrainedModel(source, hub.FetchSmallFiles(source, [hub.CONFIG]), kind)
+    model.Configure(network.Copy())
+    if precision.IsCpu():
+        model.RequireMemory(dtype)
+    folder = hub.FetchSmallFiles(source, [hub.CONFIG, *_SMALL_FILES])
+    for name in tensor_files.FileNames(folder):
+        if not hub.FetchLargeFile(source, folder, name):
+            raise tensor_files.Absent(source, name)

@@ -1,0 +1,70 @@
+"""A table of weights says where each published tensor lies in a network. It works both ways."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How one of lingo's variables is made of published tensors, and taken apart again.
+
+    Both functions only move numbers about. Neither may assume the size of the variable's first
+    axis, because a LoRA factor is written by the same function.
+    """
+
+    read: Callable[..., np.ndarray]
+    """Takes the published tensors. Its result is then reshaped to the variable's shape."""
+    write: Callable[[np.ndarray], Sequence[np.ndarray]]
+    """Takes the variable's value, and gives the published tensors."""
+    transposes: bool = False
+    """Whether the variable's first axis is the last of a published matrix."""
+
+    def Shapes(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
+        """The shapes of the published tensors for a variable of this shape."""
+        return [part.shape for part in self.write(np.broadcast_to(np.int8(0), shape))]
+
+
+AS_IS = Layout(lambda tensor: tensor, lambda value: [value])
+"""The same shape on both sides."""
+
+FLAT = Layout(lambda tensor: tensor, lambda value: [value.reshape(-1)])
+"""A published vector, such as a bias that lingo keeps as `[heads, dim_per_head]`."""
+
+MATRIX = Layout(lambda tensor: tensor, lambda value: [value.reshape(len(value), -1)])
+"""A published `[rows, columns]`, whose columns lingo may keep as several axes."""
+
+TRANSPOSED = Layout(np.transpose, lambda value: [value.reshape(len(value), -1).T], transposes=True)
+"""A published `[outputs, inputs]`, which lingo keeps as `[inputs, ...]`."""
+
+
+def SideBySide(layout: Layout, count: int) -> Layout:
+    """So many tensors of one shape and `layout`, which lingo joins along its last axis."""
+
+    def Read(*tensors: np.ndarray) -> np.ndarray:
+        return np.concatenate([layout.read(tensor) for tensor in tensors], axis=-1)
+
+    def Write(value: np.ndarray) -> list[np.ndarray]:
+        return [layout.write(part)[0] for part in np.split(value, count, axis=-1)]
+
+    return Layout(Read, Write, layout.transposes)
+
+
+class Entry:
+    """One row of a table.
+
+    Args:
+        ours: The variable's key in the network's `vars`, as in `stack.final_ln.scale`.
+        theirs: The name of the published tensor, or of each that the variable is made of.
+        layout: How the one becomes the other.
+        tied: Another name for the same tensor. A file may have either, or both if they are equal.
+    """
+
+    def __init__(
+        self, ours: str, theirs: str | Sequence[str], layout: Layout = AS_IS, *, tied: str = ""
+    ) -> None:
+        self.ours, self.layout, self.tied = ours, layout, tied
+        self.theirs = [theirs] if isinstance(theirs, str) else list(theirs)

@@ -1,0 +1,242 @@
+"""A published model's own tokenizer, run by the `tokenizers` library as it is."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from lingo.core import extras, text_files
+from lingo.core.data.tokenizers import BaseTokenizer
+from lingo.core.params import Count, assets
+from lingo.core.pretrained import config
+from lingo.errors import DataError
+
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+SPECIAL_TOKENS = "special_tokens_map.json"
+GENERATION_CONFIG = "generation_config.json"
+
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+ALPHABET = [chr(256 + _OTHERS.index(byte) if byte in _OTHERS else byte) for byte in range(256)]
+"""The character that stands for each byte in a byte-level vocabulary."""
+
+_BYTE_OF_LETTER = {letter: bytes([byte]) for byte, letter in enumerate(ALPHABET)}
+_BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
+
+
+class HubTokenizer(BaseTokenizer):
+    """Gives the ids of a `tokenizer.json`. A graph can decode with it, but cannot encode."""
+
+    class Params(BaseTokenizer.Params):
+        tokenizer_json: assets.File = None
+        """The vocabulary and its rules. By default, those of the pretrained model."""
+        tokenizer_config: assets.File = None
+        """A `tokenizer_config.json`, for the special tokens and the chat template."""
+        end_ids: list[Count] = []
+        """The ids that end a generated text, besides that of the config's `eos_token`."""
+
+    def Encode(self, text: str) -> list[int]:
+        """The ids of a text, with none added. A special token's spelling is that token."""
+        return self._library.Encode(text)
+
+    def EncodePlain(self, text: str) -> list[int]:
+        """As `Encode`, but a special token's spelling stays text."""
+        return self._library.Encode(text, plain=True)
+
+    def Decode(self, ids: Iterable[int]) -> str:
+        """The text of some ids. One that the network has and the vocabulary lacks has none."""
+        known = [int(i) for i in ids if 0 <= i < self.vocab_size]
+        return str(self._library.tokenizer.decode(known, skip_special_tokens=False))
+
+    def TokenId(self, spelling: str) -> int | None:
+        """The id of the token that the vocabulary spells so, if there is one."""
+        token_id: int | None = self._library.tokenizer.token_to_id(spelling)
+        return token_id
+
+    def TokenNames(self) -> list[str]:
+        return super().TokenNames() if self.params.tokenizer_json else []
+
+    @property
+    def prefix_ids(self) -> list[int]:
+        """What the tokenizer itself puts before a text, such as a start token."""
+        return self._library.Surroundings()[0]
+
+    @property
+    def suffix_ids(self) -> list[int]:
+        """What it puts after one."""
+        return self._library.Surroundings()[1]
+
+    @property
+    def end_ids(self) -> list[int]:
+        return list(dict.fromkeys([self.eos_id, *self.params.end_ids]))
+
+    @property
+    def added_tokens(self) -> dict[str, int]:
+        """The id of each token that is found by its spelling, before the text is cut up."""
+        return {token["content"]: token["id"] for token in self._library.added}
+
+    @property
+    def special_ids(self) -> frozenset[int]:
+        """Those of `added_tokens` that are special, and so never part of plain text."""
+        return frozenset(token["id"] for token in self._library.added if token.get("special"))
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """The spellings of `bos_token`, `eos_token` and the like, as a chat template reads them."""
+        named = {key: value for key, value in self._config.items() if key.endswith("_token")}
+        named = {key: x.get("content") if isinstance(x, dict) else x for key, x in named.items()}
+        return {key: value for key, value in named.items() if isinstance(value, str)}
+
+    @property
+    def chat_template(self) -> str | None:
+        """The Jinja template that turns a conversation into text, if the model has one."""
+        template = self._config.get("chat_template")
+        if isinstance(template, list):
+            named = {x.get("name"): x.get("template") for x in template if isinstance(x, dict)}
+            template = named.get("default")
+        return template if isinstance(template, str) and template else None
+
+    def _SpecialIds(self) -> dict[str, int]:
+        named = {key: self.TokenId(spelling) for key, spelling in self.special_tokens.items()}
+        ends = [named.get("eos_token"), *self.params.end_ids, named.get("sep_token")]
+        eos = next((i for i in ends if i is not None), None)
+        if eos is None:
+            raise DataError(
+                f"{self.path}: no token ends a text. Name one as eos_token in the model's "
+                f"{TOKENIZER_CONFIG}, or set the tokenizer's end_ids."
+            )
+        found = {"unk": named.get("unk_token"), "sos": named.get("bos_token"), "eos": eos}
+        return {kind: eos if token_id is None else token_id for kind, token_id in found.items()}
+
+    def _Spellings(self) -> list[bytes]:
+        library = self._library
+        spelt = {i: library.Spell(piece) for piece, i in library.tokenizer.get_vocab().items()}
+        spelt |= {i: spelling.encode() for spelling, i in self.added_tokens.items()}
+        return [spelt.get(i, b"") for i in range(max(spelt) + 1)]
+
+    def _Lead(self) -> bytes:
+        return self._library.Lead()
+
+    @functools.cached_property
+    def _library(self) -> _Library:
+        if not (file := self.params.tokenizer_json):
+            raise DataError("HubTokenizer has no vocabulary. Set its tokenizer_json.")
+        return _Load(assets.Read(file), file)
+
+    @functools.cached_property
+    def _config(self) -> dict[str, Any]:
+        file = self.params.tokenizer_config
+        return config.ReadJson(Path(file), assets.Read(file)) if file else {}
+
+
+def ParamsOf(folder: Path) -> HubTokenizer.Params:
+    """The tokenizer in a model's folder. Its files become assets, so that a run keeps them."""
+    path = folder / TOKENIZER
+    if not path.is_file():
+        raise DataError(
+            f"{folder} has no {TOKENIZER}. transformers writes one: "
+            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+        )
+    content = assets.Read(str(path))
+    reference = assets.Put(TOKENIZER, content)
+    _Load(content, str(path))
+    settings = config.ReadOptionalJson(folder / SPECIAL_TOKENS)
+    settings |= config.ReadOptionalJson(folder / TOKENIZER_CONFIG)
+    if (folder / CHAT_TEMPLATE).is_file():
+        settings["chat_template"] = text_files.ReadText(folder / CHAT_TEMPLATE)
+    return HubTokenizer.Params(
+        tokenizer_json=reference,
+        tokenizer_config=assets.Put(TOKENIZER_CONFIG, json.dumps(settings, indent=2).encode()),
+        end_ids=_EndIds(folder),
+    )
+
+
+def _EndIds(folder: Path) -> list[int]:
+    """Where transformers stops generating."""
+    for path in (folder / GENERATION_CONFIG, folder / "config.json"):
+        fields = config.Config(config.ReadOptionalJson(path), path)
+        given = fields.Get("eos_token_id", [])
+        ids = given if isinstance(given, list) else [given]
+        if not all(type(i) is int and i >= 0 for i in ids):
+            fields.Refuse("eos_token_id", "must be an id or a list of ids")
+        if ids:
+            return ids
+    return []
+
+
+class _Library:
+    """A `tokenizer.json` in the `tokenizers` library, before or after that library's version 1."""
+
+    def __init__(self, content: bytes) -> None:
+        spec = json.loads(content)
+        self.added: list[dict[str, Any]] = spec.get("added_tokens") or []
+        decoder = spec.get("decoder") or {}
+        self._decoders = {step.get("type"): step for step in decoder.get("decoders", [decoder])}
+        # A file may ask for every text to be cut or padded to one length.
+        self._json = json.dumps(spec | {"truncation": None, "padding": None})
+        self.tokenizer = self._Parse()
+        self._is_compiled = hasattr(self.tokenizer, "compile")
+        if self._is_compiled:
+            self.tokenizer = self.tokenizer.compile()
+
+    def Encode(self, text: str, *, plain: bool = False) -> list[int]:
+        text = text.encode(errors="replace").decode()
+        if self._is_compiled:
+            options = {"add_special_tokens": False, "encode_special_tokens": plain}
+            return list(self.tokenizer.encode(text, **options).ids)
+        tokenizer = self._plain_tokenizer if plain else self.tokenizer
+        return list(tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def Surroundings(self) -> tuple[list[int], list[int]]:
+        """The ids that are added before a text, and after it."""
+        bare, whole = self.Encode("a"), list(self.tokenizer.encode("a").ids)
+        start = whole.index(bare[0])
+        return whole[:start], whole[start + len(bare) :]
+
+    def Spell(self, piece: str) -> bytes:
+        """The bytes that a piece of the vocabulary adds to a text."""
+        if "ByteLevel" in self._decoders:
+            return b"".join(_BYTE_OF_LETTER.get(letter, letter.encode()) for letter in piece)
+        if "WordPiece" in self._decoders:
+            prefix = self._decoders["WordPiece"]["prefix"]
+            return (
+                piece.removeprefix(prefix) if piece.startswith(prefix) else f" {piece}"
+            ).encode()
+        if "ByteFallback" in self._decoders and (byte := _BYTE_PIECE.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        if self._decoders.keys() & {"Metaspace", "Replace"}:
+            return piece.replace("\u2581", " ").encode()
+        return piece.encode()
+
+    def Lead(self) -> bytes:
+        """The space that encoding puts before a text and decoding takes off again, or nothing."""
+        ids = self.Encode("a")
+        spelt = b"".join(self.Spell(self.tokenizer.id_to_token(i)) for i in ids)
+        return b" " if spelt.startswith(b" ") and self.tokenizer.decode(ids) == "a" else b""
+
+    @functools.cached_property
+    def _plain_tokenizer(self) -> Any:
+        tokenizer = self._Parse()
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+    def _Parse(self) -> Any:
+        library = extras.Import("tokenizers", "A pretrained model's tokenizer")
+        return library.Tokenizer.from_str(self._json)
+
+
+_Parsed = functools.lru_cache(maxsize=2)(_Library)  # Each data set has a tokenizer of its own.
+
+
+def _Load(content: bytes, name: str) -> _Library:
+    extras.Import("tokenizers", "A pretrained model's tokenizer")
+    try:
+        return _Parsed(content)
+    except Exception as error:  # The library raises a bare Exception.
+        raise DataError(f"{name} is not a tokenizer that lingo can read: {error}.") from None

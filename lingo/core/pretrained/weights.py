@@ -1,0 +1,95 @@
+"""A published model's weights, by the names of the variables of a network that was built for it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from lingo.core.base.layer import BaseLayer, Weight
+from lingo.core.pretrained.architecture import Architecture
+from lingo.core.pretrained.tables import Entry
+from lingo.core.pretrained.tensor_files import TensorFiles
+from lingo.errors import DataError
+
+
+def Rows(architecture: Architecture, network: BaseLayer) -> Iterator[tuple[Entry, Weight | None]]:
+    """Each row of the architecture's table, with the network's weight for it if there is one."""
+    variables = network.vars
+    weights = {weight.variable.ref(): weight for weight in network.Weights()}
+    for entry in architecture.Table(network.params):
+        variable = variables.Get(entry.ours)
+        yield entry, None if variable is None else weights[variable.ref()]
+
+
+class PublishedWeights(Mapping[str, np.ndarray]):
+    """Checks all names and shapes at once, but reads a weight only when it is asked for."""
+
+    def __init__(self, architecture: Architecture, files: TensorFiles, network: BaseLayer) -> None:
+        self._files, self._prefix = files, architecture.PREFIX
+        self._rows: dict[str, tuple[Entry, Any]] = {}
+        unused = set(files)
+        for entry, weight in Rows(architecture, network):
+            if weight is None:
+                self._Misfit(f"it has no {entry.ours} for {entry.theirs[0]}")
+            self._rows[weight.name] = entry, weight.variable
+            shapes = entry.layout.Shapes(weight.variable.shape.as_list())
+            for name, shape in zip(entry.theirs, shapes, strict=True):
+                stored = self._StoredNames(name, entry)
+                self._CheckStored(name, stored, shape)
+                unused.difference_update(stored)
+        if pattern := architecture.NOT_WEIGHTS:
+            unused = {name for name in unused if not re.search(pattern, name)}
+        if unused:
+            self._Misfit(f"it has no place for {min(unused)}")
+
+    def Shape(self, name: str) -> tuple[int, ...]:
+        """The shape of a weight, without reading it."""
+        return tuple(self._rows[name][1].shape)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        entry, variable = self._rows[name]
+        value = entry.layout.read(*(self._Read(theirs, entry) for theirs in entry.theirs))
+        value = np.ascontiguousarray(value, variable.dtype.as_numpy_dtype)
+        return value.reshape(self.Shape(name))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._rows
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def _StoredNames(self, name: str, entry: Entry) -> list[str]:
+        """The names under which the files have a tensor of the table."""
+        spellings = dict.fromkeys([name, name.removeprefix(self._prefix), entry.tied])
+        return [spelling for spelling in spellings if spelling in self._files]
+
+    def _CheckStored(self, name: str, stored: list[str], shape: tuple[int, ...]) -> None:
+        if not stored:
+            self._Misfit(f"{name} is missing")
+        for spelling in stored:
+            self._files.RequireFloats(spelling)
+            if (found := self._files.Shape(spelling)) != shape:
+                self._Misfit(f"{spelling} is {list(found)}, and should be {list(shape)}")
+
+    def _Read(self, name: str, entry: Entry) -> np.ndarray:
+        first, *others = self._StoredNames(name, entry)
+        tensor = self._files[first]
+        for other in others:
+            if not np.array_equal(tensor, self._files[other]):
+                raise DataError(
+                    f"{self._files.folder}: {other} differs from {first}, but its config.json ties "
+                    "them."
+                )
+        return tensor
+
+    def _Misfit(self, reason: str) -> NoReturn:
+        raise DataError(
+            f"The weights in {self._files.folder} do not fit the network: {reason}. Check the "
+            "model's config.json, and any override of the network's params."
+        )
