@@ -102,6 +102,21 @@ def test_data_in_memory_trains_resumes_and_is_scored(new_run, toy, kind):
         lingo.Train(logdir=whole.path, max_steps=6)
 
 
+def test_a_dataset_is_batched_once_or_refused(new_run, toy):
+    def BatchSize(data, **keywords):
+        run = lingo.Train(toy.Task.Params(), train_data=data, logdir=new_run().path, **keywords)
+        return run.task.input.params.batch_size
+
+    examples = tf.data.Dataset.from_tensor_slices(Rows(toy, 50))
+    fixed = examples.batch(5, drop_remainder=True)
+    with pytest.raises(UserError, match=r"a batch of 5: .* add \.unbatch\(\)\.batch\(5\)"):
+        BatchSize(fixed)
+    with pytest.raises(UserError, match="unknown shapes"):
+        BatchSize(fixed.map(lambda x: {"data": tf.numpy_function(abs, [x["data"]], tf.float32)}))
+    assert BatchSize(fixed.unbatch().batch(5), max_steps=1) == 5
+    assert BatchSize(examples.batch(5), max_steps=1, overrides={"input.batch_size": 7}) == 7
+
+
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [

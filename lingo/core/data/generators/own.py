@@ -164,21 +164,44 @@ def _Digest(examples: tf.data.Dataset) -> tuple[int, int]:
 def InputFor(data: Any, name: str) -> BaseInputGenerator.Params:
     """The input for a dict of arrays or a dataset of dicts. A pair stands for `data` and `label`.
 
-    A dataset whose every field has a first axis of unknown size is taken to be batched already.
+    A dataset of batches is taken apart, and gives the input its batch size.
     """
     params: GivenArrays.Params | GivenDataset.Params
     if isinstance(data, tf.data.Dataset):
         _Fields(data.element_spec, f"Each element of {name}")
-        shapes = [spec.shape for spec in tf.nest.flatten(data.element_spec)]
-        if all(shape.rank and shape[0] is None for shape in shapes):
+        params = GivenDataset.Params()
+        if _IsBatched(data, name):
+            for first in data.take(1).as_numpy_iterator():
+                params.batch_size = len(tf.nest.flatten(first)[0])
             data = data.unbatch()
         is_pair = isinstance(data.element_spec, tuple)
-        params = GivenDataset.Params()
         params._data = data.map(lambda *pair: _Fields(pair, name)) if is_pair else data
     else:
         params = GivenArrays.Params()
         params._data = _Fields(data, name)
     return params
+
+
+def _IsBatched(data: tf.data.Dataset, name: str) -> bool:
+    """Whether all fields have a first axis of unknown size. Raises DataError if it cannot tell."""
+    shapes = [spec.shape for spec in tf.nest.flatten(data.element_spec)]
+    if any(shape.rank == 0 for shape in shapes):
+        return False
+    sizes = {shape[0] for shape in shapes if shape.rank}
+    if not sizes:
+        raise DataError(
+            f"The fields of {name} have unknown shapes, so its elements could be examples or "
+            "batches. Give each field its shape with tf.ensure_shape."
+        )
+    fixed = sizes - {None}
+    if len(fixed) == 1:
+        (size,) = fixed
+        raise DataError(
+            f"An element of {name} could be one example, or a batch of {size}: its fields all "
+            "start with an axis of that size. If it is a batch, leave out drop_remainder=True, or "
+            f"add .unbatch().batch({size}). If it is one example, add .batch(32)."
+        )
+    return not fixed
 
 
 def _Fields(data: Any, name: str) -> Mapping[str, Any]:
