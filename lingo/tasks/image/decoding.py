@@ -28,6 +28,7 @@ class Options:
     keep_proportions: bool = False
     aspect_ratios: tuple[float, float] | None = None
     needs_colour: bool = False
+    flat_below: float = 0.0
     reading_version: int = 2
 
 
@@ -110,6 +111,14 @@ def Grey(pixels: tf.Tensor) -> tf.Tensor:
 
 def _RefuseUnlike(pixels: tf.Tensor, options: Options) -> tf.Tensor:
     """Fails for a picture that cannot be made like the training pictures."""
+    if options.flat_below:
+        spreads = tf.reduce_max(pixels, [0, 1]) - tf.reduce_min(pixels, [0, 1])
+        pixels = shapes.Checked(
+            pixels,
+            tf.cast(tf.reduce_max(spreads), tf.float32) >= options.flat_below,
+            "it is blank, or of one flat colour, and no training picture is. Train on such "
+            "pictures too, or set input.flat_below=0 to classify it nonetheless.",
+        )
     if options.needs_colour:
         pixels = shapes.Checked(
             pixels,

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from lingo.core.data.generators import BaseTinyDatasetInput
-from lingo.core.params import Count, ParamsError, Size, UnusedParams
+from lingo.core.params import Count, NonNegative, ParamsError, Size, UnusedParams
 from lingo.core.runtime import bundles
 from lingo.tasks.image import decoding, digits, mnist_files
 
@@ -32,14 +32,18 @@ class _MnistInputBase(BaseTinyDatasetInput):
         digit_box: Size | None = 20
         """The side of the square that the digits fill. A picture that is served is cropped to its
         digit and scaled to this. With None it is only stretched to `data_shape`."""
+        flat_below: NonNegative = 0.0
+        """Without a `digit_box`, serving refuses a picture whose values vary by less than this."""
         data_shape: tuple[Count, ...] = (28, 28, 1)
         batch_size: Size = 256
 
-        _IN_OLDER_RUNS = {"digit_box": None}
+        _IN_OLDER_RUNS = {"digit_box": None, "flat_below": 0.0}
 
         def _UnusedParams(self) -> UnusedParams:
             if self.ckpt and self.data_dir:
                 yield ["ckpt"], "the digits are read from data_dir. Give only one of the two."
+            if self.digit_box:
+                yield ["flat_below"], "with a digit_box, a blank picture is always refused."
 
     DOWNLOAD_FOLDER = "mnist"
 
@@ -67,7 +71,7 @@ class _MnistInputBase(BaseTinyDatasetInput):
         """A picture file's bytes as one example's `raw`, for serving."""
         p = self.params
         if p.digit_box is None:
-            return decoding.Decode(encoded, p.data_shape)
+            return decoding.Decode(encoded, p.data_shape, decoding.Options(flat_below=p.flat_below))
         if p.digit_box > min(p.data_shape[:2]):
             raise ParamsError(f"digit_box is {p.digit_box}, which is larger than data_shape.")
         return digits.Decode(encoded, p.data_shape, p.digit_box)

@@ -50,10 +50,12 @@ class PictureInput(ClassInput):
         """The least and most width over height in training. Serving refuses what is far beyond."""
         needs_colour: bool = False
         """Serving refuses grey pictures, since training had none."""
+        flat_below: NonNegative = 0.0
+        """Serving refuses a picture whose values vary by less than this, of 255, as blank."""
         reading_version: Literal[1, 2] = 2
         """1 is for older runs. It keeps the top 8 bits of a deep picture, lays a GIF on black and
-        all else on white, leaves WebP unturned and a deep TIFF uninverted, and reads no columns of
-        ids and no `is_valid`."""
+        all else on white, leaves WebP unturned and a deep TIFF uninverted, takes the first of a
+        TIFF's pages, and reads no columns of ids and no `is_valid`."""
         adapt_to_labels: bool = True
         """Lets the model choose a larger shape, padding and less augmentation, where the classes
         differ in what those would lose."""
@@ -68,6 +70,7 @@ class PictureInput(ClassInput):
             "least_contrast": 0.0,
             "aspect_ratios": None,
             "needs_colour": False,
+            "flat_below": 0.0,
             "reading_version": 1,
             "adapt_to_labels": False,
         }
@@ -137,7 +140,9 @@ class PictureInput(ClassInput):
         paths = tf.constant([os.fsencode(x.files[0]) for x in self._listed], tf.string)
         is_native = tf.constant([pictures.FactsOf(x).is_native for x in self._listed])
         # A labelled picture is scored even if it is unlike the others, since a mistake then shows.
-        options = dataclasses.replace(self._options, aspect_ratios=None, needs_colour=False)
+        options = dataclasses.replace(
+            self._options, aspect_ratios=None, needs_colour=False, flat_below=0.0
+        )
 
         def Convert(path: bytes) -> bytes:
             return pictures.Read(Path(os.fsdecode(path)), options.reading_version)

@@ -9,12 +9,12 @@ import re
 import stat
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from lingo.core import extras
 from lingo.core.data.catalogue import Example
@@ -28,8 +28,11 @@ NEARLY_WHITE = 224
 """A transparent picture with nothing darker than this would vanish on white."""
 
 _ORIENTATION = 0x0112  # EXIF's tag.
-_BITS, _PHOTOMETRIC, _PLANAR = 258, 262, 284  # TIFF's tags.
+_PURPOSE, _WIDTH, _HEIGHT = 254, 256, 257  # TIFF's tags, as are the next three.
+_BITS, _PHOTOMETRIC, _PLANAR = 258, 262, 284
 _WHITE_IS_ZERO, _IN_PLANES = 0, 2  # Values of the last two.
+_REDUCED_OR_MASK = 0b101  # The bits of a page's purpose that say that it only serves another.
+_NOISE = 8.0  # The spread of values, of 255, in a photograph of the dark or a scan of a blank page.
 _DRAFT_SIDE = 512  # A photograph is checked at no less than this, which is several times faster.
 
 # Not all that Pillow knows: some of its other formats run programs.
@@ -55,6 +58,8 @@ class Facts(NamedTuple):
     """Those of a deep picture."""
     in_version_1: tuple[int, int, bool]
     """The first three, as a run with `input.reading_version` 1 took them from the header."""
+    spread: float
+    """The most that any of its channels varies, on the scale of its own values."""
 
     @property
     def aspect_ratio(self) -> float:
@@ -65,6 +70,11 @@ def FactsOf(example: Example) -> Facts:
     """An example's facts, which the catalogue keeps as plain lists."""
     facts = Facts(*example.facts)
     return facts._replace(levels=depth.Levels(*facts.levels)) if facts.levels else facts
+
+
+def FlatBelow(spreads: Iterable[float]) -> float:
+    """The spread, of 255, below which a picture is flat and unlike any of those with these."""
+    return round(min(min(spreads) / 4, _NOISE), 3)
 
 
 def IsPicture(path: Path) -> bool:
@@ -79,6 +89,7 @@ def IsPicture(path: Path) -> bool:
 def Inspect(path: Path, reading_version: int = 2) -> tuple[Facts, bytes]:
     """Decodes a picture. Returns its facts, and a digest that is the same in any format or mode."""
     with _Opened(path) as image:
+        _RefuseFurtherPages(path, image, reading_version)
         width, height = stored_size = image.size
         is_native = _IsNative(image)
         is_colour_mode = not _IsGreyMode(image.mode)
@@ -91,13 +102,17 @@ def Inspect(path: Path, reading_version: int = 2) -> tuple[Facts, bytes]:
         in_version_1 = (*old_size, is_colour_mode)
         levels = None if values is None else depth.Measure(values[..., :3])
         pixels = np.asarray(image.convert("RGBA")) if values is None else _Narrowed(values)
+        channels = np.moveaxis(pixels if values is None else values[..., :3], 2, 0)
+        spread = max(float(channel.max()) - float(channel.min()) for channel in channels)
         digest = hashlib.sha256(repr(pixels.shape[1::-1]).encode() + pixels.tobytes()).digest()
-        return Facts(height, width, _HasColour(pixels), is_native, levels, in_version_1), digest
+        has_colour = _HasColour(pixels)
+        return Facts(height, width, has_colour, is_native, levels, in_version_1, spread), digest
 
 
 def Read(path: Path, reading_version: int = 2) -> bytes:
     """The bytes to give `Decode`: the file's own, or else the picture as a PNG or an array."""
     with _Opened(path) as image:
+        _RefuseFurtherPages(path, image, reading_version)
         if _IsNative(image):
             return path.read_bytes()
         file = io.BytesIO()
@@ -143,6 +158,43 @@ def Preview(
         paper = 0 if (colour[cover[..., 0] > 0] >= NEARLY_WHITE).all() else 255
         colour = paper + (colour - paper) * cover
     return [Image.fromarray(colour[..., index % colour.shape[2]]) for index in range(3)]
+
+
+def _RefuseFurtherPages(path: Path, image: Any, reading_version: int) -> None:
+    """Refuses a TIFF of several pictures. Thumbnails, masks and a pyramid's levels are none."""
+    if image.format != "TIFF" or reading_version == 1:
+        return
+    first = image.tag_v2
+    for page in _FurtherPages(path, first.next):
+        if page.get(_PURPOSE, 0) & _REDUCED_OR_MASK or _IsScaledDown(page, first):
+            continue
+        raise DataError(
+            f"{path}: it is a TIFF of several pages, and the model reads one picture. Save each "
+            "page, or the one that counts, as a file of its own."
+        )
+
+
+def _FurtherPages(path: Path, offset: int) -> Iterator[Any]:
+    """The tags of a TIFF's pages from this one on, even of those that Pillow cannot decode."""
+    seen = {0}
+    with path.open("rb") as file:
+        header = file.read(16)
+        is_big_tiff = 43 in header[2:4]
+        while offset not in seen:
+            seen.add(offset)
+            page = TiffImagePlugin.ImageFileDirectory_v2(header if is_big_tiff else header[:8])
+            file.seek(offset)
+            page.load(file)
+            if _WIDTH not in page or _HEIGHT not in page:  # Some writers end with a stray offset.
+                return
+            yield page
+            offset = page.next or 0
+
+
+def _IsScaledDown(page: Any, first: Any) -> bool:
+    """Whether a page is much smaller than the first, and in its proportions but for rounding."""
+    scale = max(page[_WIDTH], page[_HEIGHT]) / max(first[_WIDTH], first[_HEIGHT])
+    return scale <= 0.75 and all(abs(page[x] - scale * first[x]) <= 2 for x in (_WIDTH, _HEIGHT))
 
 
 def _HasColour(pixels: np.ndarray) -> bool:

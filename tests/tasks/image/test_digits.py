@@ -8,7 +8,7 @@ import tensorflow as tf
 from PIL import Image, ImageDraw
 
 from lingo import model_registry
-from lingo.tasks.image import input_generator, mnist_files
+from lingo.tasks.image import input_generator, mnist_files, pictures
 from tests.tasks.image import made_up
 
 DIGITS = mnist_files.Load(None, "x_test", "y_test")[0][..., 0]
@@ -80,3 +80,7 @@ def test_other_data_in_mnists_form_is_not_taken_for_digits(tmp_path, images, box
     p.input.data_dir = str(tmp_path)
     proposed = dict(model_registry.GetClass("image.mnist.LeNet5")().ProposeParams(p))
     assert proposed.get("input.digit_box", p.input.digit_box) == box
+    if box is None:
+        decode = made_up.InGraph(p.Instantiate().GetTask().input.DecodePicture)
+        with pytest.raises(tf.errors.InvalidArgumentError, match="one flat colour"):
+            decode(pictures.FromArray(np.zeros([28, 28], np.uint8), "black"))

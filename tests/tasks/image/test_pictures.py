@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, TiffImagePlugin
 
 from lingo.core.data.readers import folders
 from lingo.errors import DataError
@@ -134,6 +134,49 @@ def test_what_cannot_be_made_like_the_training_pictures_is_refused():
             decode(_Bytes(_InMode("RGB").resize(size), "PNG"))
     with pytest.raises(tf.errors.InvalidArgumentError, match="it is grey"):
         decode(_Bytes(_InMode("L").convert("RGB"), "JPEG"))
+
+
+def test_a_flat_picture_is_refused_unless_training_had_one(tmp_path):
+    def Draw(number, random):
+        return random.integers(256, size=[8, 8], dtype=np.uint8)
+
+    def Server():
+        p = made_up.Proposed(tmp_path)
+        return made_up.InGraph(p.input.Set(name="input").Instantiate().DecodePicture)
+
+    made_up.WriteClasses(tmp_path, Draw, count=2)
+    decode, dark = Server(), Draw(0, np.random.default_rng(0)) // 64
+    flat = [Image.new("RGB", (8, 8), colour) for colour in ("black", "white", "red")]
+    flat += [Image.new("I;16", (8, 8)), Image.new("RGBA", (8, 8)), Image.fromarray(dark)]
+    for image in flat:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="one flat colour"):
+            decode(_Bytes(image, "PNG"))
+    assert decode(_Bytes(Image.fromarray(dark * 5), "PNG")).max() == 15
+    flat[1].save(tmp_path / "a/blank.png")
+    assert not Server()(_Bytes(flat[0], "PNG")).any()
+
+
+def _Tiff(path, *further):
+    """`RGB`, and then a page for each `(width, height, NewSubfileType)`."""
+    with TiffImagePlugin.AppendingTiffWriter(path, new=True) as file:
+        for *size, purpose in [(40, 24, 0), *further]:
+            Image.fromarray(RGB).resize(size).save(file, "TIFF", tiffinfo={254: purpose})
+            file.newFrame()
+    return path
+
+
+@pytest.mark.parametrize("further", [[(20, 12, 0), (10, 6, 0)], [(9, 9, 1)], [(40, 24, 4)]])
+def test_a_tiffs_pyramid_thumbnail_and_mask_are_no_pages(tmp_path, further):
+    np.testing.assert_array_equal(DECODE(pictures.Read(_Tiff(tmp_path / "a", *further))), RGB)
+
+
+@pytest.mark.parametrize("page", [(40, 24, 0), (39, 23, 2), (80, 48, 0), (12, 20, 0)])
+def test_a_tiff_of_several_pages_is_refused_but_for_an_older_run(tmp_path, page):
+    path = _Tiff(tmp_path / "scan.tif", (10, 6, 1), page)
+    for read in pictures.Read, pictures.Inspect:
+        with pytest.raises(DataError, match=r"scan\.tif: it is a TIFF of several pages"):
+            read(path)
+    np.testing.assert_array_equal(DECODE(pictures.Read(path, reading_version=1)), RGB)
 
 
 @pytest.mark.parametrize("options", [{}, {"transparency": 1}])

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from lingo import model_registry
@@ -17,7 +18,7 @@ from lingo.core.model.model_params import MultiTaskModelParams, SingleTaskModelP
 from lingo.core.model.models import MultiTaskModel
 from lingo.core.params import Params
 from lingo.errors import DataError
-from lingo.tasks.image import classifier, digits, gan, input_generator, mnist_files
+from lingo.tasks.image import classifier, digits, gan, input_generator, mnist_files, pictures
 
 
 class Base(SingleTaskModelParams):
@@ -36,6 +37,8 @@ class Base(SingleTaskModelParams):
                 images, _ = mnist_files.Load(folder, p.input.data, p.input.label)
                 if not digits.FillBox(images[:1000], p.input.digit_box):  # As in Fashion-MNIST.
                     yield "input.digit_box", None
+                    spreads = np.ptp(images, axis=(1, 2, 3)).tolist()
+                    yield "input.flat_below", pictures.FlatBelow(spreads)
 
 
 @model_registry.RegisterSingleTaskModel

@@ -101,6 +101,9 @@ def _ProposeReading(p: PictureInput.Params, side: int) -> Iterator[tuple[str, An
     ratios = [width / height, *(x.aspect_ratio for x in seen)]
     yield "input.aspect_ratios", (float(f"{min(ratios):.3g}"), float(f"{max(ratios):.3g}"))
     yield "input.needs_colour", channels == 3 and all(x.has_colour for x in seen)
+    black, white = p.value_range or (0, 255)
+    spreads = (x.spread * 255 / (white - black) if x.levels else x.spread for x in seen)
+    yield "input.flat_below", pictures.FlatBelow(spreads)
     if p.augment and p.augment.cls is Augmentation:
         for name in cues.HarmfulChanges((height, width), p.augment):
             yield f"input.augment.{name}", 0.0
