@@ -246,6 +246,7 @@ def _Columns(listing: Listing, path: Path) -> tuple[Column, Column]:
     ignored = [SPLIT, Column("id", ("index", "idx")), *map(Column, p.group_columns)]
     names = table.ColumnNames(path, encoding=p.encoding)
     names = [x for x in names if x and not any(column.Candidates([x]) for column in ignored)]
+    names = table.Languages(path, encoding=p.encoding) or names
     chosen = p.source_name or p.target_name
     given = Column(chosen) if chosen else Column(_ENGLISH[0], _ENGLISH[1:])
     if len(names) != 2 or len(found := given.Candidates(names)) != 1:

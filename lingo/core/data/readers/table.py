@@ -27,8 +27,10 @@ _JSON_DECODER = json.JSONDecoder(
     object_pairs_hook=tuple, parse_int=str, parse_float=str, parse_constant=lambda _: None
 )
 _START_OF_VALUE = re.compile(r"[^\s,\[\]]")
+_TRANSLATION = "translation"
 
 _T = TypeVar("_T")
+_Pairs = Sequence[tuple[str, object]]
 _Records = Iterator[tuple[int, dict[str, str]]]
 
 
@@ -125,15 +127,24 @@ def HasColumns(path: Path, wanted: Sequence[Column], *, encoding: str | None = N
 
 
 def ColumnNames(path: Path, *, encoding: str | None = None) -> list[str]:
-    """The cells of a text table's first line, or the keys of its first object. Else none."""
+    """The cells of a text table's first line, or the keys of its first object. A workbook has none.
+
+    Raises:
+        DataError: It is JSON, but there is no object at its start.
+    """
     if workbook.IsWorkbook(path):
         return []
     if not (objects := _JsonObjects(path, encoding)):
         return _Trimmed(delimited.FindHeader(_Lines(path, encoding)(), []).names)
-    try:
-        return [key for _, first in itertools.islice(objects, 1) for key, _ in _JsonPairs(first)]
-    except DataError:  # Reading the rows will name the fault.
+    return [key for key, _ in _Flattened(_FirstObjects(path, objects)[0])]
+
+
+def Languages(path: Path, *, encoding: str | None = None) -> list[str]:
+    """The keys within Hugging Face's `translation` in the first objects of JSON. Else none."""
+    if workbook.IsWorkbook(path) or not (objects := _JsonObjects(path, encoding)):
         return []
+    nested = (dict(pairs).get(_TRANSLATION) for pairs in _FirstObjects(path, objects))
+    return list(dict.fromkeys(key for x in nested if isinstance(x, tuple) for key, _ in x))
 
 
 def ReadExamples(
@@ -187,7 +198,7 @@ def _JsonObjects(path: Path, encoding: str | None) -> Iterator[tuple[int, str]] 
     """The line and the text of each object of a JSON file. None for a file of another kind."""
     if not (start := _Start(path, encoding)):
         raise DataError(f"{path} is empty.")
-    if re.match(r"\[\s*(\{|$)|\[\s*\n|\{\s*\n", start):
+    if re.match(r"\[\s*(\{|\]|$)|\[\s*\n|\{\s*\n", start):
         return _ObjectsOfDocument(path, "".join(text_files.Pieces(path, encoding)))
     is_named_so = re.search(r"\.(jsonl?|ndjson)$", text_files.PlainName(path.name).lower())
     if not is_named_so and not re.match(r'\{\s*"', start):
@@ -278,7 +289,7 @@ def _JsonRecords(
     spaced = {column.name for column in wanted if column.keeps_spaces}
     for number, source in objects:
         try:
-            pairs = _JsonPairs(source)
+            pairs = _Flattened(_JsonPairs(source))
             indices = locate(tuple(key for key, _ in pairs))
             yield (
                 number,
@@ -288,8 +299,22 @@ def _JsonRecords(
             problems.Add(f"{path}, line {number}{error}")
 
 
-def _JsonPairs(source: str) -> list[tuple[str, object]]:
-    """An object's keys and values. Hugging Face's `translation` gives one for each language."""
+def _FirstObjects(path: Path, objects: Iterable[tuple[int, str]]) -> list[_Pairs]:
+    """The sound objects at the start of a file. Reading its rows will name the others."""
+    sound, faults = [], []
+    for number, source in itertools.islice(objects, delimited.MAX_LINES_ABOVE_HEADER):
+        try:
+            sound.append(_JsonPairs(source))
+        except DataError as error:
+            faults.append(f"{path}, line {number}{error}")
+    if not sound:
+        fault = faults[0] if faults else f"{path} has no rows."
+        raise DataError(f"{fault} It must be an array of objects, or have one on each line.")
+    return sound
+
+
+def _JsonPairs(source: str) -> _Pairs:
+    """An object's keys and values."""
     try:
         pairs = _JSON_DECODER.decode(source)
     except json.JSONDecodeError as error:
@@ -298,9 +323,14 @@ def _JsonPairs(source: str) -> list[tuple[str, object]]:
         raise DataError(": it is nested too deeply.") from None
     if not isinstance(pairs, tuple):
         raise DataError(": it is not a JSON object.")
+    return pairs
+
+
+def _Flattened(pairs: _Pairs) -> _Pairs:
+    """With a key for each language in place of Hugging Face's `translation`."""
     flat: list[tuple[str, object]] = []
     for key, value in pairs:
-        flat += value if key == "translation" and isinstance(value, tuple) else [(key, value)]
+        flat += value if key == _TRANSLATION and isinstance(value, tuple) else [(key, value)]
     return flat
 
 
