@@ -112,8 +112,14 @@ def NameOf(cls: type) -> str | None:
 
 
 def GetParams(name: str, dataset: str) -> Any:
-    """The params of the model `name`, with those of `dataset`, such as `Train`, as its input."""
-    return ParamsOf(GetClass(name)(), dataset, name)
+    """The params of the model `name`, with those of `dataset`, such as `Train`, as its input.
+
+    Once `input.data_dir` is set, their `Instantiate` fills in what follows from the data.
+    """
+    experiment = GetClass(name)()
+    params = ParamsOf(experiment, dataset, name)
+    params._build = functools.partial(experiment._Build, dataset, params.Copy())
+    return params
 
 
 def ParamsOf(experiment: Any, dataset: str, name: str) -> Any:

@@ -1,6 +1,7 @@
 import importlib
 import pkgutil
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -9,6 +10,7 @@ from lingo import datasets, model_registry
 from lingo.core import base_input_generator, base_model, base_model_params
 from lingo.errors import UserError
 from lingo.runs import user_code
+from tests.tasks.image import made_up
 
 OURS = sorted(model_registry._Catalog())
 
@@ -169,6 +171,20 @@ def test_each_model_builds_in_a_graph_as_lingvos_model_tests_ask(name):
             is_sequence = issubclass(one.cls, base_input_generator.BaseSequenceInputGenerator)
             if is_sequence and one.num_samples and one != p.input:
                 assert one.num_batcher_threads == 1
+
+
+@pytest.mark.parametrize("dataset", ["Train", "Dev"])
+def test_a_model_built_by_hand_follows_its_data_and_keeps_what_was_set(tmp_path, dataset):
+    made_up.WriteClasses(tmp_path, lambda _, random: random.integers(256, size=[9, 12], dtype="u1"))
+    p = model_registry.GetParams("image.own.Classifier", dataset)
+    p.input.Set(data_dir=str(tmp_path), batch_size=2, flat_below=0.0)
+    p.task.extract.stage_dims = [4]
+    task = p.Instantiate().GetTask()
+    built = task.input.params
+    assert (built.class_names, built.data_shape, built.flat_below) == (["a", "b"], (9, 12, 1), 0)
+    assert (built.split, task.do_eval) == (dataset.lower(), dataset == "Dev")
+    assert np.isfinite(task.FPropDefaultTheta()[0]["loss"][0])
+    assert not p.input.class_names
 
 
 def test_onednn_is_known_before_tensorflow_is_imported(tmp_path):

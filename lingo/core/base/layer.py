@@ -111,6 +111,8 @@ class BaseLayer(metaclass=building.LayerMeta):
     """False leaves this layer's name out of the names of its children's variables."""
 
     _place: Place
+    _evaluates_by_default = False
+    """It is part of a model that was built by hand for a held-out set."""
 
     def __init__(self, params: Params) -> None:
         params.Validate()
@@ -152,7 +154,13 @@ class BaseLayer(metaclass=building.LayerMeta):
     def do_eval(self) -> bool:
         """Whether to evaluate and not train. It follows the cluster at the time of the call."""
         p = self._params
-        return (p.is_inference or self.cluster.do_eval) if p.is_eval is None else p.is_eval
+        if p.is_eval is not None:
+            return p.is_eval
+        return p.is_inference or self.cluster.do_eval or self._is_evaluating_by_default
+
+    @property
+    def _is_evaluating_by_default(self) -> bool:
+        return self._evaluates_by_default and self.cluster.params.do_eval is None
 
     @property
     def fprop_dtype(self) -> tf.DType:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Iterator
 from typing import Any
 
+import tensorflow as tf
+
 from lingo.core.data.catalogue import CatalogueInput
 from lingo.core.model.models import MultiTaskModel, SingleTaskModel
+from lingo.core.params import origins, settings, text
+from lingo.core.params.errors import ParamNameError
 from lingo.errors import DatasetError, GetAllDatasetParamsNotImplementedError, UserError
 
 __all__ = [
@@ -73,6 +78,38 @@ class BaseModelParams:
         if isinstance(p, CatalogueInput.Params) and p.data_dir:
             return p.split in p.cls.Catalogue(p).splits
         return True
+
+    def _Build(self, dataset: str, defaults: Any, params: Any, **kwargs: Any) -> Any:
+        """Instantiates the params that `GetParams` gave as `defaults`, as their caller left them.
+
+        What the trainer would derive from the data is filled in. A held-out set's model evaluates,
+        except in a graph, where Lingvo's programs train on any set.
+        """
+        params = params.Copy()
+        params._build = None
+        if params.input is not None and "data_dir" in params.input and params.input.data_dir:
+            self._Derive(dataset, defaults, params)
+        model = params.Instantiate(**kwargs)
+        if dataset != "Train" and tf.executing_eagerly():
+            for layer in model.Layers():
+                layer._evaluates_by_default = True
+        return model
+
+    def _Derive(self, dataset: str, defaults: Any, params: Any) -> None:
+        """Sets what `ProposeParams` makes of the training data, unless the caller has set it."""
+        given, training = params.Copy(), params.Copy()
+        if dataset != "Train":
+            training.input = self.GetDatasetParams("Train").Copy()
+            for name, value in given.Copy().input.IterParams():
+                is_shared = name in training.input and name not in given.input.cls.CHOOSING_PARAMS
+                if is_shared and (name not in defaults.input or value != defaults.input.Get(name)):
+                    training.input.Set(**{name: value})
+        for key, value in self.ProposeParams(training):
+            if origins.Assignment(given, key) in (None, origins.Assignment(defaults, key)):
+                setting = settings.Typed(key, value, "the data")
+                text.Override(training, setting)
+                with contextlib.suppress(ParamNameError):  # Only the training input has it.
+                    text.Override(params, setting)
 
 
 class SingleTaskModelParams(BaseModelParams):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import itertools
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import tensorflow as tf
@@ -30,6 +30,11 @@ class BaseModel(BaseLayer):
         """Where the model runs."""
         model: str | None = ""
         """The registered name that these params came from. The registry sets it."""
+
+        _build: Callable[..., Any] | None = None  # GetParams puts it here, and copies share it.
+
+        def Instantiate(self, **kwargs: Any) -> Any:
+            return self._build(self, **kwargs) if self._build else super().Instantiate(**kwargs)
 
     _SCOPES_CHILDREN = False
 

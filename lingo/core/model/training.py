@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from lingo.core.base import compilation, random_streams, updates
 from lingo.core.base.layer import BaseLayer, Weight
+from lingo.core.devices import cluster_factory
 from lingo.core.model import gradients
 from lingo.core.model.averages import WeightAverages
 from lingo.core.model.gradients import Backward, LossGradients
@@ -40,6 +41,8 @@ class Trainable(Protocol):
 
     @property
     def params(self) -> Any: ...
+    @property
+    def _is_evaluating_by_default(self) -> bool: ...
     def Layers(self) -> Iterator[BaseLayer]: ...
     def Forward(self, input_batch: NestedMap) -> tuple[Metrics, Any]: ...
 
@@ -95,11 +98,13 @@ class Training:
         """The other parts run within this, as at `step` or else the task's own."""
         self.Prepare()
         task = self._task
+        is_held_out = task._is_evaluating_by_default
         with (
             random_streams.GlobalStepContext(
                 task.global_step.read_value() if step is None else step
             ),
             compilation.Fusing(task.params.train.fuse_kernels),
+            cluster_factory.SetEval(False) if is_held_out else contextlib.nullcontext(),
         ):
             yield
 

@@ -6,7 +6,10 @@ import sys
 from types import FrameType
 from typing import Any
 
+from lingo.core.params.errors import ParamsError
+
 _PACKAGE = __name__.rpartition(".")[0]
+_DEFAULT = "the default of"
 
 
 def Caller() -> str:
@@ -24,4 +27,13 @@ def Of(params: Any, key: str) -> str:
     holder, name = params._Locate(key)
     if name == "cls" and holder is not params:  # A class is chosen with the params that hold it.
         return Of(params, key.removesuffix(".cls"))
-    return str(holder._origins.get(name) or f"the default of {holder._label}")
+    return str(holder._origins.get(name) or f"{_DEFAULT} {holder._label}")
+
+
+def Assignment(params: Any, key: str) -> str | None:
+    """The same, or None if the key has its class's default, or these params lack it."""
+    try:
+        origin = Of(params, key)
+    except ParamsError:
+        return None
+    return None if origin.startswith(_DEFAULT) else origin

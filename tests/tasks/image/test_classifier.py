@@ -68,11 +68,11 @@ def test_lenet5_evaluates_as_numpy_does():
         act = act.reshape(4, half, 2, half, 2, -1).max((2, 4))
     logits = np.maximum(act.reshape(4, -1) @ w.fc.w + w.fc.b, 0) @ w.softmax.weight_0
     losses = np.log(np.exp(logits).sum(1)) - logits[range(4), np.int32(batch.label)]
-    with cluster_factory.SetEval(True):
-        np.testing.assert_allclose(
-            task.FPropDefaultTheta(batch)[0]["loss"], [losses.mean(), 4], 1e-5
-        )
-    assert abs(task.FPropDefaultTheta(batch)[0]["loss"][0] - losses.mean()) > 1e-3  # Dropout.
+    np.testing.assert_allclose(task.FPropDefaultTheta(batch)[0]["loss"], [losses.mean(), 4], 1e-5)
+    # It was built for Test, so it has dropout only when it is asked to train.
+    with cluster_factory.SetEval(False):
+        assert abs(task.FPropDefaultTheta(batch)[0]["loss"][0] - losses.mean()) > 1e-3
+    assert abs(task.TrainStep(batch)["loss"][0] - losses.mean()) > 1e-3
 
 
 def test_accuracy_breaks_ties_as_argmax_does_and_skips_filler():
