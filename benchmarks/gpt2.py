@@ -86,14 +86,18 @@ def Steps(live: Any, *positions: int) -> list[Callable[[], object]]:
     import tensorflow as tf
 
     task = live.model.GetTask()
-    with live.graph.as_default():
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None], tf.int32)], autograph=False)
+    def Decode(ids: tf.Tensor) -> tf.Tensor:
         lm, theta = task.lm, task.theta.lm
-        ids = tf.compat.v1.placeholder(tf.int32, [None, None])
         state = lm.InitStates(theta, tf.shape(ids)[0], tf.shape(ids)[1] + _TIMED_STEPS)
         options = {"eos_id": None, "limits": _TIMED_STEPS, "prefill": lambda *args: args[-1]}
-        hyps = task.search.Decode(functools.partial(lm.ExtendStep, theta), state, ids, **options)
-    feeds = [{ids: np.zeros([1, position - _TIMED_STEPS // 2])} for position in positions]
-    return [functools.partial(live.session.run, hyps.ids, feed) for feed in feeds]
+        return task.search.Decode(
+            functools.partial(lm.ExtendStep, theta), state, ids, **options
+        ).ids
+
+    prompts = [tf.zeros([1, position - _TIMED_STEPS // 2], tf.int32) for position in positions]
+    return [functools.partial(Decode, ids) for ids in prompts]
 
 
 def Compare(live: Any, peer: Any, scratch: Path) -> dict[str, Any]:

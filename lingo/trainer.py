@@ -142,9 +142,9 @@ def _Parser() -> argparse.ArgumentParser:
     add(
         "--export_format",
         choices=run.EXPORT_FORMATS,
-        help="for write_inference_graph: litert also writes export/model.tflite",
+        help="for write_inference_graph: litert adds export/model.tflite, onnx export/model.onnx",
     )
-    add("--int8", **flags.SWITCH, help="with --export_format=litert: quantise the weights")
+    add("--int8", **flags.SWITCH, help="with --export_format=litert or onnx: quantise the weights")
     return parser
 
 

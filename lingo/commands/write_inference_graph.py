@@ -1,4 +1,4 @@
-"""`--mode=write_inference_graph`: the inference graph, a SavedModel, and perhaps a LiteRT file."""
+"""`--mode=write_inference_graph`: the inference graph, a SavedModel, and perhaps another format."""
 
 from __future__ import annotations
 

@@ -51,6 +51,7 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
     from lingo.core.layers.softmax import entmax as entmax
     from lingo.core.model import base_model as base_model
     from lingo.core.model import classification as classification
+    from lingo.core.model import classifier as classifier
     from lingo.core.model import early_stop as early_stop
     from lingo.core.model import gshard as gshard_builder
     from lingo.core.model import learner as learner
@@ -60,6 +61,7 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
     from lingo.core.model import optimizer as optimizer
     from lingo.core.model import predict_handler as predict_handler
     from lingo.core.model import schedule as schedule
+    from lingo.core.model import serving_functions as serving_functions
     from lingo.core.model import task_scheduler as task_scheduler
     from lingo.core.params import assets as assets
     from lingo.core.params import nested_map as nested_map
@@ -85,6 +87,7 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
         "catalogue",
         "checkpointer",
         "classification",
+        "classifier",
         "cluster",
         "cluster_factory",
         "conformer_layer",
@@ -119,6 +122,7 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
         "rnn_cell",
         "rnn_layers",
         "schedule",
+        "serving_functions",
         "spectrum_augmenter",
         "spectrum_augmenter_on_device",
         "task_scheduler",

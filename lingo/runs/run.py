@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from lingo.runs.serving import Predictions
 
 _Path: TypeAlias = str | os.PathLike[str]
-EXPORT_FORMATS = ("saved_model", "litert")
+EXPORT_FORMATS = ("saved_model", "litert", "onnx")
 
 
 def Train(model: Any = None, **keywords: Any) -> Run:
@@ -206,14 +206,13 @@ class Run:
                 raise UserError(
                     f"export_format is {' or '.join(EXPORT_FORMATS)}, not {export_format!r}."
                 )
-            if int8 and export_format != "litert":
-                raise UserError("--int8 is for LiteRT files. Add --export_format=litert.")
+            if int8 and export_format not in ("litert", "onnx"):
+                raise UserError("--int8 needs --export_format=litert or --export_format=onnx.")
             self.config.folder.CheckIsSafeToWrite(self.config.data_dir)
             chosen = self._Experiment()
             from lingo.runs import serving
 
-            litert_dtype: Any = "int8" if int8 else "float32" if export_format == "litert" else None
-            report: dict[str, Any] = serving.Export(chosen, model_task_name, litert_dtype)
+            report: dict[str, Any] = serving.Export(chosen, model_task_name, export_format, int8)
             return report
 
     @functools.cached_property

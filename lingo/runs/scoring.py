@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lingo.core.model.models import BaseModel
-from lingo.core.runtime import analysis, checkpoint_folder, checkpointer, engines
+from lingo.core.runtime import analysis, bundles, checkpoint_folder, checkpointer, engines
 from lingo.core.runtime.checkpoint_folder import CheckpointFolder
 from lingo.core.runtime.evaluation import Decoder, Evaler, HeldOutJob
 from lingo.core.runtime.run_folder import POLL_SECONDS, Choice, Record, RunFolder
@@ -99,7 +99,7 @@ def Running(model: BaseModel, jobs: Sequence[HeldOutJob]) -> Iterator[None]:
 def ReadChosen(
     model: BaseModel, folder: RunFolder, choice: Choice | None
 ) -> tuple[Path, dict[str, np.ndarray]]:
-    """The checkpoint to score or serve, and its tensors. A line says which it is."""
+    """The checkpoint to score or serve, without optimiser state. A line says which it is."""
     named = _NamedCheckpoint(model)
     if not named and not folder.has_checkpoints:
         raise UserError(f"{folder} has no checkpoint. Train first, or name a run with --logdir.")
@@ -109,7 +109,7 @@ def ReadChosen(
             "has no effect. Leave one out."
         )
     prefix, tensors = checkpoint_folder.ReadFrom(
-        named or folder.train, "best" if choice is None else choice
+        named or folder.train, "best" if choice is None else choice, bundles.IsOfNetwork
     )
     step, beside = int(tensors.get("global_step", 0)), CheckpointFolder(prefix.parent)
     is_best, is_last = step == beside.BestStep(), step in beside.Steps()[-1:]

@@ -7,7 +7,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -17,9 +17,9 @@ from lingo.core.model.models import BaseModel
 from lingo.core.model.task import BaseTask
 from lingo.core.params.nested_map import NestedMap
 from lingo.core.runtime import checkpointer, warm_start
-from lingo.core.serving import export
-from lingo.core.serving.live_model import LiveModel
+from lingo.core.serving import export, live_model
 from lingo.core.serving.prediction import Prediction
+from lingo.core.serving.served_model import ServedModel
 from lingo.errors import DataError, Suggest, UserError
 from lingo.runs import messages, scoring
 from lingo.runs.experiment import Experiment
@@ -65,29 +65,32 @@ class Predictions:
 
 
 def Export(
-    chosen: Experiment, task_name: str | None, litert_dtype: Literal["float32", "int8"] | None
+    chosen: Experiment, task_name: str | None, export_format: str, int8: bool
 ) -> dict[str, Any]:
-    """Writes the inference graph, the SavedModel and perhaps a LiteRT file, and describes them."""
+    """Writes the inference graph, the SavedModel and the format's files, and describes them."""
     config, (live, step) = chosen.setup.config, Restored(chosen, task_name)
     # LiteRT's converter and interpreter heed no log level.
     with contextlib.nullcontext() if config.logtostderr else messages.SilencedStderr():
-        report = export.Export(live, config.folder.path, litert_dtype)
+        report = export.Export(live, config.folder.path, export_format, int8=int8)
     for name, cause in report["unchecked"].items():
         _log.warning(
-            "The subgraph %s was exported but not checked, as it does not run on made-up feeds: %s"
-            "\nThe task's InferenceExample can give real ones.",
+            "The function %s was exported but not checked, as it does not run on made-up feeds: %s"
+            "\nIts `example` can give real ones.",
             name,
             cause,
         )
-    for other in export.LITERT.values():
-        path = config.folder.path / other
-        if path.exists() and str(path) != report.get("litert", {}).get("path"):
+    written = [
+        report.get("litert", {}).get("path"),
+        *report.get("onnx", {}).get("graphs", {}).values(),
+    ]
+    for path in sorted((config.folder.path / export.FOLDER).glob("model.*")):
+        if path.suffix in (".onnx", ".tflite") and str(path) not in written:
             _log.info("%s is from an earlier export, and was left as it is.", path)
     return {"model": chosen.name, "step": step, "checkpoint": step, **report}
 
 
-def Restored(chosen: Experiment, task_name: str | None) -> tuple[LiveModel, int]:
-    """The model with all its subgraphs and the chosen checkpoint's weights, and their step."""
+def Restored(chosen: Experiment, task_name: str | None) -> tuple[ServedModel, int]:
+    """The model with all its functions and the chosen checkpoint's weights, and their step."""
     live = _Live(chosen, task_name, to_predict=False)
     prefix, tensors = _Weights(chosen, live.model)
     live.Load(prefix, tensors)
@@ -141,8 +144,8 @@ def Activations(task: BaseTask, batch: Mapping[str, Any], pattern: str) -> dict[
     )
 
 
-def _Live(chosen: Experiment, task_name: str | None, *, to_predict: bool) -> LiveModel:
-    return LiveModel(chosen.params, task_name, chosen.setup.seed, chosen.Build, to_predict)
+def _Live(chosen: Experiment, task_name: str | None, *, to_predict: bool) -> ServedModel:
+    return live_model.Serve(chosen.params, task_name, chosen.setup.seed, chosen.Build, to_predict)
 
 
 def _Weights(chosen: Experiment, model: BaseModel) -> tuple[Path, Mapping[str, np.ndarray]]:

@@ -113,7 +113,7 @@ def test_bad_pictures_cost_no_other_results(run, tmp_path, capsys):
         ("--mode=predict --inputs=", "--inputs is empty"),
         ("--mode=predict --prompt=hello", "does not read text"),
         ("--mode=predict --inputs=. --output_dir=out", "--output_dir has no effect"),
-        ("--mode=write_inference_graph --int8", "Add --export_format=litert"),
+        ("--mode=write_inference_graph --int8", "needs --export_format=litert or"),
         ("--mode=write_inference_graph --model_task_name=a", "no task 'a'"),
     ],
 )

@@ -4,6 +4,8 @@ import re
 import runpy
 import shlex
 import string
+import subprocess
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -28,6 +30,13 @@ def RunPython(page, folder):
     path = folder / "example.py"
     path.write_text("\n".join(Blocks(page, "python")), "utf-8")
     return runpy.run_path(str(path), run_name=path.stem)
+
+
+def RunWithoutTensorFlow(page, phrase, folder, *arguments):
+    """What a page's script prints, run in `folder` where TensorFlow and lingo cannot be imported."""
+    blocked = "import sys; sys.modules['tensorflow'] = sys.modules['lingo'] = None\n"
+    command = [sys.executable, "-I", "-Xutf8", "-c", blocked + Block(page, phrase), *arguments]
+    return subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout.decode()
 
 
 def Commands(page):

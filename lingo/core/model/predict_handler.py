@@ -5,21 +5,18 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
-import tensorflow as tf
 
+from lingo.core.model.serving_functions import Subgraphs as Subgraphs
 from lingo.errors import UserError
 
 __all__ = ["OutputFile", "PredictHandler", "RunSubgraph"]
 
-Subgraphs: TypeAlias = Mapping[str, tuple[Mapping[str, tf.Tensor], Mapping[str, tf.Tensor]]]
-"""`{name: (fetches, feeds)}`."""
-
 
 class RunSubgraph(Protocol):
-    """`run(subgraph, **feeds)` gives all the fetches of one of the task's subgraphs."""
+    """`run(name, **feeds)` gives all the fetches of one of the task's serving functions."""
 
     def __call__(self, subgraph: str, /, **feeds: Any) -> Mapping[str, Any]: ...
 
@@ -33,19 +30,21 @@ class OutputFile(NamedTuple):
 
 
 class PredictHandler(abc.ABC):
-    """The Python on either side of a task's subgraphs. `task.CreatePredictHandler()` makes it."""
+    """The Python around a task's serving functions, from its `CreatePredictHandler()`."""
 
     suffixes: Sequence[str] = ()
     """Those of the files to take from a folder, in lower case: `.wav`, `.nii.gz`."""
     batch_size: int = 32
     """The most examples that `Predict` gets at once."""
+    batch_length: int | None = None
+    """The most that a batch's size times its longest `Length` may be, unless it has one example."""
     output_files: Literal["never", "optional", "required"] = "never"
     """Whether results hold `OutputFile`s, and if so whether they are of use without them."""
     encoding: str | None = None
     """That of the inputs that are text, for `Read` to pass on. `--encoding` sets it."""
 
     def Inference(self) -> Subgraphs | None:
-        """Just the subgraphs that `Predict` runs, if all of the task's are slow to build."""
+        """For a task with its own `Inference()`: just the subgraphs that `Predict` runs."""
         return None
 
     def Accepts(self, path: Path) -> bool:
@@ -74,6 +73,10 @@ class PredictHandler(abc.ABC):
     def ReadArray(self, array: np.ndarray, name: str) -> Any:
         """The example for one of `Run.Predict`'s `arrays`, which errors call `name`."""
         raise UserError(f"{name}: this model does not read arrays. Give it inputs or prompts.")
+
+    def Length(self, example: Any) -> int:
+        """An example's length, if they differ. Those of like length then share a batch."""
+        return 0
 
     @abc.abstractmethod
     def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:

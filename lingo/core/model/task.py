@@ -13,13 +13,14 @@ import tensorflow as tf
 from lingo.core.base import random_streams, updates
 from lingo.core.base.layer import BaseLayer, Weight
 from lingo.core.data.generators import BaseInputGenerator
-from lingo.core.model import lora, schedule, splits, train_params
+from lingo.core.model import lora, schedule, serving_functions, splits, train_params
 from lingo.core.model.averages import WeightAverages
 from lingo.core.model.learner import Learner, LearningParams
 from lingo.core.model.metrics import NUM_SAMPLES, BaseMetric, Metric, Metrics
 from lingo.core.model.named_axes import NamedAxis
 from lingo.core.model.predict_handler import PredictHandler
-from lingo.core.model.predict_handler import Subgraphs as Subgraphs
+from lingo.core.model.serving_functions import ServingFunction
+from lingo.core.model.serving_functions import Subgraphs as Subgraphs
 from lingo.core.model.train_params import EvalParams, TrainParams
 from lingo.core.model.training import Training
 from lingo.core.params import CopyFieldsTo, ParamsError, UnusedParams
@@ -134,13 +135,22 @@ class BaseTask(BaseLayer):
         """Roughly what decoding an example takes, where training on one takes 1."""
         return 3.0
 
-    def Inference(self) -> Subgraphs:
-        """What is served, built from placeholders and `self.theta`. The first is the main one."""
+    def ServingFunctions(self) -> Mapping[str, ServingFunction]:
+        """What `predict` calls and the exports hold, by name. The first is the main one."""
         return {}
 
-    def InferenceExample(self, subgraph: str, size: int) -> Mapping[str, Any]:
-        """Feeds, for `size` examples, to check an export with. Any left out are made up."""
+    def ServingMetadata(self) -> Mapping[str, Any]:
+        """Plain values that a client of an ONNX or LiteRT file needs, such as class names."""
         return {}
+
+    def Inference(self) -> Subgraphs:
+        """The serving functions as Lingvo's subgraphs. A task may build its own in their place."""
+        return serving_functions.AsSubgraphs(self.ServingFunctions())
+
+    def InferenceExample(self, subgraph: str, size: int) -> Mapping[str, Any]:
+        """Feeds of a subgraph, for `size` examples, to check an export with."""
+        function = self.ServingFunctions().get(subgraph)
+        return function.example(size) if function and function.example else {}
 
     def CreatePredictHandler(self) -> PredictHandler | None:
         """What `--mode=predict` reads inputs and words results with."""

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from lingo.core import formats
 from lingo.core.data import arrays
+from lingo.core.model import averages
 from lingo.core.runtime import files, tf_errors
 from lingo.errors import DataError, RunError
 
@@ -20,6 +21,9 @@ OWN_PREFIX = "lingo/"
 """Begins the name of each entry that is not a variable."""
 VERSION_KEY = f"{OWN_PREFIX}format_version"
 """Lingvo's checkpoints lack it, and read as version 1 without lingo's own entries."""
+
+Wanted: TypeAlias = Callable[[str], bool] | None
+"""Tells the names of the entries to read. None reads all."""
 
 _STAGING = ".partial"
 
@@ -36,13 +40,19 @@ def Files(prefix: Path) -> list[Path]:
     )
 
 
-def Read(prefix: Path) -> dict[str, np.ndarray]:
-    """Every tensor of a checkpoint. Each is checked against its checksum."""
+def IsOfNetwork(name: str) -> bool:
+    """Whether scoring and serving need this entry, which they do not of the optimisers' state."""
+    is_weight = name.removesuffix(averages.SUFFIX).endswith("/var")
+    return is_weight or name == "global_step" or name.startswith(OWN_PREFIX)
+
+
+def Read(prefix: Path, wanted: Wanted = None) -> dict[str, np.ndarray]:
+    """The tensors of a checkpoint. Each is checked against its checksum."""
     with _Reading(prefix), arrays.WithoutWildcards(prefix) as literal:
         reader = tf.train.load_checkpoint(literal)
         names = reader.get_variable_to_shape_map()
-        tensors = {name: np.asarray(reader.get_tensor(name)) for name in names}
-    if not tensors:
+        tensors = {name: np.asarray(reader.get_tensor(name)) for name in filter(wanted, names)}
+    if not names:
         raise DamagedCheckpointError(f"{prefix} is damaged: it holds no tensors.")
     formats.RefuseNewer(prefix, int(tensors.get(VERSION_KEY, 1)), formats.CHECKPOINT)
     return tensors

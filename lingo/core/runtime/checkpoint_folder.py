@@ -41,18 +41,22 @@ class CheckpointFolder:
         elif step != self.BestStep():
             files.WriteText(self.path / BEST_FILE, f"{self.Prefix(step).name}\n")
 
-    def Read(self, choice: Choice) -> tuple[Path, dict[str, np.ndarray]] | None:
+    def Read(
+        self, choice: Choice, wanted: bundles.Wanted = None
+    ) -> tuple[Path, dict[str, np.ndarray]] | None:
         """The chosen checkpoint and its tensors, or None if there are no checkpoints."""
         is_last = choice == "last" or (choice == "best" and self.BestStep() is None)
         if is_last or not self.Steps():
-            return self.ReadNewest(set_aside=False)
+            return self.ReadNewest(wanted, set_aside=False)
         step = run_folder.ChosenStep(self.path, choice)
         try:
-            return self.Prefix(step), bundles.Read(self.Prefix(step))
+            return self.Prefix(step), bundles.Read(self.Prefix(step), wanted)
         except bundles.DamagedCheckpointError as error:
             raise type(error)(f"{error}\n--checkpoint=last or a step chooses another.") from None
 
-    def ReadNewest(self, *, set_aside: bool) -> tuple[Path, dict[str, np.ndarray]] | None:
+    def ReadNewest(
+        self, wanted: bundles.Wanted = None, *, set_aside: bool
+    ) -> tuple[Path, dict[str, np.ndarray]] | None:
         """The newest whole checkpoint and its tensors, or None if there are no checkpoints.
 
         Damaged ones are passed over with a warning. With `set_aside` they move to `damaged/`, but
@@ -64,10 +68,11 @@ class CheckpointFolder:
         damaged: list[tuple[Path, Exception]] = []
         for prefix in map(self.Prefix, sorted(steps, reverse=True)):
             try:
-                tensors = bundles.Read(prefix)
+                tensors = bundles.Read(prefix, wanted)
             except bundles.DamagedCheckpointError as error:
                 if max(self.Steps(), default=-1) > max(present, default=-1):
-                    return self.ReadNewest(set_aside=set_aside)  # A live trainer has replaced it.
+                    # A live trainer has replaced it.
+                    return self.ReadNewest(wanted, set_aside=set_aside)
                 damaged.append((prefix, error))
                 continue
             for bad, reason in damaged:
@@ -140,19 +145,21 @@ class CheckpointFolder:
         files.WriteText(self.path / "checkpoint", text_format.MessageToString(state))
 
 
-def ReadFrom(location: str | Path, choice: Choice) -> tuple[Path, dict[str, np.ndarray]]:
+def ReadFrom(
+    location: str | Path, choice: Choice, wanted: bundles.Wanted = None
+) -> tuple[Path, dict[str, np.ndarray]]:
     """A checkpoint named by its prefix or one of its files, or one of a folder or a run."""
     path = Path(location).expanduser()
     if path.name == "checkpoint" and path.is_file():
         path = path.parent
     if path.is_dir():
         for folder in (path, path / "train"):
-            if found := CheckpointFolder(folder).Read(choice):
+            if found := CheckpointFolder(folder).Read(choice, wanted):
                 return found
     else:
         prefix = arrays.CheckpointPrefix(path)
         if bundles.Files(prefix):
-            return prefix, bundles.Read(prefix)
+            return prefix, bundles.Read(prefix, wanted)
     raise DataError(
         f"There is no checkpoint at {location}. Name a run's folder, or a checkpoint such as "
         "train/ckpt-00001000."

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from lingo.core.model.serving_functions import NEXT, ServingFunction
 from lingo.core.runtime import tf_errors
-from lingo.core.serving.live_model import LiveModel
+from lingo.core.serving.served_model import ServedModel
 from lingo.errors import RunError, UserError
 
 Runner = Callable[[str, Mapping[str, Any]], Mapping[str, Any]]
-"""Takes a subgraph's name and its feeds to all its fetches."""
+"""Takes a serving function's name and its feeds to all its fetches."""
 
 FLOAT_TOLERANCE = 1e-3
 """Other kernels sum in another order, and a GPU multiplies with fewer bits."""
@@ -33,27 +35,30 @@ class _Trial(NamedTuple):
 class Reference:
     """What the live model gives for some feeds. None of them comes from the training data."""
 
-    def __init__(self, live: LiveModel) -> None:
+    def __init__(self, served: ServedModel) -> None:
         self.unchecked: dict[str, str] = {}
-        """The subgraphs that do not run on made-up feeds, and why."""
+        """The functions that do not run on made-up feeds, and why."""
         self._trials: dict[str, list[_Trial]] = {}
-        for name, subgraph in live.subgraphs.items():
-            examples = {n: subgraph.task.InferenceExample(subgraph.own_name, n) for n in _SIZES}
+        for name in served.exported:
+            function = served.functions[name]
+            examples = {n: function.example(n) if function.example else {} for n in _SIZES}
             try:
-                feeds = [_Feeds(live, name, given, size) for size, given in examples.items()]
-                self._trials[name] = [_Try(live, name, one) for one in feeds]
+                self._trials[name] = [
+                    _Try(served, name, _Feeds(function, {**_State(served, name, n), **given}, n))
+                    for n, given in examples.items()
+                ]
             except (tf.errors.OpError, ValueError) as error:
                 cause = tf_errors.Reason(error)
                 if any(examples.values()):
                     raise UserError(
-                        f"The subgraph {name} does not run on its task's InferenceExample: {cause}"
+                        f"The serving function {name} does not run on its example: {cause}"
                     ) from None
                 self.unchecked[name] = cause
 
     def Check(
         self, what: str, run: Runner, names: Iterable[str], *, quantized: bool = False
     ) -> float:
-        """The largest relative error of any fetch of these subgraphs. Too large is a RunError.
+        """The largest relative error of any fetch of these functions. Too large is a RunError.
 
         Rounding to int8 may tip a close choice, and a softmax magnifies it. So there only floats
         count, and only the closest of them must be close: a broken file gets them all wrong.
@@ -70,40 +75,52 @@ class Reference:
                 }
                 if errors and errors[key := pick(errors, key=errors.__getitem__)] > tolerance:
                     raise RunError(
-                        f"{what} does not agree with the model: {key} of the subgraph {name} has "
+                        f"{what} does not agree with the model: {key} of the function {name} has "
                         f"a relative error of {errors[key]:.2g}. Nothing was written."
                     )
                 worst = max([worst, *errors.values()])
         return worst
 
 
-def _Try(live: LiveModel, name: str, feeds: dict[str, Any]) -> _Trial:
-    first, second = ({k: _AsArray(x) for k, x in live.Run(name, feeds).items()} for _ in range(2))
+def _Try(served: ServedModel, name: str, feeds: dict[str, Any]) -> _Trial:
+    first, second = ({k: _AsArray(x) for k, x in served.Run(name, feeds).items()} for _ in range(2))
     return _Trial(feeds, {key: x for key, x in first.items() if _Error(second[key], x) < 1e-5})
 
 
-def _Feeds(live: LiveModel, name: str, given: Mapping[str, Any], size: int) -> dict[str, Any]:
-    """The task's own example, and made-up values for the other feeds."""
-    random = np.random.default_rng(size)
+def _State(served: ServedModel, name: str, size: int) -> dict[str, Any]:
+    """The feeds that a function gets from the one that it follows, if any."""
+    if not (follows := served.functions[name].follows):
+        return {}
+    earlier_name = str(PurePosixPath(name).with_name(follows))
+    earlier = served.functions[earlier_name]
+    feeds = _Feeds(earlier, earlier.example(size) if earlier.example else {}, size)
+    fetches = served.Run(earlier_name, feeds)
+    return {key.removeprefix(NEXT): x for key, x in fetches.items() if key.startswith(NEXT)}
+
+
+def _Feeds(function: ServingFunction, given: Mapping[str, Any], size: int) -> dict[str, Any]:
+    """The given feeds, and made-up values for the others."""
+    random, known = np.random.default_rng(size), {**function.defaults, **given}
     feeds = {}
-    for key, tensor in live.subgraphs[name].feeds.items():
-        sizes = [] if tensor.shape.rank is None else tensor.shape.as_list()
+    for key, spec in function.specs.items():
+        sizes = [] if spec.shape.rank is None else spec.shape.as_list()
         shape = [size if n is None else n for n in sizes]
-        if key in given:
-            value = given[key]
-        elif tensor.op.type == "PlaceholderWithDefault":
-            value = live.session.run(tensor)
-        elif tensor.dtype.is_floating:
+        if key in known:
+            value = known[key]
+        elif spec.dtype.is_floating:
             value = random.uniform(size=shape)
         else:  # 1 is as valid an id as it is a length.
-            value = np.full(shape, b"a" if tensor.dtype == tf.string else 1)
-        feeds[key] = np.asarray(value, tensor.dtype.as_numpy_dtype)
+            value = np.full(shape, b"a" if spec.dtype == tf.string else 1)
+        feeds[key] = np.asarray(value, spec.dtype.as_numpy_dtype)
     return feeds
 
 
 def _AsArray(value: Any) -> np.ndarray:
     array = np.asarray(value)
-    return array.astype(object) if array.dtype.kind == "S" else array
+    if array.dtype.kind not in "OSU":
+        return array
+    texts = [x.encode() if isinstance(x, str) else x for x in array.ravel().tolist()]
+    return np.array(texts, object).reshape(array.shape)
 
 
 def _Error(actual: np.ndarray, expected: np.ndarray) -> float:

@@ -2,92 +2,140 @@
 
 from __future__ import annotations
 
-import shutil
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import tensorflow as tf
 
+from lingo.core import json_text
 from lingo.core.base.compilation import PYTHON_OPS
 from lingo.core.data import arrays
-from lingo.core.runtime import files
-from lingo.core.serving import inference_graph, litert, saved_model, staging
-from lingo.core.serving.agreement import Reference, Runner
-from lingo.core.serving.live_model import LiveModel
+from lingo.core.params import assets
+from lingo.core.runtime import bundles, files
+from lingo.core.serving import inference_graph, litert, onnx_files, saved_model, staging
+from lingo.core.serving.agreement import Reference
 from lingo.core.serving.predictor import Predictor
+from lingo.core.serving.served_model import ServedModel
 from lingo.errors import UserError
 
-SAVED_MODEL = Path("export", "saved_model")
-LITERT = {"float32": Path("export", "model.tflite"), "int8": Path("export", "model.int8.tflite")}
-_SAVED_MODEL_PARTS = ("saved_model.pb", "fingerprint.pb", "variables", "assets", "debug")
+FOLDER = Path("export")
+SAVED_MODEL = FOLDER / "saved_model"
+METADATA = FOLDER / "model.json"
+_FILE_NAMES = {"litert": "a LiteRT file", "onnx": "an ONNX file"}
 
 
 def Export(
-    live: LiveModel, run: Path, litert_dtype: Literal["float32", "int8"] | None = None
+    served: ServedModel, run: Path, export_format: str = "saved_model", *, int8: bool = False
 ) -> dict[str, Any]:
-    """Writes the inference graph, the SavedModel and perhaps a LiteRT file, and describes them."""
-    graph, names = live.InferenceGraph(), list(live.subgraphs)
-    _RefusePython(graph.graph_def)
-    reference = Reference(live)
-    report: dict[str, Any] = {"subgraphs": names, "unchecked": reference.unchecked}
-
-    def Check(key: str, path: Path, runner: Runner, subgraphs: list[str]) -> None:
-        quantized = path == LITERT["int8"]
-        error = reference.Check(path.name, runner, subgraphs, quantized=quantized)
-        report[key] = {"path": str(run / path), "error": error}
-
+    """Writes the inference graph, the SavedModel and the format's files, and describes them."""
+    portable = _Portable(served, export_format) if export_format in _FILE_NAMES else []
+    graph = served.InferenceGraph()
+    _RefusePython(served, graph.graph_def)
+    reference = Reference(served)
     for target in (SAVED_MODEL, inference_graph.FILE):
         staging.ClearLeftovers(run / target.parent)
     with staging.Staging() as stage, arrays.WithoutWildcards(stage(run / SAVED_MODEL)) as literal:
-        folder, text = Path(literal), stage(run / inference_graph.FILE)
-        with files.Writing(run / SAVED_MODEL, tf.errors.OpError):
-            saved_model.Write(live, folder)
-            _CopyAdditions(run / SAVED_MODEL, folder)
-        with saved_model.Opened(folder) as runner:
-            Check("saved_model", SAVED_MODEL, runner, names)
-
-        files.WriteText(text, inference_graph.ToText(graph))
-        # These are the checkpoint's weights, which a live trainer may have deleted by now.
-        weights = folder / "variables" / "variables" if live.variables else None
-        predictor = Predictor(text, names[0], weights)
-        Check("inference_graph", inference_graph.FILE, _AsRunner(predictor, live), names)
-
-        if litert_dtype:
-            path, signatures = LITERT[litert_dtype], litert.Signatures(live)
-            content = litert.Convert(folder, signatures, int8=litert_dtype == "int8")
-            with files.Writing(run / path):
-                (file := stage(run / path)).write_bytes(content)
-            Check("litert", path, litert.Open(file), signatures)
-    return report
+        writer = _Writer(served, reference, run, stage)
+        loaded = writer.WriteSavedModel(Path(literal))
+        writer.WriteInferenceGraph(graph)
+        if export_format == "litert":
+            writer.WriteLiteRt(Path(literal), portable, int8)
+        if export_format == "onnx":
+            writer.WriteOnnx(loaded, portable, int8)
+        if portable:
+            writer.WriteMetadata()
+    return {"subgraphs": served.exported, "unchecked": reference.unchecked, **writer.report}
 
 
-def _CopyAdditions(earlier: Path, new: Path) -> None:
-    """Keeps what the user put in the earlier SavedModel, such as TF Serving's `assets.extra`."""
-    if not earlier.is_dir():
-        return
-    for path in earlier.iterdir():
-        if path.name in _SAVED_MODEL_PARTS:
-            continue
-        if path.is_dir():
-            shutil.copytree(path, new / path.name)
-        else:
-            shutil.copy2(path, new / path.name)
+def _Portable(served: ServedModel, export_format: str) -> list[str]:
+    names = [name for name in served.exported if served.functions[name].portable]
+    if not names:
+        raise UserError(
+            f"This model cannot be {_FILE_NAMES[export_format]}: none of its serving functions is "
+            "portable. Add one that takes numbers, not strings, and give it portable=True."
+        )
+    return names
 
 
-def _RefusePython(graph_def: Any) -> None:
+def _RefusePython(served: ServedModel, graph_def: Any) -> None:
     """Such an op would pass the check, which runs in this process, and fail in any other."""
     for node in inference_graph.Nodes(graph_def):
         if node.op in PYTHON_OPS:
             raise UserError(
                 f"The model cannot be exported: {node.name} calls Python (tf.py_function or "
-                "tf.numpy_function). Write that part of Inference() in TensorFlow ops."
+                "tf.numpy_function). Write that part in TensorFlow ops."
             )
 
 
-def _AsRunner(predictor: Predictor, live: LiveModel) -> Runner:
-    def Run(name: str, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
-        keys = list(live.subgraphs[name].fetches)
-        return dict(zip(keys, predictor.Run(keys, subgraph_name=name, **feeds), strict=True))
+class _Writer:
+    """Each method stages one export, checks it, and adds its `path` and `error` to the report."""
 
-    return Run
+    def __init__(
+        self, served: ServedModel, reference: Reference, run: Path, stage: Callable[[Path], Path]
+    ) -> None:
+        self._served, self._reference, self._run, self._stage = served, reference, run, stage
+        self.report: dict[str, Any] = {}
+
+    def WriteSavedModel(self, staged: Path) -> saved_model.Loaded:
+        path = self._run / SAVED_MODEL
+        with files.Writing(path, tf.errors.OpError):
+            saved_model.Write(self._served, staged, earlier=path)
+        loaded = saved_model.Loaded(staged)
+        error = self._reference.Check(path.name, loaded, self._served.exported)
+        self.report["saved_model"] = {"path": str(path), "error": error}
+        return loaded
+
+    def WriteInferenceGraph(self, graph: Any) -> None:
+        path, names = self._run / inference_graph.FILE, self._served.exported
+        staged = self._stage(path)
+        files.WriteText(staged, inference_graph.ToText(graph))
+        # A live trainer may have deleted the run's own checkpoint by now.
+        with tempfile.TemporaryDirectory(dir=staged.parent) as folder:
+            bundles.Write(Path(folder, "weights"), self._served.Weights())
+            predictor = Predictor(staged, names[0], Path(folder, "weights"))
+
+        def Run(name: str, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+            keys = list(graph.subgraphs[name].fetches)
+            return dict(zip(keys, predictor.Run(keys, subgraph_name=name, **feeds), strict=True))
+
+        error = self._reference.Check(path.name, Run, names)
+        self.report["inference_graph"] = {"path": str(path), "error": error}
+
+    def WriteLiteRt(self, source: Path, names: list[str], int8: bool) -> None:
+        path = self._run / FOLDER / ("model.int8.tflite" if int8 else "model.tflite")
+        content, staged = litert.Convert(self._served, source, names, int8=int8), self._stage(path)
+        with files.Writing(path):
+            staged.write_bytes(content)
+        error = self._reference.Check(path.name, litert.Open(staged), names, quantized=int8)
+        self.report["litert"] = {"path": str(path), "error": error}
+
+    def WriteOnnx(self, source: saved_model.Loaded, names: list[str], int8: bool) -> None:
+        """The first function is `model.onnx`, and each other is `model.<name>.onnx`."""
+        paths, staged = {}, {}
+        for name in names:
+            parts = ["model", *(name.split("/") if paths else []), *(["int8"] if int8 else [])]
+            paths[name] = self._run / FOLDER / ".".join([*parts, "onnx"])
+            staged[name] = self._stage(paths[name])
+            with files.Writing(paths[name]):
+                signature = source.signatures[name]
+                onnx_files.Write(self._served, name, signature, staged[name], int8=int8)
+        first, runner = paths[names[0]], onnx_files.Open(self._served, staged)
+        error = self._reference.Check(first.name, runner, names, quantized=int8)
+        graphs = {name: str(path) for name, path in paths.items()}
+        self.report["onnx"] = {"path": str(first), "error": error, "graphs": graphs}
+
+    def WriteMetadata(self) -> None:
+        """`model.json`, and beside it the run's own files, such as its vocabulary."""
+        served, path = self._served, self._run / METADATA
+        of_tasks = {prefix: dict(task.ServingMetadata()) for prefix, task in served.tasks.items()}
+        references = assets.References(served.model.params)
+        names = {key: assets.FileName(reference) for key, reference in references.items()}
+        for reference in set(references.values()):
+            target = path.with_name(assets.FileName(reference))
+            with files.Writing(target):
+                self._stage(target).write_bytes(assets.Read(reference))
+        metadata = of_tasks.get("", of_tasks) | {"files": names}
+        files.WriteText(self._stage(path), json_text.ToJson(metadata) + "\n")
+        self.report["metadata"] = {"path": str(path)}

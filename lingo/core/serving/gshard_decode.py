@@ -18,9 +18,9 @@ from lingo.core.model.gshard import UniTransformer
 from lingo.core.model.models import SingleTaskModel
 from lingo.core.model.task import BaseTask
 from lingo.core.params import assets, settings, text
-from lingo.core.runtime import checkpoint_folder
+from lingo.core.runtime import bundles, checkpoint_folder
 from lingo.core.runtime.run_folder import RunFolder
-from lingo.core.serving.live_model import LiveModel
+from lingo.core.serving.graph_model import GraphModel
 from lingo.core.serving.work_queue import WorkQueue
 from lingo.errors import UserError
 
@@ -71,7 +71,7 @@ class GShardDecode:
         self._worker_job = worker_job_name and f"/job:{worker_job_name.removeprefix('/job:')}"
         self._prefix_max_len = prefix_max_len
         self._queue = WorkQueue[list[Continuation]](capacity)
-        self._live: LiveModel | None = None
+        self._live: GraphModel | None = None
         self.spm: SentencePieceTokenizer | None = None
         self.task: UniTransformer | None = None
 
@@ -94,7 +94,7 @@ class GShardDecode:
             raise UserError("A model is loaded already. Make another GShardDecode.")
         if self._address:
             _RequireAnswer(self._address[1], int(self._address[2]))
-        prefix, tensors = checkpoint_folder.ReadFrom(Path(checkpoint), "best")
+        prefix, tensors = checkpoint_folder.ReadFrom(Path(checkpoint), "best", bundles.IsOfNetwork)
         params = _ModelParams(params, RunFolder(prefix.parent.parent))
         device = self._worker_job if self._tpu else None
 
@@ -102,12 +102,12 @@ class GShardDecode:
             with tf.device(device):
                 return p.Instantiate()
 
-        live = LiveModel(params, build=Build)
+        live = GraphModel(params, build=Build)
         if self._tpu:
             config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
             live.session = tf.compat.v1.Session(self._tpu, live.graph, config)
         live.Load(prefix, tensors)
-        self._Adopt(self.spm, live.subgraphs["default"].task)
+        self._Adopt(self.spm, live.model.GetTask())
         self._live = live
 
     def _Adopt(self, spm: SentencePieceTokenizer | None, task: Any) -> None:

@@ -96,5 +96,25 @@ def Nodes(graph_def: Any) -> list[Any]:
     return [*graph_def.node, *(n for body in graph_def.library.function for n in body.node_def)]
 
 
+def Pruned(graph_def: Any, ends: list[str]) -> Any:
+    """A GraphDef with only the nodes that these ops or tensors depend on."""
+    nodes = {node.name: node for node in graph_def.node}
+    kept, pending = set(), list(ends)
+    while pending:
+        name = pending.pop().removeprefix("^").partition(":")[0]
+        if name not in kept:
+            kept.add(name)
+            pending += nodes[name].input
+            if "_class" in nodes[name].attr:  # The nodes that it must share a device with.
+                pending += [
+                    x.decode().removeprefix("loc:@") for x in nodes[name].attr["_class"].list.s
+                ]
+    return tf.compat.v1.GraphDef(
+        node=[node for node in graph_def.node if node.name in kept],
+        library=graph_def.library,
+        versions=graph_def.versions,
+    )
+
+
 def ToText(graph: Any) -> str:
     return str(text_format.MessageToString(graph, as_utf8=False))

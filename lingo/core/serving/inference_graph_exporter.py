@@ -9,7 +9,7 @@ from typing import Any
 from lingo.core.model.models import BaseModel
 from lingo.core.runtime import files
 from lingo.core.serving import inference_graph
-from lingo.core.serving.live_model import LiveModel
+from lingo.core.serving.graph_model import GraphModel
 
 __all__ = ["InferenceGraphExporter"]
 
@@ -25,7 +25,7 @@ class InferenceGraphExporter:
         export_path: str | os.PathLike[str] | None = None,
         random_seed: int | None = None,
     ) -> Any:
-        """The graph of a model's `Inference()`, without weights, for a `Predictor`.
+        """The graph of what a model serves, without weights, for a `Predictor`.
 
         Args:
             model_cfg: The model's params.
@@ -33,7 +33,7 @@ class InferenceGraphExporter:
             export_path: A file to write the graph to, as text.
             random_seed: The graph's seed.
         """
-        graph = LiveModel(model_cfg, model_task_name, random_seed).InferenceGraph()
+        graph = GraphModel(model_cfg, model_task_name, random_seed).InferenceGraph()
         if export_path:
             files.WriteText(Path(export_path), inference_graph.ToText(graph))
         return graph

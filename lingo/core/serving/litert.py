@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from lingo.core import extras
 from lingo.core.serving.agreement import Runner
-from lingo.core.serving.live_model import LiveModel
+from lingo.core.serving.served_model import ServedModel
 from lingo.errors import UserError
 
 
@@ -20,21 +20,9 @@ def Interpreter() -> Any:
     return extras.Import("ai_edge_litert.interpreter", "Checking a LiteRT file").Interpreter
 
 
-def Signatures(live: LiveModel) -> list[str]:
-    """Each task's first subgraph that takes only numbers: LiteRT decodes no files or text."""
-    chosen: dict[int, str] = {}
-    for name, subgraph in live.subgraphs.items():
-        if all(tensor.dtype != tf.string for tensor in subgraph.feeds.values()):
-            chosen.setdefault(id(subgraph.task), name)
-    if not chosen:
-        raise UserError(
-            "This model cannot be a LiteRT file: each of its subgraphs takes strings. Add one that "
-            "takes numbers to Inference(), or leave out --export_format=litert."
-        )
-    return list(chosen.values())
-
-
-def Convert(saved_model: Path, signatures: Sequence[str], *, int8: bool) -> bytes:
+def Convert(
+    served: ServedModel, saved_model: Path, signatures: Sequence[str], *, int8: bool
+) -> bytes:
     """The file's content, in builtin ops only.
 
     With `int8` the weights are rounded now, and the activations as they come, which needs no data.
@@ -45,15 +33,16 @@ def Convert(saved_model: Path, signatures: Sequence[str], *, int8: bool) -> byte
         return bytes(converter.convert())
     except Exception as error:  # The converter's own class of errors is not public.
         raise UserError(
-            f"This model cannot be a LiteRT file: {_Cause(str(error))}.\nLeave out "
+            f"This model cannot be a LiteRT file: {_Cause(served, str(error))}.\nLeave out "
             "--export_format=litert, and serve the SavedModel."
         ) from None
 
 
-def _Cause(message: str) -> str:
+def _Cause(served: ServedModel, message: str) -> str:
     """The gist of the converter's pages of diagnostics."""
-    if ops := set(re.findall(r"'tf\.(\w+)' op is neither a custom op", message)):
-        return f"it has no builtin op for {', '.join(sorted(ops))}"
+    missing = re.findall(r"(.*)'tf\.(\w+)' op is neither a custom op", message)
+    if faults := sorted({f"{op} in {served.LayerIn(place)}" for place, op in missing}):
+        return f"it has no builtin op for {', '.join(faults[:5])}"
     first = re.search(r"error: (?:loc\(.*?\): )?(.*)", message)
     return (first[1] if first else message)[:500]
 

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import itertools
 import logging
+import math
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,6 +23,9 @@ from lingo.core.serving.outputs import OutputWriter
 from lingo.errors import DataError, UserError
 
 _log = logging.getLogger(__name__)
+
+_WINDOW_BATCHES = 16
+"""How many batches are read ahead and sorted by length, which bounds the memory."""
 
 
 class _Example(NamedTuple):
@@ -67,8 +71,10 @@ class Prediction:
             name = f"arrays[{index}]"
             example = handler.ReadArray(np.asarray(array), name)
             self._given.append(_Example(name, Path(f"array_{index}"), example))
-        self._files = [pair for path in inputs for pair in self._Find(path)]
+        self._files: Iterable[tuple[Path, Path]] = (x for path in inputs for x in self._Find(path))
         self._taken: set[str] = set()
+        if output_dir:  # No output may replace an input, so all must be known before the first.
+            self._files = list(self._files)
         for path, _ in self._files if output_dir else ():
             self._taken.add(_Identity(path))
             with contextlib.suppress(UserError, OSError):  # Reading it will say what is wrong.
@@ -80,26 +86,61 @@ class Prediction:
     def Lines(self, run: RunSubgraph) -> Iterator[dict[str, Any]]:
         """A result for each good input, in order."""
         examples = itertools.chain(self._given, self._Read())
-        while batch := list(itertools.islice(examples, self._handler.batch_size)):
-            for example, result in self._Predict(batch, run):
-                yield {"input": example.name, **self._WriteFiles(example, result)}
+        while window := self._TakeWindow(examples):
+            results: list[Mapping[str, Any] | None] = [None] * len(window)
+            for places in self._Batches([self._handler.Length(x.value) for x in window]):
+                found = self._Predict([window[place] for place in places], run)
+                for place, result in zip(places, found, strict=True):
+                    results[place] = result
+            for example, result in zip(window, results, strict=True):
+                if result is not None:
+                    yield {"input": example.name, **self._WriteFiles(example, result)}
 
-    def _Find(self, path: Path) -> list[tuple[Path, Path]]:
+    def _TakeWindow(self, examples: Iterator[_Example]) -> list[_Example]:
+        """The next examples: one batch, or several if they are to be sorted by length."""
+        handler = self._handler
+        batches = 1 if type(handler).Length is PredictHandler.Length else _WINDOW_BATCHES
+        window, room = [], batches * (handler.batch_length or math.inf)
+        for example in itertools.islice(examples, batches * handler.batch_size):
+            window.append(example)
+            room -= handler.Length(example.value)
+            if room <= 0:
+                break
+        return window
+
+    def _Batches(self, lengths: list[int]) -> Iterator[list[int]]:
+        """The places of each batch's examples, the longest first."""
+        waiting = sorted(range(len(lengths)), key=lambda place: -lengths[place])
+        while waiting:
+            size = self._handler.batch_size
+            if self._handler.batch_length:
+                fitting = self._handler.batch_length // max(lengths[waiting[0]], 1)
+                size = min(size, max(fitting, 1))
+            yield waiting[:size]
+            waiting = waiting[size:]
+
+    def _Find(self, path: Path) -> Iterator[tuple[Path, Path]]:
         """Each input file, and its path within the folder that the user named."""
         if not path.is_dir():
-            return [(path, Path(path.name))]
+            yield path, Path(path.name)
+            return
+        outputs = self._output_dir.resolve() if self._output_dir else None
+        holds_outputs = outputs is not None and path.resolve() in outputs.parents
+        found, strays, first_stray = 0, 0, None
         try:
-            found, strays = folders.Find(path, self._handler.Accepts)
+            for file in map(Path, folders.Walk(path)):
+                if not self._handler.Accepts(file):
+                    strays, first_stray = strays + 1, first_stray or file
+                elif not (holds_outputs and outputs in file.resolve().parents):
+                    found += 1
+                    yield file, file.relative_to(path)
         except DataError as error:
             self._Fail(str(error))
-            return []
-        if self._output_dir and path.resolve() in (outputs := self._output_dir.resolve()).parents:
-            found = [file for file in found if outputs not in file.resolve().parents]
+            return
         if not found:
             self._Fail(f"{path}: it holds no file of a kind that this model reads.")
         elif strays:
-            _log.info("Passing over %d other file(s) in %s, as %s.", len(strays), path, strays[0])
-        return [(file, file.relative_to(path)) for file in found]
+            _log.info("Passed over %d other file(s) in %s, as %s.", strays, path, first_stray)
 
     def _Read(self) -> Iterator[_Example]:
         for path, relative in self._files:
@@ -124,17 +165,15 @@ class Prediction:
         length = max(map(len, own), default=len(path.suffix))
         return path.with_name(path.name[: len(path.name) - length] or path.name)
 
-    def _Predict(
-        self, batch: list[_Example], run: RunSubgraph
-    ) -> Iterable[tuple[_Example, Mapping[str, Any]]]:
+    def _Predict(self, batch: list[_Example], run: RunSubgraph) -> list[Mapping[str, Any] | None]:
+        """Each example's result, or None where it failed."""
         try:
-            results = list(self._handler.Predict([example.value for example in batch], run))
+            return list(self._handler.Predict([example.value for example in batch], run))
         except (UserError, tf.errors.InvalidArgumentError) as error:
             if len(batch) == 1:
                 self._Fail(f"{batch[0].name}: {tf_errors.Reason(error)}")
-                return []
-            return [pair for example in batch for pair in self._Predict([example], run)]
-        return zip(batch, results, strict=True)
+                return [None]
+            return [result for example in batch for result in self._Predict([example], run)]
 
     def _WriteFiles(self, example: _Example, result: Mapping[str, Any]) -> dict[str, Any]:
         """The result, with the path of each of its files in the file's place."""

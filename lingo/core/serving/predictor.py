@@ -11,7 +11,7 @@ import tensorflow as tf
 from lingo.core.data import arrays
 from lingo.core.model import lora
 from lingo.core.params.nested_map import NestedMap
-from lingo.core.runtime import checkpoint_folder, checkpointer
+from lingo.core.runtime import bundles, checkpoint_folder, checkpointer
 from lingo.core.serving.inference_graph import INIT_TABLES, LoadInferenceGraph
 from lingo.errors import Suggest, UserError
 
@@ -61,8 +61,9 @@ class Predictor:
             self._config.CopyFrom(session_config)
         self._config.allow_soft_placement = True
         self._graph = tf.Graph()
+        uses_gpu = device_type == "gpu" and (tf_master or tf.config.get_visible_devices("GPU"))
         # A graph for a TPU is placed on its host, and says itself which ops go to the TPU.
-        with self._graph.as_default(), tf.device("GPU:0" if device_type == "gpu" else "CPU:0"):
+        with self._graph.as_default(), tf.device("GPU:0" if uses_gpu else "CPU:0"):
             tf.import_graph_def(inference_graph.graph_def, name="")
         self._graph.finalize()
         self._weights = _RestoredVariables(self._graph)
@@ -74,7 +75,11 @@ class Predictor:
 
     def Load(self, checkpoint: str | os.PathLike[str]) -> None:
         """Takes other weights. A `Run` under way finishes with the old ones."""
-        prefix, tensors = checkpoint_folder.ReadFrom(os.fspath(checkpoint), "best")
+        prefix, tensors = checkpoint_folder.ReadFrom(
+            os.fspath(checkpoint),
+            "best",
+            lambda name: name in self._weights or bundles.IsOfNetwork(name),
+        )
         for name, spec in self._weights.items():  # The graph's own restore op takes any shape.
             if misfit := checkpointer.Misfit(name, spec, tensors.get(name)):
                 raise checkpointer.CheckpointMismatchError(

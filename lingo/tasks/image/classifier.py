@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,27 +14,27 @@ from lingo.core.base import shapes, tensors
 from lingo.core.base.layer import BaseLayer
 from lingo.core.data.generators import BaseInputGenerator, BaseTinyDatasetInput
 from lingo.core.layers.dropout import DropoutRate
-from lingo.core.model import classification
+from lingo.core.model import classification, classifier
 from lingo.core.model.metrics import BaseMetric, Metrics
 from lingo.core.model.schedule import LinearRampupExponentialDecayScaledByNumSplitSchedule
-from lingo.core.model.task import BaseTask, Subgraphs
+from lingo.core.model.serving_functions import ServingFunction
 from lingo.core.model.train_params import TrainParams
 from lingo.core.params import REQUIRED, ParamsError, Probability, Size
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
-from lingo.tasks.image import inference
+from lingo.tasks.image import decoding, handler
 
 __all__ = ["BaseClassifier", "ModelV1", "ModelV2"]
 
 
-class BaseClassifier(BaseTask):
+class BaseClassifier(classifier.ClassifierTask):
     """Features, then a softmax.
 
     A batch has `data` `[batch, height, width, channels]`, `label` `[batch]` and perhaps `weight`
     `[batch]`. Evaluation reports `loss`, `accuracy` and `acc5`; decoding, each example's class.
     """
 
-    class Params(BaseTask.Params):
+    class Params(classifier.ClassifierTask.Params):
         softmax: layers.SoftmaxLayer.Params = layers.SimpleFullSoftmax.Params()
         """The output layer."""
 
@@ -59,7 +60,8 @@ class BaseClassifier(BaseTask):
     def ComputeLoss(
         self, theta: NestedMap, predictions: NestedMap, input_batch: NestedMap
     ) -> tuple[Metrics, dict[str, tf.Tensor]]:
-        labels, weights = _LabelsAndWeights(input_batch)
+        labels, weights = classifier.LabelsAndWeights(input_batch)
+        shapes.CheckShape(labels, "label", [("batch", input_batch.data.shape[0])])
         xent = self.softmax.XentLossFromLogits(
             theta.softmax, predictions.logits, weights[:, None], **self._Targets(labels)
         )[0]
@@ -72,40 +74,79 @@ class BaseClassifier(BaseTask):
         return metrics, {"loss": xent}
 
     def DecodeWithTheta(self, theta: NestedMap, input_batch: NestedMap) -> NestedMap:
-        logits = tensors.Widen(self.ComputePredictions(theta, input_batch).logits)
-        labels, weights = _LabelsAndWeights(input_batch)
-        ids = input_batch.get("sample_ids", tf.fill(tf.shape(labels), -1))
-        decoded = NestedMap(ids=ids, labels=labels, weights=weights, logits=logits)
-        decoded.probs = tf.nn.softmax(logits)
+        decoded = super().DecodeWithTheta(theta, input_batch)
         if "raw" in input_batch and input_batch.raw.shape[3:] in ([1], [3]):
             decoded.pictures = input_batch.raw
         return decoded
 
-    @property
-    def _classes(self) -> Sequence[str | int]:
-        return range(self.params.softmax.num_classes)
-
-    def MainMetric(self) -> tuple[str, str]:
-        return "eval", "accuracy"
+    @functools.cached_property
+    def classes(self) -> Sequence[str | int]:
+        p = self.params
+        names = p.input.Get("class_names") if p.input and "class_names" in p.input else []
+        return names or range(p.softmax.num_classes)
 
     def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
-        return classification.CreateMetrics(self._classes, "pictures")
+        return classification.CreateMetrics(self.classes, "pictures")
 
-    def PostProcessDecodeOut(
-        self, decode_out: NestedMap, metrics: Mapping[str, Any]
-    ) -> list[tuple[Any, Any]]:
-        out = decode_out
-        pictures = out.get("pictures")
-        return classification.Score(metrics, out.ids, out.labels, out.logits, pictures, out.weights)
+    def ServingFunctions(self) -> dict[str, ServingFunction]:
+        """`encoded` and `pixels` for batches, and Lingvo's `default` for one preprocessed image."""
+        shape, functions = self._image_shape, {}
+        if shape[2] in handler.PICTURE_CHANNELS:
+            functions["encoded"] = ServingFunction(
+                self.ClassifyFiles,
+                {"image_bytes": tf.TensorSpec([None], tf.string)},
+                lambda size: {"image_bytes": handler.ExampleFiles(shape, size)},
+            )
+        functions["pixels"] = ServingFunction(
+            self.ClassifyPixels,
+            {"pixels": tf.TensorSpec([None, *shape])},
+            lambda size: {"pixels": handler.ExamplePixels(shape, size)},
+            portable=True,
+        )
+        one_image = {"normalized_image": tf.TensorSpec(shape)}
+        return functions | {"default": ServingFunction(self._ClassifyOne, one_image)}
 
-    def Inference(self) -> Subgraphs:
-        return inference.ClassifierSubgraphs(self)
+    def ClassifyFiles(self, image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
+        """`Classify` for the bytes of `[batch]` picture files."""
+        shape = self._image_shape
+        decode = getattr(self.input_generator, "DecodePicture", None)
+        decode = decode or functools.partial(decoding.Decode, shape=shape)
+        pixels = tf.map_fn(
+            lambda one: tf.cast(decode(one), tf.float32),
+            image_bytes,
+            fn_output_signature=tf.TensorSpec(shape, tf.float32),
+        )
+        return self.ClassifyPixels(pixels)
 
-    def InferenceExample(self, subgraph: str, size: int) -> Mapping[str, Any]:
-        return inference.ClassifierExample(self, subgraph, size)
+    def ClassifyPixels(self, pixels: tf.Tensor) -> dict[str, tf.Tensor]:
+        """`Classify` for `[batch, height, width, channels]` from 0 to 255."""
+        preprocess = getattr(self.input_generator, "_Preprocess", tf.identity)
+        return self.Classify(NestedMap(data=preprocess(pixels)))
 
-    def CreatePredictHandler(self) -> inference.PictureHandler:
-        return inference.PictureHandler(self)
+    def _ClassifyOne(self, normalized_image: tf.Tensor) -> dict[str, tf.Tensor]:
+        batched = self.Classify(NestedMap(data=normalized_image[None]))
+        return {key: batched[key][0] for key in ("logits", "probs", "prediction")}
+
+    def ServingMetadata(self) -> dict[str, Any]:
+        p = self.input_generator.params
+        names = ("data_shape", "keep_proportions", "value_range", "aspect_ratios", "digit_box")
+        return {**super().ServingMetadata(), **{name: p.Get(name) for name in names if name in p}}
+
+    def CreatePredictHandler(self) -> handler.PictureHandler:
+        if (channels := self._image_shape[2]) not in handler.PICTURE_CHANNELS:
+            raise ParamsError(f"{self.path} takes {channels} channels, which no picture file has.")
+        p = self.input_generator.params
+        return handler.PictureHandler(p.Get("reading_version") if "reading_version" in p else 2)
+
+    @property
+    def _image_shape(self) -> tuple[int, ...]:
+        p = self.input_generator.params
+        shape = tuple(p.Get("data_shape")) if "data_shape" in p else ()
+        if len(shape) != 3 or not all(shape):
+            raise ParamsError(
+                f"To serve {self.path}, input.data_shape must be (height, width, channels)."
+            )
+        return shape
 
     def CheckData(self, generator: BaseInputGenerator) -> None:
         if isinstance(generator, BaseTinyDatasetInput):
@@ -115,12 +156,6 @@ class BaseClassifier(BaseTask):
                     f"The labels go from {labels.min()} to {labels.max()}, but "
                     f"task.softmax.num_classes is {classes}. The data: {generator.Summary()}."
                 )
-
-
-def _LabelsAndWeights(batch: NestedMap) -> tuple[tf.Tensor, tf.Tensor]:
-    labels = tf.cast(batch.label, tf.int32)
-    shapes.CheckShape(labels, "label", [("batch", batch.data.shape[0])])
-    return labels, tf.convert_to_tensor(batch.get("weight", tf.ones_like(labels, tf.float32)))
 
 
 def _Rank(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:

@@ -12,7 +12,8 @@ from lingo.core.devices import cluster_factory, replicas
 from lingo.core.model.learner import Learner
 from lingo.core.model.metrics import Metrics
 from lingo.core.model.optimizer import Adam
-from lingo.core.model.task import BaseTask, Subgraphs
+from lingo.core.model.serving_functions import ServingFunction
+from lingo.core.model.task import BaseTask
 from lingo.core.model.train_params import TrainParams
 from lingo.core.params import Size
 from lingo.core.params.nested_map import NestedMap
@@ -173,23 +174,24 @@ class GanTask(BaseTask):
         with cluster_factory.SetEval(True), random_streams.GlobalStepContext(seed):
             return _ToBytes(_ToPixels(self._Generate(self.theta, count)))
 
-    def Inference(self) -> Subgraphs:
+    def ServingFunctions(self) -> dict[str, ServingFunction]:
         """`default` draws pixels for each row of `noise`; `encoded`, a PNG for each of `seeds`."""
-        size = self.params.generator.noise_dim
-        seeds = tf.compat.v1.placeholder(tf.int64, [None], "seeds")
-        noise = tf.compat.v1.placeholder(tf.float32, [None, size], "noise")
+        noise = tf.TensorSpec([None, self.params.generator.noise_dim])
+        return {
+            "default": ServingFunction(self._Draw, {"noise": noise}, portable=True),
+            "encoded": ServingFunction(self._DrawFiles, {"seeds": tf.TensorSpec([None], tf.int64)}),
+        }
 
+    def _Draw(self, noise: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"pixels": _ToPixels(self.generator.FProp(self.theta.generator, noise))}
+
+    def _DrawFiles(self, seeds: tf.Tensor) -> dict[str, tf.Tensor]:
         def Noise(seed: tf.Tensor) -> tf.Tensor:
+            size = self.params.generator.noise_dim
             return tf.random.stateless_normal([size], [seed, 0], alg="philox")
 
-        def Draw(noise: tf.Tensor) -> tf.Tensor:
-            return _ToPixels(self.generator.FProp(self.theta.generator, noise))
-
-        drawn = Draw(tf.map_fn(Noise, seeds, fn_output_signature=tf.float32))
-        return {
-            "default": ({"pixels": Draw(noise)}, {"noise": noise}),
-            "encoded": ({"image_bytes": tf.io.encode_png(_ToBytes(drawn))}, {"seeds": seeds}),
-        }
+        pixels = self._Draw(tf.map_fn(Noise, seeds, fn_output_signature=tf.float32))["pixels"]
+        return {"image_bytes": tf.io.encode_png(_ToBytes(pixels))}
 
     def _Generate(self, theta: NestedMap, count: tf.Tensor | int) -> tf.Tensor:
         size = self.params.generator.noise_dim

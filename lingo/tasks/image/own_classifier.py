@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.model import named_axes
 from lingo.core.model.named_axes import NamedAxis
@@ -30,10 +28,6 @@ class PictureClassifier(ModelV2):
     def CheckData(self, generator: BaseInputGenerator) -> None:
         if isinstance(generator, PictureInput):
             generator.pixels  # noqa: B018  Reading it decodes every picture.
-
-    @property
-    def _classes(self) -> Sequence[str | int]:
-        return self._names or super()._classes
 
     def NamedAxes(self) -> list[NamedAxis]:
         return named_axes.Of(self.softmax, "classes", self._names) if self._names else []

@@ -3,27 +3,33 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from lingo.core import decoding
 from lingo.core.base import shapes
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.layers import experts
-from lingo.core.model import named_axes, schedule, train_params
+from lingo.core.model import named_axes, schedule, serving_functions, train_params
 from lingo.core.model.metrics import Metrics
 from lingo.core.model.named_axes import NamedAxis
-from lingo.core.model.task import BaseTask, Subgraphs
+from lingo.core.model.serving_functions import ServingFunction, Tensors
+from lingo.core.model.task import BaseTask
 from lingo.core.params import Count, InstantiableParams, NonNegative, ParamsError, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 from lingo.core.params.trees import AllParams
-from lingo.tasks.lm import inference
+from lingo.tasks.lm import prompts
 from lingo.tasks.lm.corpus_input import CorpusInput
 from lingo.tasks.lm.layers import BaseLanguageModel, RnnLm
 
 __all__ = ["LanguageModel"]
+
+_IDS = tf.TensorSpec([None, None], tf.int32)
+_LENGTHS = tf.TensorSpec([None], tf.int32)
+_SEED = tf.TensorSpec([], tf.int64)
 
 
 class _TrainParams(train_params.TrainParams):
@@ -132,7 +138,7 @@ class LanguageModel(BaseTask):
         """Continues the first `lengths` `[batch]` of `ids` `[batch, time]`, as `Decoder` does."""
         lm, lengths = self.lm, tf.cast(lengths, tf.int32)
         longest = tf.maximum(tf.reduce_max(lengths), 1)
-        longest = inference.CheckedLength(longest, lm.max_prompt_length, "prompt")
+        longest = _CheckedLength(longest, lm.max_prompt_length, "prompt")
         ids = tf.cast(ids, tf.int32)[:, :longest]
         batch, time = shapes.GetShape(ids)
         room, limits = time + self.search.max_steps, None
@@ -158,14 +164,154 @@ class LanguageModel(BaseTask):
         layers = tables if "softmax" in children else [self.lm]
         return [axis for layer in layers for axis in named_axes.Of(layer, "tokens", names)]
 
-    def Inference(self) -> Subgraphs:
-        return inference.Subgraphs(self)
+    # Serving.
 
-    def InferenceExample(self, subgraph: str, size: int) -> Mapping[str, Any]:
-        return inference.Example(self, subgraph, size)
+    def ServingFunctions(self) -> dict[str, ServingFunction]:
+        """Those on ids, and before them those on text if the tokenizer works in a graph."""
+        ids = {"ids": _IDS}
+        numeric = {
+            "logits": ServingFunction(self.LogitsOfIds, ids, _ExampleIds, portable=True),
+            **serving_functions.Stepwise(
+                self._Prefill,
+                self._Step,
+                {**ids, "lengths": _LENGTHS, "room": tf.TensorSpec([], tf.int32)},
+                lambda size: _ExampleIds(size) | {"room": 2},
+            ),
+        }
+        if "tokenizer" not in self.input_generator.children:
+            return numeric
+        feeds = {**ids, "lengths": _LENGTHS, "seed": _SEED}
+        on_ids = ServingFunction(self._continue_ids, feeds, _ExampleIds, defaults={"seed": 0})
+        if not self.input_generator.tokenizer.encodes_in_graph:
+            return {"ids": on_ids, **numeric}
 
-    def CreatePredictHandler(self) -> inference.Continuer:
-        return inference.Continuer(self)
+        def OnText(method: Any, name: str, **more: tf.TensorSpec) -> ServingFunction:
+            specs = {name: tf.TensorSpec([None], tf.string), **more}
+            defaults = dict.fromkeys(more, 0)
+            return ServingFunction(
+                method, specs, lambda n: {name: self._Texts(n)}, defaults=defaults
+            )
+
+        return {
+            "generate": OnText(self.ContinueText, "prompt"),
+            "sample": OnText(self.ContinueText, "prompt", seed=_SEED),
+            "default": OnText(self.ScoreText, "text"),
+            **numeric,
+            "ids": on_ids,
+        }
+
+    def ServingMetadata(self) -> dict[str, Any]:
+        limits = {"max_prompt_length": self.lm.max_prompt_length, "max_length": self.lm.max_length}
+        limits |= {"max_steps": self.search.max_steps, "cache_row_axis": self.lm.STATE_ROW_AXIS}
+        if "tokenizer" not in self.input_generator.children:
+            return limits
+        encoder = self._prompts
+        start = {"start_id": encoder.start_id, "always_starts": encoder.always_starts}
+        return limits | start | {"normalizes": encoder.normalizes} | encoder.tokenizer.Metadata()
+
+    def CreatePredictHandler(self) -> prompts.Continuer:
+        column = getattr(self.input_generator.params, "text_column", "text")
+        return prompts.Continuer(self._prompts, self.lm.max_prompt_length, column)
+
+    @functools.cached_property
+    def _prompts(self) -> prompts.PromptEncoder:
+        return prompts.PromptEncoder(self.input_generator)
+
+    def ContinueText(self, prompt: tf.Tensor, seed: tf.Tensor | int = 0) -> Tensors:
+        """`ContinueIds` for `[batch]` strings."""
+        ids, lengths = self._prompts.EncodeInGraph(prompt)
+        seed = tf.convert_to_tensor(seed, tf.int64)
+        return dict(self._continue_ids(ids=ids, lengths=lengths, seed=seed))
+
+    @functools.cached_property
+    def _continue_ids(self) -> Callable[..., Tensors]:
+        specs = {"ids": _IDS, "lengths": _LENGTHS, "seed": _SEED}
+        return serving_functions.Shared(self.ContinueIds, specs)
+
+    def ContinueIds(self, ids: tf.Tensor, lengths: tf.Tensor, seed: tf.Tensor) -> Tensors:
+        """What `Generate` finds, with its text."""
+        hyps, tokenizer = self.Generate(self.theta, ids, lengths, seed), self._prompts.tokenizer
+        batch, count, steps = tf.unstack(tf.shape(hyps.ids))
+        # A tokenizer drops the space before a first word, so a token goes before, and is cut off.
+        before = tokenizer.Encode("a")
+        rows = tf.reshape(hyps.ids, [batch * count, steps])
+        rows = tf.concat([tf.tile([before], [batch * count, 1]), rows], 1)
+        texts = tokenizer.IdsToStrings(rows, tf.reshape(hyps.lengths, [-1]) + len(before))
+        texts = tf.strings.substr(texts, len(tokenizer.Decode(before).encode()), -1)
+        texts = tf.reshape(texts, [batch, count])
+        return {
+            "continuation": texts[:, 0],
+            "continuations": texts,
+            "truncated": ~hyps.ended[:, 0],
+            "ended": hyps.ended,
+            "new_ids": hyps.ids,
+            "new_lengths": hyps.lengths,
+            "log_probs": hyps.log_probs,
+        }
+
+    def LogitsOfIds(self, ids: tf.Tensor) -> Tensors:
+        """`[batch, time]` to `[batch, time, vocab]`."""
+        ids = tf.transpose(ids)
+        packed = {"segment_id": tf.ones_like(ids)} if self.lm.params.packed_input else {}
+        return {
+            "logits": tf.transpose(self.lm.Logits(self.theta.lm, ids, None, **packed), [1, 0, 2])
+        }
+
+    def _Prefill(
+        self, ids: tf.Tensor, lengths: tf.Tensor, room: tf.Tensor
+    ) -> tuple[tf.Tensor, NestedMap]:
+        """As in `Generate`, each prompt's last token is read by a step."""
+        lm, theta, (batch, time) = self.lm, self.theta.lm, shapes.GetShape(ids)
+        paddings = 1 - tf.sequence_mask(lengths - 1, time, tf.float32)
+        cache = lm.Prefill(theta, ids, paddings, lm.InitStates(theta, batch, room))
+        last_ids = tf.gather(ids, lengths - 1, batch_dims=1)
+        return self._Step(last_ids, NestedMap(cache=cache, position=lengths - 1))
+
+    def _Step(self, ids: tf.Tensor, state: NestedMap) -> tuple[tf.Tensor, NestedMap]:
+        logits, cache = self.lm.ExtendStep(self.theta.lm, ids, state.cache, state.position)
+        return logits, NestedMap(cache=cache, position=state.position + 1)
+
+    def ScoreText(self, text: tf.Tensor) -> Tensors:
+        """The loss of each token of `[batch]` whole texts, under Lingvo's names."""
+        encoder, tokenizer = self._prompts, self._prompts.tokenizer
+        tokens = tokenizer.Tokenize(encoder.NormalizeInGraph(text))
+        # A model that saw a start before each text saw an end after it too.
+        lengths = tf.cast(tokens.row_lengths(), tf.int32) + int(encoder.always_starts)
+        padded = tokens.to_tensor(tokenizer.eos_id)
+        ids = tf.pad(padded, [[0, 0], [1, 0]], constant_values=encoder.start_id)
+        labels = tf.pad(padded, [[0, 0], [0, 1]], constant_values=tokenizer.eos_id)
+        width = _CheckedLength(tf.maximum(tf.reduce_max(lengths), 1), self.lm.max_length, "text")
+        ids, labels = ids[:, :width], labels[:, :width]
+        weights = tf.sequence_mask(lengths, tf.shape(ids)[1], tf.float32)
+        batch = NestedMap(ids=ids, labels=labels, weights=weights, segment_ids=tf.ones_like(ids))
+        losses = tf.transpose(self.ComputePredictions(self.theta, batch).per_example_xent) * weights
+        is_unknown = tf.equal(labels, tokenizer.unk_id) & (weights > 0)
+        return {
+            "log_pplx_per_token": losses,
+            "log_pplx_per_sample": tf.math.divide_no_nan(
+                tf.reduce_sum(losses, 1), tf.reduce_sum(weights, 1)
+            ),
+            "num_oovs_per_sample": tf.math.count_nonzero(is_unknown, 1, dtype=tf.int32),
+            "tokens_from_labels": tokenizer.IdsToStrings(labels, lengths),
+            "ids": ids,
+            "paddings": 1 - weights,
+            "lengths": lengths,
+        }
+
+    def _Texts(self, size: int) -> list[str]:
+        """Made-up texts that fit any context."""
+        known = getattr(self.input_generator.params, "characters", None) or "ab"
+        return ([known[0], "", known[len(known) // 2]] * size)[:size]
+
+
+def _ExampleIds(size: int) -> dict[str, Any]:
+    return {"ids": np.zeros([size, 1], np.int32)}
+
+
+def _CheckedLength(length: tf.Tensor, limit: int | None, what: str) -> tf.Tensor:
+    """`length`, unless there is a limit and it is over that."""
+    message = f"A {what} is longer than the model's context of {limit} tokens."
+    return shapes.Checked(length, length <= limit, message) if limit else length
 
 
 def _MayHaveExperts(p: object) -> bool:

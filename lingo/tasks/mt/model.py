@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from lingo.core import decoding
 from lingo.core.base import shapes
+from lingo.core.data import catalogue
 from lingo.core.data.generators import BaseInputGenerator
-from lingo.core.model import named_axes
+from lingo.core.model import named_axes, serving_functions
 from lingo.core.model.metrics import NUM_SAMPLES, BaseMetric, Metrics
 from lingo.core.model.named_axes import NamedAxis
-from lingo.core.model.task import BaseTask, Subgraphs
+from lingo.core.model.serving_functions import ServingFunction, Tensors
+from lingo.core.model.task import BaseTask
 from lingo.core.params import Count, NonNegative, ParamsError
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
-from lingo.tasks.mt import inference, scores
+from lingo.tasks.mt import handler, scores, sentences
 from lingo.tasks.mt.decoder import CountSentences, TransformerDecoder
 from lingo.tasks.mt.encoder import TransformerEncoder
 from lingo.tasks.mt.input_generator import BasePairInput
 
 __all__ = ["TransformerModel"]
+
+_IDS = tf.TensorSpec([None, None], tf.int32)
+_LENGTHS = tf.TensorSpec([None], tf.int32)
 
 
 class TransformerModel(BaseTask):
@@ -134,8 +140,9 @@ class TransformerModel(BaseTask):
         if not isinstance(self.input_generator, BasePairInput):
             return NestedMap(self.Translate(theta, input_batch.src), **texts)
         # A score counts every source, even one that `predict` would refuse.
-        found = inference.TranslateText(self, theta, input_batch.src.text, checked=False)
-        return NestedMap(found, **texts)
+        parts, ids, lengths = self._Encode(input_batch.src.text, checked=False)
+        found = self.Translate(theta, self._Source(ids, lengths))
+        return NestedMap(sentences.JoinTranslations(found, parts), **texts)
 
     def MainMetric(self) -> tuple[str, str]:
         return "decoder", "bleu"
@@ -147,7 +154,7 @@ class TransformerModel(BaseTask):
         self, decode_out: NestedMap, metrics: Mapping[str, Any]
     ) -> list[tuple[str, dict[str, Any]]]:
         out, predictions = decode_out, []
-        results = inference.Results(out)
+        results = handler.Results(out)
         for source, reference, result in zip(out.source, out.reference, results, strict=True):
             for metric in metrics.values():
                 metric.Update(result["translation"], reference.decode())
@@ -165,11 +172,126 @@ class TransformerModel(BaseTask):
         ]
         return [axis for table in tables for axis in named_axes.Of(table, "tokens", tokens)]
 
-    def Inference(self) -> Subgraphs:
-        return inference.TranslationSubgraphs(self)
+    # Serving.
 
-    def InferenceExample(self, subgraph: str, size: int) -> Mapping[str, Any]:
-        return inference.TranslationExample(self, subgraph, size)
+    def ServingFunctions(self) -> dict[str, ServingFunction]:
+        """`default` reads text. It is exported if the tokenizer is made of plain ops."""
+        ids = {"src_ids": _IDS, "src_lens": _LENGTHS}
+        return {
+            "default": ServingFunction(
+                self.TranslateText,
+                {"src_strings": tf.TensorSpec([None], tf.string)},
+                lambda size: {"src_strings": self._ExampleSources(size)},
+                exported=self.tokenizer.encodes_in_graph,
+            ),
+            "ids": ServingFunction(self.TranslateIds, ids, self._ExampleIds),
+            **serving_functions.Stepwise(
+                self._Prefill,
+                self._Step,
+                ids | {"room": tf.TensorSpec([], tf.int32)},
+                lambda size: self._ExampleIds(size) | {"room": 4},
+            ),
+        }
 
-    def CreatePredictHandler(self) -> inference.SentenceHandler:
-        return inference.SentenceHandler(self)
+    def ServingMetadata(self) -> dict[str, Any]:
+        p, source = self.params, self.input_generator.params
+        names = ("beam_size", "length_normalization", "max_steps")
+        return {
+            **{name: p.decode.Get(name) for name in names},
+            "max_length_ratio": p.max_length_ratio,
+            "max_length_extra": p.max_length_extra,
+            "cache_row_axis": 1,
+            **{
+                name: source.Get(name)
+                for name in ("longest_source", "characters")
+                if name in source
+            },
+            **self.tokenizer.Metadata(),
+        }
+
+    def CreatePredictHandler(self) -> handler.SentenceHandler:
+        return handler.SentenceHandler(getattr(self.input_generator.params, "source_name", None))
+
+    def TranslateText(self, src_strings: tf.Tensor) -> Tensors:
+        """`Translate` for `[batch]` strings, with the best `translation` of each."""
+        parts, ids, lengths = self._Encode(src_strings, checked=True)
+        found = NestedMap(self._search_ids(src_ids=ids, src_lens=lengths))
+        return _WithBest(sentences.JoinTranslations(found, parts))
+
+    def TranslateIds(self, src_ids: tf.Tensor, src_lens: tf.Tensor) -> Tensors:
+        """The same for ids `[batch, time]` and their lengths, without the end of sequence."""
+        return _WithBest(NestedMap(self._search_ids(src_ids=src_ids, src_lens=src_lens)))
+
+    @functools.cached_property
+    def _search_ids(self) -> Callable[..., Tensors]:
+        def Search(src_ids: tf.Tensor, src_lens: tf.Tensor) -> Tensors:
+            source = self._Source(self._Checked(src_ids, src_lens), src_lens)
+            return dict(self.Translate(self.theta, source))
+
+        return serving_functions.Shared(Search, {"src_ids": _IDS, "src_lens": _LENGTHS})
+
+    def _Prefill(
+        self, src_ids: tf.Tensor, src_lens: tf.Tensor, room: tf.Tensor
+    ) -> tuple[tf.Tensor, NestedMap]:
+        theta, batch = self.theta, tf.shape(src_ids)[0]
+        encoded = self.enc.FProp(
+            theta.enc, self._Source(self._Checked(src_ids, src_lens), src_lens)
+        )
+        state = NestedMap(
+            source=self.dec.PackSource(theta.dec, encoded),
+            cache=self.dec.InitStates(theta.dec, batch, room),
+            position=tf.zeros([batch], tf.int32),
+        )
+        return self._Step(tf.fill([batch], self.tokenizer.sos_id), state)
+
+    def _Step(self, ids: tf.Tensor, state: NestedMap) -> tuple[tf.Tensor, NestedMap]:
+        source, position = state.source, state.position
+        logits, cache = self.dec.ExtendStep(self.theta.dec, source, ids, state.cache, position)
+        return logits, NestedMap(source=source, cache=cache, position=position + 1)
+
+    def _Encode(
+        self, sources: tf.Tensor, *, checked: bool
+    ) -> tuple[tf.RaggedTensor, tf.Tensor, tf.Tensor]:
+        """The sentences of each source, and the padded ids and the length of each sentence."""
+        if isinstance(self.input_generator, BasePairInput):
+            parts = self.input_generator.Sentences(sources, checked=checked)
+        else:
+            parts = tf.RaggedTensor.from_tensor(sentences.Strip(sources)[:, None])
+        rows = self.tokenizer.Tokenize(parts.values)
+        return parts, rows.to_tensor(), tf.cast(rows.row_lengths(), tf.int32)
+
+    def _Checked(self, ids: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+        fits = tf.reduce_all((lengths >= 0) & (lengths <= tf.shape(ids)[1]))
+        ids = shapes.Checked(ids, fits, "Each of src_lens must be at most src_ids' width.")
+        if not (limit := getattr(self.input_generator.params, "max_length", None)):
+            return ids
+        message = (
+            f"The source is over the limit of {limit:,} tokens (input.max_length). Split it, one "
+            "sentence a line."
+        )
+        return shapes.Checked(ids, tf.reduce_all(lengths < limit), message)
+
+    def _Source(self, ids: tf.Tensor, lengths: tf.Tensor) -> NestedMap:
+        """What the encoder takes: the ids with the end of sequence, and their paddings."""
+        ids = tf.pad(ids, [[0, 0], [0, 1]])
+        position, end = tf.range(tf.shape(ids)[1]), lengths[:, None]
+        return NestedMap(
+            ids=tf.where(position < end, ids, self.tokenizer.eos_id),
+            paddings=tf.cast(position > end, tf.float32),
+        )
+
+    def _ExampleSources(self, size: int) -> list[str]:
+        """Made-up sources of different lengths, which are within the model's range."""
+        p = self.input_generator.params
+        word = (getattr(p, "characters", None) or "man")[-3:]
+        longest = getattr(p, "longest_source", 0) or None
+        return [(word * (i % 3 + 1))[:longest] for i in range(size)]
+
+    def _ExampleIds(self, size: int) -> dict[str, Any]:
+        rows = [self.tokenizer.Encode(source) for source in self._ExampleSources(size)]
+        return {"src_ids": catalogue.Stack(rows), "src_lens": [len(row) for row in rows]}
+
+
+def _WithBest(found: NestedMap) -> Tensors:
+    best = {"translation": found.topk_decoded[:, 0], "truncated": found.topk_truncated[:, 0]}
+    return dict(found) | best

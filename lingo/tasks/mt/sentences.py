@@ -5,6 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from lingo.core.data import unicode_text
+from lingo.core.params.nested_map import NestedMap
 
 _CUT = "\x1e"  # ASCII's record separator marks the end of a sentence.
 _CLOSERS = "\"'\u201c\u201d\u2019\u00ab\u00bb)\\]\u300d\u300f\uff09"
@@ -49,3 +50,22 @@ def Join(sentences: tf.Tensor, owners: tf.Tensor, count: tf.Tensor) -> tf.Tensor
     wide = f"{unicode_text.HAN}{unicode_text.KANA}\u3000-\u303f\uff01-\uff60"
     joined = tf.strings.regex_replace(joined, f"([{wide}][{_CLOSERS}]*){_CUT}", r"\1")
     return tf.strings.regex_replace(joined, _CUT, " ")
+
+
+def JoinTranslations(found: NestedMap, parts: tf.RaggedTensor) -> NestedMap:
+    """A source's nth translation joins the nth of each sentence, and has their mean score."""
+    owners, count = parts.value_rowids(), parts.nrows()
+    num_hyps = found.topk_lens.shape[1]
+    is_token = tf.sequence_mask(found.topk_lens, tf.shape(found.topk_ids)[2])
+    sentence, hyp, _ = tf.unstack(tf.where(is_token), 3, axis=1)
+    rows = tf.gather(owners, sentence) * num_hyps + hyp
+    ids = tf.ragged.stack_dynamic_partitions(found.topk_ids[is_token], rows, count * num_hyps)
+    ids = ids.to_tensor()
+    cut_short = tf.math.segment_sum(tf.cast(found.topk_truncated, tf.int32), owners)
+    return NestedMap(
+        topk_ids=tf.reshape(ids, [count, num_hyps, tf.shape(ids, tf.int64)[1]]),
+        topk_lens=tf.math.segment_sum(found.topk_lens, owners),
+        topk_scores=tf.math.segment_mean(found.topk_scores, owners),
+        topk_truncated=cut_short > 0,
+        topk_decoded=Join(found.topk_decoded, owners, count),
+    )

@@ -5,7 +5,7 @@ import pytest
 
 from lingo.core import base_model, py_utils
 from lingo.core.runtime import bundles
-from lingo.core.serving.live_model import LiveModel
+from lingo.core.serving import live_model
 
 W = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -38,7 +38,7 @@ def make_checkpoint(tmp_path):
 @pytest.fixture
 def make_live(make_params, tmp_path):
     def Make(inference, example=None, w=W):
-        live = LiveModel(make_params(inference, example))
+        live = live_model.Serve(make_params(inference, example))
         live.Load(tmp_path, {"net/w/var": w})
         return live
 

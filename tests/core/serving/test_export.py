@@ -7,9 +7,8 @@ import pytest
 import tensorflow as tf
 
 from lingo.core import predictor
-from lingo.core.serving import export, litert, saved_model, staging
+from lingo.core.serving import export, litert, live_model, staging
 from lingo.core.serving.agreement import Reference
-from lingo.core.serving.live_model import LiveModel
 from lingo.errors import RunError, UserError
 
 W = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -77,11 +76,11 @@ def test_a_folder_may_be_named_like_a_pattern(make_live, tmp_path):
 
 def test_an_export_that_disagrees_replaces_nothing(make_live, tmp_path, monkeypatch):
     export.Export(make_live(Through(tf.identity)), tmp_path)
-    before, write = Contents(tmp_path), saved_model.Write
+    before, live = Contents(tmp_path), make_live(Through(tf.identity))
     other = make_live(Through(tf.identity), w=1.01 * W)
-    monkeypatch.setattr(saved_model, "Write", lambda _, folder: write(other, folder))
-    with pytest.raises(RunError, match=r"saved_model does not agree.*y of the subgraph default"):
-        export.Export(make_live(Through(tf.identity)), tmp_path)
+    monkeypatch.setattr(live, "WriteSavedModel", other.WriteSavedModel)
+    with pytest.raises(RunError, match=r"saved_model does not agree.*y of the function default"):
+        export.Export(live, tmp_path)
     assert Contents(tmp_path) == before
 
 
@@ -131,8 +130,8 @@ def test_a_model_that_decodes_text_in_a_loop(make_live, tmp_path):
 
     live = make_live(Inference)
     assert not export.Export(live, tmp_path / "run")["unchecked"]
-    with pytest.raises(UserError, match="each of its subgraphs takes strings"):
-        export.Export(live, tmp_path / "run", "float32")
+    with pytest.raises(UserError, match="none of its serving functions is portable"):
+        export.Export(live, tmp_path / "run", "litert")
     vocabulary.unlink()
     moved = shutil.move(tmp_path / "run", tmp_path / "moved")
     assert Served(moved, words=["b", "a"], steps=3)["text"].tolist() == [b"12", b"3"]
@@ -157,7 +156,7 @@ def test_feeds_that_cannot_be_made_up(make_live, tmp_path):
     assert "could not correctly convert" in report["unchecked"]["parse"]
     live = make_live(Inference, lambda task, name, size: {"text": ["1.5"] * size})
     assert not export.Export(live, tmp_path)["unchecked"]
-    with pytest.raises(UserError, match="parse does not run on its task's InferenceExample"):
+    with pytest.raises(UserError, match="parse does not run on its example"):
         export.Export(make_live(Inference, lambda *_: {"text": ["x"]}), tmp_path)
 
 
@@ -170,7 +169,7 @@ def test_feeds_that_cannot_be_made_up(make_live, tmp_path):
 )
 def test_what_cannot_be_exported_says_why(make_live, tmp_path, fn, cause):
     with pytest.raises(UserError, match=cause):
-        export.Export(make_live(Through(fn)), tmp_path, "float32")
+        export.Export(make_live(Through(fn)), tmp_path, "litert")
     assert not any(Contents(tmp_path).values())
 
 
@@ -182,8 +181,11 @@ def test_the_missing_extra_is_named(monkeypatch):
 
 @pytest.mark.parametrize(
     ("result", "message"),
-    [({}, "does not implement Inference"), ({"a": ({"y": 1}, {})}, r"a must be \(fetches, feeds")],
+    [
+        ({}, "does not implement ServingFunctions"),
+        ({"a": ({"y": 1}, {})}, r"a must be \(fetches, feeds"),
+    ],
 )
 def test_a_bad_inference_method(make_params, result, message):
     with pytest.raises(UserError, match=message):
-        LiveModel(make_params(lambda task: result))
+        live_model.Serve(make_params(lambda task: result))

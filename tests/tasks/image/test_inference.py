@@ -51,17 +51,17 @@ def test_lenet_is_served_by_its_averages_in_float32_without_xla(tmp_path):
     trained.task.Set(jit_compile=True, fprop_dtype=tf.bfloat16).fc_tpl.fprop_dtype = tf.float16
     model, live = Pair(params, tmp_path, trained)
     expected = Logits(model.GetTask(), IMAGES).numpy()
-    assert "lenet5/fc/w/var/ExponentialMovingAverage" in live.variables
-    assert "lenet5/fc/w/var" not in live.variables
 
-    assert not export.Export(live, tmp_path, "float32")["unchecked"]
+    assert not export.Export(live, tmp_path, "litert")["unchecked"]
     loaded = tf.saved_model.load(str(tmp_path / export.SAVED_MODEL))
-    assert all(np.isfinite(variable.numpy()).all() for variable in loaded.variables)
+    names = [variable.name for variable in loaded.variables]
+    assert "lenet5/fc/w/var/ExponentialMovingAverage:0" in names
+    assert "lenet5/fc/w/var:0" not in names
     serve, pixels = loaded.signatures, IMAGES.astype(np.float32)
     for outputs in (
         serve["serving_default"](image_bytes=tf.constant([*map(Png, IMAGES)])),
         serve["pixels"](pixels=pixels),
-        litert.Open(tmp_path / export.LITERT["float32"])("pixels", {"pixels": pixels}),
+        litert.Open(tmp_path / "export/model.tflite")("pixels", {"pixels": pixels}),
     ):
         np.testing.assert_allclose(outputs["logits"], expected, atol=1e-5 * abs(expected).max())
         np.testing.assert_array_equal(outputs["prediction"], expected.argmax(1))
@@ -72,22 +72,23 @@ def test_lenet_is_served_by_its_averages_in_float32_without_xla(tmp_path):
 def test_several_tasks_prefix_their_subgraphs(tmp_path):
     params = model_registry.GetParams("image.mnist.DigitAndParity", "Train")
     model, live = Pair(params, tmp_path)
-    export.Export(live, tmp_path, "float32")
-    run = litert.Open(tmp_path / export.LITERT["float32"])
+    export.Export(live, tmp_path, "litert")
+    run = litert.Open(tmp_path / "export/model.tflite")
     for name in ("digit", "parity"):
         logits = run(f"{name}/pixels", {"pixels": IMAGES.astype(np.float32)})["logits"]
         np.testing.assert_allclose(logits, Logits(model.GetTask(name), IMAGES), atol=1e-5)
-    assert list(LiveModel(params, "parity").subgraphs) == ["encoded", "pixels", "default"]
+    assert list(LiveModel(params, "parity").functions) == ["encoded", "pixels", "default"]
 
 
 def test_the_gan_draws(tmp_path):
     model, live = Pair(model_registry.GetParams("image.mnist.Gan", "Train"), tmp_path)
-    assert not any("discriminator" in name for name in live.variables)
-    export.Export(live, tmp_path, "float32")
+    export.Export(live, tmp_path, "litert")
+    loaded = tf.saved_model.load(str(tmp_path / export.SAVED_MODEL))
+    assert {variable.name.split("/")[1] for variable in loaded.variables} == {"generator"}
     task, noise = model.GetTask(), np.random.default_rng(2).normal(size=(4, 32)).astype(np.float32)
     with cluster_factory.SetEval(True):
         expected = (task.generator.FProp(task.theta.generator, noise) + 1) * 127.5
-    pixels = litert.Open(tmp_path / export.LITERT["float32"])("default", {"noise": noise})["pixels"]
+    pixels = litert.Open(tmp_path / "export/model.tflite")("default", {"noise": noise})["pixels"]
     assert pixels == pytest.approx(expected.numpy(), abs=1e-3)
     first, other, again = live.Run("encoded", {"seeds": [7, 8, 7]})["image_bytes"]
     assert first == again != other

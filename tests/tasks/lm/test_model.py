@@ -5,9 +5,8 @@ import pytest
 import tensorflow as tf
 from scipy import special
 
-from lingo.core import base_model, cluster_factory, experts, layers
+from lingo.core import cluster_factory, experts, layers
 from lingo.core.nested_map import NestedMap
-from lingo.core.serving.live_model import LiveModel
 from lingo.errors import UserError
 from lingo.tasks.lm import layers as lm_layers
 from lingo.tasks.lm.input_generator import LmInput
@@ -168,12 +167,6 @@ def test_a_file_of_prompts_loses_only_those_that_are_too_long(tmp_path):
     path.write_text(" \n")
     with pytest.raises(UserError, match=r"prompts\.txt is empty"):
         list(handler.Read(path))
-
-
-def test_predicting_builds_only_the_subgraph_that_it_runs():
-    task = LanguageModel.Params(name="task", lm=Rnn())
-    p = base_model.SingleTaskModel.Params(task).Set(input=LmInput.Params())
-    assert list(LiveModel(p, to_predict=True).subgraphs) == ["ids"]
 
 
 def test_the_experts_balance_joins_the_loss_by_its_weight():

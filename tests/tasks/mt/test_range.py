@@ -10,10 +10,12 @@ import tensorflow as tf
 
 from lingo import model_registry
 from lingo.core import assets, cluster_factory, tokenizers
+from lingo.core.nested_map import NestedMap
 from lingo.core.params.settings import Setting
 from lingo.errors import DataError, UserError
 from lingo.runs import experiment
-from lingo.tasks.mt import inference, sentences
+from lingo.tasks.mt import sentences
+from lingo.tasks.mt.handler import Results, SentenceHandler
 from lingo.tasks.mt.multi30k_input import Multi30kInput
 from lingo.tasks.mt.own_input import ParallelTextInput
 from tests.tasks.mt.test_model import Tiny
@@ -62,7 +64,7 @@ def test_text_is_split_into_its_sentences(parts):
 
 
 def test_predict_reads_only_the_sentences_of_a_file(tmp_path):
-    handler = inference.SentenceHandler(None)
+    handler = SentenceHandler(None)
     (path := tmp_path / "a.sgm").write_text('<srcset>\n<seg id="1">a &amp; b</seg>\n</srcset>')
     assert list(handler.Read(path)) == [(f"{path}:2", "a & b")]
     (path := tmp_path / "deu.txt").write_text("Go.\tGeh.\nHi.\tHallo!\n")
@@ -138,13 +140,13 @@ def test_a_paragraph_gives_what_its_sentences_give():
     with cluster_factory.SetEval(True):
         task = p.Instantiate()
         sources = tf.constant(["A!", "Bc.", "", "A! Bc."])
-        found = inference.TranslateText(task, task.theta, sources, checked=True).Transform(np.array)
+        found = NestedMap(task.TranslateText(sources)).Transform(np.array)
     assert found.topk_lens.tolist() == [[2, 2], [3, 3], [0, 0], [5, 5]]
     ids, texts = found.topk_ids, found.topk_decoded
     np.testing.assert_array_equal(ids[3], np.concatenate([ids[0, :, :2], ids[1, :, :3]], 1))
     assert texts[3].tolist() == (texts[0] + b" " + texts[1]).tolist()
     np.testing.assert_allclose(found.topk_scores[3], found.topk_scores[:2].mean(0), rtol=1e-5)
-    *_, blank, paragraph = inference.Results(found)
+    *_, blank, paragraph = Results(found)
     assert paragraph["truncated"] is paragraph["alternatives"][0]["truncated"] is True
     assert blank == {"translation": "", "score": 0, "alternatives": []}
 

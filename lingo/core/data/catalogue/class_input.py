@@ -7,7 +7,7 @@ import functools
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -33,6 +33,10 @@ class ClassInput(CatalogueInput):
         _IN_OLDER_RUNS = {"rare_class_share": 0.0}
 
     HAS_CLASSES = True
+    SUFFIXES: ClassVar[tuple[str, ...]] = ()
+    """For `predict`: those of the files that are one example each. With none, it reads texts."""
+    TEXT_COLUMN: ClassVar[str] = "text"
+    """For `predict`: the column of a table that holds those texts."""
 
     @classmethod
     def ProposeClasses(cls, p: Any) -> Iterator[tuple[str, Any]]:

@@ -120,6 +120,18 @@ class BaseTokenizer(BaseLayer):
                 names[token_id] = f"{name} ({seen[name]})"
         return names
 
+    def Metadata(self) -> dict[str, Any]:
+        """For a client of an export: each id's text, or its bytes as numbers if they make none."""
+
+        def Spelt(spelling: bytes) -> str | list[int]:
+            try:
+                return spelling.decode()
+            except UnicodeDecodeError:
+                return list(spelling)
+
+        special = {"unk_id": self.unk_id, "sos_id": self.sos_id, "eos_id": self.eos_id}
+        return {"tokens": [*map(Spelt, self._spellings)], "lead": self._Lead().decode(), **special}
+
     @functools.cached_property
     def _spellings(self) -> list[bytes]:
         return self._Spellings()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,12 @@ from lingo.core.devices import memory
 from lingo.core.layers import experts
 from lingo.core.layers.attention import cache, masks
 from lingo.core.layers.softmax import entmax
+from lingo.core.model import serving_functions
 from lingo.core.model.gshard import loss, options
 from lingo.core.model.gshard.parts import Context, Embedding, InRange
 from lingo.core.model.metrics import Metrics
-from lingo.core.model.task import BaseTask, Subgraphs
+from lingo.core.model.serving_functions import ServingFunction
+from lingo.core.model.task import BaseTask
 from lingo.core.params.nested_map import NestedMap
 
 
@@ -153,12 +155,7 @@ class UniTransformer(BaseTask):
             x, state = extend(
                 ids[:, None], tf.zeros_like(ids[:, None], tf.float32), state, position
             )
-            logits = self._Logits(theta, x)[:, 0]
-            if p.use_entmax:
-                logits = tf.math.log(
-                    entmax.entmax_support(logits, p.entmax_alpha, -1, p.entmax_n_iters)
-                )
-            return logits, state
+            return self._NextLogits(theta, x), state
 
         return self._search.Decode(
             Step,
@@ -170,6 +167,13 @@ class UniTransformer(BaseTask):
             limits=limit - lengths,
             seed=seed,
         )
+
+    def _NextLogits(self, theta: NestedMap, x: tf.Tensor) -> tf.Tensor:
+        """`[batch, 1, dim]` to `[batch, vocab]`, whose softmax is the model's distribution."""
+        p, logits = self.params, self._Logits(theta, x)[:, 0]
+        if not p.use_entmax:
+            return logits
+        return tf.math.log(entmax.entmax_support(logits, p.entmax_alpha, -1, p.entmax_n_iters))
 
     def FPropByStep(self, theta: NestedMap, input_batch: NestedMap) -> tuple[tf.Tensor, tf.Tensor]:
         """For `--mode=check`: the first logits as `Continue` gets them, and by the full pass."""
@@ -193,14 +197,42 @@ class UniTransformer(BaseTask):
 
         return Extend
 
-    def Inference(self) -> Subgraphs:
-        """`default` takes `ids` and their `lengths`, and gives what `Continue` does."""
-        ids = tf.compat.v1.placeholder(tf.int32, [None, None], "ids")
-        lengths = tf.compat.v1.placeholder(tf.int32, [None], "lengths")
-        hyps = self.Continue(self.theta, ids, lengths)
-        return {"default": (dict(hyps), {"ids": ids, "lengths": lengths})}
+    def ServingFunctions(self) -> dict[str, ServingFunction]:
+        """`default` gives what `Continue` does. `prefill` and `step` go one token at a time."""
+        ids, lengths = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.int32)
+        feeds = {"ids": ids, "lengths": lengths}
+        return {
+            "default": ServingFunction(self._ContinueIds, feeds, self._ExampleFeeds),
+            **serving_functions.Stepwise(
+                self._Prefill,
+                self._Step,
+                feeds | {"room": tf.TensorSpec([], tf.int32)},
+                lambda size: self._ExampleFeeds(size) | {"room": min(6, self.context_length)},
+            ),
+        }
 
-    def InferenceExample(self, subgraph: str, size: int) -> Mapping[str, Any]:
+    def _ContinueIds(self, ids: tf.Tensor, lengths: tf.Tensor) -> NestedMap:
+        return self.Continue(self.theta, ids, lengths)
+
+    def _Prefill(
+        self, ids: tf.Tensor, lengths: tf.Tensor, room: tf.Tensor
+    ) -> tuple[tf.Tensor, NestedMap]:
+        ids = tf.pad(ids, [[0, 0], [1, 0]], constant_values=self.params.decoder_bos_id)
+        batch, time = shapes.GetShape(ids)
+        paddings = 1 - tf.sequence_mask(lengths + 1, time, tf.float32)
+        extend = self._Extender(self.theta, room)
+        x, cache = extend(ids, paddings, self.dec.InitStates(batch, room), 0)
+        last = tf.gather(x, lengths[:, None], batch_dims=1)
+        state = NestedMap(cache=cache, position=lengths + 1, room=room)
+        return self._NextLogits(self.theta, last), state
+
+    def _Step(self, ids: tf.Tensor, state: NestedMap) -> tuple[tf.Tensor, NestedMap]:
+        extend, ids = self._Extender(self.theta, state.room), ids[:, None]
+        x, cache = extend(ids, tf.zeros_like(ids, tf.float32), state.cache, state.position)
+        new = NestedMap(cache=cache, position=state.position + 1, room=state.room)
+        return self._NextLogits(self.theta, x), new
+
+    def _ExampleFeeds(self, size: int) -> dict[str, Any]:
         width = min(3, self.context_length - 1)
         ids = np.arange(size * width, dtype=np.int32).reshape(size, width) % self.params.vocab_size
         return {"ids": ids, "lengths": width - np.arange(size, dtype=np.int32) % (width + 1)}

@@ -16,8 +16,7 @@ from lingo.core.model.task import BaseTask
 from lingo.core.params import REQUIRED
 from lingo.core.runtime.hooks import Hook, Session
 from lingo.core.runtime.loop import Trainer
-from lingo.core.serving import export
-from lingo.core.serving.live_model import LiveModel
+from lingo.core.serving import export, live_model
 from lingo.core.testing.contract.verdicts import NotApplicable
 from lingo.core.testing.soundness.patient import Fault, Forced, Patient, Read
 from lingo.core.testing.soundness.recording import Recording
@@ -85,18 +84,18 @@ def _Blame(patient: Patient, key: str, task: BaseTask) -> None:
 def Export(patient: Patient) -> None:
     """The export gives what the live model does."""
     model = patient.model
-    if all(type(task).Inference is BaseTask.Inference for task in model.tasks):
-        raise NotApplicable("the task does not implement Inference")
+    if not any(map(_Serves, model.tasks)):
+        raise NotApplicable("the task does not implement ServingFunctions")
     for task, batch in patient.Cases():
         evaluated = Recording(task, batch)
         with Forced(list(task.Layers())[1:], "is_inference"):
             served = Recording(task, batch)
         if fault := next(served.Faults(evaluated, "with is_inference"), None):
             raise fault
-    live = LiveModel(patient.params, seed=0, build=patient.build)
+    live = live_model.Serve(patient.params, seed=0, build=patient.build)
     variables = model.NetworkVariables() | {"global_step": model.global_step}
     live.Load(Path("the model"), {name: variable.numpy() for name, variable in variables.items()})
-    with tempfile.TemporaryDirectory(prefix="lingo-") as folder, live.session:
+    with tempfile.TemporaryDirectory(prefix="lingo-") as folder:
         try:
             report = export.Export(live, Path(folder))
         except (UserError, RunError) as error:
@@ -105,4 +104,8 @@ def Export(patient: Patient) -> None:
             named = [path for tail, path in inner.items() if tail and f"/{tail}/" in str(error)]
             raise Fault(max(named, key=len, default=model.tasks[0].path), str(error)) from None
     if len(report["unchecked"]) == len(report["subgraphs"]):
-        raise NotApplicable("no subgraph runs on made-up feeds. Implement InferenceExample")
+        raise NotApplicable("no serving function runs on made-up feeds. Give one an example")
+
+
+def _Serves(task: BaseTask) -> bool:
+    return type(task).Inference is not BaseTask.Inference or bool(task.ServingFunctions())

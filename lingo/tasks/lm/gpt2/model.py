@@ -10,13 +10,13 @@ import numpy as np
 from lingo.core import pretrained
 from lingo.core.base.initializers import WeightInit
 from lingo.core.data.generators import BaseInputGenerator
-from lingo.core.model.task import Subgraphs
+from lingo.core.model.serving_functions import ServingFunction
 from lingo.core.pretrained import architectures
 from lingo.errors import DataError
 from lingo.tasks.lm.gpt2 import tokenizer as gpt2_tokenizer
-from lingo.tasks.lm.inference import Continuer
 from lingo.tasks.lm.layers import DecoderLm
 from lingo.tasks.lm.model import LanguageModel
+from lingo.tasks.lm.prompts import Continuer
 
 __all__ = ["Gpt2"]
 
@@ -66,9 +66,9 @@ class Gpt2(LanguageModel):
         self._CheckVocabulary(generator)  # Missing files are named before missing text.
         super().CheckData(generator)
 
-    def Inference(self) -> Subgraphs:
+    def ServingFunctions(self) -> dict[str, ServingFunction]:
         self._CheckVocabulary(self.input_generator)
-        return super().Inference()
+        return super().ServingFunctions()
 
     def CreatePredictHandler(self) -> Continuer:
         self._CheckVocabulary(self.input_generator)

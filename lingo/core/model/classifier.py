@@ -1,0 +1,284 @@
+"""ClassifierTask: the loss, the decoder, `predict` and the exports of any task with classes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from lingo.core.base import shapes, tensors
+from lingo.core.data.catalogue import ClassInput, Example, run_sets
+from lingo.core.data.generators import BaseInputGenerator
+from lingo.core.data.readers import Column, table, text
+from lingo.core.model import classification
+from lingo.core.model.metrics import BaseMetric, Metrics
+from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
+from lingo.core.model.serving_functions import ServingFunction, Specs, Tensors
+from lingo.core.model.task import BaseTask
+from lingo.core.params import ParamsError
+from lingo.core.params.nested_map import NestedMap
+from lingo.errors import DataError
+
+__all__ = ["ClassifierTask"]
+
+_TARGETS = ("label", "weight")
+"""The fields of a batch that only the loss may read."""
+
+
+class ClassifierTask(BaseTask):
+    """Sorts examples into classes. A subclass builds its layers and gives `ComputePredictions`.
+
+    That returns logits `[batch, classes]`, or a NestedMap with `logits`. A batch has `label`
+    `[batch]`, the number of each class, and may have `weight` `[batch]`.
+    """
+
+    @functools.cached_property
+    def classes(self) -> Sequence[str | int]:
+        """The name of each class, or its number. By default, the input's `class_names`."""
+        if self.params.input is None or "class_names" not in self.params.input:
+            raise ParamsError(
+                f"{type(self).__name__} needs an input with class_names, such as a "
+                "catalogue.ClassInput, or to set self.classes."
+            )
+        return list(self.params.input.Get("class_names"))
+
+    def Logits(self, theta: NestedMap, input_batch: NestedMap) -> tf.Tensor:
+        """`[batch, classes]`, in at least 32 bits."""
+        return self._LogitsOf(self.ComputePredictions(theta, input_batch))
+
+    def _LogitsOf(self, predictions: Any) -> tf.Tensor:
+        logits = predictions["logits"] if isinstance(predictions, Mapping) else predictions
+        if not logits.shape.is_compatible_with([None, len(self.classes)]):
+            raise ParamsError(
+                f"ComputePredictions gives logits of shape {logits.shape}, but there are "
+                f"{len(self.classes):,} classes."
+            )
+        return tensors.Widen(logits)
+
+    def ComputeLoss(
+        self, theta: NestedMap, predictions: Any, input_batch: NestedMap
+    ) -> tuple[Metrics, Mapping[str, tf.Tensor]]:
+        logits, (labels, weights) = self._LogitsOf(predictions), LabelsAndWeights(input_batch)
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+        is_right = tf.equal(tf.argmax(logits, 1, tf.int32), labels)
+        metrics = {
+            "loss": tensors.WeightedMean(losses, weights),
+            "accuracy": tensors.WeightedMean(is_right, weights),
+        }
+        return metrics, {"loss": losses}
+
+    def CheckData(self, generator: BaseInputGenerator) -> None:
+        if not isinstance(generator, ClassInput) or generator.SUFFIXES:
+            return
+        if not any(example.text for example in generator.examples.Sample(100)):
+            raise ParamsError(
+                f"The examples of {type(generator).__name__} have no text, so predict must read "
+                'files. Say of which kinds, as in SUFFIXES = (".wav",).'
+            )
+
+    # Decoding.
+
+    def MainMetric(self) -> tuple[str, str]:
+        return "eval", "accuracy"
+
+    def DecodeWithTheta(self, theta: NestedMap, input_batch: NestedMap) -> NestedMap:
+        """An example's `ids` is the batch's `sample_ids`, or else its `text`, or else -1."""
+        logits, (labels, weights) = self.Logits(theta, input_batch), LabelsAndWeights(input_batch)
+        unnamed = tf.fill(tf.shape(labels), -1)
+        ids = input_batch.get("sample_ids", input_batch.get("text", unnamed))
+        return NestedMap(
+            ids=ids, labels=labels, weights=weights, logits=logits, probs=tf.nn.softmax(logits)
+        )
+
+    def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
+        noun = getattr(self.children.get("input"), "NOUN", "examples")
+        return classification.CreateMetrics(self.classes, noun)
+
+    def PostProcessDecodeOut(
+        self, decode_out: NestedMap, metrics: Mapping[str, Any]
+    ) -> list[tuple[Any, Any]]:
+        out = decode_out
+        pictures = out.get("pictures")
+        return classification.Score(metrics, out.ids, out.labels, out.logits, pictures, out.weights)
+
+    # Serving.
+
+    def FieldSpecs(self) -> Specs:
+        """The shape and dtype of each field of one example, before the input preprocesses it.
+
+        They come from a catalogue's `Spec`. Any other input has to open its data for them.
+        """
+        generator = self.input_generator
+        if isinstance(generator, ClassInput):
+            return generator.Spec()
+        with tf.init_scope():
+            _, batch = generator.Stream(0, once=True).element_spec
+        return {name: tf.TensorSpec(spec.shape[1:], spec.dtype) for name, spec in batch.items()}
+
+    def ServingFunctions(self) -> Mapping[str, ServingFunction]:
+        """`default` takes a batch of the fields that the network reads."""
+        is_numeric = all(spec.dtype != tf.string for spec in self._feeds.values())
+        return {"default": ServingFunction(self._ClassifyFields, self._feeds, portable=is_numeric)}
+
+    def ServingMetadata(self) -> Mapping[str, Any]:
+        return {"class_names": list(self.classes)}
+
+    def CreatePredictHandler(self) -> PredictHandler | None:
+        if isinstance(self.input_generator, ClassInput):
+            return _ExampleHandler(self.input_generator, list(self._feeds))
+        return _ArrayHandler(self._feeds) if len(self._feeds) == 1 else None
+
+    def Classify(self, input_batch: NestedMap) -> Tensors:
+        """`logits`, `probs`, the class's number as `prediction`, and any name of it as `label`."""
+        logits = self.Logits(self.theta, input_batch)
+        fetches = {"logits": logits, "probs": tf.nn.softmax(logits)}
+        fetches["prediction"] = tf.argmax(logits, 1)
+        if all(isinstance(name, str) for name in self.classes):
+            fetches["label"] = tf.gather(list(self.classes), fetches["prediction"])
+        return fetches
+
+    def _ClassifyFields(self, /, **fields: tf.Tensor) -> Tensors:
+        """The input's preprocessing may touch fields that the network never reads. They are 0."""
+        size = tf.shape(next(iter(fields.values())))[0]
+        batch = NestedMap()
+        for name, spec in self._field_specs.items():
+            filler = tf.zeros([size, *(n or 1 for n in spec.shape)], spec.dtype)
+            batch.Set(name, fields.get(name, filler))
+        return self.Classify(self.input_generator._PreprocessInputBatch(batch))
+
+    @functools.cached_property
+    def _field_specs(self) -> Specs:
+        return self.FieldSpecs()
+
+    @functools.cached_property
+    def _feeds(self) -> dict[str, tf.TensorSpec]:
+        """The specs of a batch of those fields on which the logits depend."""
+        specs = {
+            name: tf.TensorSpec([None, *spec.shape], spec.dtype)
+            for name, spec in self._field_specs.items()
+        }
+        read: list[str] = []
+
+        def Trace(fields: Tensors) -> None:
+            sources = _Sources(self._ClassifyFields(**fields)["logits"])
+            read.extend(name for name in specs if fields[name].op in sources)
+
+        tf.function(Trace, autograph=False).get_concrete_function(specs)
+        if not read or any(name in read for name in _TARGETS):
+            raise ParamsError(
+                f"The logits of {type(self).__name__} depend on the fields {read}. To be served "
+                "they must depend on some field, but not on label or weight."
+            )
+        return {name: specs[name] for name in read}
+
+
+def LabelsAndWeights(batch: NestedMap) -> tuple[tf.Tensor, tf.Tensor]:
+    labels = tf.cast(batch.label, tf.int32)
+    shapes.CheckShape(labels, "label", ["batch"])
+    return labels, tf.convert_to_tensor(batch.get("weight", tf.ones_like(labels, tf.float32)))
+
+
+def _Sources(tensor: tf.Tensor) -> set[tf.Operation]:
+    """The ops of a graph that a tensor is computed from."""
+    found, pending = set(), [tensor.op]
+    while pending:
+        if (op := pending.pop()) not in found:
+            found.add(op)
+            pending += [x.op for x in op.inputs]
+    return found
+
+
+def Results(fetches: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The lines of `predict`, from what `Classify` gave."""
+    labels = fetches.get("label", fetches["prediction"])
+    for label, probs in zip(labels, fetches["probs"], strict=True):
+        yield {"label": label, "probability": probs.max()}
+
+
+class _ExampleHandler(PredictHandler):
+    """Reads texts, or files of the input's `SUFFIXES`, and loads them as evaluation does."""
+
+    def __init__(self, generator: ClassInput, feeds: list[str]) -> None:
+        self._generator, self._feeds = generator, feeds
+        self.suffixes = generator.SUFFIXES or (".txt", ".txt.gz")
+
+    def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
+        if self._generator.SUFFIXES:
+            return [(str(path), self._Load(Example(name=path.name, files=(str(path),))))]
+        if table.HoldsRows(path, encoding=self.encoding):
+            column = Column(self._generator.TEXT_COLUMN)
+            return table.ReadExamples(path, column, self._LoadText, encoding=self.encoding)
+        return text.ReadExamples(path, self._LoadText, "text", encoding=self.encoding)
+
+    def ReadPrompt(self, text: str) -> Any:
+        if self._generator.SUFFIXES:
+            return super().ReadPrompt(text)
+        return self._LoadText(text, "--prompt")
+
+    def _LoadText(self, text: str, where: str) -> Mapping[str, Any]:
+        if not text.strip():
+            raise DataError(f"{where}: the text is empty.")
+        return self._Load(Example(text=text.strip(), where=where))
+
+    def _Load(self, example: Example) -> Mapping[str, Any]:
+        generator, p = self._generator, self._generator.params
+        example = example._replace(label=p.class_names[0])  # `Load` needs one, but it is not read.
+        try:
+            facts = generator.Inspect(example, run_sets.ListingParams(p)).facts
+            example = example._replace(facts=facts)
+            generator.Check(example)
+            return generator.Load(example, 0, True)
+        except DataError as error:
+            raise DataError(example.Fault(error)) from None
+
+    def Length(self, example: Mapping[str, Any]) -> int:
+        return max(np.size(example[name]) for name in self._feeds)
+
+    def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
+        batch = self._generator.Collate(examples)
+        return Results(run("default", **{name: batch[name] for name in self._feeds}))
+
+
+class _ArrayHandler(PredictHandler):
+    """For a network of one field: reads an array, or an `.npy` file, for each example."""
+
+    suffixes = (".npy",)
+
+    def __init__(self, feeds: Specs) -> None:
+        [(self._name, spec)] = feeds.items()
+        self._shape, self._dtype = spec.shape[1:], np.dtype(spec.dtype.as_numpy_dtype)
+        if not self._shape.is_fully_defined():
+            self.batch_size = 1  # There is no telling how the network would take padding.
+
+    def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
+        try:
+            with path.open("rb") as file:
+                array = np.lib.format.read_array(file, allow_pickle=False)
+        except ValueError:
+            raise DataError(f"{path} is not an array of numbers that numpy.save wrote.") from None
+        yield str(path), self.ReadArray(array, str(path))
+
+    def ReadPrompt(self, text: str) -> Any:
+        return self.ReadArray(np.array(text), "--prompt")
+
+    def ReadArray(self, array: np.ndarray, name: str) -> np.ndarray:
+        if self._dtype.kind == "O":
+            has_kind = array.dtype.kind in "US"
+        else:
+            has_kind = array.dtype.kind in "biuf" and np.isfinite(array).all()
+            if has_kind and self._dtype.kind != "f":
+                has_kind = np.array_equal(array.astype(self._dtype), array)
+        if not (has_kind and self._shape.is_compatible_with(array.shape)):
+            wanted = "text" if self._dtype.kind == "O" else f"finite {self._dtype}"
+            raise DataError(
+                f"{name} is {array.dtype} {list(array.shape)}, but one example's {self._name} is "
+                f"{wanted} {self._shape.as_list()}."
+            )
+        return array.astype(self._dtype)
+
+    def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
+        return Results(run("default", **{self._name: np.stack(examples)}))

@@ -1,0 +1,127 @@
+"""Converts a SavedModel's signature to an ONNX file, and runs one."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from lingo.core import extras
+from lingo.core.serving.agreement import Runner
+from lingo.core.serving.served_model import ServedModel
+from lingo.errors import UserError
+
+OPSET = 18
+"""The newest that tf2onnx writes. ONNX Runtime has read it since 1.14."""
+MAX_BYTES = 2**31 - 2**24
+"""An ONNX file is one protocol buffer, which holds under 2 GiB."""
+
+_CURE = "Leave out --export_format=onnx, and serve the SavedModel."
+_FAULT = re.compile(
+    r"Tensorflow op \[(.*): (\w+)\] is not supported|Failed to convert node '(.*?)'"
+)
+
+
+def Import(module: str) -> Any:
+    return extras.Import(module, "Exporting to ONNX")
+
+
+def Write(served: ServedModel, name: str, signature: Any, path: Path, *, int8: bool) -> None:
+    """Writes one function's graph and weights. Sizes that its specs leave open stay open."""
+    size = sum(x.shape.num_elements() * x.dtype.size for x in signature.variables)
+    if size > MAX_BYTES:
+        raise UserError(
+            f"This model cannot be an ONNX file: its weights take {size / 2**30:.1f} GiB, and the "
+            f"limit is 2.\n{_CURE}"
+        )
+    specs = served.functions[name].specs
+
+    @tf.function(autograph=False)
+    def Call(*feeds: tf.Tensor) -> Any:
+        return signature(**dict(zip(specs, feeds, strict=True)))
+
+    with _Logged("tf2onnx") as messages:
+        convert = Import("tf2onnx.convert").from_function
+        model, _ = convert(Call, input_signature=list(specs.values()), opset=OPSET)
+    _RefuseFaults(served, model, messages)
+    if not int8:
+        Import("onnx").save(model, path)
+        return
+    quantization = Import("onnxruntime.quantization")
+    with _Logged(""):  # It advises on the root logger.
+        # Signed weights overflow in the products of x86 processors that lack VNNI.
+        quantization.quantize_dynamic(
+            model,
+            path,
+            op_types_to_quantize=["MatMul", "Conv", "Gather"],
+            weight_type=quantization.QuantType.QUInt8,
+            extra_options={
+                "EnableSubgraph": True,
+                "DefaultTensorType": Import("onnx").TensorProto.FLOAT,
+            },
+        )
+
+
+def _RefuseFaults(served: ServedModel, model: Any, messages: list[str]) -> None:
+    """tf2onnx only logs what it cannot convert, and leaves that op in the graph."""
+    op_types = {node.name: node.op_type for node in model.graph.node}
+    faults = {}
+    for match in filter(None, map(_FAULT.match, messages)):
+        node = match[1] or match[3]
+        op_type = match[2] or op_types.get(node, node.rpartition("/")[2])
+        faults[f"{op_type} in {served.LayerIn(node)}"] = None
+    if faults:
+        raise UserError(
+            f"This model cannot be an ONNX file: there is no ONNX op for "
+            f"{', '.join(list(faults)[:5])}.\n{_CURE}"
+        )
+
+
+@contextlib.contextmanager
+def _Logged(name: str) -> Iterator[list[str]]:
+    """Collects a library's messages in place of printing them."""
+    messages: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            messages.append(record.getMessage())
+
+    logger = logging.getLogger(name)
+    before = logger.handlers, logger.propagate, logger.level
+    logger.handlers, logger.propagate = [Collector()], False
+    logger.setLevel(logging.WARNING)
+    try:
+        yield messages
+    finally:
+        logger.handlers, logger.propagate, level = before
+        logger.setLevel(level)
+
+
+def Open(served: ServedModel, paths: Mapping[str, Path]) -> Runner:
+    """Runs each function's file in ONNX Runtime."""
+    runtime = Import("onnxruntime")
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4  # Its errors are raised as well.
+
+    def Run(name: str, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+        try:
+            if name not in sessions:
+                sessions.clear()  # Each holds a copy of the weights.
+                sessions[name] = runtime.InferenceSession(
+                    paths[name], options, providers=["CPUExecutionProvider"]
+                )
+            keys = [output.name for output in sessions[name].get_outputs()]
+            return dict(zip(keys, sessions[name].run(keys, dict(feeds)), strict=True))
+        except Exception as error:  # Its errors share no base class.
+            raise UserError(
+                f"This model converts, but ONNX Runtime cannot run {served.LayerIn(str(error))}: "
+                f"{str(error)[:500]}\n{_CURE}"
+            ) from None
+
+    sessions: dict[str, Any] = {}
+    return Run
