@@ -92,9 +92,8 @@ def Steps(live: Any, *positions: int) -> list[Callable[[], object]]:
         lm, theta = task.lm, task.theta.lm
         state = lm.InitStates(theta, tf.shape(ids)[0], tf.shape(ids)[1] + _TIMED_STEPS)
         options = {"eos_id": None, "limits": _TIMED_STEPS, "prefill": lambda *args: args[-1]}
-        return task.search.Decode(
-            functools.partial(lm.ExtendStep, theta), state, ids, **options
-        ).ids
+        hyps = task.search.Decode(functools.partial(lm.ExtendStep, theta), state, ids, **options)
+        return hyps.ids
 
     prompts = [tf.zeros([1, position - _TIMED_STEPS // 2], tf.int32) for position in positions]
     return [functools.partial(Decode, ids) for ids in prompts]

@@ -8,6 +8,8 @@ import shutil
 import pytest
 import tensorflow as tf
 
+from tests.docs import pages
+
 TEXT = "".join(f"the cat {i} sat on a naïve 日本 😀\n" for i in range(20))
 QUICK = "input.length:8; input.batch_size:4; train.fuse_kernels:False; task.decode.max_steps:12"
 STACK = "task.lm.stack"
@@ -60,12 +62,17 @@ def test_a_moved_run_predicts_and_exports_without_its_data(trained, moved, tmp_p
     try:
         flags = (f"--prompt={text}" for text in [*prompts, respelt])
         *lines, same_text = Lines(moved("--mode=predict", *flags))
-        moved("--mode=write_inference_graph")
+        [greedy] = Lines(
+            moved("--mode=predict", "--prompt=naïve 😀", "task.decode.strategy:greedy")
+        )
+        moved("--mode=write_inference_graph", "--export_format=onnx")
     finally:
         hidden.rename(trained.data)
     assert [x["text"] for x in lines] == [x["input"] + x["continuation"] for x in lines]
     assert [x["input"] for x in lines] == prompts
     assert all(x["continuation"] and x["truncated"] for x in lines)
+    by_onnx = pages.RunWithoutTensorFlow("text.md", "onnxruntime", moved.path, "export", "naïve 😀")
+    assert by_onnx == greedy["continuation"] + "\n"
     export = moved.path / "export/saved_model"
     assert len(list(export.glob("assets.extra/characters-*.json"))) == 1
     loaded = tf.saved_model.load(str(export))

@@ -70,6 +70,7 @@ def test_every_way_of_serving_agrees(main, run, tmp_path):
         result = main(*flags).result
         assert (result["step"], result["unchecked"]) == (60, {})
     assert 0 < result["litert"]["error"] < 0.05
+    main(f"--logdir={exported}", "--mode=write_inference_graph", "--export_format=onnx")
     moved = exported.rename(tmp_path / "moved again")
     paths = WriteStripes(tmp_path / "new", 20, seed=1)
 
@@ -83,7 +84,10 @@ def test_every_way_of_serving_agrees(main, run, tmp_path):
     answers = [("Predictor", [name.decode() for name in names], probs.max(1))]
     command = [sys.executable, "-I", "-c", WITHOUT_LINGO, moved / "export", *paths]
     answers += Lines(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    assert len(answers) == 4
+    printed = pages.RunWithoutTensorFlow("serving.md", "onnxruntime", moved, "export", *paths)
+    names, probs = zip(*(line.rsplit(" ", 1) for line in printed.splitlines()), strict=True)
+    answers.append(("onnx", [*names], [*map(float, probs)]))
+    assert len(answers) == 5
     for name, their_labels, theirs in answers:
         assert their_labels == labels, name
         np.testing.assert_allclose(theirs, probabilities, atol=0.02 if "int8" in name else 1e-5)
@@ -169,3 +173,17 @@ def test_the_pages_task_reads_prompts_and_writes_files(main, pages_model):
     np.testing.assert_allclose(np.load("out/a.npy"), [8, 10], atol=0.01)
     assert "output" not in main(*flags).result
     assert main("--logdir=run", "--mode=write_inference_graph").result["subgraphs"] == ["default"]
+
+
+def test_the_pages_task_is_decoded(main, pages_model):
+    source = Path("doubling.py").read_text()
+    scored = pages.Block("serving.md", "class ScoredDoubling")
+    source = source.replace("@model_registry", f"{scored}\n@model_registry")
+    source = source.replace("p = Doubling.", "p = ScoredDoubling.").replace(
+        ".repeat()", ".repeat(9)"
+    )
+    Path("doubling.py").write_text(f"{source}\n    def Dev(self):\n        return self.Train()\n")
+    result = main(*pages_model, "--logdir=run", "--max_steps=5").result
+    lines = Lines(Path("run/decoder_dev/predictions.jsonl").read_text())
+    errors = [abs(line["prediction"]["y"] - 2 * line["key"]) for line in lines]
+    assert result["decoder_dev"]["error"] == pytest.approx(np.mean(errors), rel=1e-5)

@@ -8,6 +8,7 @@ import sacrebleu
 import tensorflow as tf
 
 from lingo import trainer
+from tests.docs import pages
 from tests.tasks.mt import made_up
 
 STACK = "task.encoder.transformer_stack"
@@ -90,7 +91,15 @@ def test_predict_and_the_saved_model_translate_as_the_decoder_did(trained, moved
     assert f"{file}:13: The source has a sentence of over" in err
     assert not any("truncated" in line for line in lines)
 
-    moved("--mode=write_inference_graph")
+    beam = "task.decode.strategy:beam"
+    moved("--mode=write_inference_graph", "--export_format=onnx", beam)
+    out = moved("--mode=predict", beam, *(f"--prompt={source}" for source in sources)).out
+    wanted = [json.loads(line)["translation"] for line in out.splitlines()]
+    for source, translation in zip(sources[:4], wanted, strict=False):
+        script = "translation.md", "onnxruntime"
+        assert (
+            pages.RunWithoutTensorFlow(*script, moved.path, "export", source) == translation + "\n"
+        )
     export = shutil.move(moved.path / "export/saved_model", tmp_path / "export")
     shutil.rmtree(moved.path)
     model = tf.saved_model.load(str(export))

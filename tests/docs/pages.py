@@ -33,7 +33,7 @@ def RunPython(page, folder):
 
 
 def RunWithoutTensorFlow(page, phrase, folder, *arguments):
-    """What a page's script prints, run in `folder` where TensorFlow and lingo cannot be imported."""
+    """What a page's script prints in `folder`, where TensorFlow and lingo cannot be imported."""
     blocked = "import sys; sys.modules['tensorflow'] = sys.modules['lingo'] = None\n"
     command = [sys.executable, "-I", "-Xutf8", "-c", blocked + Block(page, phrase), *arguments]
     return subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout.decode()

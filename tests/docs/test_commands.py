@@ -161,7 +161,8 @@ def test_a_task_on_users_files(follow):
         f"{word} {n},{label}" for n in range(100) for word, label in (("good", "+"), ("bad", "-"))
     ]
     (Folder("reviews") / "all.csv").write_text("\n".join(["text,label", *rows]))
-    [result] = follow("own task")
+    result, line, exported = follow("own task")
+    assert line["label"] == "+" and exported["onnx"]["error"] < 1e-5
     assert result["eval_dev"]["accuracy"] == 1 and "eval_test" not in result
     assert result["decoder_dev"]["macro_f1"] == 1
     assert result["eval_dev"]["num_samples"] == pytest.approx(20, abs=13)  # Three deviations.

@@ -113,7 +113,8 @@ class _Writer:
 
     def WriteOnnx(self, source: saved_model.Loaded, names: list[str], int8: bool) -> None:
         """The first function is `model.onnx`, and each other is `model.<name>.onnx`."""
-        paths, staged = {}, {}
+        paths: dict[str, Path] = {}
+        staged: dict[str, Path] = {}
         for name in names:
             parts = ["model", *(name.split("/") if paths else []), *(["int8"] if int8 else [])]
             paths[name] = self._run / FOLDER / ".".join([*parts, "onnx"])

@@ -21,6 +21,8 @@ OPSET = 18
 MAX_BYTES = 2**31 - 2**24
 """An ONNX file is one protocol buffer, which holds under 2 GiB."""
 
+# tf2onnx's ReshapeOptimizer is left out: it mixes up the axes of a shape with two open sizes.
+_OPTIMIZERS = ("Transpose", "ConstFold", "Loop", "MergeDuplicatedNodes", "Identity", "BackToBack")
 _CURE = "Leave out --export_format=onnx, and serve the SavedModel."
 _FAULT = re.compile(
     r"Tensorflow op \[(.*): (\w+)\] is not supported|Failed to convert node '(.*?)'"
@@ -39,16 +41,12 @@ def Write(served: ServedModel, name: str, signature: Any, path: Path, *, int8: b
             f"This model cannot be an ONNX file: its weights take {size / 2**30:.1f} GiB, and the "
             f"limit is 2.\n{_CURE}"
         )
-    specs = served.functions[name].specs
-
-    @tf.function(autograph=False)
-    def Call(*feeds: tf.Tensor) -> Any:
-        return signature(**dict(zip(specs, feeds, strict=True)))
-
     with _Logged("tf2onnx") as messages:
-        convert = Import("tf2onnx.convert").from_function
-        model, _ = convert(Call, input_signature=list(specs.values()), opset=OPSET)
-    _RefuseFaults(served, model, messages)
+        graph = _Convert(signature, served.functions[name].specs)
+        _RefuseFaults(served, graph, messages)
+        library = Import("tf2onnx.optimizer")
+        optimizers = {kind: getattr(library, f"{kind}Optimizer") for kind in _OPTIMIZERS}
+        model = library.optimize_graph(graph, False, optimizers).make_model(name)
     if not int8:
         Import("onnx").save(model, path)
         return
@@ -67,18 +65,42 @@ def Write(served: ServedModel, name: str, signature: Any, path: Path, *, int8: b
         )
 
 
-def _RefuseFaults(served: ServedModel, model: Any, messages: list[str]) -> None:
+def _Convert(signature: Any, specs: Mapping[str, tf.TensorSpec]) -> Any:
+    """tf2onnx's graph of a signature, with its weights as constants and its own names."""
+
+    @tf.function(autograph=False)
+    def Call(*feeds: tf.Tensor) -> Any:
+        return signature(**dict(zip(specs, feeds, strict=True)))
+
+    function = Call.get_concrete_function(*specs.values())
+    inputs = {tensor.name: key for key, tensor in zip(specs, function.inputs, strict=False)}
+    outputs = {tensor.name: key for key, tensor in function.structured_outputs.items()}
+    with tf.device("CPU:0"):
+        frozen = Import("tf2onnx.tf_loader").from_function(function, [*inputs], [*outputs])
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(frozen, name="")
+        return Import("tf2onnx.tfonnx").process_tf_graph(
+            graph,
+            continue_on_error=True,
+            opset=OPSET,
+            input_names=[*inputs],
+            output_names=[*outputs],
+            tensors_to_rename=inputs | outputs,
+        )
+
+
+def _RefuseFaults(served: ServedModel, graph: Any, messages: list[str]) -> None:
     """tf2onnx only logs what it cannot convert, and leaves that op in the graph."""
-    op_types = {node.name: node.op_type for node in model.graph.node}
-    faults = {}
+    op_types = {node.name: node.type for node in graph.get_nodes()}
+    faults = set()
     for match in filter(None, map(_FAULT.match, messages)):
         node = match[1] or match[3]
         op_type = match[2] or op_types.get(node, node.rpartition("/")[2])
-        faults[f"{op_type} in {served.LayerIn(node)}"] = None
+        faults.add(f"{op_type} in {served.LayerIn(node)}")
     if faults:
         raise UserError(
             f"This model cannot be an ONNX file: there is no ONNX op for "
-            f"{', '.join(list(faults)[:5])}.\n{_CURE}"
+            f"{', '.join(sorted(faults)[:5])}.\n{_CURE}"
         )
 
 

@@ -12,6 +12,7 @@ from lingo.core.data import unicode_text
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.data.readers import Column, table
 from lingo.core.data.readers import text as text_reader
+from lingo.core.data.tokenizers import BaseTokenizer
 from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
 from lingo.errors import DataError
 from lingo.tasks.lm.corpus_input import CorpusInput
@@ -21,7 +22,7 @@ class PromptEncoder:
     """Turns text into ids as an input did in training, in Python and in a graph alike."""
 
     def __init__(self, generator: BaseInputGenerator) -> None:
-        self.tokenizer = generator.tokenizer
+        self.tokenizer: BaseTokenizer = generator.tokenizer
         self.start_id: int = self.tokenizer.sos_id
         """The id before a text."""
         self.always_starts = True

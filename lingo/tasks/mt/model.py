@@ -195,9 +195,10 @@ class TransformerModel(BaseTask):
 
     def ServingMetadata(self) -> dict[str, Any]:
         p, source = self.params, self.input_generator.params
-        names = ("beam_size", "length_normalization", "max_steps")
+        names = ("strategy", "length_normalization", "max_steps")
         return {
             **{name: p.decode.Get(name) for name in names},
+            "beam_size": self._search.width,
             "max_length_ratio": p.max_length_ratio,
             "max_length_extra": p.max_length_extra,
             "cache_row_axis": 1,

@@ -70,8 +70,8 @@ def test_bad_inputs_are_named_and_the_rest_go_on(caplog):
     assert [line["input"] for line in prediction.Lines(None)] == [*map(str, good)]
     assert prediction.failures == 4
     assert caplog.messages == [
-        "other: it holds no file of a kind that this model reads.",
         "missing.txt: No such file or directory.",
+        "other: it holds no file of a kind that this model reads.",
         "in/a.txt: it is empty.",
         "in/b.txt: it is poison.",
     ]
@@ -150,3 +150,45 @@ def test_rows_name_their_outputs_within_the_folder_and_spare_the_files_listed():
     expected = ["out/a-2.txt", "out/sub/b.txt", "out/c.txt", "out/d.txt", "out/out/a.txt"]
     assert [line["output"] for line in lines] == expected
     assert Path("out/a.txt").read_text() == "out/a.txt"
+
+
+class ByLength(PredictHandler):
+    """Each line of a file, which it gives back."""
+
+    batch_size, batch_length = 4, 20
+
+    def __init__(self):
+        self.batches, self.read = [], 0
+
+    def Read(self, path):
+        for line in path.read_text().split():
+            self.read += 1
+            yield line, line
+
+    def Length(self, example):
+        return len(example)
+
+    def Predict(self, examples, run):
+        self.batches.append([*map(len, examples)])
+        if "xxx" in examples:
+            raise DataError("it is poison.")
+        return [{"text": text} for text in examples]
+
+
+def test_examples_are_batched_by_length_and_printed_in_their_order():
+    lengths = [1, 30, 2, 9, 1, 3, 10, 2, 9, 1]
+    Path("a").write_text(" ".join("x" * n for n in lengths))
+    handler = ByLength()
+    lines = list(Prediction(handler, [Path("a")]).Lines(None))
+    assert [len(line["text"]) for line in lines] == [n for n in lengths if n != 3]
+    assert all(line["input"] == line["text"] for line in lines)
+    assert handler.batches == [[30], [10, 9], [9, 3], [9], [3], [2, 2, 1, 1], [1]]
+
+
+@pytest.mark.parametrize(("word", "most"), [("x", 64), ("x" * 40, 8)])
+def test_it_reads_only_so_far_ahead(word, most):
+    Path("a").write_text(f"{word} " * 1000)
+    handler = ByLength()
+    for done, _ in enumerate(Prediction(handler, [Path("a")]).Lines(None)):
+        assert handler.read - done <= most
+    assert done == 999

@@ -5,8 +5,9 @@ import pytest
 import tensorflow as tf
 from scipy import special
 
-from lingo.core import cluster_factory, experts, layers
+from lingo.core import base_model, cluster_factory, experts, layers
 from lingo.core.nested_map import NestedMap
+from lingo.core.serving import live_model, onnx_files, saved_model
 from lingo.errors import UserError
 from lingo.tasks.lm import layers as lm_layers
 from lingo.tasks.lm.input_generator import LmInput
@@ -126,6 +127,26 @@ def test_only_a_continuation_that_reaches_the_limit_is_truncated():
     ended, cut = handler.Predict([("a", [5]), ("b", [6])], lambda *_, **__: fetches)
     assert "truncated" not in ended and cut["truncated"] is True
     assert (ended["others_truncated"], cut["others_truncated"]) == ([True], [False])
+
+
+@pytest.mark.parametrize("network", [Rnn, TimeMajor, Learned])
+def test_prefill_and_step_in_onnx_runtime_equal_the_full_pass(network, tmp_path):
+    task = LanguageModel.Params(name="task", lm=network(), input=LmInput.Params())
+    served = live_model.Serve(base_model.SingleTaskModel.Params(task))
+    served.functions = {name: served.functions[name] for name in ("prefill", "step")}
+    served.WriteSavedModel(tmp_path)
+    loaded = saved_model.Loaded(tmp_path)
+    paths = {name: tmp_path / f"{name}.onnx" for name in served.functions}
+    for name, path in paths.items():
+        onnx_files.Write(served, name, loaded.signatures[name], path, int8=False)
+    run = onnx_files.Open(served, paths)
+    feeds = {"ids": [[5, 6, 7], [8, 0, 0]], "lengths": [3, 1], "room": 4}
+    first = run("prefill", {name: np.array(x, np.int32) for name, x in feeds.items()})
+    state = {name[5:]: x for name, x in first.items() if name.startswith("next_")}
+    second = run("step", {"ids": np.int32([9, 10]), **state})
+    for row, ids in enumerate([[5, 6, 7, 9], [8, 10]]):
+        found = [first["logits"][row], second["logits"][row]]
+        np.testing.assert_allclose(found, Logits(served.model.GetTask(), ids)[-2:], atol=1e-5)
 
 
 def test_prompts_are_read_from_a_table(tmp_path):
