@@ -31,6 +31,16 @@ _MIN_FUSED_SIZE = 1 << 14  # Below this, a kernel takes longer to compile than a
 _KERNEL = "LingoFusedKernel"  # What a gradient tape knows a `Kernel` as.
 
 _is_fusing = contextvars.ContextVar("fusing", default=False)
+_is_portable = contextvars.ContextVar("portable", default=False)
+
+
+def Portable(is_on: bool) -> contextlib.AbstractContextManager[object]:
+    """Within it, layers choose ops that ONNX has over those that are fastest to train with."""
+    return contexts.Setting(_is_portable, is_on)
+
+
+def IsPortable() -> bool:
+    return _is_portable.get()
 
 
 def IsCompiling() -> bool:

@@ -35,7 +35,7 @@ class _Sinusoids(BaseLayer):
         """`[...]` to two of `[..., embedding_dim / 2]`."""
         # Half precision cannot even count to 300, so only the results are narrowed.
         dtype = tf.float64 if self.fprop_dtype == tf.float64 else tf.float32
-        angles = tf.cast(positions, dtype)[..., None] * tf.constant(frequencies, dtype)
+        angles = tf.expand_dims(tf.cast(positions, dtype), -1) * tf.constant(frequencies, dtype)
         return [tf.cast(wave(angles), self.fprop_dtype) for wave in (tf.sin, tf.cos)]
 
 

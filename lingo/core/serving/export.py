@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -56,7 +57,15 @@ def _Portable(served: ServedModel, export_format: str) -> list[str]:
             f"This model cannot be {_FILE_NAMES[export_format]}: none of its serving functions is "
             "portable. Add one that takes numbers, not strings, and give it portable=True."
         )
-    return names
+    if export_format == "onnx":
+        return names
+    # LiteRT has fewer ops, so it gets only each task's first function, and a step that follows it.
+    chosen = []
+    for _, of_task in itertools.groupby(names, lambda name: name.rpartition("/")[0]):
+        first, *others = of_task
+        own_name = first.rpartition("/")[2]
+        chosen += [first, *(x for x in others if served.functions[x].follows == own_name)]
+    return chosen
 
 
 def _RefusePython(served: ServedModel, graph_def: Any) -> None:

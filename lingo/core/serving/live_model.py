@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from lingo.core.base import compilation
 from lingo.core.model.models import BaseModel
 from lingo.core.model.predict_handler import PredictHandler
 from lingo.core.model.task import BaseTask
@@ -108,7 +109,7 @@ class LiveModel(ServedModel):
             function = self.functions[name]
 
             def Call(**feeds: tf.Tensor) -> dict[str, tf.Tensor]:
-                with self._Tracing(name):
+                with self._Tracing(name), compilation.Portable(function.portable):
                     return function.Fetches(feeds)
 
             with self._cluster:

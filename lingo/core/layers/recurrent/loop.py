@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from lingo.core.base import random_streams, shapes, updates
+from lingo.core.base import compilation, random_streams, shapes, updates
 from lingo.core.base.accumulator import Accumulator
 from lingo.core.layers import nests
 
@@ -79,7 +79,12 @@ def Scan(
         sinks = [sink.write(t, output) for sink, output in pairs]
         return t + 1, state, sinks, GetValues(accumulators), log.write(t, asked.Pack(wanted))
 
-    log = tf.TensorArray(tf.float64, length)
+    is_portable = compilation.IsPortable()  # A served model asks for no updates.
+    log = (
+        _Zeros(tf.zeros([1], tf.float64), length)
+        if is_portable
+        else tf.TensorArray(tf.float64, length)
+    )
     start = (
         tf.convert_to_tensor(begin),
         tf.nest.flatten(state0),
@@ -107,13 +112,33 @@ def SetValues(accumulators: Sequence[Accumulator], values: Sequence[tf.Tensor]) 
         accumulator.SetValue(value)
 
 
+class _PlainArray(NamedTuple):
+    """Stands in for a `tf.TensorArray`, most of whose uses have no counterpart in ONNX."""
+
+    rows: tf.Tensor
+
+    def read(self, t: tf.Tensor) -> tf.Tensor:
+        return tf.gather(self.rows, t)
+
+    def write(self, t: tf.Tensor, row: tf.Tensor) -> _PlainArray:
+        rows = tf.tensor_scatter_nd_update(self.rows, tf.reshape(t, [1, 1]), tf.expand_dims(row, 0))
+        return _PlainArray(rows)
+
+    def stack(self) -> tf.Tensor:
+        return self.rows
+
+
 def _Unstack(tensor: tf.Tensor, length: tf.Tensor | int) -> tf.TensorArray:
+    if compilation.IsPortable():
+        return _PlainArray(tensor)
     # Slicing within the loop would make each step's gradient as large as the whole tensor.
     array = tf.TensorArray(tensor.dtype, length, element_shape=tensor.shape[1:])
     return array.unstack(tensor)
 
 
 def _Zeros(like: tf.Tensor, length: tf.Tensor | int) -> tf.TensorArray:
+    if compilation.IsPortable():
+        return _PlainArray(tf.zeros([length, *shapes.GetShape(like)], like.dtype))
     array = tf.TensorArray(like.dtype, length, element_shape=like.shape)
     # Unwritten slots read as zeros, for which one written slot supplies the sizes that we lack.
     return array if like.shape.is_fully_defined() else array.write(0, tf.zeros_like(like))
