@@ -100,7 +100,7 @@ def _Parser() -> argparse.ArgumentParser:
         "--sweep", action="append", metavar="TEXT", help="key:[a, b], key:low..high or key:log l..h"
     )
     add("--trials", type=flags.Size, metavar="N", help="search with optuna, in place of a grid")
-    add("--minimize", metavar="METRIC", help="what picks the best (default eval_dev.loss)")
+    add("--minimize", metavar="METRIC", help="what picks the best (default: the run's own)")
     add("--maximize", metavar="METRIC", help="the same, as in eval_dev.accuracy")
 
     add = parser.add_argument_group("devices and machines").add_argument

@@ -1,30 +1,29 @@
-"""One module for each `--mode`: it reads its flags, calls the library and prints."""
+"""A function for each `--mode`: it reads its flags, calls the library and prints."""
 
 from __future__ import annotations
 
 import argparse
-import importlib
 
-from lingo.commands import console
+from lingo.commands import console, inspection, running, timing
+from lingo.commands.sweep import command as sweep
 from lingo.errors import UserError
 from lingo.runs import placement
 
 MODES = {
-    "sync": "train",
-    "async": "train",
-    "list": "list_models",
-    "inspect_params": "inspect_params",
-    "inspect_model": "inspect_model",
-    "inspect_evaler": "inspect_datasets",
-    "inspect_decoder": "inspect_datasets",
-    "check": "check",
-    "predict": "predict",
-    "write_inference_graph": "write_inference_graph",
-    "profile": "profile",
-    "benchmark": "benchmark",
-    "sweep": "sweep",
+    "sync": running.Train,
+    "async": running.Train,
+    "list": inspection.ListModels,
+    "inspect_params": inspection.InspectParams,
+    "inspect_model": inspection.InspectModel,
+    "inspect_evaler": inspection.InspectDatasets,
+    "inspect_decoder": inspection.InspectDatasets,
+    "check": inspection.Check,
+    "predict": running.Predict,
+    "write_inference_graph": running.Export,
+    "profile": timing.Profile,
+    "benchmark": timing.Benchmark,
+    "sweep": sweep.Run,
 }
-"""Each mode's module, whose `Run(args)` is imported only when it is wanted."""
 
 _STARTING_MODES = [
     *("sync", "async", "inspect_params", "inspect_model", "profile", "benchmark", "sweep"),
@@ -65,4 +64,4 @@ def _Dispatch(args: argparse.Namespace) -> None:
                 f"{args.config.Name(flag)} has no effect with --mode={args.mode}. It is for "
                 f"--mode={' or '.join(modes)}."
             )
-    importlib.import_module(f"{__name__}.{MODES[args.mode]}").Run(args)
+    MODES[args.mode](args)

@@ -15,6 +15,7 @@ from lingo.core import text_files
 from lingo.core.params import hints, settings, values
 from lingo.core.params.settings import Setting
 from lingo.errors import Suggest, UserError
+from lingo.runs import user_code
 from lingo.runs.config import ConfigFile
 
 MAX_CHARS = 1 << 16
@@ -59,7 +60,7 @@ def Read(
             raise UserError(f"{where}: {key} takes text, a number, true or false.")
         texts = list(map(str, items))
         if key == "model_imports":
-            texts = [found for text in texts for found in _Imports(text, folder)]
+            texts = user_code.Locate(texts, folder)
         elif flags[key].metavar in _PATH_METAVARS:
             texts = [_Absolute(text, folder) for text in texts]
         try:
@@ -168,18 +169,6 @@ def _Rebased(setting: Setting, folder: Path) -> Setting:
             setting, text=re.sub(values.QUOTED, lambda m: Word(m[0]), setting.text)
         )
     return dataclasses.replace(setting, text=Word(setting.text))
-
-
-def _Imports(text: str, folder: Path) -> list[str]:
-    """Files from the config's folder, and modules as they are."""
-    found = []
-    items = [text] if os.path.isfile(folder / text) else text.split(",")  # noqa: PTH113  Never raises.
-    for item in map(str.strip, items):
-        if item.isidentifier() and os.path.isfile(folder / f"{item}.py"):  # noqa: PTH113
-            found.append(_Absolute(f"{item}.py", folder))
-        else:
-            found.append(_Absolute(item, folder) if item.endswith(".py") or "/" in item else item)
-    return found
 
 
 def _Absolute(text: str, folder: Path) -> str:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lingo.core.data.catalogue import CatalogueInput, run_sets
-from lingo.core.params import settings, text
+from lingo.core.params import text
 from lingo.core.params.settings import Setting
 from lingo.core.runtime import files
 from lingo.core.runtime.run_folder import Record, RunFolder
@@ -60,7 +60,7 @@ def _SeenBefore(checkpoints: Sequence[Path], training: Any) -> Iterator[np.ndarr
 
 def _SeenInFormat1(source: RunFolder, training: Any) -> Iterator[np.ndarray]:
     """Makes its sets again: of its own data, or if that has gone, of the new run's."""
-    lines = [x for x in settings.ReadFile(source.params_file) if x.key.startswith("input.")]
+    lines = [x for x in source.ReadParams() if x.key.startswith("input.")]
     with contextlib.suppress(UserError):  # Its input's code is gone, or its data is unreadable.
         p: Any = text.Build(
             [Setting(x.key.removeprefix("input."), x.text, x.origin) for x in lines]

@@ -149,6 +149,12 @@ class Experiment:
             )
         return model
 
+    def BuildToTrain(self, params: Any = None) -> Any:
+        """The same, with its training data checked."""
+        model = self.Build(params)
+        self.CheckData([(task, task.input_generator) for task in model.tasks])
+        return model
+
     def CheckData(self, inputs: list[tuple[BaseTask, Any]]) -> None:
         """Fetches the data if asked to, and checks it, so that a bad file fails at the start."""
         for task, generator in inputs:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lingo.core.model import early_stop, schedule
-from lingo.core.params import Params, assets, keys, settings, text, values
+from lingo.core.params import Params, assets, keys, text, values
 from lingo.core.params.settings import Setting
 from lingo.core.params.trees import HoldsParams
 from lingo.core.runtime.run_folder import Record, RunFolder
@@ -27,7 +27,7 @@ class StoredRun:
         self.folder = folder
         self._record = record
         self._home = defaults._Home
-        lines = settings.ReadFile(folder.params_file) if folder.params_file.is_file() else []
+        lines = folder.ReadParams()
         self._texts = {line.key: line.text for line in lines}
         derived = record.derived
         if derived is None:  # lingo spelt its own keys in full, whereas users write `train.`.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from lingo.core.params import settings, values
+from lingo.core.params import values
 from lingo.core.runtime.run_folder import RunFolder
 from lingo.errors import UserError
 
@@ -24,8 +24,7 @@ def OwnNetwork(run: RunFolder, params: Any) -> Path | None:
     if not run.has_checkpoints:
         # A reset moves the run away before it saves step 0, and may have been cut short there.
         return run.latest_archive if train.reset_trainer and not has_source else None
-    has_record = run.ReadRecord() and run.params_file.exists()
-    before = {x.key: x.text for x in settings.ReadFile(run.params_file)} if has_record else {}
+    before = {x.key: x.text for x in run.ReadParams()} if run.ReadRecord() else {}
     new = [
         name
         for name in (*_SOURCES, _RESET)

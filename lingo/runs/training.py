@@ -122,8 +122,7 @@ def Assist(setup: Setup) -> None:
     """Takes each step with the chief, and leaves no file and no result."""
     chosen = experiment.Choose(setup, as_recorded=setup.config.model is None)
     workers.CheckSameParams(chosen)
-    model = chosen.Build()
-    chosen.CheckData([(task, task.input_generator) for task in model.tasks])
+    model = chosen.BuildToTrain()
     workers.SameData(model)
     workers.AnnounceDevices(model)
     with tempfile.TemporaryDirectory(prefix="lingo-") as scratch, scoring.Running(model, []):
@@ -138,11 +137,9 @@ def _Changes(chosen: Experiment, folder: RunFolder, earlier: Record) -> Changes:
     """How the params differ from the stored ones. What lingo has added since does not count."""
     if not folder.params_file.is_file():
         return {}
-    is_older = earlier.derived is None
+    stored, is_older = folder.ReadParams(), earlier.derived is None
     if is_older:
         stored = older_runs.StoredRun(folder, earlier, chosen.params).params
-    else:
-        stored = settings.ReadFile(folder.params_file)
     changes = settings.Compare(stored, settings.Split(chosen.params.ToText()))
     return {key: pair for key, pair in changes.items() if not (is_older and None in pair)}
 
@@ -196,6 +193,8 @@ def _ScoreChosenCheckpoint(
     if jobs and step != session.step:
         checkpointer.LoadNetwork(session.model, *scoring.ReadChosen(session.model, folder, step))
     figures: dict[str, Any] = {job.name: job.Run(whole=True) for job in jobs}
+    if main_metric := selection.MainMetric(session.model, figures):
+        figures["main_metric"] = main_metric
     if best is not None:
         figures["best_step"] = best
     return {"checkpoint": step} | figures

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -19,15 +20,16 @@ _WANTS_ONEDNN = 42
 """An exit status that no failure has."""
 
 
-def Locate(flag_values: Iterable[str]) -> list[str]:
-    """Absolute paths for files and names for modules, so that they can be found from anywhere."""
+def Locate(flag_values: Iterable[str], folder: Path = Path()) -> list[str]:
+    """Absolute paths for files, which start from `folder`, and names for modules."""
     found = []
     for value in flag_values:
-        for item in [value] if Path(value).is_file() else map(str.strip, value.split(",")):
+        is_one_file = os.path.isfile(folder / value)  # noqa: PTH113  Never raises.
+        for item in [value] if is_one_file else map(str.strip, value.split(",")):
             if item.endswith(".py") or "/" in item:
-                found.append(str(Path(item).expanduser().resolve()))
-            elif item.isidentifier() and Path(f"{item}.py").is_file():
-                found.append(str(Path(f"{item}.py").resolve()))
+                found.append(os.path.realpath(folder / os.path.expanduser(item)))  # noqa: PTH111
+            elif item.isidentifier() and os.path.isfile(folder / f"{item}.py"):  # noqa: PTH113
+                found.append(os.path.realpath(folder / f"{item}.py"))
             elif item:
                 found.append(item)
     return list(dict.fromkeys(found))

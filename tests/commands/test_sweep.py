@@ -53,7 +53,7 @@ def test_a_grid_of_real_runs(new_run, monkeypatch):
     monkeypatch.setattr(process, "Train", process.TrainHere)
     run = new_run()
     flags = SWEEP, "--sweep=train.learning_rate:[0, -1, 0.05]", "--max_steps=4"
-    new_run()(*flags, status=2).Says("no Dev set to choose by")
+    new_run()(*flags, status=2).Says("on a Dev set to choose by")
     flags += (BY_TEST,)
     outcome = run(*flags).Says("too hopeful")
     assert outcome.result["trials"] == {"done": 2, "pruned": 0, "failed": 1}
@@ -112,6 +112,25 @@ def test_optuna_nears_the_best_prunes_the_rest_and_resumes_to_the_same_end(new_r
     assert (broken.path / "trials.txt").read_text() == (whole.path / "trials.txt").read_text()
 
 
+def test_by_default_it_goes_by_the_runs_main_metric_in_its_direction(new_run, monkeypatch):
+    def Best(name):
+        def Train(config):
+            figures = {name: float(config.overrides[0].text), "loss": 1.0}
+            return 0, {"step": 1, "decoder_dev": figures, "main_metric": f"decoder_dev.{name}"}
+
+        monkeypatch.setattr(process, "Train", Train)
+        return new_run()(SWEEP, "--sweep=x:[2, 3, 1]", status=2 if name == "gain" else 0)
+
+    assert Best("bleu").result["best"]["score"] == 3
+    assert Best("wer").result["best"]["score"] == 1
+    Best("gain").Says("whether a lower decoder_dev.gain is better")
+
+
+def test_a_result_names_its_main_metric(finished):
+    assert finished("toy.Everything").outcome.result["main_metric"] == "eval_dev.step_seen"
+    assert "main_metric" not in finished("toy.Plain").outcome.result
+
+
 def test_optuna_tries_no_settings_twice(new_run, monkeypatch):
     monkeypatch.setattr(process, "Train", Parabola())
     (run := new_run())(SWEEP, "--sweep=x:1..7", "--trials=20", "--maximize=eval_dev.gain")
@@ -152,5 +171,6 @@ def test_the_trial_of_a_killed_sweep_saves_and_goes_on(new_run, monkeypatch):
         time.sleep(0.05)
     os.kill(sweep.popen.pid, signal.SIGKILL)
     sweep.WaitFor("is saved: run again")
-    monkeypatch.setattr(process, "Train", lambda args: (0, {"step": 1, "eval_dev": {"loss": 1.0}}))
+    result = {"step": 1, "eval_dev": {"loss": 1.0}, "main_metric": "eval_dev.loss"}
+    monkeypatch.setattr(process, "Train", lambda args: (0, result))
     assert run(*flags, "train.save_interval_steps:100000").result["trials"]["done"] == 1

@@ -7,7 +7,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,12 @@ from lingo.commands.sweep import process, record, search, space
 from lingo.commands.sweep.record import Sweep, Trial
 from lingo.core import tables
 from lingo.core.json_text import ToJson
+from lingo.core.model.early_stop import IsLowerBetter
 from lingo.core.params import settings
 from lingo.core.runtime import files, logdirs
-from lingo.core.runtime.run_folder import RunFolder
+from lingo.core.runtime.run_folder import POLL_SECONDS, RunFolder
 from lingo.errors import RunError, Suggest, UserError
+from lingo.runs.run import Figures
 
 _log = logging.getLogger(__name__)
 _FAILURES_AT_START = 3  # After so many and no success, the fault is hardly in the swept values.
@@ -53,7 +55,7 @@ def Run(args: argparse.Namespace) -> None:
             raise UserError(f"--{flag} would replace each swept value of {key}. Leave it out.")
     searcher: search.Grid | search.Optuna
     if args.trials:
-        searcher = search.Optuna(axes, args.trials, args.seed or 0, bool(args.maximize))
+        searcher = search.Optuna(axes, args.trials, args.seed or 0)
     else:
         searcher = search.Grid(axes)
     folder = args.logdir or Path.cwd() / "runs" / f"{Path(args.model).name}.sweep"
@@ -62,7 +64,7 @@ def Run(args: argparse.Namespace) -> None:
         sweep = Sweep.Open(folder, _Question(args))
         for number in range(searcher.count):
             if number == len(sweep.trials):
-                sweep.trials.append(Trial(number, searcher.Next(sweep.trials)))
+                sweep.trials.append(Trial(number, searcher.Next(sweep)))
             if (trial := sweep.trials[number]).state == "running":
                 shown = "; ".join(map(str, _Overrides(trial)))
                 _log.info(
@@ -116,7 +118,7 @@ def _RunTrial(
     run, status = RunFolder(sweep.path.with_name(trial.name)), 0
     deadline = time.monotonic() + _SAVING_SECONDS
     while run.has_live_trainer and time.monotonic() < deadline:
-        time.sleep(0.2)
+        time.sleep(POLL_SECONDS)
     config = flags.ToConfig(args).Replace(mode="sync", logdir=run.path, overrides=_Overrides(trial))
     if len(searcher.stages) > 1 and trial.budget is None:
         # The budget may follow from the data.
@@ -137,46 +139,41 @@ def _RunTrial(
         trial.scores.append(score)
         if len(trial.scores) == len(searcher.stages):
             trial.state = "done"
-        elif searcher.ShouldPrune(trial, sweep.trials[: trial.number]):
+        elif searcher.ShouldPrune(trial, sweep):
             trial.state = "pruned"
     sweep.Save()
     return status
 
 
-def _MaxSteps(run: RunFolder) -> int:
-    recorded = {x.key: x.text for x in settings.ReadFile(run.params_file)}
+def _MaxSteps(folder: RunFolder) -> int:
+    recorded = {x.key: x.text for x in folder.ReadParams()}
     return int(recorded.get("train.max_steps") or recorded["task.train.max_steps"])
 
 
-def _DefaultMetric(figures: Collection[str]) -> str:
-    if "eval_dev.loss" not in figures:
-        raise UserError(
-            "The model has no Dev set to choose by, and choosing by Test would make its score too "
-            f"hopeful. Add a Dev set, or give --minimize or --maximize one of {', '.join(figures)}."
-        )
-    return "eval_dev.loss"
-
-
 def _Score(args: argparse.Namespace, sweep: Sweep, result: dict[str, Any]) -> float:
-    groups = {name: group for name, group in result.items() if isinstance(group, dict)}
-    figures = {f"{name}.{key}": x for name, group in groups.items() for key, x in group.items()}
+    figures = {name: x for name, x in Figures(result).items() if "." in name}
+    cure = f"Give --minimize or --maximize one of {', '.join(figures)}."
     if not sweep.metric:
-        sweep.metric = args.minimize or args.maximize or _DefaultMetric(figures)
+        sweep.metric = args.minimize or args.maximize or result.get("main_metric")
+        if not sweep.metric:
+            raise UserError(
+                "The model has no main figure on a Dev set to choose by, and choosing by Test "
+                f"would make its score too hopeful. {cure}"
+            )
+        if not (args.minimize or args.maximize) and IsLowerBetter(sweep.metric) is None:
+            raise UserError(f"lingo does not know whether a lower {sweep.metric} is better. {cure}")
         if "_test." in sweep.metric:
             _log.warning("Choosing by %s makes the score on Test too hopeful.", sweep.metric)
     if sweep.metric not in figures:
-        raise UserError(
-            f"The trial's result has no {sweep.metric}.{Suggest(sweep.metric, figures)} Give "
-            f"--minimize or --maximize one of {', '.join(figures)}."
-        )
-    score = figures[sweep.metric]
-    return float(score) if isinstance(score, (int, float)) else math.nan
+        hint = Suggest(sweep.metric, figures)
+        raise UserError(f"The trial's result has no {sweep.metric}.{hint} {cure}")
+    return float(figures[sweep.metric])
 
 
 def _Report(args: argparse.Namespace, sweep: Sweep) -> None:
     def Rank(trial: Trial) -> tuple[Any, ...]:
         last = trial.scores[-1] if trial.scores else 0
-        return trial.state != "done", -len(trial.scores), -last if args.maximize else last
+        return trial.state != "done", -len(trial.scores), -last if sweep.maximizes else last
 
     ranked, keys = sorted(sweep.trials, key=Rank), list(sweep.trials[0].settings)
     rows = [

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from lingo.core import formats
+from lingo.core.model.early_stop import IsLowerBetter
 from lingo.core.params import hints
 from lingo.core.runtime import files
 from lingo.errors import DataError, UserError
@@ -35,16 +36,6 @@ class Trial:
         return f"trial_{self.number:03d}"
 
 
-_TRIAL_TYPES = {
-    "number": int,
-    "settings": dict[str, str],
-    "state": State,
-    "budget": int | None,
-    "steps": list[int],
-    "scores": list[float],
-}
-
-
 @dataclasses.dataclass
 class Sweep:
     path: Path
@@ -52,6 +43,13 @@ class Sweep:
     """The flags that must stay the same for its trials to compare."""
     metric: str | None = None
     trials: list[Trial] = dataclasses.field(default_factory=list)
+
+    @property
+    def maximizes(self) -> bool:
+        """Whether a higher score is better: as the flags say, or else as the metric's name does."""
+        if self.question["--minimize"] or self.question["--maximize"]:
+            return bool(self.question["--maximize"])
+        return not IsLowerBetter(self.metric or "loss")
 
     @classmethod
     def Open(cls, folder: Path, question: dict[str, str]) -> Sweep:
@@ -62,10 +60,7 @@ class Sweep:
         try:
             stored = json.loads(path.read_text("utf-8-sig"))
             formats.RefuseNewer(path, stored["format_version"], formats.SWEEP)
-            trials = [
-                Trial(**{key: hints.Check(one[key], hint) for key, hint in _TRIAL_TYPES.items()})
-                for one in stored["trials"]
-            ]
+            trials = [hints.CheckFields(one, Trial) for one in stored["trials"]]
             asked = hints.Check(stored["question"], dict[str, str])
             metric = hints.Check(stored["metric"], str | None)
         except formats.NewerFormatError:

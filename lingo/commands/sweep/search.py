@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from lingo.commands.sweep.record import Trial
+from lingo.commands.sweep.record import Sweep, Trial
 from lingo.commands.sweep.space import Range, Space
 from lingo.core import extras
 from lingo.errors import UserError
@@ -34,12 +34,12 @@ class Grid:
                 f"The grid has {self.count:,} trials, over {MAX_TRIALS:,}. Add --trials."
             )
 
-    def Next(self, earlier: Sequence[Trial]) -> dict[str, str]:
+    def Next(self, sweep: Sweep) -> dict[str, str]:
         combinations = itertools.product(*self._choices.values())
-        chosen = next(itertools.islice(combinations, len(earlier), None))
+        chosen = next(itertools.islice(combinations, len(sweep.trials), None))
         return dict(zip(self._choices, chosen, strict=True))
 
-    def ShouldPrune(self, trial: Trial, earlier: Sequence[Trial]) -> bool:
+    def ShouldPrune(self, trial: Trial, sweep: Sweep) -> bool:
         return False
 
 
@@ -48,16 +48,17 @@ class Optuna:
 
     stages: Sequence[float] = (1 / 4, 1 / 2, 1)
 
-    def __init__(self, space: Space, count: int, seed: int, maximizes: bool) -> None:
+    def __init__(self, space: Space, count: int, seed: int) -> None:
         self._optuna = extras.Import("optuna", "--trials")
         self._optuna.logging.set_verbosity(self._optuna.logging.WARNING)
         self._distributions = {key: self._Distribution(axis) for key, axis in space.items()}
-        self._seed, self._direction = seed, "maximize" if maximizes else "minimize"
+        self._seed = seed
         self.count = int(min(count, math.prod(map(_Size, space.values()))))
 
-    def Next(self, earlier: Sequence[Trial]) -> dict[str, str]:
+    def Next(self, sweep: Sweep) -> dict[str, str]:
         """Settings that are new, if any turn up: a run with the same would give the same."""
-        study, tried = self._Study(earlier), [trial.settings for trial in earlier]
+        earlier = sweep.trials
+        study, tried = self._Study(earlier, sweep.maximizes), [trial.settings for trial in earlier]
         for attempt in range(_MOST_ATTEMPTS):
             if attempt == _TPE_ATTEMPTS:  # It keeps to the best that it knows.
                 study.sampler = self._optuna.samplers.RandomSampler(self._SeedAfter(earlier))
@@ -67,8 +68,8 @@ class Optuna:
                 break
         return texts
 
-    def ShouldPrune(self, trial: Trial, earlier: Sequence[Trial]) -> bool:
-        live = self._Study(earlier).ask()
+    def ShouldPrune(self, trial: Trial, sweep: Sweep) -> bool:
+        live = self._Study(sweep.trials[: trial.number], sweep.maximizes).ask()
         for stage, score in enumerate(trial.scores):
             live.report(score, stage)
         return bool(live.should_prune())
@@ -83,11 +84,11 @@ class Optuna:
     def _SeedAfter(self, earlier: Sequence[Trial]) -> int:
         return (self._seed * MAX_TRIALS + len(earlier)) % 2**32
 
-    def _Study(self, earlier: Sequence[Trial]) -> Any:
+    def _Study(self, earlier: Sequence[Trial], maximizes: bool) -> Any:
         """Made anew for each question, so that a resumed sweep asks what an unbroken one would."""
         optuna, seed = self._optuna, self._SeedAfter(earlier)
         study = optuna.create_study(
-            direction=self._direction,
+            direction="maximize" if maximizes else "minimize",
             sampler=optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed),
             pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS),
         )

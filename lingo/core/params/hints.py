@@ -8,10 +8,12 @@ import math
 import numbers
 import os
 import types
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
+
+_T = TypeVar("_T")
 
 REQUIRED: Any = None
 """The default of a field that must be set. Any default outside the field's type does the same."""
@@ -134,6 +136,11 @@ def Check(value: Any, hint: Any) -> Any:
     if not fits:
         raise Misfit
     return value
+
+
+def CheckFields(fields: Mapping[str, Any], cls: type[_T]) -> _T:
+    """A dataclass from the value of each of its fields. Raises KeyError or Misfit."""
+    return cls(**{name: Check(fields[name], hint) for name, hint in get_type_hints(cls).items()})
 
 
 def _IsClass(hint: Any) -> bool:

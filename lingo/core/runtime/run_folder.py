@@ -15,7 +15,7 @@ import filelock
 
 from lingo.core import formats
 from lingo.core.json_text import ToJson
-from lingo.core.params import Params, assets, hints
+from lingo.core.params import Params, assets, hints, settings
 from lingo.core.runtime import files, logdirs, manifests
 from lingo.errors import DataError, UserError
 
@@ -54,18 +54,6 @@ class Record:
     derived: list[str] | None = None
     """The keys of the overrides that lingo worked out itself. An older record does not say."""
     format_version: int = formats.RUN
-
-
-_RECORD_TYPES = {
-    "model": str,
-    "imports": list[str],
-    "overrides": list[tuple[str, str]],
-    "seed": int,
-    "data": dict[str, str],
-    "held_out": dict[str, str],
-    "derived": list[str] | None,
-    "format_version": int,
-}
 
 
 class RunFolder:
@@ -107,8 +95,7 @@ class RunFolder:
         try:
             fields = json.loads(self._record_file.read_text("utf-8-sig"))
             formats.RefuseNewer(self, fields["format_version"], formats.RUN)
-            fields = {"held_out": {}, "derived": None} | fields
-            return Record(**{k: hints.Check(fields[k], t) for k, t in _RECORD_TYPES.items()})
+            return hints.CheckFields({"held_out": {}, "derived": None} | fields, Record)
         except formats.NewerFormatError:
             raise
         except (ValueError, KeyError, TypeError, hints.Misfit):
@@ -116,6 +103,10 @@ class RunFolder:
                 f"{self._record_file} is damaged. Delete it, and name the run's --model and "
                 "overrides again."
             ) from None
+
+    def ReadParams(self) -> list[settings.Setting]:
+        """The lines of `params.txt`, if there is one."""
+        return settings.ReadFile(self.params_file) if self.params_file.is_file() else []
 
     def WriteRecord(self, record: Record, params_text: str) -> None:
         if self.params_file.exists() and not self._record_file.exists():

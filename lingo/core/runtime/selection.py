@@ -42,6 +42,13 @@ def Watched(model: BaseModel) -> tuple[str, str]:
     return job, history.metric or (main if job.startswith(kind) else "log_pplx")
 
 
+def MainMetric(model: BaseModel, figures: Mapping[str, Mapping[str, Any]]) -> str | None:
+    """The same as one name, such as `decoder_dev.bleu`, if the jobs' figures have it."""
+    job, metric = Watched(model)
+    names = [metric, "loss"] if metric == "log_pplx" else [metric]
+    return next((f"{job}.{name}" for name in names if name in figures.get(job, ())), None)
+
+
 def _HasDefaultLimits(params: EvalParams) -> bool:
     is_default = params.samples_per_summary == EvalParams().samples_per_summary
     return is_default and params.decoder_samples_per_summary is None

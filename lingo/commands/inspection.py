@@ -1,8 +1,9 @@
-"""`--mode=inspect_params`: the params that would be trained, who set them, or how two differ."""
+"""The modes that look at a model, and write nothing."""
 
 from __future__ import annotations
 
 import argparse
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,74 @@ from typing import Any
 from lingo import model_registry
 from lingo.commands import console, flags
 from lingo.core import tables
+from lingo.core.json_text import ToJson
 from lingo.core.params import origins, settings
 from lingo.core.runtime.run_folder import RunFolder
-from lingo.errors import UserError
-from lingo.runs import jobs, run
+from lingo.errors import DataError, RunError, UserError
+from lingo.runs import jobs, messages, run, startup, user_code
 from lingo.runs.config import RunConfig
 
+_log = logging.getLogger(__name__)
 _PACKAGE_PARENT = f"{Path(__file__).parents[2]}/"
 
 
-def Run(args: argparse.Namespace) -> None:
+def ListModels(args: argparse.Namespace) -> None:
+    if args.model_imports:
+        startup.StartTensorFlow(flags.ToConfig(args))
+        user_code.Import(user_code.Locate(args.model_imports))
+    models = model_registry.ListModels()
+    width = max(map(len, models))
+    for name, summary in models.items():
+        console.Print(f"{name:{width}}  {summary}".rstrip())
+
+
+def InspectDatasets(args: argparse.Namespace) -> None:
+    """The sets that an evaler or a decoder can take."""
+    chosen = jobs.Inspect(flags.ToConfig(args))
+    sets = sorted(["Train", *chosen.HeldOutSets()])
+    if args.mode == "inspect_decoder" and not any(task.can_decode for task in chosen.Build().tasks):
+        sets = []
+    console.Print(";".join(sets).lower())
+
+
+def InspectModel(args: argparse.Namespace) -> None:
+    """Each layer's output shape, weights and FLOPs, and the variables."""
+    chosen = jobs.Inspect(flags.ToConfig(args))
+    import tensorflow as tf
+
+    from lingo.core.runtime.analysis import Analysis
+
+    analysis = Analysis()
+    with tf.Graph().as_default():  # Which allocates nothing, however large the model.
+        model = chosen.Build()
+        try:
+            with analysis.Watching():
+                model.ConstructFPropGraph()
+        except DataError as error:
+            _log.warning("%s\nShapes and FLOPs need the data, so they are left out.", error)
+    console.Print(analysis.Report(model))
+
+
+def Check(args: argparse.Namespace) -> None:
+    """Whether a model is sound, from a few batches."""
+    if not args.worker_gpus and args.run_locally != "gpu":
+        args.cpu_devices = max(args.cpu_devices or 0, 2)
+    chosen = jobs.Inspect(flags.ToConfig(args))
+    messages.SayEachOnce()  # The checks build the model many times.
+    from lingo.core.testing import soundness
+
+    patient = soundness.Patient(chosen.params, chosen.Build, chosen.HeldOutSets)
+    statuses = {}
+    for verdict in soundness.Run(patient):
+        _log.info("%s", verdict)
+        statuses[verdict.check] = verdict.status.lower()
+    console.Print(ToJson({"model": chosen.name, "checks": statuses}))
+    if failed := [name for name, status in statuses.items() if status == "fail"]:
+        raise RunError(f"{len(failed)} of {len(statuses)} checks failed: {', '.join(failed)}.")
+
+
+def InspectParams(args: argparse.Namespace) -> None:
+    """The params that would be trained, who set them, or how two sets of them differ."""
     config = flags.ToConfig(args)
     params = jobs.Inspect(config).params
     if args.diff is None:
