@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lingo import datasets, model_registry
@@ -14,7 +14,15 @@ from lingo.core.data.generators import own as own_inputs
 from lingo.core.devices import mesh
 from lingo.core.model.model_params import BaseModelParams, SingleTaskModelParams
 from lingo.core.model.task import BaseTask
-from lingo.core.params import InstantiableParams, Params, ParamsError, assets, settings, text
+from lingo.core.params import (
+    InstantiableParams,
+    Params,
+    ParamsError,
+    assets,
+    origins,
+    settings,
+    text,
+)
 from lingo.core.params.errors import ParamNameError
 from lingo.core.params.settings import Receipt, Setting
 from lingo.core.runtime import engines
@@ -260,6 +268,11 @@ class _OnGivenData(SingleTaskModelParams):
 
     def GetAllDatasetParams(self) -> dict[str, Any]:
         return self._inputs
+
+    def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
+        key = "task.train.learning_rate"  # Lingvo's default is 0, at which nothing is learnt.
+        if not (p.Get(key) or origins.Assignment(p, key) or p.train.learner):
+            yield key, 1e-3
 
 
 def _Recipe(setup: Setup) -> BaseModelParams | None:

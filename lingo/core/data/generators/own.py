@@ -17,6 +17,9 @@ from lingo.core.params import ParamsError, Size
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
 
+_SHUFFLE_BYTES = 512 << 20
+_BYTES_BESIDE_A_TENSOR = 256
+
 
 class BaseDatasetInput(BaseInputGenerator):
     """Shuffles, batches and repeats the dataset of examples that a subclass's `Examples` gives.
@@ -174,6 +177,8 @@ def InputFor(data: Any, name: str) -> BaseInputGenerator.Params:
             for first in data.take(1).as_numpy_iterator():
                 params.batch_size = len(tf.nest.flatten(first)[0])
             data = data.unbatch()
+        if name == "train_data" and data.cardinality() != tf.data.INFINITE_CARDINALITY:
+            params.shuffle_buffer_size = max(params.shuffle_buffer_size, _CountThatFits(data))
         is_pair = isinstance(data.element_spec, tuple)
         params._data = data.map(lambda *pair: _Fields(pair, name)) if is_pair else data
     else:
@@ -202,6 +207,18 @@ def _IsBatched(data: tf.data.Dataset, name: str) -> bool:
             f"add .unbatch().batch({size}). If it is one example, add .batch(32)."
         )
     return not fixed
+
+
+def _CountThatFits(examples: tf.data.Dataset) -> int:
+    """How many of the examples fit in the memory for shuffling, since they may be sorted."""
+
+    def Size(fields: Any) -> tf.Tensor:
+        sizes = [tf.strings.length(tf.io.serialize_tensor(x)) for x in tf.nest.flatten(fields)]
+        return tf.cast(tf.add_n(sizes), tf.int64) + len(sizes) * _BYTES_BESIDE_A_TENSOR
+
+    totals = examples.scan(np.int64(0), lambda total, fields: (total + Size(fields), total))
+    fitting = totals.take_while(lambda total: total < _SHUFFLE_BYTES)
+    return int(fitting.reduce(np.int64(0), lambda count, _: count + 1))
 
 
 def _Fields(data: Any, name: str) -> Mapping[str, Any]:
