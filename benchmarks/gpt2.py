@@ -4,11 +4,12 @@
 
 PYTHON has torch and transformers. MODEL is a folder, or a name in the hub's local cache. The two
 take turns, and each time is the better of two. It prints one line of JSON. The exit status is 1
-if a logit is off by over 1e-3, the greedy text differs, lingo is slower, or a token at position 500
-costs twice one at position 50.
+if the logits or the greedy text differ, lingo is slower, or a token at position 500 costs twice one
+at position 50.
 
-The logits are compared at each position of the generated texts, laid end to end. For scale, the
-peer's two kinds of attention are compared with each other too.
+The logits are compared at each position of the generated texts, laid end to end. In float64, where
+rounding is too small to hide another formula, each must be within 1e-5. In float32 each must be
+within 1e-4 of the largest. For scale, each library's float32 is compared with its own float64.
 """
 
 from __future__ import annotations
@@ -33,10 +34,11 @@ _PROMPTS = ["The meaning of life is", "In 1969, Neil Armstrong", "def add(a, b):
 _TOKENS = 32
 _TIMED_STEPS = 16
 _REPEATS = 2
-_TOLERANCE = 1e-3
+_FLOAT64_TOLERANCE = 1e-5
+_FLOAT32_SHARE = 1e-4
 
 _PEER = """
-import json, os, sys
+import copy, json, os, sys
 os.environ["HF_HUB_OFFLINE"] = "1"
 import numpy, torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32).eval()
@@ -48,11 +50,9 @@ for line in sys.stdin:
     batch = tokenizer(prompts, return_tensors="pt", padding=True)
     with torch.inference_mode():
         if logits_file:
-            both = []
-            for kind in ("eager", "sdpa"):  # The default is last, and stays.
-                model.set_attn_implementation(kind)
-                both.append(model(**batch).logits[0].numpy())
-            numpy.save(logits_file, both)
+            both = model, copy.deepcopy(model).double()
+            numpy.save(logits_file, [one(**batch).logits[0].numpy() for one in both])
+            del both
             print("null", flush=True)
             continue
         ids = model.generate(
@@ -74,11 +74,25 @@ def Best(*runs: Callable[[], object]) -> list[float]:
     return [float(x) for x in np.min([[Seconds(run) for run in runs] for _ in range(_REPEATS)], 0)]
 
 
-def Differences(a: np.ndarray, b: np.ndarray) -> dict[str, float]:
-    """Of `[time, vocab]` logits, by the largest difference at each position."""
-    worst = np.abs(a - b).max(1)
-    counts = {"positions": len(worst), "over_1e-3": int((worst > _TOLERANCE).sum())}
-    return {"median": float(np.median(worst)), "max": float(worst.max()), **counts}
+def Differences(ours: np.ndarray, theirs: np.ndarray) -> dict[str, float]:
+    """The largest differences among the logits. Each side has its float32, and then its float64."""
+    pairs = {
+        "float32": (ours[0], theirs[0]),
+        "float64": (ours[1], theirs[1]),
+        "lingos_rounding": ours,
+        "peers_rounding": theirs,
+    }
+    found = {name: float(np.abs(a - b).max()) for name, (a, b) in pairs.items()}
+    return found | {"largest": float(np.abs(theirs).max())}
+
+
+def Served(model: str, scratch: Path, dtype: str) -> Any:
+    overrides = {"task.pretrained": model, "task.decode.max_steps": _TOKENS, "task.dtype": dtype}
+    config = RunConfig("lm.gpt2.Small", logdir=scratch, overrides=overrides)
+    chosen = jobs.Inspect(config.Replace(mode="predict", run_locally="cpu"))
+    from lingo.runs import serving
+
+    return serving.Restored(chosen, None)[0]
 
 
 def Steps(live: Any, *positions: int) -> list[Callable[[], object]]:
@@ -99,7 +113,9 @@ def Steps(live: Any, *positions: int) -> list[Callable[[], object]]:
     return [functools.partial(Decode, ids) for ids in prompts]
 
 
-def Compare(live: Any, peer: Any, scratch: Path) -> dict[str, Any]:
+def Compare(model: str, peer: Any, scratch: Path) -> dict[str, Any]:
+    live = Served(model, scratch, "float32")
+
     def Theirs(prompts: list[str], logits_file: str = "") -> Any:
         print(json.dumps([prompts, _TOKENS, logits_file]), file=peer.stdin, flush=True)
         return json.loads(peer.stdout.readline())
@@ -117,9 +133,9 @@ def Compare(live: Any, peer: Any, scratch: Path) -> dict[str, Any]:
     Note(same_text=texts == Theirs(_PROMPTS) and Ours(_PROMPTS[:1]) == texts[:1])
     Theirs(["\n".join(texts)], str(scratch / "logits.npy"))
     ids = live.model.GetTask().input_generator.tokenizer.Encode("\n".join(texts))
-    logits = live.Run("logits", {"ids": [ids]})["logits"]
-    eager, default = np.load(scratch / "logits.npy")
-    Note(logits=Differences(logits[0], default), peers_own_logits=Differences(eager, default))
+    narrow = live.Run("logits", {"ids": [ids]})["logits"]
+    wide = Served(model, scratch, "float64").Run("logits", {"ids": [ids]})["logits"]
+    Note(logits=Differences(np.concatenate([narrow, wide]), np.load(scratch / "logits.npy")))
     early, late = (round(1000 * seconds / _TIMED_STEPS, 1) for seconds in Best(*steps))
     Note(ms_at_50=early, ms_at_500=late)
     for size in (1, len(_PROMPTS)):
@@ -132,8 +148,10 @@ def Compare(live: Any, peer: Any, scratch: Path) -> dict[str, Any]:
 def Missed(result: dict[str, Any]) -> list[str]:
     """The marks that the figures of `Compare` fall short of."""
     rates = [rate for key, rate in result.items() if key.startswith("tokens_a_second")]
+    logits = result["logits"]
     marks = {
-        "logits within 1e-3": result["logits"]["max"] <= _TOLERANCE,
+        "logits in float64": logits["float64"] <= _FLOAT64_TOLERANCE,
+        "logits in float32": logits["float32"] <= _FLOAT32_SHARE * logits["largest"],
         "the same greedy text": result["same_text"],
         "at least as fast": all(rate["lingo"] >= rate["peer"] for rate in rates),
         "position 500 under twice position 50": result["ms_at_500"] < 2 * result["ms_at_50"],
@@ -149,13 +167,7 @@ def main() -> int:
     command = [given.python, "-c", _PEER, given.model]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with tempfile.TemporaryDirectory() as scratch, subprocess.Popen(command, **pipes) as peer:
-        overrides = {"task.pretrained": given.model, "task.decode.max_steps": _TOKENS}
-        config = RunConfig("lm.gpt2.Small", logdir=Path(scratch), overrides=overrides)
-        chosen = jobs.Inspect(config.Replace(mode="predict", run_locally="cpu"))
-        from lingo.runs import serving
-
-        live, _ = serving.Restored(chosen, None)
-        result = Compare(live, peer, Path(scratch))
+        result = Compare(given.model, peer, Path(scratch))
     missed = Missed(result)
     print(json.dumps(result | {"missed": missed}))
     return int(bool(missed))

@@ -142,7 +142,8 @@ def _Parser() -> argparse.ArgumentParser:
     add(
         "--export_format",
         choices=run.EXPORT_FORMATS,
-        help="for write_inference_graph: litert adds export/model.tflite, onnx export/model.onnx",
+        help="for write_inference_graph: litert adds export/model.tflite, onnx export/model.onnx; "
+        "huggingface writes export/huggingface alone",
     )
     add("--int8", **flags.SWITCH, help="with --export_format=litert or onnx: quantise the weights")
     return parser

@@ -94,6 +94,8 @@ CONFIGS = {
             "final_logit_softcapping": 9.0,
         },
     ),
+    # docs/pretrained.md adds this one, as a user would.
+    "arcee": ("arcee", LLAMA),
     "gpt2": (
         "gpt2",
         {"n_embd": 12, "n_head": 3, "n_layer": 2, "n_positions": 128, "layer_norm_epsilon": 1e-2},

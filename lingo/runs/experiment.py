@@ -319,7 +319,10 @@ def _StoredParams(setup: Setup) -> Any:
     """What a run's `params.txt` says, less the machines and the folder that it ran in."""
     assert setup.folder is not None
     lines = settings.ReadFile(setup.folder.params_file)
-    return text.Build([line for line in lines if not _WHERE_IT_RAN.fullmatch(line.key)])
+    params = text.Build([line for line in lines if not _WHERE_IT_RAN.fullmatch(line.key)])
+    if not setup.record:
+        older_runs.KeepLingvosLayers(params, lines)
+    return params
 
 
 def _Rebuild(params: Any, recorded: list[Setting], stored: list[Setting]) -> None:

@@ -121,6 +121,15 @@ class StoredRun:
         return found | {minimize} if is_direction_known else found
 
 
+def KeepLingvosLayers(params: Params, lines: list[Setting]) -> None:
+    """Makes the layers of a run that Lingvo wrote compute as they did. `lines` are its params."""
+    stated = {line.key for line in lines}
+    for key, older in list(_InOlderRuns(params, "")):
+        owner = params.Get(key.rpartition(".")[0])
+        if key not in stated and type(owner).__module__.startswith("lingo.core.layers."):
+            params.Set(**{key: older})
+
+
 def _InOlderRuns(value: Any, key: str) -> Iterator[tuple[str, Any]]:
     """What each Params in a tree, or a class that it derives from, declares in `_IN_OLDER_RUNS`."""
     if isinstance(value, Params):

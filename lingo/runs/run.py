@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from lingo.runs.serving import Predictions
 
 _Path: TypeAlias = str | os.PathLike[str]
-EXPORT_FORMATS = ("saved_model", "litert", "onnx")
+EXPORT_FORMATS = ("saved_model", "litert", "onnx", "huggingface")
 
 
 def Train(model: Any = None, **keywords: Any) -> Run:

@@ -17,7 +17,7 @@ from lingo.core.model.models import BaseModel
 from lingo.core.model.task import BaseTask
 from lingo.core.params.nested_map import NestedMap
 from lingo.core.runtime import checkpointer, warm_start
-from lingo.core.serving import export, live_model
+from lingo.core.serving import export, hugging_face, live_model
 from lingo.core.serving.prediction import Prediction
 from lingo.core.serving.served_model import ServedModel
 from lingo.errors import DataError, Suggest, UserError
@@ -68,6 +68,8 @@ def Export(
     chosen: Experiment, task_name: str | None, export_format: str, int8: bool
 ) -> dict[str, Any]:
     """Writes the inference graph, the SavedModel and the format's files, and describes them."""
+    if export_format == "huggingface":
+        return _ExportToHuggingFace(chosen, task_name)
     config, (live, step) = chosen.setup.config, Restored(chosen, task_name)
     # LiteRT's converter and interpreter heed no log level.
     with contextlib.nullcontext() if config.logtostderr else messages.SilencedStderr():
@@ -87,6 +89,17 @@ def Export(
         if path.suffix in (".onnx", ".tflite") and str(path) not in written:
             _log.info("%s is from an earlier export, and was left as it is.", path)
     return {"model": chosen.name, "step": step, "checkpoint": step, **report}
+
+
+def _ExportToHuggingFace(chosen: Experiment, task_name: str | None) -> dict[str, Any]:
+    """Writes that format's folder alone, which needs no copy of the model in memory."""
+    with tf.Graph().as_default():  # Its variables have names and shapes, but no values.
+        model = chosen.Build(chosen.params.Copy().Set(is_inference=True))
+    exporter = hugging_face.ExporterOf(TaskOf(model, task_name))
+    prefix, tensors = _Weights(chosen, model)
+    report = hugging_face.Export(exporter, model, chosen.setup.config.folder.path, prefix, tensors)
+    step = int(tensors.get("global_step", 0))
+    return {"model": chosen.name, "step": step, "checkpoint": step, "huggingface": report}
 
 
 def Restored(chosen: Experiment, task_name: str | None) -> tuple[ServedModel, int]:

@@ -4,8 +4,9 @@ import pytest
 
 from benchmarks import gpt2
 
+LOGITS = {"float64": 1e-5, "float32": 0.01, "largest": 100}
 MET = {
-    "logits": {"max": 1e-3},
+    "logits": LOGITS,
     "same_text": True,
     "tokens_a_second_batch_1": {"lingo": 5, "peer": 5},
     "tokens_a_second_batch_4": {"lingo": 9, "peer": 8},
@@ -18,8 +19,9 @@ MET = {
     ("change", "missed"),
     [
         ({}, []),
-        ({"logits": {"max": 1.1e-3}}, ["logits within 1e-3"]),
-        ({"logits": {"max": math.nan}}, ["logits within 1e-3"]),
+        ({"logits": LOGITS | {"float64": 1.1e-5}}, ["logits in float64"]),
+        ({"logits": LOGITS | {"float64": math.nan}}, ["logits in float64"]),
+        ({"logits": LOGITS | {"float32": 0.011}}, ["logits in float32"]),
         ({"same_text": False}, ["the same greedy text"]),
         ({"tokens_a_second_batch_4": {"lingo": 7, "peer": 8}}, ["at least as fast"]),
         ({"ms_at_500": 20}, ["position 500 under twice position 50"]),

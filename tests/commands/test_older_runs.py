@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from lingo import model_registry
 from lingo.commands.sweep import process
 from lingo.core import checkpointer
 from lingo.core.nested_map import NestedMap
 from lingo.core.params import settings, text
+from lingo.runs import older_runs
 
 SAMPLES = Path(__file__).parent
 """Those here are never made anew: they stand for what users have. A new format gets its own."""
@@ -132,3 +134,14 @@ def test_a_schedule_of_fixed_length_follows_once_the_run_outlasts_it(new_run):
     for steps, total in (50, 210), (5000, 0):
         shown = run("--mode=inspect_params", data, f"--max_steps={steps}").out
         assert f"task.train.lr_schedule.total_steps : {total}\n" in shown
+
+
+def test_layers_that_lingvo_built_keep_their_attentions_scale():
+    key = "task.lm.stack.transformer_layer_params_tpl.tr_atten_tpl.scale_by_dim_per_head"
+    p = model_registry.GetParams("lm.gpt2.Small", "Train")
+    lines = settings.Split(p.ToText())
+    older_runs.KeepLingvosLayers(p, lines)
+    assert p.Get(key)
+    expected = p.Copy().Set(**{key: False})
+    older_runs.KeepLingvosLayers(p, [line for line in lines if line.key.startswith("cluster")])
+    assert p == expected

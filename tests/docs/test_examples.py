@@ -7,6 +7,8 @@ import unittest
 import tensorflow as tf
 
 from lingo.core import decoding, layer_contract
+from lingo.core.pretrained import architecture
+from tests.core.pretrained import tiny_models
 from tests.docs import pages
 
 
@@ -63,3 +65,10 @@ def test_writing_a_layer(tmp_path, monkeypatch):
     assert result.wasSuccessful(), log.getvalue()
     for name, promise in layer_contract.CLAUSES.items():
         assert f"| `{name}` | {promise} |" in pages.Text("writing-a-layer.md")
+
+
+def test_pretrained(tmp_path, monkeypatch):
+    monkeypatch.setattr(architecture, "_registered", dict(architecture._registered))
+    pages.RunPython("pretrained.md", tmp_path)
+    lm, expected = tiny_models.Load(tiny_models.Folder("arcee")), tiny_models.Expected("arcee")
+    tiny_models.AssertLogitsAgree(tiny_models.Logits(lm, expected["ids"]), expected["logits"])

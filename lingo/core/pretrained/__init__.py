@@ -3,6 +3,7 @@
 from lingo.core.pretrained.architecture import DECODER, Architecture, Kind, Register
 from lingo.core.pretrained.architectures import DefaultDecoder, Llama
 from lingo.core.pretrained.config import Config
+from lingo.core.pretrained.export import ModelToExport
 from lingo.core.pretrained.model import Download, Open, PretrainedModel
 from lingo.core.pretrained.tables import (
     AS_IS,
@@ -14,6 +15,7 @@ from lingo.core.pretrained.tables import (
     SideBySide,
 )
 from lingo.core.pretrained.tokenizer import HubTokenizer
+from lingo.core.pretrained.tokenizer_export import TokenizerFiles
 
 __all__ = [
     "AS_IS",
@@ -30,8 +32,10 @@ __all__ = [
     "Kind",
     "Layout",
     "Llama",
+    "ModelToExport",
     "Open",
     "PretrainedModel",
     "Register",
     "SideBySide",
+    "TokenizerFiles",
 ]

@@ -18,9 +18,11 @@ class Kind(NamedTuple):
     description: str
     model: str
     """The registered model that takes them, to which errors point."""
+    peft_task: str | None = None
+    """The `task_type` of a PEFT adapter for one."""
 
 
-DECODER = Kind("a language model that continues text", "lm.pretrained.Decoder")
+DECODER = Kind("a language model that continues text", "lm.pretrained.Decoder", "CAUSAL_LM")
 """The kind of the architectures that configure a `DecoderLm`."""
 
 
@@ -44,6 +46,11 @@ class Architecture(abc.ABC):
     """A regular expression that finds the tensors to pass over, such as stored masks."""
     STORES_INPUTS_FIRST: ClassVar[bool] = False
     """Whether the published matrices are `[inputs, outputs]`, unlike those of PyTorch's Linear."""
+    TAKES_ANY_TOKENIZER: ClassVar[bool] = True
+    """False if transformers applies this model's own rules to any vocabulary that it is given.
+
+    A network that was trained from nothing is then not exported as one, since its ids would change.
+    """
 
     @abc.abstractmethod
     def CountWeights(self, config: Config) -> int:

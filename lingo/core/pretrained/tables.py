@@ -60,11 +60,18 @@ class Entry:
         ours: The variable's key in the network's `vars`, as in `stack.final_ln.scale`.
         theirs: The name of the published tensor, or of each that the variable is made of.
         layout: How the one becomes the other.
+        embeds: Whether the tensor is an embedding, whose rows are looked up.
         tied: Another name for the same tensor. A file may have either, or both if they are equal.
     """
 
     def __init__(
-        self, ours: str, theirs: str | Sequence[str], layout: Layout = AS_IS, *, tied: str = ""
+        self,
+        ours: str,
+        theirs: str | Sequence[str],
+        layout: Layout = AS_IS,
+        *,
+        embeds: bool = False,
+        tied: str = "",
     ) -> None:
-        self.ours, self.layout, self.tied = ours, layout, tied
+        self.ours, self.layout, self.embeds, self.tied = ours, layout, embeds, tied
         self.theirs = [theirs] if isinstance(theirs, str) else list(theirs)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from lingo.core import decoding
+from lingo.core import decoding, pretrained
 from lingo.core.base import shapes
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.layers import experts
@@ -23,10 +23,11 @@ from lingo.core.params.nested_map import NestedMap
 from lingo.core.params.trees import AllParams
 from lingo.tasks.lm import prompts
 from lingo.tasks.lm.corpus_input import CorpusInput
-from lingo.tasks.lm.layers import BaseLanguageModel, RnnLm
+from lingo.tasks.lm.layers import BaseLanguageModel, DecoderLm, RnnLm
 
 __all__ = ["LanguageModel"]
 
+_PUBLISHED_MODEL = ("pretrained", "pretrained_config")
 _IDS = tf.TensorSpec([None, None], tf.int32)
 _LENGTHS = tf.TensorSpec([None], tf.int32)
 _SEED = tf.TensorSpec([], tf.int64)
@@ -163,6 +164,27 @@ class LanguageModel(BaseTask):
         tables = [children[key] for key in ("emb", "softmax") if key in children]
         layers = tables if "softmax" in children else [self.lm]
         return [axis for layer in layers for axis in named_axes.Of(layer, "tokens", names)]
+
+    def HuggingFaceModel(self) -> pretrained.ModelToExport:
+        """What `--export_format=huggingface` writes."""
+        if type(self.lm) is not DecoderLm:
+            raise ParamsError(
+                f"task.lm is a {type(self.lm).__name__}, and only a DecoderLm can be written in "
+                "Hugging Face's format. Try --export_format=onnx."
+            )
+        files = {}
+        if "tokenizer" in self.input_generator.children:
+            encoder = self._prompts
+            files = pretrained.TokenizerFiles(
+                encoder.tokenizer,
+                adds_start=encoder.always_starts,
+                composes_accents=encoder.normalizes,
+            )
+        # A task that starts from a published model has one of these params, or both.
+        source, config = (getattr(self.params, key, None) for key in _PUBLISHED_MODEL)
+        return pretrained.ModelToExport(
+            pretrained.DECODER, self.lm, "task.lm", files, source, config
+        )
 
     # Serving.
 

@@ -215,3 +215,14 @@ def test_mistakes_are_named():
         decoder.Decode(
             lambda i, s, p: (tf.ones([1, 3]), tf.tile(s, [2])), tf.ones(1), [[1]], eos_id=2
         )
+
+
+@pytest.mark.parametrize("strategy", ["greedy", "beam"])
+def test_any_of_several_tokens_ends_a_sequence(strategy):
+    def Step(ids, state, position):
+        return 9 * tf.one_hot(ids + 1, 8), state
+
+    decoder = Decoder.Params(strategy=strategy, max_steps=5).Instantiate()
+    hyps = decoder.Decode(Step, (), [[0], [3]], eos_id=[6, 2])
+    assert hyps.lengths[:, 0].numpy().tolist() == [1, 2]
+    assert hyps.ended.numpy().all()

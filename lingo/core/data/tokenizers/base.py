@@ -6,7 +6,7 @@ import collections
 import functools
 import json
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +17,17 @@ from lingo.core.params import Count, ParamsError, assets
 UNKNOWN = "\ufffd".encode()
 
 _SPECIAL_NAMES = {"unk": "<unk>", "sos": "<s>", "eos": "</s>"}
+
+
+class BytePairs(NamedTuple):
+    """A vocabulary as a byte-pair encoding of characters, which other libraries can run."""
+
+    pieces: list[str]
+    """The text of each id. A byte, for the characters that have no id, is spelt as `<0xC3>`."""
+    merges: list[tuple[str, str]]
+    """The pairs of pieces to join, those that go first at the front."""
+    adds_space: bool = False
+    """Whether a text is read as if a space came before it."""
 
 
 class BaseTokenizer(BaseLayer):
@@ -71,6 +82,10 @@ class BaseTokenizer(BaseLayer):
     def _Learn(self, texts: Callable[[], Iterable[str]]) -> str:
         """Makes a vocabulary, and returns what `assets.Put` gave for it."""
         raise NotImplementedError(f"{type(self).__name__} does not implement _Learn.")
+
+    def AsBytePairs(self) -> BytePairs | None:
+        """The same encoding in that form, if it has one, for Hugging Face's format."""
+        return None
 
     # The vocabulary.
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from lingo.core import formats
 from lingo.core.data.tokenizers import ops
-from lingo.core.data.tokenizers.base import UNKNOWN, BaseTokenizer
+from lingo.core.data.tokenizers.base import UNKNOWN, BaseTokenizer, BytePairs
 from lingo.core.params import Count, ParamsError, assets
 from lingo.errors import DataError
 
@@ -21,6 +21,8 @@ _SPECIAL_IDS = {"unk": 0, "sos": 1, "eos": 2}
 _SPECIAL_SPELLINGS = [UNKNOWN, b"", b""]
 _BYTES = [bytes([byte]) for byte in range(256)]
 _BYTE_IDS = range(len(_SPECIAL_IDS), len(_SPECIAL_IDS) + len(_BYTES))
+_SPECIAL_PIECES = ["<unk>", "<s>", "</s>"]
+_BYTE_PIECES = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
 class ByteTokenizer(BaseTokenizer):
@@ -34,6 +36,9 @@ class ByteTokenizer(BaseTokenizer):
 
     def _Spellings(self) -> list[bytes]:
         return _SPECIAL_SPELLINGS + _BYTES
+
+    def AsBytePairs(self) -> BytePairs:
+        return BytePairs(_SPECIAL_PIECES + _BYTE_PIECES, [])
 
     def _SpecialIds(self) -> dict[str, int]:
         return _SPECIAL_IDS
@@ -87,6 +92,10 @@ class CharTokenizer(BaseTokenizer):
                 "learn a new vocabulary in another --logdir."
             )
         return self._FixedSpellings() + learned
+
+    def AsBytePairs(self) -> BytePairs:
+        fixed = _SPECIAL_PIECES + _BYTE_PIECES * self.params.byte_fallback
+        return BytePairs(fixed + [text.decode() for text in self._spellings[len(fixed) :]], [])
 
     def _FixedSpellings(self) -> list[bytes]:
         return _SPECIAL_SPELLINGS + _BYTES * self.params.byte_fallback

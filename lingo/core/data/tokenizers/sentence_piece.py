@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from lingo.core import extras
 from lingo.core.data.tokenizers import ops
-from lingo.core.data.tokenizers.base import UNKNOWN, BaseTokenizer
+from lingo.core.data.tokenizers.base import UNKNOWN, BaseTokenizer, BytePairs
 from lingo.core.params import Count, ParamsError, assets
 from lingo.errors import DataError
 
@@ -75,6 +75,15 @@ class SentencePieceTokenizer(BaseTokenizer):
             return special.get(piece.type, piece.piece.replace(_SPACE, " ").encode())
 
         return list(map(Spell, self._model.pieces))
+
+    def AsBytePairs(self) -> BytePairs | None:
+        if not self.encodes_in_graph:
+            return None
+        ids, pieces = self._ids, self._model.pieces
+        best_first = sorted(ids, key=lambda piece: -pieces[ids[piece]].score)
+        cuts = ((piece[:i], piece[i:]) for piece in best_first for i in range(1, len(piece)))
+        merges = [(left, right) for left, right in cuts if left in ids and right in ids]
+        return BytePairs([p.piece.replace(_SPACE, " ") for p in pieces], merges, bool(self._Lead()))
 
     def _Lead(self) -> bytes:
         return b" " * bool(self._model.normalizer_spec.add_dummy_prefix)

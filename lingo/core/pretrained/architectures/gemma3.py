@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from lingo.core.pretrained.architecture import Register
-from lingo.core.pretrained.architectures import positions
+from lingo.core.pretrained.architectures import decoders
 from lingo.core.pretrained.architectures.llama import Attention, Llama
 from lingo.core.pretrained.config import Config
 
@@ -58,21 +58,21 @@ class Gemma3(Llama):
         period = config.Size("sliding_window_pattern")
         last_of_each_period = list(range(period - 1, p.stack.num_layers, period))
         p.stack.sliding_window = config.Size("sliding_window")
-        p.stack.global_layers = positions.ReadGlobalLayers(config, last_of_each_period)
-        section = positions.RopeSection(config)
+        p.stack.global_layers = decoders.ReadGlobalLayers(config, last_of_each_period)
+        section = decoders.RopeSection(config)
         if not config.Get("rope_scaling"):
-            section = section.Section(positions.FULL)
-        p.stack.global_rope_tpl = positions.ReadRope(section, config.Number("rope_theta"))
+            section = section.Section(decoders.FULL)
+        p.stack.global_rope_tpl = decoders.ReadRope(section, config.Number("rope_theta"))
 
     def Norm(self, config: Config) -> Any:
         return super().Norm(config).Set(direct_scale=False)
 
     def Rope(self, config: Config) -> Any:
         by_layer_type = config.Section("rope_parameters")
-        for key in sorted(by_layer_type.values.keys() - {positions.FULL, positions.SLIDING}):
+        for key in sorted(by_layer_type.values.keys() - {decoders.FULL, decoders.SLIDING}):
             by_layer_type.Require(key, None)
-        section = by_layer_type.Section(positions.SLIDING)
-        return positions.ReadRope(section, config.Number("rope_local_base_freq"))
+        section = by_layer_type.Section(decoders.SLIDING)
+        return decoders.ReadRope(section, config.Number("rope_local_base_freq"))
 
     def Describe(self, p: Any) -> dict[str, Any]:
         fields, atten = super().Describe(p), Attention(p)
@@ -82,6 +82,6 @@ class Gemma3(Llama):
             "query_pre_attn_scalar": scalar,
             "final_logit_softcapping": p.softmax.logits_soft_max or None,
             "sliding_window": p.stack.sliding_window or p.context,
-            "layer_types": positions.WriteLayerTypes(p.stack),
-            **positions.WriteRope(p.stack.global_rope_tpl),
+            "layer_types": decoders.WriteLayerTypes(p.stack),
+            **decoders.WriteRope(p.stack.global_rope_tpl),
         }

@@ -10,8 +10,9 @@ import numpy as np
 from lingo.core.layers.embedding import SimpleEmbeddingLayer
 from lingo.core.layers.layer_norm import LayerNorm
 from lingo.core.pretrained.architecture import DECODER, Architecture, Register
+from lingo.core.pretrained.architectures import decoders
 from lingo.core.pretrained.config import ACTIVATIONS, Config
-from lingo.core.pretrained.tables import AS_IS, TRANSPOSED, Entry, Layout
+from lingo.core.pretrained.tables import TRANSPOSED, Entry, Layout
 
 
 @Register
@@ -77,13 +78,8 @@ class Gpt2(Architecture):
         layer.tr_fflayer_tpl.fflayer_tpl.has_bias = None
 
     def Table(self, p: Any) -> Iterator[Entry]:
-        head = AS_IS if p.softmax.use_num_classes_major_weight else TRANSPOSED
-        if p.emb:
-            yield Entry("emb.wm", "transformer.wte.weight")
-            yield Entry("softmax.weight_0", "lm_head.weight", head)
-        else:
-            yield Entry("softmax.weight_0", "transformer.wte.weight", head, tied="lm_head.weight")
-        yield Entry("position_emb.wm", "transformer.wpe.weight")
+        yield from decoders.TokenTables(p, "transformer.wte.weight")
+        yield Entry("position_emb.wm", "transformer.wpe.weight", embeds=True)
         yield from _Norm("stack.final_ln", "transformer.ln_f")
         by_head = _ByHead(p.stack.num_atten_heads)
         for index in range(p.stack.num_layers):

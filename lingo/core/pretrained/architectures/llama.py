@@ -8,12 +8,11 @@ from typing import Any, ClassVar, TypeVar
 from lingo.core.layers.embedding import SimpleEmbeddingLayer
 from lingo.core.layers.layer_norm import RMSNorm
 from lingo.core.pretrained.architecture import DECODER, Architecture, Register
-from lingo.core.pretrained.architectures import positions
+from lingo.core.pretrained.architectures import decoders
 from lingo.core.pretrained.config import ACTIVATIONS, Config
 from lingo.core.pretrained.tables import AS_IS, FLAT, MATRIX, TRANSPOSED, Entry, SideBySide
 
 _P = TypeVar("_P")
-_GATED = {name: f"{activation}_GLU" for name, activation in ACTIVATIONS.items()}
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "post": "o_proj"}
 
 
@@ -34,6 +33,8 @@ class Llama(Architecture):
     NOT_WEIGHTS = r"\.rotary_emb\.inv_freq$"
 
     ACTIVATION_FIELD: ClassVar[str] = "hidden_act"
+    ACTIVATIONS: ClassVar[dict[str, str]] = {name: f"{x}_GLU" for name, x in ACTIVATIONS.items()}
+    """lingo's activation for each value of that field."""
     BIAS_FIELDS: ClassVar[tuple[str, ...]] = ("attention_bias", "mlp_bias")
     """The fields that turn biases on, as far as the architecture heeds them."""
     NORMS: ClassVar[dict[str, str]] = {
@@ -74,7 +75,7 @@ class Llama(Architecture):
             enable_per_dim_scale=False,
             rope_tpl=self.Rope(config),
         )
-        activation = config.Choice(self.ACTIVATION_FIELD, _GATED)
+        activation = config.Choice(self.ACTIVATION_FIELD, self.ACTIVATIONS)
         layer.tr_fflayer_tpl.Set(ln_tpl=norm.Copy(), activation=activation)
         layer.tr_fflayer_tpl.fflayer_tpl.has_bias = None if "mlp_bias" in biases else False
 
@@ -84,17 +85,10 @@ class Llama(Architecture):
 
     def Rope(self, config: Config) -> Any:
         """The params of the rotary positions."""
-        return positions.ReadRope(positions.RopeSection(config), config.Number("rope_theta"))
+        return decoders.ReadRope(decoders.RopeSection(config), config.Number("rope_theta"))
 
     def Table(self, p: Any) -> Iterator[Entry]:
-        head = AS_IS if p.softmax.use_num_classes_major_weight else TRANSPOSED
-        if p.emb:
-            yield Entry("emb.wm", "model.embed_tokens.weight")
-            yield Entry("softmax.weight_0", "lm_head.weight", head)
-        else:
-            yield Entry(
-                "softmax.weight_0", "model.embed_tokens.weight", head, tied="lm_head.weight"
-            )
+        yield from decoders.TokenTables(p, "model.embed_tokens.weight")
         yield Entry("stack.final_ln.scale", "model.norm.weight")
         layer = p.stack.transformer_layer_params_tpl
         for index in range(p.stack.num_layers):
@@ -108,7 +102,7 @@ class Llama(Architecture):
     def Describe(self, p: Any) -> dict[str, Any]:
         stack, atten = p.stack, Attention(p)
         feed_forward = stack.transformer_layer_params_tpl.tr_fflayer_tpl
-        names = [name for name, ours in _GATED.items() if ours == feed_forward.activation]
+        names = [name for name, ours in self.ACTIVATIONS.items() if ours == feed_forward.activation]
         has_bias = {
             "attention_bias": atten.use_bias,
             "mlp_bias": feed_forward.fflayer_tpl.has_bias is not False,
@@ -124,9 +118,9 @@ class Llama(Architecture):
             "num_key_value_heads": atten.num_kv_heads or stack.num_atten_heads,
             "head_dim": atten.dim_per_head or stack.mdl_dim // stack.num_atten_heads,
             "rms_norm_eps": getattr(stack.layernorm_tpl, "epsilon", 1e-6),
-            self.ACTIVATION_FIELD: names[0] if names else "silu",
+            self.ACTIVATION_FIELD: names[0] if names else self.DEFAULTS[self.ACTIVATION_FIELD],
             **{name: has_bias[name] for name in self.BIAS_FIELDS},
-            **positions.WriteRope(atten.rope_tpl),
+            **decoders.WriteRope(atten.rope_tpl),
         }
 
 

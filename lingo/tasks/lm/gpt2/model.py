@@ -74,6 +74,10 @@ class Gpt2(LanguageModel):
         self._CheckVocabulary(self.input_generator)
         return super().CreatePredictHandler()
 
+    def HuggingFaceModel(self) -> pretrained.ModelToExport:
+        self._CheckVocabulary(self.input_generator)
+        return super().HuggingFaceModel()
+
     def _CheckVocabulary(self, generator: BaseInputGenerator) -> None:
         """Without its files the model can be inspected, but has no vocabulary to run with."""
         tokenizer = generator.params.Get("tokenizer")

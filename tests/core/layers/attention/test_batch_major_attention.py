@@ -220,3 +220,32 @@ def test_bad_input(inputs, message):
     layer, theta = Build(ATTENTION)
     with pytest.raises(InputError, match=message):
         layer.FProp(theta, *inputs)
+
+
+def test_a_scale_of_its_own_and_biases_on_some_projections():
+    settings = {"enable_per_dim_scale": False, "query_scale": 0.3, "without_bias": ["key", "post"]}
+    layer, theta = Build(ATTENTION, **settings)
+    w = Arrays(theta)
+    assert [name for name, _ in w.FlattenItems() if name.endswith(".b")] == ["query.b", "value.b"]
+    qkv = Heads(w.query, X) * 0.3, Heads(w.key, SOURCE), Heads(w.value, SOURCE)
+    _Check(layer, theta, Mix(w, *qkv, HIDDEN))
+
+
+def test_a_window_hides_earlier_keys_only():
+    layer, theta = Build(ATTENTION, sliding_window=2)
+    probs = layer.FProp(theta, X, X, X, None)[1].numpy()
+    np.testing.assert_array_equal(probs[0, 0] > 0, [[1, 1, 1], [1, 1, 1], [0, 1, 1]])
+    with pytest.raises(InputError, match="sliding_window is for self-attention"):
+        layer.PackSource(theta, SOURCE, None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"query_scale": 0.5}, "query_scale excludes enable_per_dim_scale"),
+        ({"without_bias": ["key"], "enable_qkv_proj_in_onestep": True}, "all of query, key, value"),
+    ],
+)
+def test_options_that_exclude_each_other(settings, message):
+    with pytest.raises(ParamsError, match=message):
+        Build(ATTENTION, **settings)

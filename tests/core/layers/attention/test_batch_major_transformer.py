@@ -220,3 +220,23 @@ def test_building_and_tracing_take_work_linear_in_depth():
 
     Calls(1)  # What happens only once in a process would hide growth.
     assert Calls(48) < 12.1 * Calls(4)
+
+
+@pytest.mark.parametrize(("follows_heads", "scale"), [(True, 8**-0.5), (False, 2**-0.5)])
+def test_in_a_stack_the_scale_follows_dim_per_head(follows_heads, scale):
+    p = STACK.Copy()
+    sublayer = p.transformer_layer_params_tpl.tr_atten_tpl.Set(scale_by_dim_per_head=follows_heads)
+    sublayer.atten_tpl.Set(dim_per_head=8, enable_per_dim_scale=False)
+    stack, theta = Build(p)
+    atten, theta = stack.x_layers[0].self_atten.atten, theta.x_layers[0].self_atten.atten
+    w = Arrays(theta)
+    qkv = formulas.Heads(w.query, X) * scale, formulas.Heads(w.key, X), formulas.Heads(w.value, X)
+    AssertClose(atten.FProp(theta, X, X, X, None)[0], formulas.Mix(w, *qkv, 0 * CAUSAL)[0])
+
+
+def test_a_stacks_window_is_for_self_attention_and_spares_the_global_layers():
+    stack, _ = Build(STACK, has_aux_atten=True, sliding_window=3, global_layers=[1])
+    assert [x.self_atten.atten.params.sliding_window for x in stack.x_layers] == [3, None]
+    assert not any(x.cross_atten.atten.params.sliding_window for x in stack.x_layers)
+    with pytest.raises(ParamsError, match=r"global_layers must be under num_layers \(2\)"):
+        Build(STACK, sliding_window=3, global_layers=[2])

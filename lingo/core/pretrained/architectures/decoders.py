@@ -1,14 +1,26 @@
-"""Rotary positions and sliding windows, as the configs of several architectures state them."""
+"""What the decoders have in common: embedding and softmax, rotary positions and sliding windows."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from lingo.core.layers.positions import RotaryPositionalEmbeddingLayer
 from lingo.core.pretrained.config import Config
+from lingo.core.pretrained.tables import AS_IS, TRANSPOSED, Entry
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 """What a config's `layer_types` may hold."""
+
+
+def TokenTables(p: Any, embedding: str) -> Iterator[Entry]:
+    """The rows for a `DecoderLm`'s softmax and its embedding, which has this published name."""
+    layout = AS_IS if p.softmax.use_num_classes_major_weight else TRANSPOSED
+    if p.emb:
+        yield Entry("emb.wm", embedding, embeds=True)
+        yield Entry("softmax.weight_0", "lm_head.weight", layout)
+    else:
+        yield Entry("softmax.weight_0", embedding, layout, embeds=True, tied="lm_head.weight")
 
 
 def RopeSection(config: Config) -> Config:

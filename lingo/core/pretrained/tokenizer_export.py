@@ -1,0 +1,96 @@
+"""A run's tokenizer as the files that transformers reads."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from lingo.core.data.tokenizers import BaseTokenizer
+from lingo.core.params import assets
+from lingo.core.pretrained import config, tokenizer
+from lingo.errors import UserError
+
+_ROLES = ("unk_token", "bos_token", "eos_token")
+
+
+def TokenizerFiles(
+    source: BaseTokenizer, *, adds_start: bool = False, composes_accents: bool = False
+) -> dict[str, bytes]:
+    """The content of each file by its name. A published tokenizer is written as it came.
+
+    Args:
+        source: The tokenizer.
+        adds_start: For a vocabulary that lingo learned, puts the start token before each text.
+        composes_accents: For such a vocabulary, first brings each text to Unicode's form NFC.
+    """
+    p = source.params
+    if "tokenizer_json" in p:
+        content = assets.Read(p.Get("tokenizer_json"))
+    else:
+        content = _Json(_Spec(source, adds_start, composes_accents))
+    if "tokenizer_config" in p and (file := p.Get("tokenizer_config")):
+        settings = config.ReadJson(Path(file), assets.Read(file))
+    else:
+        spelling = {token["id"]: token["content"] for token in json.loads(content)["added_tokens"]}
+        ids = zip(_ROLES, (source.unk_id, source.sos_id, source.eos_id), strict=True)
+        settings = {role: spelling[i] for role, i in ids if i in spelling}
+        settings |= {"tokenizer_class": "PreTrainedTokenizerFast"}
+        settings |= {"model_input_names": ["input_ids", "attention_mask"]}
+        settings |= {"clean_up_tokenization_spaces": False}
+    files = {tokenizer.TOKENIZER: content}
+    if isinstance(settings.get("chat_template"), str):
+        files[tokenizer.CHAT_TEMPLATE] = settings.pop("chat_template").encode()
+    special_ids = {"bos_token_id": source.sos_id, "eos_token_id": source.end_ids}
+    files[tokenizer.GENERATION_CONFIG] = _Json(special_ids | {"pad_token_id": source.eos_id})
+    return files | {tokenizer.TOKENIZER_CONFIG: _Json(settings)}
+
+
+def _Spec(source: BaseTokenizer, adds_start: bool, composes_accents: bool) -> dict[str, Any]:
+    """What `tokenizer.json` holds for a vocabulary that lingo learned."""
+    pairs = source.AsBytePairs()
+    if pairs is None:
+        raise UserError(
+            f"Hugging Face's format cannot express this {type(source).__name__}. It can express "
+            "characters, bytes, and a SentencePiece model that lingo learned."
+        )
+    pieces = pairs.pieces
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    special = sorted({source.unk_id, source.sos_id, source.eos_id})
+    normalizers = [{"type": "NFC"}] if composes_accents else []
+    decoders: list[dict[str, Any]] = [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    if pairs.adds_space:
+        normalizers.append({"type": "Prepend", "prepend": " "})
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": i, "content": pieces[i], "special": True, **flags} for i in special
+        ],
+        "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
+        "post_processor": _StartingWith(pieces, source.sos_id) if adds_start else None,
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {
+            "type": "BPE",
+            "unk_token": pieces[source.unk_id],
+            "byte_fallback": "<0x00>" in pieces,
+            "vocab": {piece: i for i, piece in enumerate(pieces)},
+            "merges": pairs.merges,
+        },
+    }
+
+
+def _StartingWith(pieces: list[str], start_id: int) -> dict[str, Any]:
+    name = pieces[start_id]
+    start = {"SpecialToken": {"id": name, "type_id": 0}}
+    first, second = ({"Sequence": {"id": part, "type_id": 0}} for part in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [start, first],
+        "pair": [start, first, start, second],
+        "special_tokens": {name: {"id": name, "ids": [start_id], "tokens": [name]}},
+    }
+
+
+def _Json(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False, indent=2).encode()
