@@ -2,14 +2,16 @@
 
 import json
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from lingo.commands import score_detections as score
-from lingo.tasks.car import kitti_files
+from lingo.tasks.car import geometry, kitti_files
 from lingo.tasks.car.kitti_layout import Frame
+from tests.docs import pages
 from tests.tasks.car import made_up
 
 SMALL = (
@@ -76,12 +78,41 @@ def test_predict_writes_what_decoding_did(run, data, tmp_path):
     np.testing.assert_allclose(ours.values, decoded.values, atol=0.01)
 
 
-def test_the_export_suppresses_within_its_graph(run, data):
-    run("--mode=write_inference_graph")
-    model = tf.saved_model.load(str(run.path / "export/saved_model"))
+@pytest.fixture(scope="module")
+def export(run):
+    run("--mode=write_inference_graph", "--export_format=onnx")
+    return run.path / "export"
+
+
+def test_the_export_suppresses_within_its_graph_and_refuses_as_predict_does(run, data, export):
+    model = tf.saved_model.load(str(export / "saved_model"))
     points = Frame(data / "training/velodyne/000000.bin").Points()
     fetches = model.signatures["serving_default"](points=tf.constant(points[None]))
     decoded = run.Lines("decoder_fit", "predictions.jsonl")[0]["prediction"]
     cars = [found["box"] for found in decoded if found["label"] == "Car"]
     assert fetches["class_names"][0] == b"Car" and np.sum(fetches["mask"]) == len(decoded)
     np.testing.assert_allclose(fetches["boxes"][0, 0, : len(cars)], cars, atol=2e-3)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"Scan.*1.*Its ground is not"):
+        model.signatures["default"](points=np.stack([points, points + np.float32([0, 0, 1.8, 0])]))
+
+
+def test_the_manuals_script_gives_predicts_boxes_or_stops(run, data, export, tmp_path, capfd):
+    def Script(points):
+        points.astype("<f4").tofile(scan)
+        lines = pages.RunWithoutTensorFlow("detection.md", "onnxruntime", tmp_path, export, scan)
+        return list(map(json.loads, lines.splitlines()))
+
+    scan, whole = tmp_path / "scan.bin", kitti_files.ReadScan(data / "training/velodyne/000000.bin")
+    candidates, kept = Script(whole * [1, 1, 1, 100]), []
+    for found in candidates:
+        rivals = [other["box"] for other in kept if other["label"] == found["label"]]
+        if all(geometry.IoU3D(np.array(found["box"]), np.array(box)) <= 0.01 for box in rivals):
+            kept.append(found)
+    expected = json.loads(run("--mode=predict", f"--inputs={scan}").out)["detections"]
+    assert len(candidates) > len(kept) >= 4
+    assert [x["label"] for x in kept] == [x["label"] for x in expected]
+    for key in ("box", "score"):
+        np.testing.assert_allclose([x[key] for x in kept], [x[key] for x in expected], atol=1e-3)
+    with pytest.raises(subprocess.CalledProcessError):
+        Script(whole * [1000, 1000, 1000, 1])
+    assert "Give them in metres" in capfd.readouterr().err

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import nibabel
@@ -99,6 +100,37 @@ def test_predictions_lie_over_the_originals_and_are_what_was_scored(main, study,
     assert (c.get_fdata() == fine_labels).mean() > 0.95
 
 
+def Script(export, source, target):
+    """The labels that the manual's script writes."""
+    pages.RunWithoutTensorFlow("volumes.md", "onnxruntime", target.parent, export, source, target)
+    return nibabel.load(target, mmap=False)
+
+
+def test_the_manuals_script_labels_as_predict_does_or_stops(main, study, tmp_path, capfd):
+    run = shutil.copytree(study[0] / "runs/first", tmp_path / "run")
+    main(f"--logdir={run}", "--mode=write_inference_graph", "--export_format=onnx")
+    about = json.loads((run / "export/model.json").read_text("utf-8"))
+    assert about["class_names"] == ["0", "Niere: größer", "肝 v. 2/3"]
+    # At the run's spacing, it is larger than a window along two axes and smaller along one.
+    image, _ = made_up.Arrays(9, (41, 11, 25))
+    image[3, 3, 3] = 100
+    source = made_up.Save(tmp_path / "a.nii.gz", image, made_up.AFFINE / [1.5, 1, 2, 1])
+    flags = [f"--logdir={run}", "--mode=predict", f"--output_dir={tmp_path}/out"]
+    expected = nibabel.load(Lines(main(*flags, f"--inputs={source}"))[0]["output"])
+    found = Script(run / "export", source, tmp_path / "labels.nii")
+    assert tuple(np.unique(expected.dataobj)) == made_up.LABELS
+    np.testing.assert_array_equal(found.dataobj, expected.dataobj)
+    np.testing.assert_allclose(found.affine, expected.affine, atol=1e-5)
+
+    for voxels, affine, phrase in (
+        (np.pad(made_up.Arrays(9)[0], 1), made_up.AFFINE, "Cut off the padding"),
+        (image, made_up.AFFINE * [10, 10, 10, 1], "Unusual extent"),
+    ):
+        with pytest.raises(subprocess.CalledProcessError):
+            Script(run / "export", made_up.Save(source, voxels, affine), tmp_path / "labels.nii")
+        assert phrase in capfd.readouterr().err
+
+
 def test_another_file_warm_starts_on_other_channels_and_masks_and_predicts(main, study):
     folder = study[0]
     made_up.WriteTable(folder / "clinic")
@@ -128,8 +160,8 @@ def test_deepmedic_resumes_exactly_on_volumes_smaller_than_its_patch_and_exports
     broken.As(None)("--max_steps=4", "--job=trainer")
     for name, value in whole.Tensors().items():
         np.testing.assert_array_equal(broken.Tensors()[name], value, name)
-    whole.As(None)("--mode=write_inference_graph")
-    assert list(whole.path.glob("export/**/saved_model.pb"))
+    whole.As(None)("--mode=write_inference_graph", "--export_format=onnx", "--int8")
+    assert (whole.path / "export/model.int8.onnx").exists()
 
 
 def test_bad_data_stops_the_command_before_training(new_run, tmp_path):

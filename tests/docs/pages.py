@@ -26,9 +26,10 @@ def Block(page, phrase):
 
 
 def RunPython(page, folder):
-    """The names that a page's Python blocks define, run as one file."""
+    """The names that a page's Python blocks define, run as one file. Scripts are left out."""
     path = folder / "example.py"
-    path.write_text("\n".join(Blocks(page, "python")), "utf-8")
+    blocks = [block for block in Blocks(page, "python") if "sys.argv" not in block]
+    path.write_text("\n".join(blocks), "utf-8")
     return runpy.run_path(str(path), run_name=path.stem)
 
 

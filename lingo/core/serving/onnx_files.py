@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from lingo.core import extras
@@ -23,6 +24,7 @@ MAX_BYTES = 2**31 - 2**24
 
 # tf2onnx's ReshapeOptimizer is left out: it mixes up the axes of a shape with two open sizes.
 _OPTIMIZERS = ("Transpose", "ConstFold", "Loop", "MergeDuplicatedNodes", "Identity", "BackToBack")
+_SEGMENT_OPS = {"UnsortedSegmentSum": "add", "UnsortedSegmentMax": "max"}
 _CURE = "Leave out --export_format=onnx, and serve the SavedModel."
 _FAULT = re.compile(
     r"Tensorflow op \[(.*): (\w+)\] is not supported|Failed to convert node '(.*?)'"
@@ -83,10 +85,42 @@ def _Convert(signature: Any, specs: Mapping[str, tf.TensorSpec]) -> Any:
             graph,
             continue_on_error=True,
             opset=OPSET,
+            custom_op_handlers=dict.fromkeys(_SEGMENT_OPS, (_ConvertSegmentOp, [])),
             input_names=[*inputs],
             output_names=[*outputs],
             tensors_to_rename=inputs | outputs,
         )
+
+
+def _ConvertSegmentOp(graph: Any, node: Any, *_: Any) -> None:
+    """Writes a reduction by segments as one ScatterElements.
+
+    tf2onnx's own form pads every segment to the longest, and fails if there are none. ScatterND is
+    no way out, since ONNX Runtime's threads lose updates that go to the same row.
+    """
+    data, ids, count = node.input
+    onnx, reduction, rank = Import("onnx"), _SEGMENT_OPS[node.type], graph.get_rank(data)
+    if graph.get_rank(ids) != 1 or rank is None:
+        raise ValueError("The segment ids must be a vector, and the data's rank known.")
+    dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(graph.get_dtype(data)))
+    lowest = np.finfo(dtype).min if dtype.kind == "f" else np.iinfo(dtype).min
+
+    def Op(kind: str, *inputs: str, **attributes: Any) -> str:
+        return str(graph.make_node(kind, list(inputs), attr=attributes).output[0])
+
+    def Constant(value: Any, dtype: Any = np.int64) -> str:
+        name = Import("tf2onnx.utils").make_name(node.name)
+        return str(graph.make_const(name, np.array(value, dtype)).output[0])
+
+    count = Op("Reshape", Op("Cast", count, to=onnx.TensorProto.INT64), Constant([1]))
+    # Negative ids are to be dropped, so they go to a spare last row.
+    ids = Op("Max", Op("Cast", ids, to=onnx.TensorProto.INT64), Constant(-1))
+    ids = Op("Expand", Op("Reshape", ids, Constant([-1] + [1] * (rank - 1))), Op("Shape", data))
+    shape = Op("Concat", Op("Add", count, Constant(1)), Op("Shape", data, start=1), axis=0)
+    start = Op("Expand", Constant(0 if reduction == "add" else lowest, dtype), shape)
+    rows = Op("ScatterElements", start, ids, data, reduction=reduction)
+    graph.replace_all_inputs(node.output[0], Op("Slice", rows, Constant([0]), count))
+    graph.remove_node(node.name)
 
 
 def _RefuseFaults(served: ServedModel, graph: Any, messages: list[str]) -> None:

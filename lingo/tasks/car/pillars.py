@@ -20,7 +20,8 @@ from lingo.core.model import named_axes
 from lingo.core.model.metrics import BaseMetric, Metrics
 from lingo.core.model.named_axes import NamedAxis
 from lingo.core.model.predict_handler import PredictHandler
-from lingo.core.model.task import BaseTask, Subgraphs
+from lingo.core.model.serving_functions import ServingFunction
+from lingo.core.model.task import BaseTask
 from lingo.core.params import Count, NonNegative, Probability, Size
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
@@ -32,6 +33,7 @@ from lingo.tasks.car import (
     plots,
     prediction,
     scan_ranges,
+    served_scans,
 )
 from lingo.tasks.car.anchors import AnchorClass
 from lingo.tasks.car.kitti_input import KittiInput
@@ -81,7 +83,7 @@ class PointPillars(BaseTask):
         num_pictures: Count = 16
         """How many frames decoding draws from above."""
         training_scans: ScanRanges | None = ScanRanges()
-        """What the training scans were like. `--mode=predict` refuses a scan that is not."""
+        """What the training scans were like. Prediction and the exports refuse one that is not."""
 
         _IN_OLDER_RUNS = {"training_scans": None}
 
@@ -199,6 +201,14 @@ class PointPillars(BaseTask):
                 "the absent classes out of task.classes."
             )
 
+    def _ScoreAnchors(self, theta: NestedMap, points: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each anchor's corrected box, `[batch, anchors, 7]`, and its score, `[batch, anchors]`."""
+        outputs = self.ComputePredictions(theta, NestedMap(points=points))
+        logits, residuals, directions = tf.split(outputs, _OUTPUTS, 2)
+        is_reversed = tf.cast(directions[..., 0] > 0, tf.float32)
+        boxes = anchors.Corrected(self.anchors.Boxes(), residuals, is_reversed)
+        return boxes, tf.sigmoid(logits[..., 0] + _PRIOR_LOGIT)
+
     def Detect(self, theta: NestedMap, points: tf.Tensor) -> NestedMap:
         """Finds the objects in `[batch, points, 4]`.
 
@@ -206,13 +216,11 @@ class PointPillars(BaseTask):
             `boxes` `[batch, classes, slots, 7]`, best first, with `scores` and `mask`
             `[batch, classes, slots]`. Unused slots are all 0.
         """
-        p, outputs = self.params, self.ComputePredictions(theta, NestedMap(points=points))
-        logits, residuals, directions = tf.split(outputs, _OUTPUTS, 2)
-        is_reversed = tf.cast(directions[..., 0] > 0, tf.float32)
+        p, (boxes, scores) = self.params, self._ScoreAnchors(theta, points)
         is_own = tf.one_hot(self.anchors.Labels(), len(p.classes), True, False)
         boxes, scores, mask = detection_decoder.DecodeWithNMS(
-            anchors.Corrected(self.anchors.Boxes(), residuals, is_reversed),
-            tf.where(is_own, tf.sigmoid(logits + _PRIOR_LOGIT), -1.0),
+            boxes,
+            tf.where(is_own, scores[..., None], -1.0),
             p.nms_iou_threshold,
             p.score_threshold,
             p.max_boxes_per_class,
@@ -251,14 +259,55 @@ class PointPillars(BaseTask):
         outputs = [name.lower() for name in self.anchors.names for _ in range(block)]
         return named_axes.Of(self.head, "classes", outputs)
 
-    def Inference(self) -> Subgraphs:
-        points = tf.compat.v1.placeholder(tf.float32, [None, None, 4], "points")
-        fetches = dict(self.Detect(self.theta, points), class_names=tf.constant(self.anchors.names))
-        return {"default": (fetches, {"points": points})}
+    def DetectInScans(self, points: tf.Tensor) -> dict[str, tf.Tensor]:
+        """As `Detect`, with `class_names`. A scan unlike the training scans fails its batch."""
+        points, faults = self._InView(points)
+        with tf.control_dependencies([served_scans.Refuse(faults)]):
+            found = self.Detect(self.theta, tf.identity(points))
+        return dict(found, class_names=tf.constant(self.anchors.names))
 
-    def InferenceExample(self, subgraph: str, size: int) -> dict[str, Any]:
-        low, high = zip(*self._extent, self.params.pillars.z_range, (0, 1), strict=True)
-        return {"points": np.random.default_rng(size).uniform(low, high, (size, 5000, 4))}
+    def CandidatesInScans(self, points: tf.Tensor) -> dict[str, tf.Tensor]:
+        """What suppression would choose from. A scan with a `fault` has NaN for its scores."""
+        points, faults = self._InView(points)
+        boxes, scores = self._ScoreAnchors(self.theta, points)
+        scores = tf.where(faults[:, None] > 0, math.nan, scores)
+        return {"boxes": boxes, "scores": scores, "labels": self.anchors.Labels(), "fault": faults}
+
+    def _InView(self, points: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The scans, cut to the view of the training scans, and the fault of each."""
+        if not (seen := self.params.training_scans):
+            return points, tf.zeros(tf.shape(points)[:1], tf.int32)
+        points = served_scans.CutToView(points, seen)
+        return points, served_scans.Faults(points, seen, self.pillars.reflectance_scales)
+
+    def ServingFunctions(self) -> dict[str, ServingFunction]:
+        feeds = {"points": tf.TensorSpec([None, None, 4])}
+
+        def Example(count: int) -> dict[str, np.ndarray]:
+            seen = self.params.training_scans or ScanRanges()
+            return {"points": served_scans.Examples(count, seen)}
+
+        def DetectUnchecked(points: tf.Tensor) -> dict[str, tf.Tensor]:
+            """The handler has cut the scan to its own camera's view, and checked it."""
+            return dict(self.Detect(self.theta, points))
+
+        return {
+            "default": ServingFunction(self.DetectInScans, feeds, Example),
+            "candidates": ServingFunction(self.CandidatesInScans, feeds, Example, portable=True),
+            "unchecked": ServingFunction(DetectUnchecked, feeds, exported=False),
+        }
+
+    def ServingMetadata(self) -> dict[str, Any]:
+        p, seen = self.params, self.params.training_scans
+        thresholds = ("score_threshold", "nms_iou_threshold", "max_boxes_per_class")
+        return {
+            "class_names": self.anchors.names,
+            **{key: p.Get(key) for key in thresholds},
+            **{key: p.pillars.Get(key) for key in ("x_range", "y_range", "z_range", "pillar_size")},
+            "reflectance_scales": self.pillars.reflectance_scales,
+            "azimuth": seen.azimuth if seen else None,
+            "faults": served_scans.FAULTS,
+        }
 
     def CreatePredictHandler(self) -> PredictHandler:
         seen, image_size = self.params.training_scans, self._KittiInputParams().image_size

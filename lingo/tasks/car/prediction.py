@@ -95,7 +95,7 @@ class ScanHandler(PredictHandler):
 
     def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
         for points, calibration in examples:
-            (found,) = Unbatch(run("default", points=points[None]), self._names)
+            (found,) = Unbatch(run("unchecked", points=points[None]), self._names)
             yield self._Fields(points, calibration, found)
 
     def _Fields(

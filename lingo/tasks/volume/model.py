@@ -16,14 +16,17 @@ from lingo.core.devices import cluster_factory
 from lingo.core.model import named_axes
 from lingo.core.model.metrics import BaseMetric, Metrics
 from lingo.core.model.named_axes import NamedAxis
-from lingo.core.model.task import BaseTask, Subgraphs
+from lingo.core.model.serving_functions import ServingFunction
+from lingo.core.model.task import BaseTask
 from lingo.core.params import Count, NonNegative, ParamsError, Probability, Range, Size
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import Suggest
-from lingo.tasks.volume import geometry, inference, layers, losses, preparation
+from lingo.tasks.volume import geometry, layers, losses, preparation, ranges
 from lingo.tasks.volume.cases import Case
+from lingo.tasks.volume.handler import VolumeHandler
 from lingo.tasks.volume.input_generator import VolumeInput
-from lingo.tasks.volume.metrics import CaseTable
+from lingo.tasks.volume.labelling import Labeller
+from lingo.tasks.volume.metrics import CaseTable, NameOfEach
 from lingo.tasks.volume.unet import UNet
 
 __all__ = ["Segmenter"]
@@ -64,6 +67,7 @@ class Segmenter(BaseTask):
         sizes = {"input_dim": given.num_channels, "output_dim": len(given.label_values)}
         self.CreateChild("network", p.network.Copy().Set(**sizes))
         self.window_shape = p.window_shape or given.patch_shape
+        self._labeller = Labeller(given, self.window_shape, p.window_overlap)
         self._CheckShapes()
         self._CheckFeatureMaps()
 
@@ -160,7 +164,7 @@ class Segmenter(BaseTask):
         """Scores what prediction would write: labels on the case's own grid."""
         case = Case.FromFiles(*json.loads(description))
         scan = self.volumes.AsUsed(case).Read()
-        found = inference.Segment(self, case.name, scan, self._traced_window).classes
+        found = self._labeller.Segment(case.name, scan, self._traced_window).classes
         truth = preparation.Classes(scan, self.volumes.params)
         is_unlabelled = truth == preparation.IGNORED
         truth[is_unlabelled] = found[is_unlabelled] = 0
@@ -177,28 +181,52 @@ class Segmenter(BaseTask):
     def _traced_window(self) -> Callable[[np.ndarray], Mapping[str, Any]]:
         def Run(image: tf.Tensor) -> dict[str, tf.Tensor]:
             with cluster_factory.SetEval(True):
-                return self._Window(image, [])
+                return {"probs": self.LabelWindows(image)["probs"]}
 
         traced: Callable[[np.ndarray], Mapping[str, Any]] = tf.function(Run, autograph=False)
         return traced
 
-    def _Window(self, image: tf.Tensor, feature_maps: list[str]) -> dict[str, tf.Tensor]:
-        outputs = self.ComputePredictions(self.theta, NestedMap(image=image))
+    # Serving.
+
+    def LabelWindows(self, image: tf.Tensor) -> dict[str, tf.Tensor]:
+        """From a batch of prepared windows to `probs` and any feature maps, on the same voxels."""
+        p, outputs = self.params, self.ComputePredictions(self.theta, NestedMap(image=image))
         results = {"probs": tf.nn.softmax(tensors.Widen(outputs.logits))}
-        for name in feature_maps:
-            maps, channels = outputs.maps[name], self.params.feature_channels
-            maps = tf.gather(maps, channels, axis=-1) if channels else maps
-            results[name] = layers.Enlarge(
-                maps, np.floor_divide(self.window_shape, maps.shape[1:4])
-            )
+        for name in p.feature_maps:
+            maps = outputs.maps[name]
+            maps = tf.gather(maps, p.feature_channels, axis=-1) if p.feature_channels else maps
+            for axis in (1, 2, 3):
+                size = tf.shape(outputs.logits)[axis]
+                maps = tf.gather(maps, tf.range(size) * tf.shape(maps)[axis] // size, axis=axis)
+            results[name] = maps
         return results
 
-    def Inference(self) -> Subgraphs:
-        """`window`: from a batch of prepared windows to `probs` and any feature maps."""
-        given = self.volumes.params
-        shape = [None, *(size + 2 * given.margin for size in self.window_shape), given.num_channels]
-        image = tf.compat.v1.placeholder(tf.float32, shape, "image")
-        return {"window": (self._Window(image, self.params.feature_maps), {"image": image})}
+    def ServingFunctions(self) -> dict[str, ServingFunction]:
+        feeds = {"image": tf.TensorSpec([None, None, None, None, self.volumes.params.num_channels])}
+        return {"window": ServingFunction(self.LabelWindows, feeds, self._Windows, portable=True)}
 
-    def CreatePredictHandler(self) -> inference.VolumeHandler:
-        return inference.VolumeHandler(self)
+    def _Windows(self, count: int) -> dict[str, np.ndarray]:
+        """Made-up windows. Their size differs with their number, so an export must take several."""
+        given, multiples = self.volumes.params, self.network.Multiples(self.network.params)
+        steps = [1, 2, 3] if count > 1 else np.floor_divide(self.window_shape, multiples)
+        sizes = np.multiply(steps, multiples) + 2 * given.margin
+        random = np.random.default_rng(count)
+        return {"image": random.normal(size=(count, *sizes, given.num_channels))}
+
+    def ServingMetadata(self) -> dict[str, Any]:
+        given = self.volumes.params
+        names = NameOfEach(given.label_names)
+        keys = ("label_values", "spacing", "margin", "use_mask", "trim_padding", "trim_air_to")
+        return {key: given.Get(key) for key in keys} | {
+            "class_names": [names.get(str(value), str(value)) for value in given.label_values],
+            "scales": [preparation.ScaleOf(n, given) for n in range(given.num_channels)],
+            "window_shape": self.window_shape,
+            "window_multiples": self.network.Multiples(self.network.params),
+            "window_overlap": self.params.window_overlap,
+            "limits": ranges.SafeLimits(given),
+        }
+
+    def CreatePredictHandler(self) -> VolumeHandler:
+        p, dims = self.params, self.network.map_dims
+        channels = sum(len(p.feature_channels) or dims[name] for name in p.feature_maps)
+        return VolumeHandler(self.volumes, self._labeller, p.write_probs, channels)

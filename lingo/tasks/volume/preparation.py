@@ -44,19 +44,32 @@ def TrimmedBox(scan: Scan, p: Any) -> geometry.Box:
     return inner if (geometry.Frame(scan.grid, box=inner).extent >= p.trim_air_to).all() else box
 
 
-def _Normalised(values: np.ndarray, mask: np.ndarray | None, channel: int, p: Any) -> np.ndarray:
+def ScaleOf(channel: int, p: Any) -> dict[str, Any]:
+    """How a channel is normalised: the `kind` of its scale, its `range`, and whether it `is_ct`."""
     modality = p.modalities[channel] if p.modalities else ""
-    if intensities.IsCt(modality) and p.usual_levels:
-        values = intensities.Hounsfield(values, p.usual_levels[channel])
+    span = p.labelled_ranges[channel] if p.labelled_ranges else ()
     if p.intensity_window:
-        return intensities.Windowed(values, p.intensity_window)
-    if intensities.IsAbsolute(modality):
-        return intensities.Absolute(values, p.labelled_ranges[channel])
+        kind, span = "windowed", p.intensity_window
+    elif intensities.IsAbsolute(modality):
+        kind = "absolute"
+    else:
+        kind = "clipped" if p.clip_outliers else "standardised"
+    is_ct = intensities.IsCt(modality) and bool(p.usual_levels)
+    return {"kind": kind, "range": span, "is_ct": is_ct}
+
+
+def _Normalised(values: np.ndarray, mask: np.ndarray | None, channel: int, p: Any) -> np.ndarray:
+    scale = ScaleOf(channel, p)
+    if scale["is_ct"]:
+        values = intensities.Hounsfield(values, p.usual_levels[channel])
+    if scale["kind"] == "windowed":
+        return intensities.Windowed(values, scale["range"])
+    if scale["kind"] == "absolute":
+        return intensities.Absolute(values, scale["range"])
     region = values.ravel("K") if mask is None else values[mask]
-    if p.clip_outliers:
+    if scale["kind"] == "clipped":
         return intensities.ClippedAndStandardised(values, region)
-    labelled = p.labelled_ranges[channel] if p.labelled_ranges else ()
-    return intensities.Standardised(values, region, labelled)
+    return intensities.Standardised(values, region, scale["range"])
 
 
 def Classes(scan: Scan, p: Any) -> np.ndarray:

@@ -22,6 +22,7 @@ _LARGER_VOXELS = 10  # By volume.
 _HARMLESS_DEGREES = 5
 _MORE_AIR = 0.1
 _ABSURD = 5
+_HUGE = 1e38  # JSON has no infinity.
 _OVERRULE = "To take it as it is, set input.seen:None."
 _UNITS = "Check the voxel size and the units in its header."
 
@@ -106,7 +107,7 @@ def Check(outline: Outline, p: Any) -> None:
     if seen.tilts:
         lowest, highest = np.transpose(seen.tilts)
         beyond = np.maximum(lowest - outline.tilts, outline.tilts - highest).max()
-        if beyond > TiltAllowance(p):
+        if beyond > _TiltAllowance(p):
             raise DataError(
                 f"its affine tilts its axes {beyond:.0f} degrees further than that of any training "
                 "case. Resample it to axes like theirs, or train on such scans too. If the body "
@@ -129,7 +130,45 @@ def Check(outline: Outline, p: Any) -> None:
         )
 
 
-def TiltAllowance(p: Any) -> float:
+def SafeLimits(p: Any) -> dict[str, Any]:
+    """`(lowest, highest)` of some measures. A scan within them all is taken as it is, by `Check`.
+
+    They are for the client of an export, and are simpler and narrower than what `Check` accepts.
+    """
+    seen, limits = p.seen or Seen(), dict[str, Any]()
+    if seen.extents:
+        least, most = np.transpose(seen.extents)
+        limits["extent"] = least / _NARROWER, most * _WIDER
+    if seen.spacings:
+        limits["spacing"] = 0, np.transpose(seen.spacings)[1] * _LARGER_VOXELS ** (1 / 3)
+    if seen.tilts:
+        lowest, highest = np.transpose(seen.tilts)
+        limits["tilts"] = lowest - _TiltAllowance(p), highest + _TiltAllowance(p)
+    limits["air_share"] = 0, seen.air_share + _MORE_AIR
+    limits["is_oriented"] = int(seen.oriented), 1
+    for index, modality in enumerate(p.modalities):
+        limits |= {f"{name}_{index}": own for name, own in _SafeLevels(index, modality, p).items()}
+    return {name: [np.asarray(x).tolist() for x in pair] for name, pair in limits.items()}
+
+
+def _SafeLevels(channel: int, modality: str, p: Any) -> dict[str, _Span]:
+    dark_limits, others = [-_HUGE, _HUGE], {}
+    if p.seen and p.seen.dark_levels and p.seen.bright_levels:
+        darks, brights = p.seen.dark_levels[channel], p.seen.bright_levels[channel]
+        if intensities.IsAbsolute(modality):
+            room = (brights[1] - darks[0]) / 2
+            dark_limits = [darks[0] - room, darks[1] + room]
+            others["bright"] = brights[0] - room, brights[1] + room
+            others["spread"] = (brights[0] - darks[1]) / _ABSURD, _HUGE
+        elif darks[0] > -500:
+            dark_limits[0] = -900  # Below this it may be CT.
+    if intensities.IsCt(modality) and p.usual_levels:  # Above this it may have an offset.
+        usual_dark = p.usual_levels[channel][0]
+        dark_limits[1] = min(dark_limits[1], max(-50, usual_dark + intensities.CT_OFFSET / 2))
+    return {"dark": (dark_limits[0], dark_limits[1]), **others}
+
+
+def _TiltAllowance(p: Any) -> float:
     """The degrees by which a scan may be tilted further than the training cases."""
     learnt = p.augment.degrees if p.augment and p.augment.warp_share else 0
     return float(max(learnt, _HARMLESS_DEGREES))

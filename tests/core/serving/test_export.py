@@ -3,6 +3,7 @@ import shutil
 import sys
 
 import numpy as np
+import onnxruntime
 import pytest
 import tensorflow as tf
 
@@ -189,3 +190,24 @@ def test_the_missing_extra_is_named(monkeypatch):
 def test_a_bad_inference_method(make_params, result, message):
     with pytest.raises(UserError, match=message):
         live_model.Serve(make_params(lambda task: result))
+
+
+def test_onnx_reduces_segments_that_are_empty_or_very_long(make_live, tmp_path):
+    def Inference(self):
+        x = tf.compat.v1.placeholder(tf.float32, [None, 2], "x")
+        ids = tf.compat.v1.placeholder(tf.int32, [None], "ids")
+        fetches = {
+            "sum": tf.math.unsorted_segment_sum(x, ids, 3),
+            "max": tf.math.unsorted_segment_max(x, ids, 3),
+        }
+        return {"default": (fetches, {"x": x, "ids": ids})}
+
+    export.Export(make_live(Inference), tmp_path, "onnx")
+    options, lowest = onnxruntime.SessionOptions(), np.finfo(np.float32).min
+    options.intra_op_num_threads = 4
+    session = onnxruntime.InferenceSession(tmp_path / "export/model.onnx", options)
+    x, ids = np.float32([[9, 9], [-1, 5]] + [[1, -2]] * 200_000), np.int32([-3] + [2] * 200_001)
+    sums, maxima = session.run(["sum", "max"], {"x": x, "ids": ids})
+    assert sums.tolist() == [[0, 0], [0, 0], [199_999, -399_995]]
+    assert maxima.tolist() == [[lowest] * 2, [lowest] * 2, [1, 5]]
+    assert not session.run(["sum"], {"x": x[:0], "ids": ids[:0]})[0].any()

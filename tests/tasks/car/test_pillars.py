@@ -118,7 +118,7 @@ def test_detection_inverts_the_targets(monkeypatch):
 
 def test_a_scans_outputs_depend_on_its_own_points_in_range_alone():
     task = _Params().Instantiate()
-    points = np.float32(task.InferenceExample("default", 2)["points"][:, :200])
+    points = np.float32(task.ServingFunctions()["default"].example(2)["points"][:, :200])
     junk = np.float32([[[FAR] * 4, [np.nan] * 4, [5, 0, 1.5, 0], [5, 0, 0, np.nan]]])
     with cluster_factory.SetEval(True):
         both, alone, empty = (

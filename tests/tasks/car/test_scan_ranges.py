@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from lingo import model_registry
 from lingo.errors import DataError
 from lingo.runs import experiment
-from lingo.tasks.car import kitti_files, kitti_layout, scan_ranges
+from lingo.tasks.car import kitti_files, kitti_layout, scan_ranges, served_scans
 from lingo.tasks.car.kitti_layout import Frame
 from lingo.tasks.car.pillars_network import PillarEncoder
 from lingo.tasks.car.prediction import ScanHandler
@@ -99,6 +100,28 @@ def test_the_frame_of_a_rare_class_is_read_more_often(tmp_path, share, repeats):
     p = _Derived(tmp_path).input.Set(rare_class_share=share, batch_size=11 + repeats)
     _, epoch = next(iter(p.Instantiate().Order(0, once=False)))
     assert np.bincount(epoch).tolist() == [repeats] + [1] * 11
+
+
+@pytest.mark.parametrize("padding", [np.nan, 1e9, 500.0])
+def test_an_export_finds_the_faults_that_predict_does(frames, padding):
+    seen, random = _Seen(frames), np.random.default_rng(0)
+    whole = kitti_files.ReadScan(frames[0].scan)
+    units = random.choice([1, 1, 1, 1, 0.01, 0.7, 3.28, 100], (150, 1, 1))
+    tops = random.choice([0, 0.1, 1, 1.9, 40, 100, 127, 255, 400, 4095, 65535], (150, 1, 1))
+    scans = np.concatenate([whole[:, :3] * units, whole[:, 3:] * tops], 2).astype(np.float32)
+    scans[..., 2] += random.uniform(-1, 1, (150, 1))
+    scans[:5, :, 0] = -abs(scans[:5, :, 0])
+    phrases, expected = ["", "no point", "from the scanner", "its ground", "reflectance"], []
+    for points in scans:
+        try:
+            scan_ranges.Check("scan", scan_ranges.CutToView(points, seen), seen, SCALES)
+            expected.append(0)
+        except DataError as error:
+            expected.append(next(n for n, x in enumerate(phrases) if x and x in str(error)))
+    padded = np.pad(scans, [(0, 0), (0, 3000), (0, 0)], constant_values=padding)
+    padded[:, -3000:, 1] = 0  # Straight ahead, and so in view.
+    found = served_scans.Faults(served_scans.CutToView(tf.constant(padded), seen), seen, SCALES)
+    assert found.numpy().tolist() == expected and set(expected) == {0, 1, 2, 3, 4}
 
 
 def test_a_scan_without_calibration_is_cut_to_the_training_view(frames, tmp_path):

@@ -75,7 +75,7 @@ def Task(p):
 def Predict(task, path):
     """The line that `--mode=predict` gives, with its files loaded."""
     (line,) = task.CreatePredictHandler().Predict(
-        [Case("a", (path,))], lambda _, image: task._Window(tf.constant(image), [])
+        [Case("a", (path,))], lambda _, image: task.LabelWindows(tf.constant(image))
     )
     for key in ("output", "probs"):
         line[key].write(path.with_name(f"{key}.nii"))

@@ -79,7 +79,7 @@ def test_an_identity_network_returns_a_volume_with_uneven_spacing_unchanged(
 
     def Run(subgraph, image):
         seen.append(image.shape)
-        return task._Window(tf.constant(image), p.feature_maps)
+        return task.LabelWindows(tf.constant(image))
 
     (result,) = task.CreatePredictHandler().Predict([Case("a", (source,))], Run)
     assert seen == [(1, 32, 24, 16, 3)] * count

@@ -1,74 +1,47 @@
-"""Labels a whole scan on its own grid, and writes the results of `--mode=predict`."""
+"""Reads the scans of `--mode=predict`, and writes its results."""
 
 from __future__ import annotations
 
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from lingo.core.model.predict_handler import OutputFile, PredictHandler, RunSubgraph
-from lingo.core.model.task import BaseTask
 from lingo.errors import DataError, UserError
-from lingo.tasks.volume import geometry, layouts, metrics, nifti, preparation, ranges, windows
+from lingo.tasks.volume import geometry, layouts, metrics, nifti, preparation, ranges
 from lingo.tasks.volume.cases import Case, Scan
 from lingo.tasks.volume.facts import Outline
+from lingo.tasks.volume.input_generator import VolumeInput
+from lingo.tasks.volume.labelling import Labeller
 
 _log = logging.getLogger(__name__)
 
 
-class Segmentation(NamedTuple):
-    """A network's results for a scan."""
-
-    classes: np.ndarray
-    """uint8 `[x, y, z]` on the scan's grid."""
-    blended: dict[str, np.ndarray]
-    """`probs` and any feature maps, still in `frame`."""
-    frame: geometry.Frame
-
-
-def Segment(
-    task: BaseTask, name: str, scan: Scan, run: Callable[[np.ndarray], Mapping[str, Any]]
-) -> Segmentation:
-    """Slides `run`, which takes a batch of windows, over the prepared scan."""
-    p = task.volumes.params
-    image, frame = preparation.Image(scan, p)
-    blended = windows.Slide(
-        image,
-        lambda window: {key: np.asarray(x)[0] for key, x in run(window[None]).items()},
-        task.window_shape,
-        overlap=task.params.Get("window_overlap"),
-        margin=p.margin,
-        name=name,
-    )
-    del image
-    if p.trim_padding and geometry.IsBlank(scan.image):  # It is all padding.
-        blended["probs"][:] = np.arange(len(p.label_values)) == 0
-    # Resampling probabilities gives smoother borders than labels would. One at a time saves memory.
-    classes, best = np.zeros(scan.grid.shape, np.uint8), np.zeros(scan.grid.shape, np.float32)
-    for index, channel in enumerate(np.moveaxis(blended["probs"], 3, 0)):
-        probs = frame.Leave(channel)
-        classes[probs > best] = index
-        np.maximum(best, probs, out=best)
-    if scan.mask is not None:
-        classes[~scan.mask] = 0
-    return Segmentation(classes, blended, frame)
-
-
 class VolumeHandler(PredictHandler):
-    """Writes each case's labels, and on request its probabilities and feature maps."""
+    """Writes each case's labels, and on request its probabilities and feature maps.
+
+    Args:
+        volumes: The training input.
+        labeller: Prepares each scan, and slides windows over it.
+        write_probs: Whether to write the probabilities.
+        num_map_channels: How many channels the feature maps have in all.
+    """
 
     suffixes = nifti.SUFFIXES
     batch_size = 1
     output_files = "required"
 
-    def __init__(self, task: BaseTask) -> None:
-        self._task = task
-        self._num_channels = task.volumes.params.num_channels
+    def __init__(
+        self, volumes: VolumeInput, labeller: Labeller, write_probs: bool, num_map_channels: int
+    ) -> None:
+        self._volumes, self._labeller = volumes, labeller
+        self._write_probs, self._num_map_channels = write_probs, num_map_channels
+        self._num_channels = volumes.params.num_channels
 
     def Accepts(self, path: Path) -> bool:
         return super().Accepts(path) and not layouts.IsLaterChannel(path, self._num_channels)
@@ -94,7 +67,7 @@ class VolumeHandler(PredictHandler):
         return [self._Predict(case, run) for case in examples]
 
     def _Predict(self, case: Case, run: RunSubgraph) -> dict[str, Any]:
-        volumes = self._task.volumes
+        volumes = self._volumes
         scan = volumes.AsUsed(case).Read()
         case.CheckChannels(scan.image.shape[3], self._num_channels)
         with case.Naming():
@@ -102,8 +75,8 @@ class VolumeHandler(PredictHandler):
         self._CheckSizeOfMaps(scan)
         grid, mask, values = scan.grid, scan.mask, volumes.params.label_values
         _log.info("Labelling %s, of %s voxels.", case.name, nifti.Dimensions(grid.shape))
-        classes, blended, frame = Segment(
-            self._task, case.name, scan, lambda batch: run("window", image=batch)
+        classes, blended, frame = self._labeller.Segment(
+            case.name, scan, lambda batch: run("window", image=batch)
         )
 
         def WriteMap(key: str, path: Path) -> None:
@@ -124,24 +97,19 @@ class VolumeHandler(PredictHandler):
         if names := metrics.NameOfEach(volumes.params.label_names):
             result["label_names"] = names
         for key in blended:
-            if key != "probs" or self._task.params.Get("write_probs"):
+            if key != "probs" or self._write_probs:
                 result[key] = OutputFile(f"_{key}.nii.gz", functools.partial(WriteMap, key))
         return result
 
     def _CheckRanges(self, scan: Scan) -> None:
-        p = self._task.volumes.params
+        p = self._volumes.params
         if p.seen and not geometry.IsBlank(scan.image):
             outline = Outline.Of(scan.image, scan.grid, preparation.TrimmedBox(scan, p))
             ranges.Check(ranges.InHounsfieldUnits(outline, p), p)
 
     def _CheckSizeOfMaps(self, scan: Scan) -> None:
-        p: Any = self._task.params
-        dims = self._task.network.map_dims
-        channels = sum(len(p.feature_channels) or dims[name] for name in p.feature_maps)
-        shapes = (
-            scan.grid.shape,
-            geometry.Frame(scan.grid, self._task.volumes.params.spacing).shape,
-        )
+        channels = self._num_map_channels
+        shapes = (scan.grid.shape, geometry.Frame(scan.grid, self._volumes.params.spacing).shape)
         if (count := channels * max(map(math.prod, shapes))) > nifti.MAX_VALUES:
             raise DataError(
                 f"its {channels:,} feature channels would take {4 * count / 2**30:.1f} GiB, and "
