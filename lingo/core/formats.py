@@ -8,7 +8,7 @@ from __future__ import annotations
 from lingo.errors import DataError
 
 RUN = 2
-CHECKPOINT = 2
+CHECKPOINT = 3
 CHARACTERS = 1
 SWEEP = 1
 

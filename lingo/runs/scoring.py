@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +98,7 @@ def Running(model: BaseModel, jobs: Sequence[HeldOutJob]) -> Iterator[None]:
 
 def ReadChosen(
     model: BaseModel, folder: RunFolder, choice: Choice | None
-) -> tuple[Path, dict[str, np.ndarray]]:
+) -> tuple[Path, Mapping[str, np.ndarray]]:
     """The checkpoint to score or serve, without optimiser state. A line says which it is."""
     named = _NamedCheckpoint(model)
     if not named and not folder.has_checkpoints:

@@ -125,10 +125,14 @@ class Run:
 
     def Tensors(self, step=None):
         """A checkpoint, or the one that TensorFlow takes for the newest, by TensorFlow's reader."""
-        reader = tf.train.load_checkpoint(
-            str(self.path / "train" if step is None else self.Prefix(step))
-        )
-        return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+        def Read(path):
+            reader = tf.train.load_checkpoint(str(path))
+            return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+        tensors = Read(self.path / "train" if step is None else self.Prefix(step))
+        base = tensors.get("lingo/base")
+        return Read(self.path / "train" / base.decode()) | tensors if base else tensors
 
     def Lines(self, job="train", name="metrics.jsonl"):
         return [json.loads(line) for line in (self.path / job / name).read_text().splitlines()]

@@ -31,6 +31,15 @@ def lingvo_run(shared):
     return shared / "conformance/lingvo_runs/mnist_v2"
 
 
+@pytest.fixture
+def corpus(tmp_path, monkeypatch):
+    """The text that the language models among the samples were trained on."""
+    monkeypatch.chdir(tmp_path)
+    Path("corpus").mkdir()
+    lines = (f"the cat {i} sat on a naïve 日本 😀\n" for i in range(20))
+    Path("corpus/input.txt").write_text("".join(lines), "utf-8")
+
+
 def AssertScoresAsItDidAndResumes(run, dataset):
     (scores,), unbroken = run.Lines(f"eval_{dataset}"), run.Lines(name="unbroken.jsonl")
     result = run(f"--job=evaler_{dataset}").result
@@ -43,15 +52,15 @@ def test_a_run_of_format_1(new_run):
     AssertScoresAsItDidAndResumes(Copied(new_run, SAMPLES / "run_format_1"), "test")
 
 
-def test_one_with_a_vocabulary_of_characters_and_lora(new_run, tmp_path, monkeypatch):
+def test_one_with_a_vocabulary_of_characters_and_lora(new_run, corpus):
     run = Copied(new_run, SAMPLES / "text_run_format_1")
     result = run("--mode=predict", "--prompt=naïve 日").result
     assert result["continuation"] == "\ufffd\ufffdvYpq\nï"
-    monkeypatch.chdir(tmp_path)
-    Path("corpus").mkdir()
-    lines = (f"the cat {i} sat on a naïve 日本 😀\n" for i in range(20))
-    Path("corpus/input.txt").write_text("".join(lines), "utf-8")
     AssertScoresAsItDidAndResumes(run, "dev")
+
+
+def test_one_whose_checkpoints_have_a_base(new_run, corpus):
+    AssertScoresAsItDidAndResumes(Copied(new_run, SAMPLES / "checkpoint_format_3"), "dev")
 
 
 def test_a_sweep_of_format_1_takes_only_the_trial_that_is_left(new_run, monkeypatch):

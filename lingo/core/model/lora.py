@@ -5,10 +5,11 @@ Layers that multiply by W, or look up its rows, apply A and B apart from it: see
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from typing import Literal
 
 import numpy as np
@@ -17,6 +18,8 @@ import tensorflow as tf
 from lingo.core import params as hyperparams
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.layer import BaseLayer, Weight
+from lingo.core.model import lazy_arrays
+from lingo.core.model.lazy_arrays import Arrays
 from lingo.core.params import Count, ParamsError, Positive, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
@@ -114,19 +117,30 @@ def HasAdapter(name: str, names: Container[str]) -> bool:
     return f"{name.removesuffix('/var')}/{_PARTS[0]}/var" in names
 
 
-def Merged(tensors: Mapping[str, np.ndarray], keep: Container[str] = ()) -> dict[str, np.ndarray]:
-    """A checkpoint with each adapter added to its weight, except those that `keep` names."""
-    merged = dict(tensors)
+def Merged(tensors: Arrays, keep: Container[str] = ()) -> Arrays:
+    """A checkpoint with each adapter added to its weight, except those that `keep` names.
+
+    Each sum is computed when it is read.
+    """
+    entries = lazy_arrays.Entries(tensors)
     for match in map(_FIRST_PART.fullmatch, tensors):
         if match and f"{match[1]}/{_PARTS[0]}/var" not in keep:
             stem, end = match.groups("")
-            a, b = (merged.pop(f"{stem}/{part}/var{end}") for part in _PARTS[:2])
-            scale = np.asarray(tensors[f"{stem}/{_PARTS[2]}/var"])
-            merged.pop(f"{stem}/{_PARTS[2]}/var{end}", None)
-            weight = tensors[f"{stem}/var{end}"]
-            change = (a * scale[..., None, None]) @ b
-            merged[f"{stem}/var{end}"] = weight + change.reshape(weight.shape)
-    return merged
+            for part in _PARTS:
+                entries.pop(f"{stem}/{part}/var{end}", None)
+            if (name := f"{stem}/var{end}") in entries:
+                read = functools.partial(_WithChange, tensors, stem, end)
+                entries[name] = entries[name]._replace(read=read)
+    return lazy_arrays.LazyArrays(entries)
+
+
+def _WithChange(tensors: Arrays, stem: str, end: str) -> np.ndarray:
+    """A weight plus its adapter's change. `end` is that of a moving average's name, or empty."""
+    weight = tensors[f"{stem}/var{end}"]
+    a, b = (tensors[f"{stem}/{part}/var{end}"] for part in _PARTS[:2])
+    scale = np.asarray(tensors[f"{stem}/{_PARTS[2]}/var"])
+    change = ((a * scale[..., None, None]) @ b).reshape(weight.shape)
+    return np.asarray(weight.astype(change.dtype, copy=False) + change)
 
 
 def _IsMatrix(name: str, shape: Sequence[int]) -> bool:

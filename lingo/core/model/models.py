@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from lingo.core import params as hyperparams
-from lingo.core.base.layer import BaseLayer
+from lingo.core.base.layer import BaseLayer, Weight
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.devices.cluster import Cluster
 from lingo.core.model import train_params
@@ -81,6 +81,11 @@ class BaseModel(BaseLayer):
         """The weights and their moving averages, under their checkpoint names."""
         weights = {weight.name: weight.variable for weight in self.Weights()}
         return weights | (self.ema.state if self.ema else {})
+
+    def FrozenWeights(self) -> list[Weight]:
+        """Those that could be trained, but that no learner trains."""
+        trained = {weight.name for task in self.tasks for weight in task.training.weights}
+        return [w for w in self.Weights() if w.variable.trainable and w.name not in trained]
 
     def PrepareTraining(self) -> None:
         """Makes the optimisers' state."""

@@ -60,6 +60,11 @@ class Training:
         self.per_example: Any = None
         """What the latest pass gave for each example, if it was of one batch."""
 
+    @property
+    def weights(self) -> list[Weight]:
+        """Those that any of the learners trains."""
+        return [weight for chosen in self._weights for weight in chosen]
+
     def Prepare(self) -> None:
         """Makes the optimisers' state, which a task that only evaluates never needs."""
         for learner, weights in zip(self._learners, self._weights, strict=True):

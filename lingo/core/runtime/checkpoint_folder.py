@@ -8,11 +8,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from google.protobuf import text_format
 
 from lingo.core.data import arrays
+from lingo.core.model.lazy_arrays import Arrays
 from lingo.core.runtime import bundles, files, run_folder
 from lingo.core.runtime.run_folder import BEST_FILE, CHECKPOINT_NAME, Choice
 from lingo.errors import DataError
@@ -41,9 +41,7 @@ class CheckpointFolder:
         elif step != self.BestStep():
             files.WriteText(self.path / BEST_FILE, f"{self.Prefix(step).name}\n")
 
-    def Read(
-        self, choice: Choice, wanted: bundles.Wanted = None
-    ) -> tuple[Path, dict[str, np.ndarray]] | None:
+    def Read(self, choice: Choice, wanted: bundles.Wanted = None) -> tuple[Path, Arrays] | None:
         """The chosen checkpoint and its tensors, or None if there are no checkpoints."""
         is_last = choice == "last" or (choice == "best" and self.BestStep() is None)
         if is_last or not self.Steps():
@@ -56,7 +54,7 @@ class CheckpointFolder:
 
     def ReadNewest(
         self, wanted: bundles.Wanted = None, *, set_aside: bool
-    ) -> tuple[Path, dict[str, np.ndarray]] | None:
+    ) -> tuple[Path, Arrays] | None:
         """The newest whole checkpoint and its tensors, or None if there are no checkpoints.
 
         Damaged ones are passed over with a warning. With `set_aside` they move to `damaged/`, but
@@ -112,6 +110,23 @@ class CheckpointFolder:
         self.MarkBest(best)
         for path in doomed:
             path.unlink(missing_ok=True)
+        self._DropUnusedBases()
+
+    def _DropUnusedBases(self) -> None:
+        """A run gets a second base only if its frozen weights change."""
+        paths = run_folder.BaseFiles(self.path)
+        if len({path.stem for path in paths}) < 2:
+            return
+        used = set(map(self._BaseOf, self.Steps()))
+        for path in reversed(paths):
+            if self.path / path.stem not in used:
+                path.unlink(missing_ok=True)
+
+    def _BaseOf(self, step: int) -> Path | None:
+        try:
+            return bundles.BaseOf(self.Prefix(step))
+        except bundles.DamagedCheckpointError:
+            return None
 
     def _Rotating(self) -> list[int]:
         """The listed steps that exist, and newer ones, which a crash kept off the list."""
@@ -147,7 +162,7 @@ class CheckpointFolder:
 
 def ReadFrom(
     location: str | Path, choice: Choice, wanted: bundles.Wanted = None
-) -> tuple[Path, dict[str, np.ndarray]]:
+) -> tuple[Path, Arrays]:
     """A checkpoint named by its prefix or one of its files, or one of a folder or a run."""
     path = Path(location).expanduser()
     if path.name == "checkpoint" and path.is_file():

@@ -10,10 +10,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from lingo.core.model import lora
+from lingo.core.base.layer import Weight
+from lingo.core.model import averages, lazy_arrays, lora
+from lingo.core.model.lazy_arrays import Arrays
 from lingo.core.model.models import BaseModel
 from lingo.core.params import Params, ParamsError
 from lingo.core.runtime import bundles, checkpoint_folder, checkpoint_names, engines
@@ -66,10 +67,10 @@ class Checkpointer:
         read = engines.Of(self._model).Read
         values = sess.run(variables) if sess else {k: read(v) for k, v in variables.items()}
         values |= self._names
-        p = self._model.run_params
+        p, frozen = self._model.run_params, _NamesInBase(self._model)
 
         def Write() -> None:
-            bundles.Write(self.folder.Prefix(step), {**values, **(extras or {})})
+            bundles.Write(self.folder.Prefix(step), {**values, **(extras or {})}, frozen)
             hours = p.save_keep_checkpoint_every_n_hours
             self.folder.Register(step, p.save_max_to_keep, hours, best_step)
 
@@ -131,13 +132,26 @@ class Checkpointer:
         return self._model.NetworkVariables() | self._model.TrainerVariables()
 
 
-def Restorable(model: BaseModel, tensors: Mapping[str, np.ndarray]) -> dict[str, tf.Variable]:
+def _NamesInBase(model: BaseModel) -> list[str]:
+    """The frozen weights and their averages, if they are most of the network. Otherwise none."""
+
+    def Size(weights: list[Weight]) -> int:
+        return sum(weight.variable.shape.num_elements() for weight in weights)
+
+    frozen, network = model.FrozenWeights(), model.NetworkVariables()
+    if 2 * Size(frozen) <= Size(model.Weights()):
+        return []
+    names = (weight.name + end for weight in frozen for end in ("", averages.SUFFIX))
+    return [name for name in names if name in network]
+
+
+def Restorable(model: BaseModel, tensors: Arrays) -> dict[str, tf.Variable]:
     """All that training needs, less a loss scale that a run in another precision did not save."""
     variables = model.NetworkVariables() | model.TrainerVariables()
     return {k: v for k, v in variables.items() if k in tensors or not k.startswith("loss_scale")}
 
 
-def LoadNetwork(model: BaseModel, prefix: Path, tensors: Mapping[str, np.ndarray]) -> int:
+def LoadNetwork(model: BaseModel, prefix: Path, tensors: Arrays) -> int:
     """Gives the model what scoring needs of a checkpoint, and returns its step."""
     _log.debug("Loading %s.", prefix)
     CheckSameMeaning(model, prefix, tensors)
@@ -145,7 +159,7 @@ def LoadNetwork(model: BaseModel, prefix: Path, tensors: Mapping[str, np.ndarray
     return int(tensors["global_step"])
 
 
-def CheckSameMeaning(model: BaseModel, prefix: Path, tensors: Mapping[str, np.ndarray]) -> None:
+def CheckSameMeaning(model: BaseModel, prefix: Path, tensors: Arrays) -> None:
     """Refuses weights that were trained with other files, classes or tokens, even as many."""
     CheckAssets(model, prefix, tensors)
     if not (axes := checkpoint_names.AxesOf(model)):
@@ -172,7 +186,7 @@ def CheckSameMeaning(model: BaseModel, prefix: Path, tensors: Mapping[str, np.nd
 def CheckAssets(
     model: BaseModel,
     prefix: Path,
-    tensors: Mapping[str, np.ndarray],
+    tensors: Arrays,
     *,
     any_vocabulary: bool = False,
 ) -> None:
@@ -207,16 +221,17 @@ def _Lacks(params: Params, owner: str, name: str) -> bool:
 def Assign(
     variables: Mapping[str, tf.Variable],
     prefix: Path,
-    tensors: Mapping[str, np.ndarray],
+    tensors: Arrays,
     *,
     sess: Any = None,
 ) -> None:
     """Gives each variable the tensor of its name. If one does not fit, none changes.
 
-    Low-rank adapters that are not among the variables are added to their weights.
+    Low-rank adapters that are not among the variables are added to their weights. Eager variables
+    are assigned one at a time, so tensors that are read lazily are never all in memory.
     """
     tensors = lora.Merged(tensors, keep=variables)
-    problems = [p for name, v in variables.items() if (p := Misfit(name, v, tensors.get(name)))]
+    problems = [p for name, v in variables.items() if (p := Misfit(name, v, tensors))]
     if problems:
         more = f"\n  and {len(problems) - 3} more" if problems[3:] else ""
         raise CheckpointMismatchError(
@@ -230,10 +245,10 @@ def Assign(
             variable.assign(tensors[name].astype(variable.dtype.as_numpy_dtype, copy=False))
 
 
-def Misfit(name: str, variable: tf.Variable, tensor: np.ndarray | None) -> str | None:
-    """Why `tensor` cannot be this variable's value, if it cannot."""
-    if tensor is None:
+def Misfit(name: str, variable: tf.Variable, tensors: Arrays) -> str | None:
+    """Why the tensor of this name cannot be the variable's value, if it cannot."""
+    if name not in tensors:
         return f"{name} is not in the checkpoint"
-    if variable.shape != tensor.shape:
-        return f"{name} is {variable.shape.as_list()}, but {list(tensor.shape)} in the checkpoint"
+    if variable.shape != (shape := lazy_arrays.Shape(tensors, name)):
+        return f"{name} is {variable.shape.as_list()}, but {list(shape)} in the checkpoint"
     return None

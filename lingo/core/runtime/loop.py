@@ -243,7 +243,7 @@ class Trainer:
         newest = None if start_from else self._checkpointer.folder.ReadNewest(set_aside=True)
         if not newest:
             tensors = warm_start.WarmStart(model, start_from)
-            return None, {k: v for k, v in tensors.items() if k.startswith(_INPUT)}
+            return None, {k: tensors[k] for k in tensors if k.startswith(_INPUT)}
         prefix, tensors = newest
         checkpointer.CheckSameMeaning(model, prefix, tensors)
         if strangers := warm_start.StrangeWeights(model, tensors):
@@ -251,7 +251,7 @@ class Trainer:
                 f"{prefix} does not fit the model:\n  {strangers[0]} is not in the model"
             )
         checkpointer.Assign(checkpointer.Restorable(model, tensors), *newest)
-        return prefix, {k: v for k, v in tensors.items() if k.startswith((_INPUT, _HOOKS))}
+        return prefix, {k: tensors[k] for k in tensors if k.startswith((_INPUT, _HOOKS))}
 
     def _SetHookStates(self, tensors: Mapping[str, np.ndarray]) -> None:
         for name, hook in self._hooks.items():

@@ -22,6 +22,8 @@ from lingo.errors import DataError, UserError
 Choice = Literal["best", "last"] | int
 """Which of a run's checkpoints: one of these two, or that of a step."""
 CHECKPOINT_NAME = re.compile(r"ckpt-(\d{8,})")
+BASE_NAME = re.compile(r"base-[0-9a-f]{16}")
+"""In `train/`, the frozen weights that checkpoints share."""
 BEST_FILE = "best_checkpoint"
 """In `train/`, it names the checkpoint that the trainer found best."""
 
@@ -196,6 +198,11 @@ def Steps(train: Path) -> list[int]:
     return sorted(int(match[1]) for match in matches if match)
 
 
+def BaseFiles(train: Path) -> list[Path]:
+    """The files of every base, each index after its data."""
+    return sorted(path for path in train.glob("base-*.*") if BASE_NAME.fullmatch(path.stem))
+
+
 def BestStep(train: Path) -> int | None:
     """The step that the trainer found best, if it chose one and that checkpoint is there."""
     path = train / BEST_FILE
@@ -249,10 +256,11 @@ def _MoveCheckpoints(folder: Path, target: Path) -> None:
     # A checkpoint is found by its index, so that goes first.
     paths = sorted(steps, key=lambda path: path.suffix != ".index")
     newest = [path for path in paths if steps[path] == last_step]
-    for path in paths:
-        if path in newest:
+    bases = BaseFiles(folder)
+    for path in [*bases, *paths]:
+        if path in newest or path in bases:
             shutil.copy2(path, target / path.name)
         else:
             shutil.move(path, target / path.name)
-    for path in newest:
+    for path in [*newest, *reversed(bases)]:
         path.unlink()

@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
 import tensorflow as tf
 
-from lingo.core.model import averages, lora
+from lingo.core.model import averages, lazy_arrays, lora
+from lingo.core.model.lazy_arrays import Arrays
 from lingo.core.model.models import BaseModel
 from lingo.core.params import ParamsError
 from lingo.core.runtime import checkpoint_folder, checkpointer
@@ -25,7 +25,7 @@ PRETRAINED = Path("The pretrained model")
 _RULES = "train.init_from_checkpoint_rules"
 
 
-def WarmStart(model: BaseModel, source: Path | None = None) -> dict[str, np.ndarray]:
+def WarmStart(model: BaseModel, source: Path | None = None) -> Arrays:
     """Loads what the model's params ask for, with `source` as the checkpoint if they name none.
 
     Returns:
@@ -36,7 +36,7 @@ def WarmStart(model: BaseModel, source: Path | None = None) -> dict[str, np.ndar
     if p.reset_trainer and not (location or p.init_from_checkpoint_rules):
         raise ParamsError("--reset_trainer needs a network to keep. Name one with --init_from.")
     loaded: set[str] = set()
-    carried: dict[str, np.ndarray] = {}
+    carried: Arrays = {}
     if location:
         prefix, tensors = checkpoint_folder.ReadFrom(location, "last")
         if p.reset_trainer:
@@ -65,13 +65,16 @@ def WarmStart(model: BaseModel, source: Path | None = None) -> dict[str, np.ndar
     return carried
 
 
-def Pretrained(model: BaseModel) -> dict[str, np.ndarray]:
+def Pretrained(model: BaseModel) -> Arrays:
     """The weights that the model's tasks bring with them, also as their moving averages."""
-    weights = [item for task in model.tasks for item in task.PretrainedWeights().items()]
-    return {name + end: value for name, value in weights for end in ("", averages.SUFFIX)}
+    entries = {}
+    for task in model.tasks:
+        for name, entry in lazy_arrays.Entries(task.PretrainedWeights()).items():
+            entries[name] = entries[name + averages.SUFFIX] = entry
+    return lazy_arrays.LazyArrays(entries)
 
 
-def _LoadAll(model: BaseModel, prefix: Path, tensors: dict[str, np.ndarray]) -> set[str]:
+def _LoadAll(model: BaseModel, prefix: Path, tensors: Arrays) -> set[str]:
     variables = checkpointer.Restorable(model, tensors)
     tensors = lora.Merged(tensors, keep=variables)
     matcher = _Matcher(model, prefix, tensors)
@@ -95,26 +98,24 @@ def _AdvisingReset() -> Iterator[None]:
         raise CheckpointMismatchError(f"{error}\n{advice}") from None
 
 
-def _Matcher(model: BaseModel, prefix: Path, tensors: dict[str, np.ndarray]) -> NameMatcher:
+def _Matcher(model: BaseModel, prefix: Path, tensors: Arrays) -> NameMatcher:
     """Refuses a checkpoint that was trained with other files, but for a vocabulary to match."""
     matcher = NameMatcher(model, prefix, tensors)
     checkpointer.CheckAssets(model, prefix, tensors, any_vocabulary=matcher.matches_tokens)
     return matcher
 
 
-def _Values(
-    matcher: NameMatcher, variables: dict[str, tf.Variable], tensors: dict[str, np.ndarray]
-) -> dict[str, np.ndarray]:
+def _Values(matcher: NameMatcher, variables: dict[str, tf.Variable], tensors: Arrays) -> Arrays:
     """The value for each variable that the checkpoint has under the same name."""
     return {name: matcher.Value(name, v, name) for name, v in variables.items() if name in tensors}
 
 
-def _LoadNetwork(model: BaseModel, prefix: Path, tensors: dict[str, np.ndarray]) -> set[str]:
+def _LoadNetwork(model: BaseModel, prefix: Path, tensors: Arrays) -> set[str]:
     """Loads the weights that fit, once their classes and tokens have been matched by name."""
     weights = {weight.name: weight.variable for weight in model.Weights()}
     matcher = _Matcher(model, prefix, tensors)
     values = _Values(matcher, weights, tensors)
-    misfits = {name: checkpointer.Misfit(name, v, values.get(name)) for name, v in weights.items()}
+    misfits = {name: checkpointer.Misfit(name, v, values) for name, v in weights.items()}
     fitting = {name: variable for name, variable in weights.items() if not misfits[name]}
     if not fitting:
         raise CheckpointMismatchError(
@@ -184,7 +185,7 @@ def _Rename(template: str, match: re.Match[str] | None) -> str:
     return name.removesuffix(":0")
 
 
-def StrangeWeights(model: BaseModel, tensors: dict[str, np.ndarray]) -> list[str]:
+def StrangeWeights(model: BaseModel, tensors: Arrays) -> list[str]:
     """The weights in a checkpoint that the model does not have."""
     own = {weight.name for weight in model.Weights()}
     return sorted(name for name in tensors if name.endswith("/var") and name not in own)

@@ -81,12 +81,14 @@ class Predictor:
             lambda name: name in self._weights or bundles.IsOfNetwork(name),
         )
         for name, spec in self._weights.items():  # The graph's own restore op takes any shape.
-            if misfit := checkpointer.Misfit(name, spec, tensors.get(name)):
+            if misfit := checkpointer.Misfit(name, spec, tensors):
                 raise checkpointer.CheckpointMismatchError(
                     f"{prefix} does not fit the inference graph: {misfit}. Give it a checkpoint "
                     "of the run that the graph was exported from."
                 )
-        merged = {k: v for k, v in lora.Merged(tensors).items() if v is not tensors[k]}
+        # The graph's restore op knows of neither adapters nor a base, so it is then bypassed.
+        is_plain = bundles.BASE_KEY not in tensors and not any(map(lora.IsAdapters, tensors))
+        merged = {} if is_plain else lora.Merged(tensors)
         del tensors
         session = self._NewSession()
         if self._weights:

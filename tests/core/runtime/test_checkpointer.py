@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from lingo.core import base_input_generator, base_model, checkpointer, formats
+from lingo.core import base_input_generator, base_model, checkpointer, formats, layers
+from lingo.core.model import lazy_arrays
 from lingo.core.py_utils import WeightInit, WeightParams
-from lingo.core.runtime import bundles
+from lingo.core.runtime import bundles, checkpoint_folder, warm_start
 from lingo.core.runtime.checkpoint_folder import CheckpointFolder
+from lingo.core.runtime.run_folder import RunFolder
 from lingo.errors import DataError
 
 
@@ -28,6 +30,88 @@ def Model():
 def Save(folder, step, keep=9, hours=None):
     bundles.Write(folder.Prefix(step), {"step": np.int64(step)})
     folder.Register(step, keep, hours, best=None)
+
+
+class Deep(base_model.BaseTask):
+    """Its 16 matrices take 4 MB."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        net = layers.FeedForwardNet.Params(input_dim=256, hidden_layer_dims=[256] * 16)
+        self.CreateChild("net", net)
+
+
+def Adapted(**settings):
+    p = base_model.SingleTaskModel.Params(Deep.Params(name="deep"))
+    p.train.lora.Set(rank=1)
+    return p.Set(**settings).Instantiate()
+
+
+def Bits(model):
+    return {name: x.numpy().tobytes() for name, x in model.NetworkVariables().items()}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"train.lora.frozen_dtype": "bfloat16", "train.ema_decay": 0.9},
+        {"train.lora.rank": 0, "train.bprop_variable_filter": "/b/"},
+    ],
+)
+def test_frozen_weights_are_kept_once_and_move_with_the_run(tmp_path, settings):
+    model, train = Adapted(**settings), tmp_path / "run [1]" / "train"
+    saver = checkpointer.Checkpointer(train, model)
+    saver.Save(gsteps=1)
+    (base,) = train.glob("base-*.data*")
+    written = base.stat().st_mtime_ns
+    saver.Save(gsteps=2)
+    assert list(train.glob("base-*.data*")) == [base] and base.stat().st_mtime_ns == written
+    assert (train / "ckpt-00000002.data-00000-of-00001").stat().st_size < base.stat().st_size / 20
+
+    moved, other = RunFolder(train.parent).Archive(), Adapted(**settings)
+    assert not list(train.glob("base-*"))
+    checkpointer.LoadNetwork(other, *checkpoint_folder.ReadFrom(moved, "last"))
+    assert Bits(other) == Bits(model)
+
+
+def test_pretrained_weights_are_assigned_before_the_next_is_read(monkeypatch):
+    model, loaded_before = Adapted(), []
+    matrices = {w.name: w.variable for w in model.Weights() if w.variable.shape == [256, 256]}
+
+    def Read():
+        loaded_before.append(sum(np.all(x == 7) for x in matrices.values()))
+        return np.full([256, 256], 7, np.float32)
+
+    weights = lazy_arrays.LazyArrays(dict.fromkeys(matrices, lazy_arrays.Entry([256, 256], Read)))
+    monkeypatch.setattr(Deep, "PretrainedWeights", lambda self: weights)
+    warm_start.WarmStart(model)
+    assert loaded_before == list(range(16))
+
+
+def test_a_frozen_weight_that_changes_gets_a_new_base_and_the_old_one_goes(tmp_path):
+    model, other = Adapted(**{"train.save_max_to_keep": 2}), Adapted()
+    saver, counts = checkpointer.Checkpointer(tmp_path, model), []
+    for step in range(3):
+        prefix = saver.Save(gsteps=step)
+        checkpointer.Checkpointer(tmp_path, other).RestoreFromPath(checkpoint_path=prefix)
+        assert Bits(other) == Bits(model)
+        counts.append(len(list(tmp_path.glob("base-*.index"))))
+        model.GetTask().vars.net.fc[0].b.assign(np.ones(256))
+    assert counts == [1, 2, 1]
+
+
+def test_a_base_that_is_damaged_or_missing_is_named(tmp_path):
+    saver = checkpointer.Checkpointer(tmp_path, Adapted())
+    saver.Save(gsteps=0)
+    (base,) = tmp_path.glob("base-*.data*")
+    content = bytearray(base.read_bytes())
+    content[len(content) // 2] ^= 1
+    base.write_bytes(content)
+    with pytest.raises(DataError, match=f"{base.stem} is damaged"):
+        saver.Restore()
+    base.unlink()
+    with pytest.raises(DataError, match=f"frozen weights are missing. Put the files {base.stem}"):
+        saver.Restore()
 
 
 def test_save_only(tmp_path):
