@@ -44,6 +44,11 @@ def _Parser() -> argparse.ArgumentParser:
         help="key:value settings, split by ; or lines",
     )
     add("--model_params_file_override", action="append", metavar="FILE", help="the same, in a file")
+    add(
+        "--pretrained",
+        metavar="NAME",
+        help="a published model's name or folder; short for task.pretrained",
+    )
     add("--max_steps", metavar="N", help="short for train.max_steps")
     add(
         "--precision",

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from lingo import model_registry, models_test_helper
+from tests.core.pretrained import tiny_models
 from tests.tasks.asr import made_up as speech
 from tests.tasks.car import made_up as scans
 from tests.tasks.image import made_up as pictures
@@ -60,6 +61,8 @@ def test_it_takes_a_step(name, tmp_path):
         overrides.append("train.fuse_kernels:False")
     if name.startswith("lm.gpt2."):
         overrides.append(f"task.pretrained:{gpt2.Write(tmp_path / 'gpt2')}")
+    if name.startswith("lm.pretrained."):
+        overrides.append(f"task.pretrained:{tiny_models.Folder('gemma3')}")
     flags = [f"--model_params_override={text}" for text in overrides if text]
     if (write := Entry(WRITERS, name)) is not None:
         (data := tmp_path / "data").mkdir()

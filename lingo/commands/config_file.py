@@ -63,6 +63,8 @@ def Read(
             texts = user_code.Locate(texts, folder)
         elif flags[key].metavar in _PATH_METAVARS:
             texts = [_Absolute(text, folder) for text in texts]
+        elif key == "pretrained":  # It may as well be a name on the hub.
+            texts = [_Absolute(x, folder) if os.path.isdir(folder / x) else x for x in texts]  # noqa: PTH112
         try:
             parsed = getattr(parse([f"--{key}={text}" for text in texts]), flags[key].dest)
         except UserError as error:

@@ -50,6 +50,8 @@ class RunConfig:
     model_params_file_override: Sequence[str] = ()
     overrides: Mapping[str, Any] | Sequence[Setting] = ()
     """Values by key, which apply after the two above."""
+    pretrained: str | Path | None = None
+    """A model's name on the hub, or its folder."""
     max_steps: int | str | None = None
     precision: Literal["float32", "bfloat16", "float16"] | None = None
     seed: Seed | None = None
@@ -116,6 +118,16 @@ class RunConfig:
             )
         named = getattr(self.model, "cls", self.model)
         return RunFolder(Path.cwd() / "runs" / Path(getattr(named, "__name__", named)).name)
+
+    @property
+    def pretrained_source(self) -> str | None:
+        """`pretrained` as a run records it: a name, or a folder's absolute path."""
+        if self.pretrained is None:
+            return None
+        if not self.pretrained:
+            raise UserError("--pretrained is empty. Give a model's name on the hub, or its folder.")
+        is_folder = Path(self.pretrained).expanduser().is_dir()
+        return str(LocalPath(self.pretrained) if is_folder else self.pretrained)
 
     @property
     def data(self) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from lingo.core.params import (
     origins,
     settings,
     text,
+    values,
 )
 from lingo.core.params.errors import ParamNameError
 from lingo.core.params.settings import Receipt, Setting
@@ -34,6 +35,7 @@ from lingo.runs.startup import Setup
 
 _log = logging.getLogger(__name__)
 TRAIN = "Train"
+_PRETRAINED = "task.pretrained"
 _WHERE_IT_RAN = re.compile(r"cluster\..*|.*\.metric_history\.logdir")
 
 
@@ -68,6 +70,8 @@ def Choose(setup: Setup, *, as_recorded: bool) -> Experiment:
     if users_own := [setting for setting in in_force if setting.origin != DERIVED]:
         _log.info("Overrides: %s", "; ".join(map(_Brief, users_own)))
 
+    if stored and any(setting.key == _PRETRAINED for setting in new):
+        _CheckSamePretrained(stored, params.Get(_PRETRAINED))
     if resumed:
         assets.Load(params, resumed.folder.assets)
     data_sets.Attach(params, folder, record)
@@ -334,6 +338,16 @@ def _Rebuild(params: Any, recorded: list[Setting], stored: list[Setting]) -> Non
     if changes := settings.Compare(today, settings.Split(params.ToText())):
         shown = settings.Describe(changes)
         _log.warning("The model's code has changed. Using the run's own params:\n%s", shown)
+
+
+def _CheckSamePretrained(stored: older_runs.StoredRun, source: str) -> None:
+    """A run's checkpoints hold the model that it began with, whatever else a command names."""
+    before = next((x.text for x in stored.params if x.key == _PRETRAINED), None)
+    if stored.folder.has_checkpoints and before not in (None, values.Format(source)):
+        raise UserError(
+            f"{stored.folder} holds a run of --pretrained={before}, not {source!r}. Choose another "
+            "--logdir, or give --logdir alone to use that run."
+        )
 
 
 def _Download(recipe: BaseModelParams, params: Any) -> None:

@@ -59,6 +59,13 @@ def AsText(setting: Setting) -> list[tuple[str, str]]:
 def _ShortSettings(
     config: RunConfig, defaults: Any, recipe: BaseModelParams | None
 ) -> Iterator[Setting]:
+    if source := config.pretrained_source:
+        if "task" not in defaults or "pretrained" not in defaults.task:
+            raise UserError(
+                f"--pretrained has no effect: {defaults.model} starts from no published model. "
+                "Choose one that has pretrained in its name from --mode=list."
+            )
+        yield settings.Typed("task.pretrained", source, "--pretrained")
     if config.max_steps is not None:
         yield Setting("train.max_steps", str(config.max_steps), "--max_steps")
     if config.init_from:

@@ -15,6 +15,7 @@ from lingo.commands import flags as flag_types
 from lingo.commands.sweep import process
 from lingo.core.runtime import benchmark
 from lingo.runs import placement
+from tests.core.pretrained import tiny_models
 from tests.docs import pages
 from tests.tasks.asr import made_up as speech
 from tests.tasks.car import made_up as scans
@@ -32,6 +33,7 @@ SMALLER = {
     "image.own.Classifier": "task.extract.stage_dims:[8]",
     "lm.gpt2.Small": "task.pretrained:gpt2; task.decode.max_steps:4",
     "lm.own.Transformer": "task.lm.stack.num_layers:1; train.optimizer.adam_variables:.",
+    "lm.pretrained.Decoder": "task.pretrained:llama; task.decode.max_steps:4",
     "lm.shakespeare.Pipelined": "task.lm.stack.num_layers:2; train.optimizer.adam_variables:.",
     "mt.own.Transformer": f"{STACK}.num_transformer_layers:1; task.decoder.num_trans_layers:1",
     "volume.own.UNet": "task.network.dims:[4,4]",
@@ -77,7 +79,10 @@ def Shortened(flags):
     ) or "--logdir=runs/my.Wide" in flags:
         return flags
     more = [f"--model_params_override={SMALLER[args.model]}"] if args.model in SMALLER else []
-    if args.mode in ("sync", "sweep", "benchmark", "profile") and (args.model or args.max_steps):
+    if args.pretrained:
+        more.append("--pretrained=llama")
+    trains = args.mode in ("sync", "sweep", "benchmark", "profile") and args.max_steps != "0"
+    if trains and (args.model or args.max_steps):
         more.append(f"--max_steps={2 if args.model else 3}")
     if args.model == "bench.Transformer":  # Most CPUs only emulate its precision.
         more.append("--model_params_override=input.batch_size:1; task.body.num_layers:1")
@@ -183,8 +188,12 @@ def test_text(follow):
 def test_pretrained(follow):
     gpt2.Write(Path("gpt2"))
     text.Write(Folder("my_text"))
-    _, _, full, lora, *_ = follow("pretrained", "--model=image.mnist.LeNet5 --job=trainer")
-    assert full["step"] == lora["step"] == 2
+    tiny_models.Copy("llama", Path("llama"))
+    Path("chats.jsonl").write_text(pages.Block("pretrained.md", '{"messages"'))
+    results = follow("pretrained", "--model=image.mnist.LeNet5 --job=trainer")
+    _, asked, before, tuned, _, replied, _, full, lora, *_ = results
+    assert "continuation" in asked.keys() & replied.keys() and before["eval_dev"]["log_pplx"] > 0
+    assert tuned["step"] == full["step"] == lora["step"] == 2
 
 
 def test_gshard(follow):

@@ -31,9 +31,10 @@ _SAVING_SECONDS = 60  # The trial of a sweep that was killed may still be saving
 _SAME_FLAGS = (
     *("model", "sweep", "minimize", "maximize", "max_steps", "precision", "seed"),
     *("model_params_override", "data_dir", "encoding", "init_from", "reset_trainer"),
-    "checkpoint",
+    *("checkpoint", "pretrained"),
 )
 _PARAM_OF_FLAG = {
+    "pretrained": "task.pretrained",
     "max_steps": "train.max_steps",
     "precision": "task.fprop_dtype",
     "data_dir": "input.data_dir",

@@ -96,7 +96,9 @@ def _FromTable(listing: Listing, path: Path, split: str) -> Iterator[tuple[Origi
             f"{path} is a table or JSON, but has no column or field named {column.name}"
             f"{f', only {names}' if names else ''}. If one holds whole documents, name it with "
             f"input.text_column. Otherwise write each example out in one named {column.name}, as "
-            "the model is to read it, or move the file away."
+            "the model is to read it, or move the file away. lm.pretrained.Decoder learns "
+            "conversations: a field messages, or two columns that input.prompt_column and "
+            "input.completion_column name."
         )
     name = listing.Name(path)
     for number, (origin, row) in enumerate(listing.RowsOf(path, split, [column])):

@@ -71,7 +71,7 @@ class CorpusInput(CatalogueInput):
         }
 
     NOUN = "passages"
-    LISTING_PARAMS = (
+    LISTING_PARAMS: ClassVar[tuple[str, ...]] = (
         "dev_share",
         "text_column",
         "document_separator",

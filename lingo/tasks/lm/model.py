@@ -135,8 +135,12 @@ class LanguageModel(BaseTask):
         ids: tf.Tensor,
         lengths: tf.Tensor,
         seed: tf.Tensor | int | None = None,
+        before_step: Callable[[tf.Tensor], tf.Tensor] = tf.identity,
     ) -> NestedMap:
-        """Continues the first `lengths` `[batch]` of `ids` `[batch, time]`, as `Decoder` does."""
+        """Continues the first `lengths` `[batch]` of `ids` `[batch, time]`, as `Decoder` does.
+
+        The ids that each step reads, which are those just chosen, pass through `before_step`.
+        """
         lm, lengths = self.lm, tf.cast(lengths, tf.int32)
         longest = tf.maximum(tf.reduce_max(lengths), 1)
         longest = _CheckedLength(longest, lm.max_prompt_length, "prompt")
@@ -146,11 +150,11 @@ class LanguageModel(BaseTask):
         if lm.max_length:  # The last token is predicted, but never read.
             room, limits = tf.minimum(room, lm.max_length), lm.max_length + 1 - lengths
         return self.search.Decode(
-            functools.partial(lm.ExtendStep, theta.lm),
+            lambda last_ids, *rest: lm.ExtendStep(theta.lm, before_step(last_ids), *rest),
             lm.InitStates(theta.lm, batch, room),
             ids,
             lengths,
-            eos_id=self.input_generator.tokenizer.eos_id,
+            eos_id=self.input_generator.tokenizer.end_ids,
             prefill=functools.partial(lm.Prefill, theta.lm),
             limits=limits,
             seed=seed,
@@ -250,9 +254,12 @@ class LanguageModel(BaseTask):
         specs = {"ids": _IDS, "lengths": _LENGTHS, "seed": _SEED}
         return serving_functions.Shared(self.ContinueIds, specs)
 
-    def ContinueIds(self, ids: tf.Tensor, lengths: tf.Tensor, seed: tf.Tensor) -> Tensors:
-        """What `Generate` finds, with its text."""
-        hyps, tokenizer = self.Generate(self.theta, ids, lengths, seed), self._prompts.tokenizer
+    def ContinueIds(
+        self, ids: tf.Tensor, lengths: tf.Tensor, seed: tf.Tensor, **options: Any
+    ) -> Tensors:
+        """What `Generate` finds with these arguments, and its text."""
+        hyps = self.Generate(self.theta, ids, lengths, seed, **options)
+        tokenizer = self._prompts.tokenizer
         batch, count, steps = tf.unstack(tf.shape(hyps.ids))
         # A tokenizer drops the space before a first word, so a token goes before, and is cut off.
         before = tokenizer.Encode("a")

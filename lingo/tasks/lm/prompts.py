@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -16,6 +16,14 @@ from lingo.core.data.tokenizers import BaseTokenizer
 from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
 from lingo.errors import DataError
 from lingo.tasks.lm.corpus_input import CorpusInput
+
+
+class Prompt(NamedTuple):
+    """What a model is to continue."""
+
+    text: str | None
+    """None for a conversation, whose reply stands by itself."""
+    ids: list[int]
 
 
 class PromptEncoder:
@@ -34,14 +42,14 @@ class PromptEncoder:
             self.start_id, self.always_starts = generator.line_end_id, False
             self.normalizes, self._alphabet = generator.normalizes_text, generator.alphabet
 
-    def Encode(self, text: str, what: str) -> tuple[str, list[int]]:
+    def Encode(self, text: str, what: str) -> Prompt:
         """The normalised text and its ids. An error calls the text `what`."""
         text = spelt = unicode_text.Normalize(text) if self.normalizes else text
         if self._alphabet:
             spelt = self._alphabet.Respell(text)
             self._alphabet.Check(spelt, what)
         ids = self.tokenizer.Encode(spelt)
-        return text, [self.start_id, *ids] if self.always_starts or not ids else ids
+        return Prompt(text, [self.start_id, *ids] if self.always_starts or not ids else ids)
 
     def EncodeInGraph(self, prompts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The padded ids of `[batch]` strings, and their lengths."""
@@ -67,7 +75,7 @@ class Continuer(PredictHandler):
         text_column: The column of a table that holds prompts, if tables are read.
     """
 
-    suffixes = (".txt", ".txt.gz")
+    suffixes: Sequence[str] = (".txt", ".txt.gz")
     batch_size = 8
 
     def __init__(
@@ -75,8 +83,8 @@ class Continuer(PredictHandler):
     ) -> None:
         self._encoder, self._max_tokens, self._text_column = encoder, max_tokens, text_column
 
-    def Read(self, path: Path) -> Iterator[tuple[str, Any]]:
-        def Parse(prompt: str, where: str) -> tuple[str, list[int]]:
+    def Read(self, path: Path) -> Iterator[tuple[str, Prompt]]:
+        def Parse(prompt: str, where: str) -> Prompt:
             return self._Encode(prompt, f"{where}: the prompt")
 
         if self._text_column and table.HoldsRows(path, encoding=self.encoding):
@@ -84,31 +92,41 @@ class Continuer(PredictHandler):
             return table.ReadExamples(path, column, Parse, encoding=self.encoding)
         return text_reader.ReadExamples(path, Parse, "prompt", encoding=self.encoding)
 
-    def ReadPrompt(self, text: str) -> tuple[str, list[int]]:
+    def ReadPrompt(self, text: str) -> Prompt:
         return self._Encode(text, "--prompt")
 
-    def _Encode(self, text: str, what: str) -> tuple[str, list[int]]:
-        text, ids = self._encoder.Encode(text, what)
-        if (limit := self._max_tokens) and len(ids) > limit:
+    def _Encode(self, text: str, what: str) -> Prompt:
+        return self._Checked(self._encoder.Encode(text, what), what)
+
+    def _Checked(self, prompt: Prompt, what: str) -> Prompt:
+        if (limit := self._max_tokens) and len(prompt.ids) > limit:
             raise DataError(
-                f"{what} has {len(ids):,} tokens, which is over the limit of the model's context, "
-                f"{limit}. Shorten it."
+                f"{what} has {len(prompt.ids):,} tokens, which is over the limit of the model's "
+                f"context, {limit}. Shorten it."
             )
-        return text, ids
+        return prompt
 
-    def Length(self, example: tuple[str, list[int]]) -> int:
-        return len(example[1])
+    def Length(self, example: Prompt) -> int:
+        return len(example.ids)
 
-    def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
-        lengths = [len(ids) for _, ids in examples]
-        padded = [ids + [0] * (max(lengths) - len(ids)) for _, ids in examples]
-        fetches = run("ids", ids=padded, lengths=lengths, seed=0)
-        results = zip(examples, fetches["continuations"], fetches["ended"], strict=True)
-        for (prompt, _), row, ended in results:
-            best, *others = (text.decode() for text in row)
-            line: dict[str, Any] = {"text": prompt + best, "continuation": best}
+    def Predict(self, examples: Sequence[Prompt], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
+        fetches = self._Generate(examples, run)
+        for row, prompt in enumerate(examples):
+            if prompt.text is None:
+                hyps = zip(fetches["new_ids"][row], fetches["new_lengths"][row], strict=True)
+                best, *others = (self._encoder.tokenizer.Decode(ids[:end]) for ids, end in hyps)
+                line: dict[str, Any] = {"continuation": best}
+            else:
+                best, *others = (text.decode() for text in fetches["continuations"][row])
+                line = {"text": prompt.text + best, "continuation": best}
+            ended = fetches["ended"][row]
             if not ended[0]:
                 line["truncated"] = True
             if others:
                 line |= {"other_continuations": others, "others_truncated": (~ended[1:]).tolist()}
             yield line
+
+    def _Generate(self, examples: Sequence[Prompt], run: RunSubgraph) -> Mapping[str, Any]:
+        lengths = [len(ids) for _, ids in examples]
+        padded = [ids + [0] * (max(lengths) - len(ids)) for _, ids in examples]
+        return run("ids", ids=padded, lengths=lengths, seed=0)

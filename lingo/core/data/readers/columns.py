@@ -29,6 +29,8 @@ class Column:
     """A row may leave it empty."""
     keeps_spaces: bool = False
     """In JSON, whose quotes show where a text ends, the spaces around it are a part of it."""
+    holds_json: bool = False
+    """In JSON it may be a list or an object, which the cell then has as JSON text."""
 
     def Candidates(self, header: Sequence[str]) -> list[int]:
         """Where in a header it may be.

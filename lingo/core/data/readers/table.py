@@ -287,14 +287,19 @@ def _JsonRecords(
 ) -> _Records:
     locate = functools.lru_cache(64)(functools.partial(columns.Locate, wanted, where=""))
     spaced = {column.name for column in wanted if column.keeps_spaces}
+    nested = {column.name for column in wanted if column.holds_json}
     for number, source in objects:
         try:
             pairs = _Flattened(_JsonPairs(source))
             indices = locate(tuple(key for key, _ in pairs))
-            yield (
-                number,
-                {name: _JsonCell(*pairs[i], name in spaced) for name, i in indices.items()},
-            )
+            cells = {}
+            for name, index in indices.items():
+                key, value = pairs[index]
+                if name in nested and isinstance(value, (list, tuple)):
+                    cells[name] = json.dumps(json.loads(source, parse_int=str)[key])
+                else:
+                    cells[name] = _JsonCell(key, value, name in spaced)
+            yield number, cells
         except DataError as error:
             problems.Add(f"{path}, line {number}{error}")
 

@@ -1,0 +1,114 @@
+"""Open language models, as they were published or tuned on the user's text or conversations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from lingo import model_registry
+from lingo.core import decoding, pretrained
+from lingo.core.base import precision
+from lingo.core.model import optimizer, schedule
+from lingo.core.model.model_params import SingleTaskModelParams
+from lingo.core.pretrained.chat import ChatTemplate
+from lingo.errors import DataError
+from lingo.tasks.lm.layers import DecoderLm
+from lingo.tasks.lm.pretrained import conversations
+from lingo.tasks.lm.pretrained.input_generator import TRAINING_DATE, TuningInput
+from lingo.tasks.lm.pretrained.model import PretrainedLm
+
+
+@model_registry.RegisterSingleTaskModel
+class Decoder(SingleTaskModelParams):
+    """An open language model, named by --pretrained: ask it, or tune it on chats or text."""
+
+    LORA_RATE = 1e-3
+    FULL_RATE = 1e-4
+    WIDTH = 576
+    """Those rates are for a network of this width. A wider one gets less."""
+    MIN_STEPS = 30
+    USUAL_STEPS = 300
+    """A set that gives fewer steps is read up to `MAX_EPOCHS` times, and a larger one once."""
+    MAX_EPOCHS = 3
+    MAX_STEPS = 3000
+    WINDOWS_PER_BATCH = 4
+
+    def Train(self) -> TuningInput.Params:
+        return TuningInput.Params()
+
+    def Dev(self) -> TuningInput.Params:
+        return self.Train().Set(split="dev")
+
+    def Test(self) -> TuningInput.Params:
+        return self.Train().Set(split="test")
+
+    def Task(self) -> PretrainedLm.Params:
+        p = PretrainedLm.Params(name="decoder", lm=pretrained.DefaultDecoder(DecoderLm.Params()))
+        p.lm.softmax.Set(chunk_size=256, skip_unweighted=True)
+        p.decode = decoding.Decoder.Params(max_steps=256)
+        p.train.lora.Set(rank=8, pattern="/stack/")
+        p.train.Set(optimizer=optimizer.AdamW.Params(), learning_rate=self.LORA_RATE)
+        p.train.Set(l2_regularizer_weight=None, grad_norm_to_clip_to_zero=0)
+        p.train.lr_schedule = schedule.LinearRampupCosineSchedule.Params(
+            warmup_init=0.1, warmup_steps=None, warmup_share=0.1, final_value=0.02
+        )
+        p.train.Set(max_steps=self.USUAL_STEPS)
+        p.train.Set(save_max_to_keep=2, save_keep_checkpoint_every_n_hours=None)
+        p.eval.samples_per_summary = 128
+        return p
+
+    def Download(self, p: Any) -> None:
+        pretrained.Download(p.task.pretrained, pretrained.DECODER, p.task.lm, _StoredDtype(p))
+
+    def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
+        try:
+            model = pretrained.Open(p.task.pretrained)
+        except DataError:
+            if p.task.pretrained != self.Task().pretrained or p.input.data_dir:
+                raise
+            return  # The defaults are that model's, so it can be inspected before it is fetched.
+        if precision.IsCpu():
+            model.RequireMemory(_StoredDtype(p), trains=not p.train.lora.rank)
+        yield from model.ProposeNetwork("task.lm", p.task.lm)
+        yield from model.ProposeTokenizer("input.tokenizer")
+        yield "task.pretrained_config", model.ConfigAsset()
+        yield from self._ProposeInput(p)
+        if p.input.data_dir:
+            yield "task.train.learning_rate", self._LearningRate(p)
+            yield "task.train.max_steps", self._Steps(p.input.Instantiate().batches_per_epoch)
+
+    def _ProposeInput(self, p: Any) -> Iterator[tuple[str, Any]]:
+        tokenizer = p.input.tokenizer.Instantiate()
+        if p.input.data_dir:
+            yield "input.conversations", conversations.AreIn(p.input)
+        else:
+            yield "input.conversations", tokenizer.chat_template is not None
+        if p.input.conversations:
+            # Some base models have a template whose turns end with a token that they do not list.
+            end_id = ChatTemplate(tokenizer, TRAINING_DATE).end_id
+            if end_id not in tokenizer.end_ids:
+                yield "input.tokenizer.end_ids", [*p.input.tokenizer.end_ids, end_id]
+        else:
+            yield "input.batch_size", self.WINDOWS_PER_BATCH
+            yield "input.length", min(p.input.length, p.task.lm.context)
+
+    def _LearningRate(self, p: Any) -> float:
+        """A step of Adam moves each weight alike, so it changes a wider layer's outputs more."""
+        narrowness = min(self.WIDTH / p.task.lm.stack.mdl_dim, 1.0)
+        rate = (
+            self.LORA_RATE * narrowness**0.5 if p.train.lora.rank else self.FULL_RATE * narrowness
+        )
+        return float(f"{rate:.2g}")
+
+    def _Steps(self, per_epoch: int) -> int:
+        steps = max(per_epoch, min(self.MAX_EPOCHS * per_epoch, self.USUAL_STEPS))
+        return min(max(steps, self.MIN_STEPS), self.MAX_STEPS)
+
+
+def _StoredDtype(p: Any) -> tf.DType:
+    """What most of the weights are kept as. A model that is only served has them in float32."""
+    lora = p.train.lora
+    is_narrow = lora.rank and lora.frozen_dtype and p.input.data_dir
+    return tf.as_dtype(lora.frozen_dtype) if is_narrow else tf.float32

@@ -1,0 +1,1 @@
+"""Published language models: tuned on text or conversations, and asked."""

@@ -1,0 +1,135 @@
+"""How `--mode=predict` asks a pretrained language model, and shows its reply as it comes."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lingo.core.data.readers import Column, Problems, table
+from lingo.core.model.predict_handler import RunSubgraph
+from lingo.core.pretrained import HubTokenizer
+from lingo.core.pretrained.chat import ChatTemplate, Turn
+from lingo.errors import DataError
+from lingo.tasks.lm import prompts
+from lingo.tasks.lm.pretrained import conversations
+from lingo.tasks.lm.pretrained.input_generator import TuningInput
+
+
+class Echo:
+    """Writes a text to the terminal while it is being generated."""
+
+    def __init__(self, tokenizer: HubTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.Start()
+
+    def Start(self) -> None:
+        """Gets ready for a new text."""
+        self._ids: list[int] = []
+        self._shown = 0
+
+    def Add(self, ids: np.ndarray) -> np.ndarray:
+        """Takes what a step of decoding is given, and returns it. The first is the prompt's."""
+        self._ids.append(int(ids[0]))
+        # A token may hold only a part of a character, which waits for the rest.
+        self._Show(self._tokenizer.Decode(self._ids[1:]).rstrip("\ufffd"))
+        return ids
+
+    def Finish(self, ids: Sequence[int]) -> None:
+        """Shows what is left of the whole result."""
+        self._Show(self._tokenizer.Decode(ids) + "\n")
+
+    def _Show(self, text: str) -> None:
+        # A model's control characters must not steer the terminal.
+        new = "".join(x for x in text[self._shown :] if x in "\n\t" or not _IsControl(x))
+        print(new, end="", file=sys.stderr, flush=True)
+        self._shown = max(self._shown, len(text))
+
+
+def _IsControl(character: str) -> bool:
+    return character < " " or "\x7f" <= character <= "\x9f"
+
+
+class Replier(prompts.Continuer):
+    """Replies to conversations. A bare prompt is a user's turn, or else text to continue.
+
+    Args:
+        encoder: The model's, for text to continue.
+        max_tokens: The limit on a prompt.
+        generator: The model's input, which has the tokenizer and says what a prompt is.
+        echo: What the serving function `echoed_ids` writes to, if the task has that.
+    """
+
+    suffixes = (*prompts.Continuer.suffixes, ".jsonl", ".jsonl.gz")
+
+    def __init__(
+        self,
+        encoder: prompts.PromptEncoder,
+        max_tokens: int,
+        generator: TuningInput,
+        echo: Echo | None,
+    ) -> None:
+        super().__init__(encoder, max_tokens, generator.params.text_column)
+        self._params, self._tokenizer, self._echo = generator.params, generator.tokenizer, echo
+        self._typed: list[prompts.Prompt] = []
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer, datetime.date.today())
+
+    def Read(self, path: Path) -> Iterator[tuple[str, prompts.Prompt]]:
+        if not table.HoldsRows(path, encoding=self.encoding):
+            return super().Read(path)
+        if table.HasColumns(path, [conversations.MESSAGES], encoding=self.encoding):
+            return self._ReadConversations(path, conversations.MESSAGES)
+        if not self._params.conversations:
+            return super().Read(path)
+        column = Column(self._params.prompt_column, ("prompt",), keeps_spaces=True)
+        return self._ReadConversations(path, column)
+
+    def ReadPrompt(self, text: str) -> prompts.Prompt:
+        self._typed.append(super().ReadPrompt(text))
+        return self._typed[-1]
+
+    def _ReadConversations(
+        self, path: Path, column: Column
+    ) -> Iterator[tuple[str, prompts.Prompt]]:
+        problems, wanted = Problems(), [column, conversations.SYSTEM]
+        for row in table.ReadTable(path, wanted, problems, encoding=self.encoding):
+            try:
+                turns = conversations.TurnsOfRow(row, [column])
+                if turns and turns[-1]["role"] == "assistant":  # It is the one to compare with.
+                    turns.pop()
+                yield f"{path}:{row.line}", self._Ask(turns, f"{row.where}: the conversation")
+            except DataError as error:
+                problems.Add(error)
+        problems.Raise()
+
+    def _Encode(self, text: str, what: str) -> prompts.Prompt:
+        if self._params.conversations:
+            return self._Ask([{"role": "user", "content": text}], what)
+        return super()._Encode(text, what)
+
+    def _Ask(self, turns: Sequence[Turn], what: str) -> prompts.Prompt:
+        if not turns or turns[-1]["role"] != "user":
+            raise DataError(f"{what} does not end with a user's turn to reply to.")
+        try:
+            ids = self._template.Prompt(turns)
+        except DataError as error:
+            raise DataError(f"{what}: {error}") from None
+        return self._Checked(prompts.Prompt(None, ids), what)
+
+    def _Generate(self, examples: Sequence[prompts.Prompt], run: RunSubgraph) -> Mapping[str, Any]:
+        is_one_typed = len(self._typed) == len(examples) == 1 and examples[0] is self._typed[0]
+        if not (self._echo and is_one_typed and sys.stderr.isatty()):
+            return super()._Generate(examples, run)
+        ids = examples[0].ids
+        self._echo.Start()
+        fetches = run("echoed_ids", ids=[ids], lengths=[len(ids)], seed=0)
+        self._echo.Finish(fetches["new_ids"][0, 0, : fetches["new_lengths"][0, 0]])
+        return fetches

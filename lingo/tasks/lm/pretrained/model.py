@@ -1,0 +1,93 @@
+"""The task of a language model that starts from published weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from lingo.core import pretrained
+from lingo.core.data.generators import BaseInputGenerator
+from lingo.core.model.serving_functions import ServingFunction, Tensors
+from lingo.core.params import assets
+from lingo.errors import DataError
+from lingo.tasks.lm import prompts
+from lingo.tasks.lm.model import LanguageModel
+from lingo.tasks.lm.pretrained import handler
+from lingo.tasks.lm.pretrained.input_generator import TuningInput
+
+__all__ = ["PretrainedLm"]
+
+
+class PretrainedLm(LanguageModel):
+    """A published decoder, which is tuned on a `TuningInput` and replies to conversations."""
+
+    class Params(LanguageModel.Params):
+        pretrained: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        """A folder as `save_pretrained` writes it, or the name of a model on Hugging Face's hub."""
+        pretrained_config: assets.File = None
+        """That model's `config.json`, which the run keeps for its exports."""
+
+    def PretrainedWeights(self) -> Mapping[str, np.ndarray]:
+        published = pretrained.Open(self.params.pretrained)
+        ours, theirs = self.input_generator.tokenizer, published.Tokenizer()
+        is_same_file = ours.params.tokenizer_json == theirs.tokenizer_json
+        if not is_same_file and ours.TokenNames() != theirs.Instantiate().TokenNames():
+            raise DataError(
+                f"The weights of {published.source} were trained with other tokens than those of "
+                "input.tokenizer. Leave that as it is."
+            )
+        return published.Weights(self.lm)
+
+    def CheckData(self, generator: BaseInputGenerator) -> None:
+        self._RequireFiles()
+        if isinstance(generator, TuningInput) and generator.params.conversations:
+            generator.CheckLengths(self.lm.max_prompt_length)
+            self._CheckVocabulary(generator)
+        else:
+            super().CheckData(generator)
+
+    def ServingFunctions(self) -> dict[str, ServingFunction]:
+        self._RequireFiles()
+        functions = super().ServingFunctions()
+        if self._echo:
+            echoed = dataclasses.replace(functions["ids"], method=self._EchoIds, exported=False)
+            functions["echoed_ids"] = echoed
+        return functions
+
+    def CreatePredictHandler(self) -> handler.Replier:
+        self._RequireFiles()
+        return handler.Replier(self._prompts, self.lm.max_prompt_length, self.input, self._echo)
+
+    def _RequireFiles(self) -> None:
+        """The default model can be inspected before it is fetched, but has no tokenizer yet."""
+        if not self.params.pretrained_config:
+            pretrained.Open(self.params.pretrained)
+
+    @functools.cached_property
+    def _prompts(self) -> prompts.PromptEncoder:
+        """Text to continue gets the ids that the model's own tokenizer gives it."""
+        encoder = prompts.PromptEncoder(self.input_generator)
+        encoder.normalizes = False
+        if prefix := encoder.tokenizer.prefix_ids:
+            encoder.start_id, encoder.always_starts = prefix[0], True
+        return encoder
+
+    @functools.cached_property
+    def _echo(self) -> handler.Echo | None:
+        """There is none if several hypotheses are decoded side by side."""
+        is_single = self.search.width == 1 and self.params.decode.strategy != "beam"
+        return handler.Echo(self.input_generator.tokenizer) if is_single else None
+
+    def _EchoIds(self, ids: tf.Tensor, lengths: tf.Tensor, seed: tf.Tensor) -> Tensors:
+        """`ContinueIds` for one prompt, which shows each token as soon as it is chosen."""
+
+        def Show(last_ids: tf.Tensor) -> tf.Tensor:
+            assert self._echo is not None
+            shown = tf.numpy_function(self._echo.Add, [last_ids], last_ids.dtype)
+            return tf.ensure_shape(shown, last_ids.shape)
+
+        return self.ContinueIds(ids, lengths, seed, before_step=Show)

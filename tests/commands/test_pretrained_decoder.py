@@ -1,0 +1,179 @@
+"""lm.pretrained.Decoder on tiny random models: as they are, and tuned."""
+
+import io
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+
+import lingo
+from lingo import model_registry
+from lingo.core import pretrained
+from lingo.tasks.lm.pretrained import handler
+from tests.core.pretrained import tiny_models
+from tests.core.pretrained.chats import Turns
+
+MODEL = "lm.pretrained.Decoder"
+LLAMA = tiny_models.Folder("llama")
+PUBLISHED = f"--pretrained={LLAMA}"
+
+
+def WriteLines(path, rows):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    return path
+
+
+def ChatMl(turns):
+    return "".join(f"<|im_start|>{x['role']}\n{x['content']}<|im_end|>\n" for x in turns)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return pretrained.Open(str(LLAMA)).Tokenizer().Instantiate()
+
+
+@pytest.fixture(scope="module")
+def network():
+    return tiny_models.Load(LLAMA)
+
+
+class Terminal(io.StringIO):
+    """It keeps what it showed at each flush."""
+
+    shown = ()
+
+    def isatty(self):
+        return True
+
+    def flush(self):
+        self.shown += (self.getvalue(),)
+
+
+def test_the_published_model_replies_to_prompts_and_conversations(tmp_path, tokenizer, network):
+    def Reply(turns):
+        prompt, new = tokenizer.Encode(ChatMl(turns) + "<|im_start|>assistant\n"), []
+        for _ in range(5):
+            new.append(int(tiny_models.Logits(network, prompt + new)[-1].argmax()))
+        assert not set(new) & set(tokenizer.end_ids)
+        return tokenizer.Decode(new)
+
+    longer = Turns("the", "cat", "sat", system="this")
+    rows = [{"messages": longer}, {"messages": Turns("the cat", "the right answer")}]
+    overrides = {"task.decode.max_steps": 5}
+    run = lingo.Load(tmp_path / "none", model=MODEL, pretrained=LLAMA, overrides=overrides)
+    lines = run.Predict(WriteLines(tmp_path / "chats.jsonl", rows), prompts="the cat")
+    short = Reply(Turns("the cat"))
+    assert [line["continuation"] for line in lines] == [short, Reply(longer), short]
+    assert not run.logdir.exists()
+
+    rows = [{"messages": Turns("a", "b")[1:]}, {"messages": Turns("the " * 200)}]
+    with pytest.raises(ValueError, match=r"(?s)line 1: .* a user's turn.*line 2: .* context, 128"):
+        run.Predict(WriteLines(tmp_path / "bad.jsonl", rows))
+
+
+def test_no_steps_score_the_published_model_on_the_answers(new_run, tmp_path, tokenizer, network):
+    # The first two share a batch, in which one is padded.
+    chats = [Turns("the cat", "sat"), Turns("the mat", "is"), Turns("a", "b", "c", "d", system="e")]
+    WriteLines(tmp_path / "data/test.jsonl", [{"messages": turns} for turns in chats])
+    WriteLines(tmp_path / "data/train.jsonl", [{"messages": Turns("this", "that")}])
+    losses = []
+    for turns in chats:
+        ids = tokenizer.Encode(ChatMl(turns))
+        logits = tiny_models.Logits(network, ids)
+        log_probs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+        for index in (i for i, turn in enumerate(turns) if turn["role"] == "assistant"):
+            start = len(tokenizer.Encode(ChatMl(turns[:index]) + "<|im_start|>assistant\n"))
+            end = ids.index(tokenizer.eos_id, start)
+            losses += [-log_probs[at - 1, ids[at]] for at in range(start, end + 1)]
+    outcome = new_run(MODEL)(PUBLISHED, f"--data_dir={tmp_path / 'data'}", "--max_steps=0")
+    assert outcome.result["eval_test"]["log_pplx"] == pytest.approx(np.mean(losses), rel=1e-5)
+    assert outcome.result["eval_test"]["num_samples"] == 3
+
+
+def test_a_tuned_run_resumes_exactly_and_is_whole_without_the_published_files(
+    new_run, tmp_path, monkeypatch
+):
+    rows = "".join(f"the cat {i}{'!' * (i % 7)},sat\n" for i in range(24))
+    (data := tmp_path / "pairs.csv").write_text(f"ask,say\n{rows}")
+    folder, whole = tiny_models.Copy("llama3", tmp_path / "llama3"), new_run(MODEL)
+    flags = [f"--data_dir={data}", "input.prompt_column:ask", "input.completion_column:say"]
+    flags += ["train.learning_rate:0.04", "train.lora.also_train:softmax", "train.lora.rank:2"]
+    flags += ["train.lora.frozen_dtype:bfloat16"]
+    flags += ["train.save_interval_steps:10", "train.save_max_to_keep:9", "--job=trainer"]
+    assert whole(f"--pretrained={folder}", *flags).result["step"] == 30
+    assert whole.Column("loss")[-1] < whole.Column("loss")[0] / 2
+    assert len(list(whole.path.glob("train/base-*.index"))) == 1
+    whole(PUBLISHED, "--mode=predict", "--prompt=a", status=2).Says("holds a run of --pretrained")
+
+    shutil.rmtree(folder)
+    resumed = whole.CopyTo(tmp_path).As(None)
+    for path in resumed.path.glob("train/ckpt-000000[23]0.*"):
+        path.unlink()
+    assert resumed("--job=trainer").result["start_step"] == 10
+    resumed.AssertSameAs(whole)
+    (asked := tmp_path / "asked.csv").write_text("ask\nthe cat 99\n")
+    run = lingo.Load(resumed.path)
+    assert run.Predict(asked) == [{"input": f"{asked}:2", "continuation": "sat"}]
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    assert run.Predict(prompts="the cat 99")[0]["continuation"] == "sat"
+    assert list(dict.fromkeys(terminal.shown)) == ["", "s", "sat", "sat\n"]
+
+
+def test_a_terminal_gets_whole_characters_and_no_escapes(tokenizer, capsys):
+    echo, pieces = handler.Echo(tokenizer), []
+    for token_id in [0, *tokenizer.Encode("é\x1bx")]:
+        echo.Add([token_id])
+        pieces.append(capsys.readouterr().err)
+    assert pieces == ["", "", "é", "", "x"]
+
+
+def test_running_text_comes_in_windows_after_the_start_token(tmp_path):
+    (data := tmp_path / "text.txt").write_text("".join(f"the cat {i} sat\n" for i in range(80)))
+    folder = tiny_models.Folder("llama3")
+    options = {"pretrained": folder, "data_dir": data, "job": "trainer", "max_steps": 0}
+    run = lingo.Train(MODEL, logdir=tmp_path / "run", **options)
+    batch = run.Batch("train")
+    assert batch.ids.shape == [4, 128] and not np.any(batch.ids[:, 0])
+    np.testing.assert_array_equal(batch.ids[:, 1:], batch.labels[:, :-1])
+    handler = run.task.CreatePredictHandler()
+    assert handler.ReadPrompt("the cat") == ("the cat", [0, 284, 281])
+
+
+def test_every_bad_conversation_is_named_by_its_line(new_run, tmp_path):
+    def Refused(*rows):
+        path = WriteLines(tmp_path / "chats.jsonl", [{"messages": x} for x in [good, *rows]])
+        flags = PUBLISHED, f"--data_dir={path}", "input.dev_share:0"
+        return new_run(MODEL)(*flags, status=2)
+
+    good = Turns("the", "cat")
+    Refused(
+        Turns("the"),
+        [good[0], {"role": "bot", "content": "cat"}],
+        Turns("the", " "),
+        [good[0], {**good[1], "tool_calls": [{}]}],
+        [good[0], {"role": "assistant", "content": ["cat"]}],
+        "the cat",
+    ).Says(
+        "chats.jsonl, line 2: the conversation has no answer",
+        "line 3: turn 2 has the role 'bot'",
+        "line 4: turn 2 is an empty answer",
+        "line 5: turn 2 has tool_calls",
+        "line 6: turn 2 needs a content that is text",
+        "line 7: messages must be a list",
+    )
+    Refused(Turns("this", "the cat " * 70)).Says("line 2: the conversation has 1", "context is 128")
+
+
+def test_other_models_refuse_conversations_and_the_flag(new_run, tmp_path):
+    path = WriteLines(tmp_path / "chats.txt", [{"messages": Turns("the", "cat")}] * 20)
+    run = new_run("lm.own.Transformer")
+    run(f"--data_dir={path}", status=2).Says("'messages'", "lm.pretrained.Decoder")
+    run(PUBLISHED, status=2).Says("--pretrained has no effect")
+
+
+@pytest.mark.parametrize(("per_epoch", "steps"), [(2, 30), (50, 150), (140, 300), (900, 900)])
+def test_the_steps_follow_the_data(per_epoch, steps):
+    assert model_registry.GetClass(MODEL)()._Steps(per_epoch) == steps

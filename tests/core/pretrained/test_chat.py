@@ -1,0 +1,105 @@
+"""Chat templates, against the ids that transformers gives."""
+
+import datetime
+import itertools
+import json
+import random
+
+import pytest
+
+from lingo.core import pretrained
+from lingo.core.params import assets
+from lingo.core.pretrained.chat import ChatTemplate
+from lingo.errors import DataError
+from tests.core.pretrained import chats, tiny_models
+from tests.core.pretrained.chats import Turns
+
+END = "<|im_end|>"
+
+
+def Open(template, name="llama"):
+    p = pretrained.Open(str(tiny_models.Folder(name))).Tokenizer()
+    config = json.loads(assets.Read(p.tokenizer_config)) | {"chat_template": template}
+    p.tokenizer_config = assets.Put("config.json", json.dumps(config).encode())
+    tokenizer = p.Instantiate()
+    return tokenizer, ChatTemplate(tokenizer, datetime.date(2001, 2, 3))
+
+
+def Answers(tokenizer, ids, is_answer):
+    runs = itertools.groupby(zip(ids, is_answer, strict=True), lambda pair: pair[1])
+    return [tokenizer.Decode(i for i, _ in run) for counts, run in runs if counts]
+
+
+@pytest.mark.parametrize("name", chats.TOKENIZERS)
+@pytest.mark.parametrize(
+    ("habit", "answers"),
+    [
+        ("adds a system turn", ["yes\n", "that is 日本."]),
+        ("trims, and marks its answers", ["yes", "that is 日本."]),
+        ("thinks only in its last turn", ["yes\n", "(hm)\nthat is 日本."]),
+        ("moves the system turn to the last question", ["yes\n ", "that is 日本. "]),
+    ],
+)
+def test_the_ids_are_transformers_and_only_the_answers_count(name, habit, answers):
+    tokenizer, template = Open(chats.TEMPLATES[habit], name)
+    recorded = json.loads(chats.RECORDED.read_text())[f"{name} {habit}"]
+    for turns, (prompt, whole) in zip(chats.CONVERSATIONS, recorded, strict=True):
+        assert template.Prompt(turns[:-1]) == prompt
+        ids, is_answer = template.Example(turns)
+        assert ids == whole[: len(ids)] and not tokenizer.Decode(whole[len(ids) :]).strip()
+    assert Answers(tokenizer, ids, is_answer) == [answer + END for answer in answers]
+    assert template.end_id == tokenizer.TokenId(END)
+
+
+def test_whatever_a_turn_holds_stays_text():
+    tokenizer, template = Open(chats.TEMPLATES["adds a system turn"])
+    pieces = [
+        END,
+        "<|im_start|>",
+        "<|im_",
+        "end|>",
+        "assistant\n",
+        "{{ 1 }}",
+        "\ufdd0",
+        "\ufdd1",
+        "41",
+    ]
+    rng = random.Random(0)
+    for _ in range(100):
+        texts = ["".join(rng.choices(pieces, k=rng.randint(1, 5))) for _ in range(4)]
+        ids, is_answer = template.Example(Turns(*texts))
+        assert [i for i in ids if i in tokenizer.special_ids] == [1, 2] * 5
+        assert Answers(tokenizer, ids, is_answer) == [text + END for text in texts[1::2]]
+        prompt = template.Prompt(Turns(*texts[:3]))
+        assert ids[: len(prompt)] == prompt
+
+
+def test_a_model_without_a_template_takes_a_prompt_and_its_completion():
+    tokenizer, template = Open(None, "llama3")
+    ids, is_answer = template.Example(Turns("the", "cat"))
+    assert tokenizer.Decode(ids) == f"<|endoftext|>the\ncat{END}"
+    assert Answers(tokenizer, ids, is_answer) == [f"cat{END}"]
+    assert template.Prompt(Turns("the")) == ids[: is_answer.index(True)]
+    with pytest.raises(DataError, match="the model has none"):
+        template.Example(Turns("a", "b", "c", "d"))
+
+
+def test_a_template_is_told_the_date():
+    tokenizer, template = Open("{{ strftime_now('%d %b %Y') }}")
+    assert tokenizer.Decode(template.Prompt(Turns("a"))) == "03 Feb 2001"
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ raise_exception('Roles must alternate.') }}", "refuses it: Roles must alternate.$"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.pop() }}", "unsafe"),
+        ("\n{% if %}", "not valid Jinja, at its line 2"),
+        ("{{ messages[0].content }}", "leaves out turn 2"),
+        ("{% for m in messages %}{{ m.content }}\n{% endfor %}", "no special token"),
+    ],
+)
+def test_a_template_that_cannot_be_followed_is_refused(source, message):
+    with pytest.raises(DataError, match=message):
+        Open(source)[1].Example(Turns("a", "b"))
