@@ -76,22 +76,21 @@ def test_lora_resumes_exactly_and_exports_merged(new_run, tmp_path):
     resumed.AssertSameAs(whole)
 
     resumed("--mode=write_inference_graph", "task.decode.max_steps:2")
-    saved = tf.train.load_checkpoint(str(resumed.path / "export/saved_model/variables/variables"))
-    assert not any("lora" in name for name in saved.get_variable_to_shape_map())
+    exported = tf.saved_model.load(str(resumed.path / "export/saved_model"))
+    saved = exported.signatures["logits"]
+    values = {x.name.removesuffix(":0"): x.numpy() for x in saved.variables}
+    assert not any("lora" in name for name in values)
     for name in changed:
         stem = name.partition("/lora_")[0]
         w, a, b = (last[f"{stem}/{part}var"] for part in ("", "lora_a/", "lora_b/"))
-        np.testing.assert_allclose(
-            saved.get_tensor(f"{stem}/var"), w + 8 * (a @ b).reshape(w.shape), atol=1e-5
-        )
-    # A Predictor merges the run's own checkpoint as it loads it.
+        expected = w + 8 * (a @ b).reshape(w.shape)
+        np.testing.assert_allclose(values[f"{stem}/var"], expected, atol=1e-5)
+    # A Predictor finds the base of the run's own checkpoint, and merges as it loads.
     served = predictor.Predictor(resumed.path / "inference_graphs/inference.pbtxt", "logits")
-    logits = []
-    for location in (resumed.path, resumed.path / "export/saved_model/variables/variables"):
-        served.Load(location)
-        logits.append(served.Run("logits", ids=[[1, 2, 3]]))
-    np.testing.assert_array_equal(*logits)
-    assert np.abs(logits[0][0] - made_up.Logits([1, 2, 3])).max() > 0.1
+    served.Load(resumed.path)
+    logits = served.Run("logits", ids=[[1, 2, 3]])
+    np.testing.assert_array_equal(logits, saved(ids=tf.constant([[1, 2, 3]]))["logits"])
+    assert np.abs(logits[0] - made_up.Logits([1, 2, 3])).max() > 0.1
     full = "q" * made_up.CONTEXT
     assert served.Run("log_pplx_per_token", subgraph_name="default", text=[full]).all()
     with pytest.raises(tf.errors.InvalidArgumentError, match="context of 24 tokens"):

@@ -173,10 +173,10 @@ def test_a_reader_keeps_up_with_a_trainer_that_deletes_what_it_was_reading(tmp_p
     folder, read = CheckpointFolder(tmp_path), bundles.Read
     Save(folder, 1)
 
-    def Overtaken(prefix):
+    def Overtaken(prefix, wanted):
         if prefix == folder.Prefix(1):
             Save(folder, 2, keep=1)
-        return read(prefix)
+        return read(prefix, wanted)
 
     monkeypatch.setattr(bundles, "Read", Overtaken)
     assert folder.ReadNewest(set_aside=False)[1]["step"] == 2

@@ -62,6 +62,10 @@ class PretrainedLm(LanguageModel):
         self._RequireFiles()
         return handler.Replier(self._prompts, self.lm.max_prompt_length, self.input, self._echo)
 
+    def HuggingFaceModel(self) -> pretrained.ModelToExport:
+        self._RequireFiles()
+        return super().HuggingFaceModel()
+
     def _RequireFiles(self) -> None:
         """The default model can be inspected before it is fetched, but has no tokenizer yet."""
         if not self.params.pretrained_config:
