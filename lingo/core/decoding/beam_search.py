@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
 from lingo.core.base import shapes
 from lingo.core.decoding import search
 from lingo.core.params.nested_map import NestedMap
+
+_BLOCK = 40
 
 
 def BeamSearch(problem: search.Problem, num_hyps: int, length_normalization: float) -> NestedMap:
@@ -18,38 +23,6 @@ def BeamSearch(problem: search.Problem, num_hyps: int, length_normalization: flo
     finished. The `width` likeliest that do not end go on.
     """
     batch, width, limits = problem.batch, problem.width, problem.limits
-
-    def Body(old: NestedMap) -> NestedMap:
-        log_probs, state = problem.Advance(old.last_ids, old.state, old.t)
-        options = _Extensions(problem, log_probs, old.log_probs)
-
-        top = _Best(options, options.log_probs, width)
-        ended = problem.IsEos(top.ids)
-        is_final = old.active[:, None] & (ended | (old.t + 1 >= limits)[:, None])
-        scores = search.Score(top.log_probs, old.t + 1, length_normalization)
-        finished = NestedMap(
-            ids=problem.Write(_Take(old.history, top.parents), tf.where(ended, 0, top.ids), old.t),
-            lengths=old.t + tf.cast(~ended, tf.int32),
-            ended=ended,
-            log_probs=top.log_probs,
-            scores=tf.where(is_final, scores, -math.inf),
-        )
-        both = tf.nest.map_structure(lambda *parts: tf.concat(parts, 1), old.best, finished)
-        best = _Best(both, both.scores, num_hyps)
-
-        options.log_probs = tf.where(problem.IsEos(options.ids), -math.inf, options.log_probs)
-        live = _Best(options, options.log_probs, width)
-        rows = tf.reshape(live.parents + width * tf.range(batch)[:, None], [batch * width])
-        # A log probability only falls, so its best hope is to be spread over the most tokens.
-        hope = search.Score(live.log_probs[:, 0], limits, length_normalization)
-        return NestedMap(
-            active=old.active & (old.t + 1 < limits) & (hope > best.scores[:, -1]),
-            last_ids=live.ids,
-            history=problem.Write(_Take(old.history, live.parents), live.ids, old.t),
-            log_probs=live.log_probs,
-            state=search.MapRows(lambda x: tf.gather(x, rows, axis=problem.row_axis), state),
-            best=best,
-        )
 
     # The rows of a prompt start alike, so only the first may be extended.
     first_only = tf.one_hot(tf.zeros([batch], tf.int32), width, 0.0, -math.inf)
@@ -65,7 +38,80 @@ def BeamSearch(problem: search.Problem, num_hyps: int, length_normalization: flo
         state=problem.state,
         best=best,
     )
-    return NestedMap(search.Loop(Body, start).best)
+
+    def Search(part: search.Problem, beams: NestedMap, leave: int | tf.Tensor) -> NestedMap:
+        step = functools.partial(_Step, part, num_hyps, length_normalization)
+        return search.Loop(step, beams, leave)
+
+    if problem.step_for and not isinstance(batch, int):  # A fixed batch size must stay fixed.
+        return _DroppingFinished(problem, start, Search)
+    return NestedMap(Search(problem, start, 0).best)
+
+
+def _DroppingFinished(
+    problem: search.Problem, start: NestedMap, run: Callable[..., NestedMap]
+) -> NestedMap:
+    """Searches in stages, each until a quarter of its prompts are finished and can be dropped."""
+
+    def Stage(prompts: tf.Tensor, beams: NestedMap, best: NestedMap) -> list[Any]:
+        beams = run(problem.Only(prompts), beams, tf.size(prompts) * 3 // 4)
+        best = tf.nest.map_structure(
+            lambda of_all, own: tf.tensor_scatter_nd_update(of_all, prompts[:, None], own),
+            best,
+            beams.best,
+        )
+        kept = tf.cast(tf.where(beams.active)[:, 0], tf.int32)
+        rows = tf.reshape(kept[:, None] * problem.width + tf.range(problem.width), [-1])
+        state = search.MapRows(
+            lambda x: tf.gather(x, rows, axis=problem.row_axis), beams.pop("state")
+        )
+        beams = search.MapRows(lambda x: tf.gather(x, kept), beams)
+        return [tf.gather(prompts, kept), NestedMap(beams, state=state), best]
+
+    *_, best = tf.while_loop(
+        lambda prompts, *_: tf.size(prompts) > 0,
+        Stage,
+        [tf.range(problem.batch), NestedMap(start, t=tf.constant(0)), start.best],
+        parallel_iterations=1,
+    )
+    return NestedMap(best)
+
+
+def _Step(
+    problem: search.Problem, num_hyps: int, length_normalization: float, old: NestedMap
+) -> NestedMap:
+    """The beams after one more token."""
+    batch, width, limits = problem.batch, problem.width, problem.limits
+    log_probs, state = problem.Advance(old.last_ids, old.state, old.t)
+    options = _Extensions(problem, log_probs, old.log_probs)
+
+    top = _Best(options, options.log_probs, width)
+    ended = problem.IsEos(top.ids)
+    is_final = old.active[:, None] & (ended | (old.t + 1 >= limits)[:, None])
+    scores = search.Score(top.log_probs, old.t + 1, length_normalization)
+    finished = NestedMap(
+        ids=problem.Write(_Take(old.history, top.parents), tf.where(ended, 0, top.ids), old.t),
+        lengths=old.t + tf.cast(~ended, tf.int32),
+        ended=ended,
+        log_probs=top.log_probs,
+        scores=tf.where(is_final, scores, -math.inf),
+    )
+    both = tf.nest.map_structure(lambda *parts: tf.concat(parts, 1), old.best, finished)
+    best = _Best(both, both.scores, num_hyps)
+
+    options.log_probs = tf.where(problem.IsEos(options.ids), -math.inf, options.log_probs)
+    live = _Best(options, options.log_probs, width)
+    rows = tf.reshape(live.parents + width * tf.range(batch)[:, None], [batch * width])
+    # A log probability only falls, so its best hope is to be spread over the most tokens.
+    hope = search.Score(live.log_probs[:, 0], limits, length_normalization)
+    return NestedMap(
+        active=old.active & (old.t + 1 < limits) & (hope > best.scores[:, -1]),
+        last_ids=live.ids,
+        history=problem.Write(_Take(old.history, live.parents), live.ids, old.t),
+        log_probs=live.log_probs,
+        state=search.MapRows(lambda x: tf.gather(x, rows, axis=problem.row_axis), state),
+        best=best,
+    )
 
 
 def _Extensions(problem: search.Problem, log_probs: tf.Tensor, so_far: tf.Tensor) -> NestedMap:
@@ -75,13 +121,30 @@ def _Extensions(problem: search.Problem, log_probs: tf.Tensor, so_far: tf.Tensor
     # More than the beam, because some may end the sequence.
     wanted = width + len(problem.end_ids)
     count = min(wanted, vocab) if isinstance(vocab, int) else tf.minimum(wanted, vocab)
-    values, ids = tf.math.top_k(log_probs, count)
+    values, ids = TopK(log_probs, count)
     shape = [batch, width * count]
     return NestedMap(
         ids=tf.reshape(ids, shape),
         parents=tf.broadcast_to(tf.range(width * count) // count, shape),
         log_probs=tf.reshape(values + tf.reshape(so_far, [batch * width, 1]), shape),
     )
+
+
+def TopK(values: tf.Tensor, count: int | tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """`tf.math.top_k` of `[rows, n]`, which is slow on a CPU, run on just a few blocks of each row.
+
+    The `count` highest values all lie in the `count` blocks that have the highest maxima.
+    """
+    rows, size = shapes.GetShape(values)
+    if not (isinstance(size, int) and isinstance(count, int)) or size < 4 * count * _BLOCK:
+        return tuple(tf.math.top_k(values, count))
+    if excess := -size % _BLOCK:
+        values = tf.pad(values, [[0, 0], [0, excess]], constant_values=-math.inf)
+    blocks = tf.reshape(values, [rows, (size + excess) // _BLOCK, _BLOCK])
+    # In their own order, so that of equal values the first still wins.
+    chosen = tf.sort(tf.math.top_k(tf.reduce_max(blocks, 2), count).indices)
+    top, places = tf.math.top_k(tf.reshape(_Take(blocks, chosen), [rows, count * _BLOCK]), count)
+    return top, _Take(chosen, places // _BLOCK) * _BLOCK + places % _BLOCK
 
 
 def _Best(options: NestedMap, by: tf.Tensor, count: int) -> NestedMap:

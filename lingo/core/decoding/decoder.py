@@ -102,6 +102,7 @@ class Decoder:
         limits: int | tf.Tensor | None = None,
         seed: int | tf.Tensor | None = None,
         row_axis: int = 0,
+        step_for: Callable[[tf.Tensor], search.Step] | None = None,
     ) -> NestedMap:
         """Continues each prompt until it ends or reaches its limit.
 
@@ -120,6 +121,8 @@ class Decoder:
             limits: A scalar or `[batch]`: the most tokens to add, where that is below `max_steps`.
             seed: A scalar or `[batch]` of integers, which vary the samples as the param does.
             row_axis: The axis of the rows in `state`.
+            step_for: `step_for(prompts)` gives `step` for just the prompts with these numbers. With
+                it, a beam search on a batch of open size spends no more work on finished prompts.
 
         Returns:
             `ids`, `[batch, num_hyps, steps]`: the new tokens without the end of sequence, then
@@ -149,6 +152,7 @@ class Decoder:
             positions=lengths - 1,
             limits=tf.broadcast_to(steps if limits is None else limits, [batch]),
             steps=steps,
+            step_for=step_for,
             end_ids=_EndIds(eos_id),
         )
         if self.params.strategy == "beam":

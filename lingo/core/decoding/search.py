@@ -33,6 +33,19 @@ class Problem:
     """The greatest limit."""
     end_ids: tuple[int, ...]
     """The tokens that end a sequence."""
+    step_for: Callable[[tf.Tensor], Step] | None = None
+    """Gives the step for just the prompts with these numbers."""
+
+    def Only(self, prompts: tf.Tensor) -> Problem:
+        """The same for some of the prompts. Its `state` is still that of all."""
+        assert self.step_for
+        return dataclasses.replace(
+            self,
+            step=self.step_for(prompts),
+            last_ids=tf.gather(self.last_ids, prompts),
+            positions=tf.gather(self.positions, prompts),
+            limits=tf.gather(self.limits, prompts),
+        )
 
     @property
     def batch(self) -> int | tf.Tensor:
@@ -87,8 +100,10 @@ def MapRows(fn: Callable[[tf.Tensor], tf.Tensor], tree: Any) -> Any:
     return tf.nest.map_structure(lambda x: x if x.shape.rank == 0 else fn(x), tensors)
 
 
-def Loop(body: Callable[[NestedMap], NestedMap], start: NestedMap) -> NestedMap:
-    """Applies `body`, counting in `t`, for as long as anything is `active`."""
+def Loop(
+    body: Callable[[NestedMap], NestedMap], start: NestedMap, leave: int | tf.Tensor = 0
+) -> NestedMap:
+    """Applies `body`, counting on in `t`, until no more than `leave` are `active`."""
 
     def Body(old: NestedMap) -> list[NestedMap]:
         new = NestedMap(body(old), t=old.t + 1)
@@ -96,9 +111,9 @@ def Loop(body: Callable[[NestedMap], NestedMap], start: NestedMap) -> NestedMap:
 
     # One step at a time: a later step that held a cache would force this one to copy it.
     [end] = tf.while_loop(
-        lambda old: tf.reduce_any(old.active),
+        lambda old: tf.reduce_sum(tf.cast(old.active, tf.int32)) > leave,
         Body,
-        [NestedMap(start, t=tf.constant(0))],
+        [NestedMap(start, t=start.get("t", tf.constant(0)))],
         parallel_iterations=1,
     )
     return NestedMap(tf.nest.map_structure(tf.stop_gradient, end))

@@ -194,6 +194,8 @@ class TransformerDecoder(Embedder):
         ids: tf.Tensor,
         states: list[NestedMap],
         position: tf.Tensor,
+        *,
+        grows: bool = False,
     ) -> tuple[tf.Tensor, list[NestedMap]]:
         """The logits of the token after `ids`, which stand at `position`, and the new caches.
 
@@ -203,10 +205,11 @@ class TransformerDecoder(Embedder):
             ids: `[batch]`.
             states: From `InitStates` or the last call.
             position: A scalar, or `[batch]`.
+            grows: The caches hold just the earlier steps, and each gets one step longer.
         """
         x, new_states = self._Embed(theta, ids, position), []
         for layer, weights, aux, old in zip(self.trans, theta.trans, source, states, strict=True):
-            x, _, new = layer.ExtendStep(weights, x, old, aux, None, position)
+            x, _, new = layer.ExtendStep(weights, x, old, aux, None, None if grows else position)
             new_states.append(new)
         return self.softmax.Logits(theta.softmax, self._Finish(theta, x)), new_states
 

@@ -112,18 +112,28 @@ class TransformerModel(BaseTask):
             length, `topk_truncated`. A source without text has an empty translation.
         """
         search, tokenizer, (ratio, extra) = self._search, self.tokenizer, self._length_limit
-        packed = self.dec.PackSource(theta.dec, self.enc.FProp(theta.enc, source))
+        encoded = self.enc.FProp(theta.enc, source)
+
+        batch = shapes.GetShape(source.ids)[0]
+        # Where sizes are open, the caches start empty and grow, so a beam reorders no empty slots.
+        grows = not isinstance(batch, int)
+
+        def StepFor(rows: tf.Tensor) -> Callable[..., Any]:
+            own = {key: tf.gather(encoded[key], rows, axis=1) for key in ("encoded", "padding")}
+            packed = self.dec.PackSource(theta.dec, NestedMap(own))
+            return functools.partial(self.dec.ExtendStep, theta.dec, packed, grows=grows)
+
         lengths = tf.reduce_sum(1 - tf.cast(source.paddings, tf.float32), 1) - 1
         limits = tf.where(lengths > 0, tf.cast(lengths * ratio, tf.int32) + extra, 0)
-        batch = shapes.GetShape(source.ids)[0]
         room = tf.clip_by_value(tf.reduce_max(limits), 1, search.max_steps)
         hyps = search.Decode(
-            lambda ids, state, t: self.dec.ExtendStep(theta.dec, packed, ids, state, t),
-            self.dec.InitStates(theta.dec, batch, room),
+            StepFor(tf.range(batch)),
+            self.dec.InitStates(theta.dec, batch, 0 * room if grows else room),
             tf.fill([batch, 1], tokenizer.sos_id),
             eos_id=tokenizer.eos_id,
             limits=limits,
             row_axis=1,
+            step_for=StepFor,
         )
         _, count, time = shapes.GetShape(hyps.ids)
         ids, lens = tf.reshape(hyps.ids, [batch * count, time]), tf.reshape(hyps.lengths, [-1])
