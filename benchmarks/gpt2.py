@@ -8,7 +8,7 @@ if the logits or the greedy text differ, lingo is slower, or a token at position
 at position 50.
 
 The logits are compared at each position of the generated texts, laid end to end. In float64, where
-rounding is too small to hide another formula, each must be within 1e-5. In float32 each must be
+rounding is too small to hide another formula, each must be within 1e-9. In float32 each must be
 within 1e-4 of the largest. For scale, each library's float32 is compared with its own float64.
 """
 
@@ -34,7 +34,7 @@ _PROMPTS = ["The meaning of life is", "In 1969, Neil Armstrong", "def add(a, b):
 _TOKENS = 32
 _TIMED_STEPS = 16
 _REPEATS = 2
-_FLOAT64_TOLERANCE = 1e-5
+_FLOAT64_TOLERANCE = 1e-9
 _FLOAT32_SHARE = 1e-4
 
 _PEER = """

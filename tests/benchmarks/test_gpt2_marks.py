@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import gpt2
 
-LOGITS = {"float64": 1e-5, "float32": 0.01, "largest": 100}
+LOGITS = {"float64": 1e-9, "float32": 0.01, "largest": 100}
 MET = {
     "logits": LOGITS,
     "same_text": True,
@@ -19,7 +19,7 @@ MET = {
     ("change", "missed"),
     [
         ({}, []),
-        ({"logits": LOGITS | {"float64": 1.1e-5}}, ["logits in float64"]),
+        ({"logits": LOGITS | {"float64": 1.1e-9}}, ["logits in float64"]),
         ({"logits": LOGITS | {"float64": math.nan}}, ["logits in float64"]),
         ({"logits": LOGITS | {"float32": 0.011}}, ["logits in float32"]),
         ({"same_text": False}, ["the same greedy text"]),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -49,7 +49,12 @@ def _Gated(gate: _Entry) -> _Entry:
     return _Entry(Fn, gate.flops + 1, dim_multiplier=2)
 
 
-_TanhGelu = functools.partial(tf.nn.gelu, approximate=True)
+def _TanhGelu(x: tf.Tensor) -> tf.Tensor:
+    """Hendrycks and Gimpel's (2016). TensorFlow's own rounds a constant to float32 in any dtype."""
+    x = tf.convert_to_tensor(x)
+    return 0.5 * x * (1.0 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * tf.pow(x, 3))))
+
+
 _ENTRIES = {
     "GELU": _Entry(tf.nn.gelu, 15),
     "GELU_APPROXIMATE": _Entry(_TanhGelu, 6),

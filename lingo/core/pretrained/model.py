@@ -116,9 +116,9 @@ def Download(source: str, kind: Kind | str, network: Params, dtype: tf.DType = t
         return
     _log.info("Fetching %s from the Hugging Face hub, unless it is in the cache.", source)
     model = PretrainedModel(source, hub.FetchSmallFiles(source, [hub.CONFIG]), kind)
-    model.Configure(network.Copy())
     if precision.IsCpu():
         model.RequireMemory(dtype)
+    model.Configure(network.Copy())
     folder = hub.FetchSmallFiles(source, [hub.CONFIG, *_SMALL_FILES])
     for name in tensor_files.FileNames(folder):
         if not hub.FetchLargeFile(source, folder, name):

@@ -20,6 +20,8 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 SPECIAL_TOKENS = "special_tokens_map.json"
 GENERATION_CONFIG = "generation_config.json"
+TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+"""What a `tokenizer.json` must say of each added token."""
 
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
@@ -89,9 +91,7 @@ class HubTokenizer(BaseTokenizer):
     @property
     def special_tokens(self) -> dict[str, str]:
         """The spellings of `bos_token`, `eos_token` and the like, as a chat template reads them."""
-        named = {key: value for key, value in self._config.items() if key.endswith("_token")}
-        named = {key: x.get("content") if isinstance(x, dict) else x for key, x in named.items()}
-        return {key: value for key, value in named.items() if isinstance(value, str)}
+        return _NamedTokens(self._config)
 
     @property
     def chat_template(self) -> str | None:
@@ -140,21 +140,48 @@ def ParamsOf(folder: Path) -> HubTokenizer.Params:
     path = folder / TOKENIZER
     if not path.is_file():
         raise DataError(
-            f"{folder} has no {TOKENIZER}. transformers writes one: "
-            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+            f"{folder} has no {TOKENIZER}. For a model of the hub, add --download. For a folder, "
+            "transformers writes one: AutoTokenizer.from_pretrained(path).save_pretrained(path)."
         )
-    content = assets.Read(str(path))
-    reference = assets.Put(TOKENIZER, content)
-    _Load(content, str(path))
     settings = config.ReadOptionalJson(folder / SPECIAL_TOKENS)
     settings |= config.ReadOptionalJson(folder / TOKENIZER_CONFIG)
     if (folder / CHAT_TEMPLATE).is_file():
         settings["chat_template"] = text_files.ReadText(folder / CHAT_TEMPLATE)
+    content = _WithTokensOf(config.Config(settings, folder / TOKENIZER_CONFIG), path)
     return HubTokenizer.Params(
-        tokenizer_json=reference,
+        tokenizer_json=assets.Put(TOKENIZER, content),
         tokenizer_config=assets.Put(TOKENIZER_CONFIG, json.dumps(settings, indent=2).encode()),
         end_ids=_EndIds(folder),
     )
+
+
+def _WithTokensOf(settings: config.Config, path: Path) -> bytes:
+    """A `tokenizer.json`, with the tokens that only its config names, as transformers adds them."""
+    content = assets.Read(str(path))
+    library, listed = _Load(content, str(path)), settings.Section("added_tokens_decoder")
+    in_order = sorted(listed.values, key=lambda number: (len(number), number))
+    wanted = [listed.Section(number).values for number in in_order]
+    wanted += ({"content": x, "special": True} for x in _NamedTokens(settings.values).values())
+    added = {token["content"]: token for token in library.added}
+    next_id = max(library.tokenizer.get_vocab().values(), default=-1) + 1
+    for token in wanted:
+        spelling = token.get("content")
+        if spelling and isinstance(spelling, str) and spelling not in added:
+            token_id = library.tokenizer.token_to_id(spelling)
+            if token_id is None:
+                token_id, next_id = next_id, next_id + 1
+            flags = {flag: bool(token.get(flag)) for flag in TOKEN_FLAGS}
+            added[spelling] = {"id": token_id, "content": spelling, **flags}
+    if len(added) == len(library.added):
+        return content
+    return json.dumps(json.loads(content) | {"added_tokens": list(added.values())}).encode()
+
+
+def _NamedTokens(settings: dict[str, Any]) -> dict[str, str]:
+    """The spelling of each token that a `tokenizer_config.json` names, such as `eos_token`."""
+    named = {key: value for key, value in settings.items() if key.endswith("_token")}
+    named = {key: x.get("content") if isinstance(x, dict) else x for key, x in named.items()}
+    return {key: value for key, value in named.items() if isinstance(value, str)}
 
 
 def _EndIds(folder: Path) -> list[int]:

@@ -55,7 +55,7 @@ def _Spec(source: BaseTokenizer, adds_start: bool, composes_accents: bool) -> di
             "characters, bytes, and a SentencePiece model that lingo learned."
         )
     pieces = pairs.pieces
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    flags = dict.fromkeys(tokenizer.TOKEN_FLAGS, False) | {"special": True}
     special = sorted({source.unk_id, source.sos_id, source.eos_id})
     normalizers = [{"type": "NFC"}] if composes_accents else []
     decoders: list[dict[str, Any]] = [{"type": "ByteFallback"}, {"type": "Fuse"}]
@@ -64,9 +64,7 @@ def _Spec(source: BaseTokenizer, adds_start: bool, composes_accents: bool) -> di
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {
         "version": "1.0",
-        "added_tokens": [
-            {"id": i, "content": pieces[i], "special": True, **flags} for i in special
-        ],
+        "added_tokens": [{"id": i, "content": pieces[i], **flags} for i in special],
         "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
         "post_processor": _StartingWith(pieces, source.sos_id) if adds_start else None,
         "decoder": {"type": "Sequence", "decoders": decoders},

@@ -53,3 +53,9 @@ def test_an_unknown_name_suggests_the_nearest():
     assert not activations.IsSupported("SWHISH")
     with pytest.raises(hyperparams.ParamsError, match=r"'SWHISH'.*SWISH"):
         activations.GetFn("SWHISH")
+
+
+def test_the_approximate_gelu_is_as_precise_as_float64():
+    x = np.linspace(-3, 3, 13)
+    actual = activations.GetFn("GELU_APPROXIMATE")(x)
+    np.testing.assert_allclose(actual, _TanhGelu(x), rtol=0, atol=1e-14)

@@ -107,6 +107,8 @@ def test_qwens_window_is_off_unless_the_config_turns_it_on(tmp_path):
         ("gemma3", {"attn_logit_softcapping": 50}, "attn_logit_softcapping is 50"),
         ("gemma3", {"rope_parameters": {"rope_theta": 9}}, "rope_parameters.rope_theta is 9"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx is"),
+        ("gpt2", {"is_causal": False}, "is_causal is false"),
+        ("qwen3", {"is_causal": False}, "is_causal is false"),
         ("gpt2", {"n_head": 5}, "n_head is 5, but must divide"),
     ],
 )
@@ -126,3 +128,8 @@ def test_the_proposals_make_the_network_and_leave_training_params_alone(name):
     for key, value in model.ProposeNetwork("", p):
         p.Set(**{key: value})
     assert p == model.Configure(DecoderLm.Params()).Set(**own)
+
+
+def test_the_check_of_steps_needs_no_cache_for_the_whole_context(tmp_path):
+    lm = tiny_models.Load(tiny_models.Copy("llama", tmp_path, max_position_embeddings=2**31 - 1))
+    tiny_models.AssertLogitsAgree(*lm.FPropByStep(lm.theta, tf.constant([[4] * 64, [5] * 64])))

@@ -177,3 +177,13 @@ def test_a_tokenizer_as_transformers_4_saved_it(folder):
     tokenizer = Tokenizer(folder)
     assert (tokenizer.chat_template, tokenizer.end_ids) == ("a", [1, 2])
     assert len(tokenizer.Encode("12345")) == 5
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"added_tokens_decoder": {"301": {"content": "<x>", "special": True}}}, {"eos_token": "<x>"}],
+)
+def test_a_token_that_only_the_config_names_gets_the_id_that_transformers_gives_it(folder, fields):
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    assert Tokenizer(folder).Encode("a<x>") == [67, 295]

@@ -45,6 +45,7 @@ class Gpt2(Architecture):
         return config.Size("n_layer") * layer + dim * rows
 
     def Configure(self, config: Config, p: Any) -> None:
+        config.Require("is_causal", True)
         config.Require("add_cross_attention", False)
         config.Require("scale_attn_by_inverse_layer_idx", False)
         config.Require("scale_attn_weights", True)

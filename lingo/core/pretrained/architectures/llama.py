@@ -52,6 +52,7 @@ class Llama(Architecture):
         )
 
     def Configure(self, config: Config, p: Any) -> None:
+        config.Require("is_causal", True)
         dim, (heads, kv_heads, head_dim) = config.Size("hidden_size"), _Heads(config)
         biases = {name for name in self.BIAS_FIELDS if config.Flag(name)}
         norm = self.Norm(config)

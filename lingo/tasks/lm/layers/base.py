@@ -54,12 +54,16 @@ class BaseLanguageModel(BaseLayer):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """For `--mode=check`: the first logits by `Step`, and by `FProp`."""
         inputs = inputs[:8]
-        state, steps = self.zero_state(theta, inputs.shape[1]), []
+        state, steps = self._StateForSteps(theta, inputs.shape[1], len(inputs)), []
         for frame in inputs:
             outputs, state = self.Step(theta, frame, None, state)
             steps.append(outputs.logits)
         options = {"segment_id": tf.ones(inputs.shape[:2])} if self.params.packed_input else {}
         return tf.stack(steps), self.Logits(theta, inputs, None, **options)
+
+    def _StateForSteps(self, theta: NestedMap, batch_size: int, steps: int) -> NestedMap:
+        """`zero_state`, which needs room for only so many steps."""
+        return self.zero_state(theta, batch_size)
 
     # What a `Decoder` needs of a model on ids. These serve any whose state keeps its shape.
 

@@ -111,7 +111,12 @@ class DecoderLm(BaseLanguageModel):
 
     def zero_state(self, theta: NestedMap, batch_size: tf.Tensor | int) -> NestedMap:
         """A `cache` with room for `context` steps, and each row's `position` in it."""
-        cache = self.InitStates(theta, batch_size, self.params.context)
+        return self._StateForSteps(theta, batch_size, self.params.context)
+
+    def _StateForSteps(
+        self, theta: NestedMap, batch_size: tf.Tensor | int, steps: int
+    ) -> NestedMap:
+        cache = self.InitStates(theta, batch_size, steps)
         return NestedMap(cache=cache, position=tf.zeros([batch_size], tf.int32))
 
     def Step(

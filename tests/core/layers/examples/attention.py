@@ -99,6 +99,11 @@ EXAMPLES = [
             num_kv_heads=2, rope_tpl=ROTARY, relative_bias_tpl=bma.BucketedRelativeBias.Params()
         )
     ),
+    _SelfAttention(
+        bma.MultiHeadedAttention.Params(
+            qk_norm_tpl=layers.RMSNorm.Params(epsilon=0.1), sliding_window=2, without_bias=["post"]
+        )
+    ),
     _SelfAttention(bma.MultiHeadedAttentionXL.Params(rel_pos_emb_dim=6)),
     Example(
         bma.TransformerAttentionLayer.Params(input_dim=4, num_heads=2, primer_hybrid_norm=True),
