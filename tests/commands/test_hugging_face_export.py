@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 
 import lingo
 from lingo.core import pretrained
-from lingo.core.pretrained import tensor_files
+from lingo.core.pretrained import architecture, tensor_files
 from tests.core.pretrained import tiny_models
 from tests.docs import pages
 from tests.tasks.lm.gpt2 import made_up
@@ -71,3 +72,32 @@ def test_a_model_trained_from_nothing_is_a_llama_with_the_documented_overrides(n
 def test_other_models_are_refused(new_run):
     new_run("toy.Plain")(*EXPORT, status=2).Says("has no HuggingFaceModel()")
     new_run("lm.wikitext2.Lstm")(*EXPORT, status=2).Says("only a DecoderLm")
+
+
+def test_a_tuned_chat_model_replies_alike_from_its_export(new_run, tmp_path):
+    rows = [{"prompt": f"the cat {i}", "completion": "sat on the mat"} for i in range(12)]
+    (data := tmp_path / "chats.jsonl").write_text("".join(f"{json.dumps(x)}\n" for x in rows))
+    run, base = new_run("lm.pretrained.Decoder"), tiny_models.Copy("gemma3", tmp_path / "base")
+    flags = "train.learning_rate:1", "train.lora.frozen_dtype:bfloat16", "--job=trainer"
+    run(f"--pretrained={base}", f"--data_dir={data}", "--max_steps=1", *flags)
+    report = run.As(None)(*EXPORT).result["huggingface"]
+    assert report["model_type"] == "gemma3_text" and "adapter" in report
+
+    ask = "--mode=predict", "--prompt=the cat", "task.decode.max_steps:8"
+    tuned = run.As(None)(*ask).result
+    fresh = new_run("lm.pretrained.Decoder")
+    assert fresh(*ask, f"--pretrained={report['path']}").result == tuned
+    name = "model.layers.0.mlp.up_proj.weight"
+    before, after = (tensor_files.TensorFiles(x)[name] for x in (base, Path(report["path"])))
+    assert np.abs(after - before).max() > 0.05
+
+
+def test_a_users_own_architecture_is_written_back_with_no_run(new_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(architecture, "_registered", dict(architecture._registered))
+    (file := tmp_path / "arcee.py").write_text(pages.Block("pretrained.md", "class Arcee"))
+    run, base = new_run("lm.pretrained.Decoder"), tiny_models.Folder("arcee")
+    run(*EXPORT, f"--pretrained={base}", status=2).Says('model_type is "arcee"')
+    report = run(*EXPORT, f"--pretrained={base}", f"--model_imports={file}").result["huggingface"]
+    written, published = (tensor_files.TensorFiles(x) for x in (Path(report["path"]), base))
+    expected = {name: tensor.astype(np.float32) for name, tensor in published.items()}
+    np.testing.assert_equal(dict(written), expected)
