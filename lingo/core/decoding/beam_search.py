@@ -69,7 +69,7 @@ def _DroppingFinished(
         return [tf.gather(prompts, kept), NestedMap(beams, state=state), best]
 
     *_, best = tf.while_loop(
-        lambda prompts, *_: tf.size(prompts) > 0,
+        lambda prompts, beams, best: tf.reduce_any(beams.active),
         Stage,
         [tf.range(problem.batch), NestedMap(start, t=tf.constant(0)), start.best],
         parallel_iterations=1,

@@ -44,7 +44,9 @@ def test_dropping_finished_prompts_saves_work_and_changes_nothing():
     expected, all_rows = Decode(limits, None), int(rows_seen)
     rows_seen.assign(0)
     spec = [tf.TensorSpec([None], tf.int32)]
-    found = tf.function(lambda x: Decode(x, StepFor), input_signature=spec, autograph=False)(limits)
+    traced = tf.function(lambda x: Decode(x, StepFor), input_signature=spec, autograph=False)
+    assert traced([0, 0]).ids.shape == [2, 2, 0]
+    found = traced(limits)
     assert int(rows_seen) < 0.7 * all_rows
     for name, values in expected.items():
         np.testing.assert_allclose(found[name], values, rtol=1e-6, err_msg=name)
