@@ -14,6 +14,7 @@ from lingo.core.decoding import search
 from lingo.core.params.nested_map import NestedMap
 
 _BLOCK = 40
+"""The values that `TopK` takes one maximum of."""
 
 
 def BeamSearch(problem: search.Problem, num_hyps: int, length_normalization: float) -> NestedMap:
@@ -39,9 +40,9 @@ def BeamSearch(problem: search.Problem, num_hyps: int, length_normalization: flo
         best=best,
     )
 
-    def Search(part: search.Problem, beams: NestedMap, leave: int | tf.Tensor) -> NestedMap:
+    def Search(part: search.Problem, beams: NestedMap, max_active: int | tf.Tensor) -> NestedMap:
         step = functools.partial(_Step, part, num_hyps, length_normalization)
-        return search.Loop(step, beams, leave)
+        return search.Loop(step, beams, max_active)
 
     if problem.step_for and not isinstance(batch, int):  # A fixed batch size must stay fixed.
         return _DroppingFinished(problem, start, Search)

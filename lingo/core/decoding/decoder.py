@@ -111,7 +111,7 @@ class Decoder:
                 and the next state. `ids` and their `position` are `[rows]`: `width` consecutive
                 rows for each prompt. It closes over what never changes, such as an encoder's
                 outputs, which is then never reordered.
-            state: A nest of tensors with `batch` rows, and of scalars. Their shapes stay the same.
+            state: A nest of tensors with `batch` rows, and of scalars. Known sizes never change.
             prompts: `[batch, time]` ids, padded on the right.
             lengths: `[batch]`, each at least 1. None is `time`.
             eos_id: The token that ends a sequence, or several that each do, or None.

@@ -101,9 +101,9 @@ def MapRows(fn: Callable[[tf.Tensor], tf.Tensor], tree: Any) -> Any:
 
 
 def Loop(
-    body: Callable[[NestedMap], NestedMap], start: NestedMap, leave: int | tf.Tensor = 0
+    body: Callable[[NestedMap], NestedMap], start: NestedMap, max_active: int | tf.Tensor = 0
 ) -> NestedMap:
-    """Applies `body`, counting on in `t`, until no more than `leave` are `active`."""
+    """Applies `body`, counting on in `t`, until at most `max_active` are `active`."""
 
     def Body(old: NestedMap) -> list[NestedMap]:
         new = NestedMap(body(old), t=old.t + 1)
@@ -111,7 +111,7 @@ def Loop(
 
     # One step at a time: a later step that held a cache would force this one to copy it.
     [end] = tf.while_loop(
-        lambda old: tf.reduce_sum(tf.cast(old.active, tf.int32)) > leave,
+        lambda old: tf.reduce_sum(tf.cast(old.active, tf.int32)) > max_active,
         Body,
         [NestedMap(start, t=start.get("t", tf.constant(0)))],
         parallel_iterations=1,

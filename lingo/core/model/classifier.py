@@ -17,7 +17,7 @@ from lingo.core.data.readers import Column, table, text
 from lingo.core.model import classification
 from lingo.core.model.metrics import BaseMetric, Metrics
 from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
-from lingo.core.model.serving_functions import ServingFunction, Specs, Tensors
+from lingo.core.model.serving_functions import FeedName, ServingFunction, Specs, Tensors
 from lingo.core.model.task import BaseTask
 from lingo.core.params import ParamsError
 from lingo.core.params.nested_map import NestedMap
@@ -107,18 +107,6 @@ class ClassifierTask(BaseTask):
 
     # Serving.
 
-    def FieldSpecs(self) -> Specs:
-        """The shape and dtype of each field of one example, before the input preprocesses it.
-
-        They come from a catalogue's `Spec`. Any other input has to open its data for them.
-        """
-        generator = self.input_generator
-        if isinstance(generator, ClassInput):
-            return generator.Spec()
-        with tf.init_scope():
-            _, batch = generator.Stream(0, once=True).element_spec
-        return {name: tf.TensorSpec(spec.shape[1:], spec.dtype) for name, spec in batch.items()}
-
     def ServingFunctions(self) -> Mapping[str, ServingFunction]:
         """`default` takes a batch of the fields that the network reads."""
         is_numeric = all(spec.dtype != tf.string for spec in self._feeds.values())
@@ -141,25 +129,25 @@ class ClassifierTask(BaseTask):
             fetches["label"] = tf.gather(list(self.classes), fetches["prediction"])
         return fetches
 
-    def _ClassifyFields(self, /, **fields: tf.Tensor) -> Tensors:
+    def _ClassifyFields(self, /, **feeds: tf.Tensor) -> Tensors:
         """The input's preprocessing may touch fields that the network never reads. They are 0."""
-        size = tf.shape(next(iter(fields.values())))[0]
+        size = tf.shape(next(iter(feeds.values())))[0]
         batch = NestedMap()
-        for name, spec in self._field_specs.items():
+        for key, spec in self._field_specs.items():
             filler = tf.zeros([size, *(n or 1 for n in spec.shape)], spec.dtype)
-            batch.Set(name, fields.get(name, filler))
+            batch.Set(key, feeds.get(FeedName(key), filler))
         return self.Classify(self.input_generator._PreprocessInputBatch(batch))
 
     @functools.cached_property
     def _field_specs(self) -> Specs:
-        return self.FieldSpecs()
+        return self.input_generator.FieldSpecs()
 
     @functools.cached_property
     def _feeds(self) -> dict[str, tf.TensorSpec]:
         """The specs of a batch of those fields on which the logits depend."""
         specs = {
-            name: tf.TensorSpec([None, *spec.shape], spec.dtype)
-            for name, spec in self._field_specs.items()
+            FeedName(key): tf.TensorSpec([None, *spec.shape], spec.dtype)
+            for key, spec in self._field_specs.items()
         }
         read: list[str] = []
 
@@ -203,7 +191,8 @@ class _ExampleHandler(PredictHandler):
     """Reads texts, or files of the input's `SUFFIXES`, and loads them as evaluation does."""
 
     def __init__(self, generator: ClassInput, feeds: list[str]) -> None:
-        self._generator, self._feeds = generator, feeds
+        self._generator = generator
+        self._fields = [key for key in generator.Spec() if FeedName(key) in feeds]
         self.suffixes = generator.SUFFIXES or (".txt", ".txt.gz")
 
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
@@ -236,11 +225,11 @@ class _ExampleHandler(PredictHandler):
             raise DataError(example.Fault(error)) from None
 
     def Length(self, example: Mapping[str, Any]) -> int:
-        return max(np.size(example[name]) for name in self._feeds)
+        return max(np.size(example[key]) for key in self._fields)
 
     def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
         batch = self._generator.Collate(examples)
-        return Results(run("default", **{name: batch[name] for name in self._feeds}))
+        return Results(run("default", **{FeedName(key): batch[key] for key in self._fields}))
 
 
 class _ArrayHandler(PredictHandler):

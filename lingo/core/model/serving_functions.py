@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from lingo.core.base import compilation
 from lingo.core.params import ParamsError
 from lingo.core.params.nested_map import NestedMap
 
@@ -54,7 +55,8 @@ class ServingFunction:
 
     def Fetches(self, feeds: Mapping[str, tf.Tensor]) -> Tensors:
         """Calls the method, and checks what it returns."""
-        fetches = self.method(**feeds)
+        with compilation.Portable(self.portable):
+            fetches = self.method(**feeds)
         is_flat = isinstance(fetches, Mapping) and all(map(tf.is_tensor, fetches.values()))
         if not (is_flat and fetches):
             name = getattr(self.method, "__qualname__", "A serving function")
@@ -63,7 +65,7 @@ class ServingFunction:
         return {name: tf.identity(tensor) for name, tensor in fetches.items()}
 
 
-def Shared(method: Callable[..., Any], specs: Specs) -> Callable[..., Any]:
+def TracedOnce(method: Callable[..., Any], specs: Specs) -> Callable[..., Any]:
     """`method` for several serving functions to call by keyword. It is traced only once."""
     traced = tf.function(lambda feeds: method(**feeds), input_signature=[specs], autograph=False)
     return lambda **feeds: traced(feeds)
@@ -89,7 +91,8 @@ def Stepwise(
 
     @functools.cache
     def FirstState() -> NestedMap:
-        traced = tf.function(prefill, autograph=False).get_concrete_function(**feeds)
+        with compilation.Portable(True):
+            traced = tf.function(prefill, autograph=False).get_concrete_function(**feeds)
         return NestedMap(traced.structured_outputs[1])
 
     def StepFeeds() -> Specs:
@@ -103,7 +106,7 @@ def Stepwise(
 
     def Step(ids: tf.Tensor, **given: tf.Tensor) -> Tensors:
         items = FirstState().FlattenItems()
-        old = FirstState().Pack([given.get(_Name(key), x) for key, x in items])
+        old = FirstState().Pack([given.get(FeedName(key), x) for key, x in items])
         logits, new = step(ids, old)
         changed = {name: x for name, x in _Named(new).items() if x is not given[name]}
         return {"logits": logits} | {NEXT + name: x for name, x in changed.items()}
@@ -115,25 +118,32 @@ def Stepwise(
 
 
 def _Named(state: NestedMap) -> Tensors:
-    return {_Name(key): x for key, x in state.FlattenItems() if tf.is_tensor(x)}
+    return {FeedName(key): x for key, x in state.FlattenItems() if tf.is_tensor(x)}
 
 
-def _Name(key: str) -> str:
-    """`cache[0].key` as `cache_0_key`."""
+def FeedName(key: str) -> str:
+    """The key of a nested tensor as a name: `cache[0].key` as `cache_0_key`."""
     return re.sub(r"\W+", "_", key).strip("_")
 
 
-def AsSubgraphs(functions: Mapping[str, ServingFunction]) -> Subgraphs:
-    """The exported functions in Lingvo's form, built on placeholders in the current graph."""
+class Subgraph(tuple[Tensors, Tensors]):
+    """Lingvo's `(fetches, feeds)`, which also knows the function that it was built from."""
+
+    function: ServingFunction
+
+
+def AsSubgraphs(functions: Mapping[str, ServingFunction], exported: bool = True) -> Subgraphs:
+    """The functions that are `exported`, or the others, built on placeholders in this graph."""
     subgraphs = {}
     for name, function in functions.items():
-        if function.exported:
+        if function.exported == exported:
             with tf.name_scope(name):
                 feeds = {
                     key: _Placeholder(spec, function.defaults.get(key))
                     for key, spec in function.specs.items()
                 }
-                subgraphs[name] = (function.Fetches(feeds), feeds)
+                subgraphs[name] = Subgraph((function.Fetches(feeds), feeds))
+                subgraphs[name].function = function
     return subgraphs
 
 

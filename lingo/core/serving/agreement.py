@@ -49,7 +49,7 @@ class Reference:
                 ]
             except (tf.errors.OpError, ValueError) as error:
                 cause = tf_errors.Reason(error)
-                if any(examples.values()):
+                if any(examples.values()) or function.follows:
                     raise UserError(
                         f"The serving function {name} does not run on its example: {cause}"
                     ) from None
@@ -57,29 +57,30 @@ class Reference:
 
     def Check(
         self, what: str, run: Runner, names: Iterable[str], *, quantized: bool = False
-    ) -> float:
-        """The largest relative error of any fetch of these functions. Too large is a RunError.
+    ) -> float | None:
+        """The largest relative error of any fetch that could be compared. Too large is a RunError.
 
         Rounding to int8 may tip a close choice, and a softmax magnifies it. So there only floats
         count, and only the closest of them must be close: a broken file gets them all wrong.
+        The state of a step does not count, since some of it depends on no weight.
         """
         pick, tolerance = (min, INT8_TOLERANCE) if quantized else (max, FLOAT_TOLERANCE)
-        worst = 0.0
+        found: list[float] = []
         for name in names:
             for trial in self._trials.get(name, []):
                 fetches = run(name, trial.feeds)
                 errors = {
                     key: _Error(_AsArray(fetches[key]), expected)
                     for key, expected in trial.fetches.items()
-                    if expected.dtype.kind == "f" or not quantized
+                    if not quantized or (expected.dtype.kind == "f" and not key.startswith(NEXT))
                 }
                 if errors and errors[key := pick(errors, key=errors.__getitem__)] > tolerance:
                     raise RunError(
                         f"{what} does not agree with the model: {key} of the function {name} has "
                         f"a relative error of {errors[key]:.2g}. Nothing was written."
                     )
-                worst = max([worst, *errors.values()])
-        return worst
+                found += errors.values()
+        return max(found, default=None)
 
 
 def _Try(served: ServedModel, name: str, feeds: dict[str, Any]) -> _Trial:

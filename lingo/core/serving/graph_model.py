@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from lingo.core.model.models import BaseModel
-from lingo.core.model.serving_functions import ServingFunction, Tensors
+from lingo.core.model.serving_functions import AsSubgraphs, ServingFunction, Subgraph, Tensors
 from lingo.core.model.task import BaseTask
 from lingo.core.params import ParamsError
 from lingo.core.runtime import checkpointer
@@ -26,7 +26,7 @@ _v1 = tf.compat.v1
 
 
 @dataclasses.dataclass(frozen=True)
-class _Subgraph:
+class _InSession:
     """One entry of a task's `Inference()`. Calling it runs it in its model's session."""
 
     owner: GraphModel
@@ -54,7 +54,7 @@ class GraphModel(ServedModel):
         with self.graph.as_default():
             super().__init__(params, task_name, build)
             self._AddFunctions(functools.partial(self._FunctionsOf, to_predict=to_predict))
-            self._RequireFunctions()
+            self.RequireFunctions()
             self._init_tables = _v1.tables_initializer(inference_graph.INIT_TABLES)
             self._variables = self._UsedVariables()
             self._saver = _v1.train.Saver(self._variables, allow_empty=True)
@@ -114,17 +114,20 @@ class GraphModel(ServedModel):
             builder.save()
 
     @property
-    def _subgraphs(self) -> dict[str, _Subgraph]:
+    def _subgraphs(self) -> dict[str, _InSession]:
         methods = {name: function.method for name, function in self.functions.items()}
-        return {name: x for name, x in methods.items() if isinstance(x, _Subgraph)}
+        return {name: x for name, x in methods.items() if isinstance(x, _InSession)}
 
     def _FunctionsOf(self, task: BaseTask, to_predict: bool) -> dict[str, ServingFunction]:
-        """Of a task that declares no functions, the first subgraph on numbers is portable."""
+        """Unless a subgraph comes from a portable function, the first on numbers counts as one."""
         handler = task.CreatePredictHandler() if to_predict else None
         entries = (handler.Inference() if handler else None) or task.Inference()
-        declared, functions = task.ServingFunctions(), dict[str, ServingFunction]()
+        declared = {name: x.function for name, x in entries.items() if isinstance(x, Subgraph)}
+        if declared and to_predict:
+            entries = {**AsSubgraphs(task.ServingFunctions(), exported=False), **entries}
+        functions: dict[str, ServingFunction] = {}
         for name, entry in entries.items():
-            subgraph = self._Subgraph(task, name, entry)
+            subgraph = self._Checked(task, name, entry)
             specs = {key: tf.TensorSpec(x.shape, x.dtype) for key, x in subgraph.feeds.items()}
             if name in declared:
                 portable, follows = declared[name].portable, declared[name].follows
@@ -142,14 +145,14 @@ class GraphModel(ServedModel):
             )
         return functions
 
-    def _Subgraph(self, task: BaseTask, name: str, entry: Any) -> _Subgraph:
+    def _Checked(self, task: BaseTask, name: str, entry: Any) -> _InSession:
         match entry:
             case Mapping() as fetches, Mapping() as feeds, *_ if fetches and all(
                 map(tf.is_tensor, [*fetches.values(), *feeds.values()])
             ):
                 # A signature needs a tensor of its own for each output.
                 outputs = {key: tf.identity(tensor) for key, tensor in fetches.items()}
-                return _Subgraph(self, dict(feeds), outputs)
+                return _InSession(self, dict(feeds), outputs)
         raise ParamsError(
             f"{type(task).__name__}.Inference(): the subgraph {name} must be (fetches, feeds), "
             "two flat dicts of tensors."

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,10 +11,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from lingo.core.base import compilation
 from lingo.core.model.models import BaseModel
 from lingo.core.model.predict_handler import PredictHandler
+from lingo.core.model.serving_functions import ServingFunction
 from lingo.core.model.task import BaseTask
+from lingo.core.params.trees import AllParams
 from lingo.core.runtime import checkpointer
 from lingo.core.serving.graph_model import GraphModel
 from lingo.core.serving.served_model import Builder, Instantiate, ServedModel
@@ -27,19 +30,26 @@ def Serve(
     to_predict: bool = False,
 ) -> ServedModel:
     """A `LiveModel`, or a `GraphModel` if a task is written with Lingvo's `Inference()`."""
-    live = LiveModel(params, task_name, seed, build)
-    if any(_BuildsSubgraphs(task, to_predict) for task in live.tasks.values()):
-        return GraphModel(params, task_name, seed, build, to_predict)
-    live._RequireFunctions()
-    return live
+    tasks = [p.cls for p in AllParams(params) if isinstance(p, BaseTask.Params)]
+    if all(task.Inference is BaseTask.Inference for task in tasks):
+        live = LiveModel(params, task_name, seed, build)
+        if not (to_predict and any(map(_HasHandlerWithSubgraphs, live.tasks.values()))):
+            live.RequireFunctions()
+            return live
+    return GraphModel(params, task_name, seed, build, to_predict)
 
 
-def _BuildsSubgraphs(task: BaseTask, to_predict: bool) -> bool:
-    cls = type(task)
-    if (cls.Inference, cls.InferenceExample) != (BaseTask.Inference, BaseTask.InferenceExample):
-        return True
-    handler = task.CreatePredictHandler() if to_predict else None
+def _HasHandlerWithSubgraphs(task: BaseTask) -> bool:
+    handler = task.CreatePredictHandler()
     return handler is not None and type(handler).Inference is not PredictHandler.Inference
+
+
+def _FunctionsOf(task: BaseTask) -> dict[str, ServingFunction]:
+    """Their examples come by way of `InferenceExample`, which a subclass may override."""
+    return {
+        name: dataclasses.replace(function, example=functools.partial(task.InferenceExample, name))
+        for name, function in task.ServingFunctions().items()
+    }
 
 
 class LiveModel(ServedModel):
@@ -55,7 +65,7 @@ class LiveModel(ServedModel):
         super().__init__(params, task_name, build)
         self._graph_arguments = params, task_name, seed, build
         self._traced: dict[str, Any] = {}
-        self._AddFunctions(lambda task: task.ServingFunctions())
+        self._AddFunctions(_FunctionsOf)
 
     def Load(self, prefix: Path, tensors: Mapping[str, np.ndarray]) -> None:
         checkpointer.CheckSameMeaning(self.model, prefix, tensors)
@@ -109,7 +119,7 @@ class LiveModel(ServedModel):
             function = self.functions[name]
 
             def Call(**feeds: tf.Tensor) -> dict[str, tf.Tensor]:
-                with self._Tracing(name), compilation.Portable(function.portable):
+                with self._Tracing(name):
                     return function.Fetches(feeds)
 
             with self._cluster:

@@ -159,25 +159,30 @@ def _Logged(name: str) -> Iterator[list[str]]:
 
 
 def Open(served: ServedModel, paths: Mapping[str, Path]) -> Runner:
-    """Runs each function's file in ONNX Runtime."""
+    """Loads each function's file into ONNX Runtime."""
     runtime = Import("onnxruntime")
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # Its errors are raised as well.
+    with _Refusing(served):
+        sessions = {
+            name: runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            for name, path in paths.items()
+        }
 
     def Run(name: str, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
-        try:
-            if name not in sessions:
-                sessions.clear()  # Each holds a copy of the weights.
-                sessions[name] = runtime.InferenceSession(
-                    paths[name], options, providers=["CPUExecutionProvider"]
-                )
-            keys = [output.name for output in sessions[name].get_outputs()]
+        keys = [output.name for output in sessions[name].get_outputs()]
+        with _Refusing(served):
             return dict(zip(keys, sessions[name].run(keys, dict(feeds)), strict=True))
-        except Exception as error:  # Its errors share no base class.
-            raise UserError(
-                f"This model converts, but ONNX Runtime cannot run {served.LayerIn(str(error))}: "
-                f"{str(error)[:500]}\n{_CURE}"
-            ) from None
 
-    sessions: dict[str, Any] = {}
     return Run
+
+
+@contextlib.contextmanager
+def _Refusing(served: ServedModel) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        raise UserError(
+            f"This model converts, but ONNX Runtime cannot run {served.LayerIn(str(error))}: "
+            f"{str(error)[:500]}\n{_CURE}"
+        ) from None

@@ -88,7 +88,7 @@ class ServedModel(abc.ABC):
                 own = of_task(task)
             self.functions |= {JoinNames(prefix, name): x for name, x in own.items()}
 
-    def _RequireFunctions(self) -> None:
+    def RequireFunctions(self) -> None:
         if not self.functions:
             names = " and ".join(type(task).__name__ for task in self.tasks.values())
             raise ParamsError(

@@ -196,18 +196,18 @@ class LanguageModel(BaseTask):
         """Those on ids, and before them those on text if the tokenizer works in a graph."""
         ids = {"ids": _IDS}
         numeric = {
-            "logits": ServingFunction(self.LogitsOfIds, ids, _ExampleIds, portable=True),
+            "logits": ServingFunction(self.LogitsOfIds, ids, self._ExampleIds, portable=True),
             **serving_functions.Stepwise(
                 self._Prefill,
                 self._Step,
                 {**ids, "lengths": _LENGTHS, "room": tf.TensorSpec([], tf.int32)},
-                lambda size: _ExampleIds(size) | {"room": 2},
+                self._ExampleIds,
             ),
         }
         if "tokenizer" not in self.input_generator.children:
             return numeric
         feeds = {**ids, "lengths": _LENGTHS, "seed": _SEED}
-        on_ids = ServingFunction(self._continue_ids, feeds, _ExampleIds, defaults={"seed": 0})
+        on_ids = ServingFunction(self._continue_ids, feeds, self._ExampleIds, defaults={"seed": 0})
         if not self.input_generator.tokenizer.encodes_in_graph:
             return {"ids": on_ids, **numeric}
 
@@ -252,7 +252,7 @@ class LanguageModel(BaseTask):
     @functools.cached_property
     def _continue_ids(self) -> Callable[..., Tensors]:
         specs = {"ids": _IDS, "lengths": _LENGTHS, "seed": _SEED}
-        return serving_functions.Shared(self.ContinueIds, specs)
+        return serving_functions.TracedOnce(self.ContinueIds, specs)
 
     def ContinueIds(
         self, ids: tf.Tensor, lengths: tf.Tensor, seed: tf.Tensor, **options: Any
@@ -327,14 +327,16 @@ class LanguageModel(BaseTask):
             "lengths": lengths,
         }
 
+    def _ExampleIds(self, size: int) -> dict[str, Any]:
+        """Made-up prompts of different lengths, with room for one more token."""
+        width = max(min(size + 2, (self.lm.max_prompt_length or size + 3) - 1), 1)
+        ids = np.random.default_rng(size).integers(self.lm.params.vocab_size, size=[size, width])
+        return {"ids": ids, "lengths": width - np.arange(size) % width, "room": width + 1}
+
     def _Texts(self, size: int) -> list[str]:
         """Made-up texts that fit any context."""
         known = getattr(self.input_generator.params, "characters", None) or "ab"
         return ([known[0], "", known[len(known) // 2]] * size)[:size]
-
-
-def _ExampleIds(size: int) -> dict[str, Any]:
-    return {"ids": np.zeros([size, 1], np.int32)}
 
 
 def _CheckedLength(length: tf.Tensor, limit: int | None, what: str) -> tf.Tensor:

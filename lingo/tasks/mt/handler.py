@@ -23,7 +23,6 @@ class SentenceHandler(PredictHandler):
     """Translates a prompt, each line of a text file, or the source of each row of a table."""
 
     suffixes = (".txt", ".txt.gz")
-    batch_size = 32
     batch_length = _MAX_CHARS
 
     def __init__(self, source_name: str | None) -> None:

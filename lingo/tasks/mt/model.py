@@ -126,9 +126,11 @@ class TransformerModel(BaseTask):
         lengths = tf.reduce_sum(1 - tf.cast(source.paddings, tf.float32), 1) - 1
         limits = tf.where(lengths > 0, tf.cast(lengths * ratio, tf.int32) + extra, 0)
         room = tf.clip_by_value(tf.reduce_max(limits), 1, search.max_steps)
+        if grows:
+            room *= 0  # As a tensor, it leaves the length of the caches open.
         hyps = search.Decode(
             StepFor(tf.range(batch)),
-            self.dec.InitStates(theta.dec, batch, 0 * room if grows else room),
+            self.dec.InitStates(theta.dec, batch, room),
             tf.fill([batch, 1], tokenizer.sos_id),
             eos_id=tokenizer.eos_id,
             limits=limits,
@@ -239,7 +241,7 @@ class TransformerModel(BaseTask):
             source = self._Source(self._Checked(src_ids, src_lens), src_lens)
             return dict(self.Translate(self.theta, source))
 
-        return serving_functions.Shared(Search, {"src_ids": _IDS, "src_lens": _LENGTHS})
+        return serving_functions.TracedOnce(Search, {"src_ids": _IDS, "src_lens": _LENGTHS})
 
     def _Prefill(
         self, src_ids: tf.Tensor, src_lens: tf.Tensor, room: tf.Tensor

@@ -8,6 +8,7 @@ from scipy import special
 
 import lingo
 from lingo.core import base_input_generator, catalogue, classifier, layers
+from lingo.core.data.generators import own
 from lingo.core.serving.prediction import Prediction
 from lingo.errors import UserError
 
@@ -57,6 +58,7 @@ def test_logits_are_all_that_a_classifier_needs(tmp_path):
     assert (run.logdir / "decoder_dev/confusion.csv").read_text().startswith("truth,prediction")
 
     np.save(tmp_path / "one.npy", POINTS[3])
+    run = lingo.Load(run.logdir)  # It does not have the arrays.
     lines = run.Predict(tmp_path / "one.npy", arrays=POINTS[:3])
     assert [x["label"] for x in lines] == [["left", "right"][i] for i in probs[:4].argmax(1)]
     assert [x["probability"] for x in lines] == pytest.approx(probs[:4].max(1), abs=1e-5)
@@ -94,6 +96,17 @@ def test_an_input_of_files_must_say_of_which_kinds(tmp_path):
     task = Sides.Params(name="sides", input=files).Instantiate()
     with pytest.raises(UserError, match="SUFFIXES"):
         task.CheckData(task.input)
+
+
+def test_fields_may_be_nested():
+    class Nested(Sides):
+        def ComputePredictions(self, theta, batch):
+            return batch.src.x
+
+    examples = tf.data.Dataset.from_tensor_slices({"src": {"x": POINTS}, "label": SIDES})
+    task = Nested.Params(name="nested", input=own.InputFor(examples, "data")).Instantiate()
+    fetches = task.ServingFunctions()["default"].method(src_x=tf.constant(POINTS))
+    np.testing.assert_array_equal(fetches["prediction"], POINTS.argmax(1))
 
 
 def test_logits_that_read_the_label_are_not_served():

@@ -131,3 +131,28 @@ def test_serving_reads_no_optimiser_state(tmp_path):
     bundles.Write(tmp_path / "ckpt-00000001", dict.fromkeys(names, W))
     _, tensors = checkpoint_folder.ReadFrom(tmp_path, "best", bundles.IsOfNetwork)
     assert sorted(tensors.keys() - {bundles.VERSION_KEY}) == network
+
+
+def test_a_subclass_may_still_build_its_own_subgraphs(tmp_path):
+    class Base(Task):
+        def ServingFunctions(self):
+            return Plain(self) | {"inner": ServingFunction(self.Project, SPECS, exported=False)}
+
+    class Adds(Base):
+        def Inference(self):
+            return {**super().Inference(), "more": Replaces.Inference(self)["mine"]}
+
+    class Replaces(Base):
+        def Inference(self):
+            x = tf.compat.v1.placeholder(tf.float32, [None, 64])
+            return {"mine": (self.Project(x), {"x": x})}
+
+    def Portable(cls, **options):
+        served = live_model.Serve(
+            base_model.SingleTaskModel.Params(cls.Params(name="net")), **options
+        )
+        return {name: function.portable for name, function in served.functions.items()}
+
+    assert Portable(Replaces) == {"mine": True}
+    assert Portable(Adds) == {"project": True, "more": False}
+    assert "inner" in Portable(Adds, to_predict=True)

@@ -171,6 +171,9 @@ class CatalogueInput(BaseInputGenerator):
                     problems.Add(example.Fault(error))
         problems.Raise()
 
+    def FieldSpecs(self) -> dict[str, tf.TensorSpec]:
+        return dict(self.Spec())
+
     def Fingerprint(self) -> str:
         return f"{len(self.examples):,} {self.NOUN}, sha256 {self.examples.digest[:16]}"
 

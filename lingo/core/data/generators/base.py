@@ -78,6 +78,13 @@ class BaseInputGenerator(BaseLayer):
         """Changes a batch within the step: augmentation by `NextSeed()` belongs here."""
         return batch
 
+    def FieldSpecs(self) -> dict[str, tf.TensorSpec]:
+        """The shape and dtype of each field of one example, by its key. It may open the data."""
+        with tf.init_scope():
+            _, batch = self.Stream(0, once=True).element_spec
+        fields = NestedMap.FromNestedDict(batch).FlattenItems()
+        return {key: tf.TensorSpec(spec.shape[1:], spec.dtype) for key, spec in fields}
+
     def Fingerprint(self) -> str:
         """Identifies the data, wherever it lies, so that a run is not resumed on other data."""
         return ""

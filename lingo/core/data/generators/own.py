@@ -121,7 +121,12 @@ class GivenArrays(BaseArrayInput):
 
     class Params(BaseArrayInput.Params):
         batch_size: Size = 32
+        fields: dict[str, tuple[str, list[int | None]]] = {}
+        """Each field's dtype and shape, so that the run can be served without the data."""
         _data: Any = None  # It is no param, so a run does not record it. Copies share it.
+
+    def FieldSpecs(self) -> dict[str, tf.TensorSpec]:
+        return _RecordedSpecs(self.params)
 
     def Arrays(self) -> Mapping[str, npt.ArrayLike]:
         arrays: Mapping[str, npt.ArrayLike] = _GivenData(self.params)
@@ -133,7 +138,12 @@ class GivenDataset(BaseDatasetInput):
 
     class Params(BaseDatasetInput.Params):
         batch_size: Size = 32
+        fields: dict[str, tuple[str, list[int | None]]] = {}
+        """Each field's dtype and shape, so that the run can be served without the data."""
         _data: Any = None
+
+    def FieldSpecs(self) -> dict[str, tf.TensorSpec]:
+        return _RecordedSpecs(self.params)
 
     def Examples(self) -> tf.data.Dataset:
         def Narrowed(x: tf.Tensor) -> tf.Tensor:
@@ -181,10 +191,23 @@ def InputFor(data: Any, name: str) -> BaseInputGenerator.Params:
             params.shuffle_buffer_size = max(params.shuffle_buffer_size, _CountThatFits(data))
         is_pair = isinstance(data.element_spec, tuple)
         params._data = data.map(lambda *pair: _Fields(pair, name)) if is_pair else data
+        specs = NestedMap.FromNestedDict(params._data.element_spec).FlattenItems()
+        params.fields = {
+            k: (x.dtype.name, list(x.shape)) for k, x in specs if x.shape.rank is not None
+        }
     else:
         params = GivenArrays.Params()
         params._data = _Fields(data, name)
+        arrays = {key: np.asarray(value) for key, value in params._data.items()}
+        params.fields = {k: (tf.as_dtype(x.dtype).name, [*x.shape[1:]]) for k, x in arrays.items()}
     return params
+
+
+def _RecordedSpecs(params: Any) -> dict[str, tf.TensorSpec]:
+    return {
+        key: tf.TensorSpec(shape, params.dtype if dtype == "float64" else dtype)
+        for key, (dtype, shape) in params.fields.items()
+    }
 
 
 def _IsBatched(data: tf.data.Dataset, name: str) -> bool:

@@ -211,6 +211,10 @@ class UniTransformer(BaseTask):
             ),
         }
 
+    def ServingMetadata(self) -> dict[str, Any]:
+        eos_id = self.params.decoder_eos_id
+        return {"max_length": self.context_length, "eos_id": eos_id, "cache_row_axis": 0}
+
     def _ContinueIds(self, ids: tf.Tensor, lengths: tf.Tensor) -> NestedMap:
         return self.Continue(self.theta, ids, lengths)
 
