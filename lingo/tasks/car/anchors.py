@@ -34,6 +34,10 @@ class AnchorClass(Params):
     """An anchor with this IoU from above learns the object. So does each object's best anchor."""
     background_iou: Probability = 0.45
     """One with less for every object learns that it is background. The rest learn nothing."""
+    weight: Positive = 1.0
+    """How much its objects count in the losses."""
+
+    _IN_OLDER_RUNS = {"weight": 1.0}
 
 
 class Anchors:

@@ -122,6 +122,12 @@ class PointPillars(BaseTask):
         assigned = self.anchors.Assign(input_batch.boxes, input_batch.types)
         logits, residuals, directions = tf.split(tf.gather(rows, assigned.indices), _OUTPUTS, 1)
         true_residuals, true_directions = anchors.Residuals(assigned.anchors, assigned.boxes)
+        labels = tf.gather(self.anchors.Labels(), assigned.indices % self.anchors.count)
+        class_weights = tf.gather([float(kind.weight) for kind in p.classes], labels)
+
+        def WeightedSum(losses: tf.Tensor) -> tf.Tensor:
+            """Of `[matched anchors, terms]`."""
+            return tf.reduce_sum(class_weights[:, None] * losses)
 
         def Focal(margins: tf.Tensor) -> tf.Tensor:
             """(1 - q)^gamma * -log q, for the probability q = sigmoid(margin) of the truth."""
@@ -133,11 +139,11 @@ class PointPillars(BaseTask):
         errors = tf.abs(tf.concat([errors[:, :6], tf.sin(errors[:, 6:])], 1))
         near = tf.minimum(errors, _HUBER_DELTA)
         sums = {
-            "focal_loss": p.focal_alpha * tf.reduce_sum(Focal(logits + _PRIOR_LOGIT))
+            "focal_loss": p.focal_alpha * WeightedSum(Focal(logits + _PRIOR_LOGIT))
             + (1 - p.focal_alpha) * tf.reduce_sum(background),
-            "box_loss": tf.reduce_sum(near * near / (2 * _HUBER_DELTA) + errors - near),
-            "direction_loss": tf.reduce_sum(
-                tf.nn.sigmoid_cross_entropy_with_logits(true_directions, directions[:, 0])
+            "box_loss": WeightedSum(near * near / (2 * _HUBER_DELTA) + errors - near),
+            "direction_loss": WeightedSum(
+                tf.nn.sigmoid_cross_entropy_with_logits(true_directions[:, None], directions)
             ),
         }
         sums["loss"] = (

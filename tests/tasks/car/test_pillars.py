@@ -86,19 +86,22 @@ def test_the_direction_undoes_half_a_turn():
 
 def test_losses_follow_their_formulas():
     weights = {"box_loss_weight": 3.0, "direction_loss_weight": 0.5}
-    task, batch = _Params(focal_alpha=0.3, focal_gamma=1.5, **weights).Instantiate(), _Batch()
+    p = _Params(focal_alpha=0.3, focal_gamma=1.5, **weights)
+    p.classes[1].weight = 4.0
+    task, batch = p.Instantiate(), _Batch()
     outputs = np.random.default_rng(0).normal(0, 0.5, (2, task.anchors.count, 9)).astype(np.float32)
     metrics, _ = task.ComputeLoss(task.theta, tf.constant(outputs), batch)
     assigned = task.anchors.Assign(batch.boxes, batch.types)
     residuals, directions = map(np.array, anchors.Residuals(assigned.anchors, assigned.boxes))
     rows = outputs.reshape(-1, 9).astype(np.float64)
     q, own = 1 / (1 + 99 * np.exp(-rows[:, 0])), np.array(assigned.indices)
-    focal = -0.3 * ((1 - q) ** 1.5 * np.log(q))[own].sum()
+    counts = np.where(np.array(assigned.boxes)[:, 3] < 1, 4, 1)  # The pedestrian is short.
+    focal = -0.3 * ((1 - q) ** 1.5 * np.log(q))[own] @ counts
     focal -= 0.7 * (q**1.5 * np.log(1 - q))[np.array(assigned.is_background)].sum()
     errors = rows[own, 1:8] - residuals
     errors = abs(np.column_stack([errors[:, :6], np.sin(errors[:, 6])]))
-    box = np.where(errors < 1 / 9, 4.5 * errors**2, errors - 1 / 18).sum()
-    direction = np.log1p(np.exp(rows[own, 8] * (1 - 2 * directions))).sum()
+    box = np.where(errors < 1 / 9, 4.5 * errors**2, errors - 1 / 18).sum(1) @ counts
+    direction = np.log1p(np.exp(rows[own, 8] * (1 - 2 * directions))) @ counts
     expected = (focal + 3 * box + 0.5 * direction) / (len(own) + 2), len(own) + 2
     np.testing.assert_allclose(metrics["loss"], expected, rtol=1e-5)
 

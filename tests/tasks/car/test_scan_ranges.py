@@ -93,11 +93,14 @@ def test_a_scale_of_100_is_told_from_one_of_255_or_refused(frames, tmp_path, tra
 
 
 @pytest.mark.parametrize(("share", "repeats"), [(0.25, 3), (0, 1)])
-def test_the_frame_of_a_rare_class_is_read_more_often(tmp_path, share, repeats):
+def test_a_rare_class_is_weighted_and_its_frame_read_more_often(tmp_path, share, repeats):
     labels = sorted((made_up.Write(tmp_path, 13) / "training/label_2").iterdir())
     for path, other in zip(labels[1:], ["Tram", *["Car"] * 11], strict=True):
         path.write_text(path.read_text().replace("Cyclist", other))  # Trams are not to be found.
-    p = _Derived(tmp_path).input.Set(rare_class_share=share, batch_size=11 + repeats)
+    p = _Derived(tmp_path)
+    # A pass has the first frame thrice, and so 38 cars, 14 pedestrians and 3 cyclists.
+    assert [kind.weight for kind in p.task.classes] == [1, 1, 10]
+    p = p.input.Set(rare_class_share=share, batch_size=11 + repeats)
     _, epoch = next(iter(p.Instantiate().Order(0, once=False)))
     assert np.bincount(epoch).tolist() == [repeats] + [1] * 11
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from lingo import model_registry
+from lingo.core.data import order
 from lingo.core.model import optimizer, schedule
 from lingo.core.model.model_params import SingleTaskModelParams
 from lingo.tasks.car import kitti_layout, scan_ranges
@@ -13,6 +16,10 @@ from lingo.tasks.car.augmentation import Augmentation
 from lingo.tasks.car.kitti_input import KittiInput
 from lingo.tasks.car.kitti_layout import Frame
 from lingo.tasks.car.pillars import PointPillars
+
+_RARE_SHARE = 0.05
+"""A class with a smaller share of the commonest one's objects is weighted. KITTI has none."""
+_MOST_WEIGHT = 10.0
 
 
 @model_registry.RegisterSingleTaskModel
@@ -50,6 +57,7 @@ class Pillars(SingleTaskModelParams):
         catalogue = KittiInput.Catalogue(p.input)
         catalogue.inventory.problems.Raise()
         yield "input.class_names", [kind.name for kind in p.task.classes]
+        yield from self._Weights(p)
         examples = catalogue.Set(p.input.split).Sample(kitti_layout.SAMPLE_SIZE)
         frames = [Frame(x.path, p.input.encoding, p.input.image_size) for x in examples]
         scans = [frame.Points() for frame in frames]
@@ -59,6 +67,19 @@ class Pillars(SingleTaskModelParams):
             yield f"task.training_scans.{name}", value
         if p.task.training_scans:  # Older runs have none, and keep their grid.
             yield from self._Heights(p.task, scan_ranges.OtherGround(p.task.training_scans))
+
+    def _Weights(self, p: Any) -> Iterator[tuple[str, Any]]:
+        """Makes a rare class, with its frames repeated, count about as much as the commonest."""
+        frames = [Frame(x.path, p.input.encoding) for x in KittiInput.ExamplesFor(p.input)]
+        names = [kind.name for kind in p.task.classes]
+        counts = np.array([[frame.labels.Are(name).sum() for name in names] for frame in frames])
+        held = [set(np.flatnonzero(own)) for own in counts]
+        in_a_pass = counts[order.WithRareClassesRepeated(held, p.input.rare_class_share)].sum(0)
+        totals = counts.sum(0)
+        for number, total in enumerate(totals):
+            if 0 < total < _RARE_SHARE * totals.max() and p.task.classes[number].weight == 1:
+                weight = min(in_a_pass.max() / in_a_pass[number], _MOST_WEIGHT)
+                yield f"task.classes[{number}].weight", round(float(weight), 1)
 
     def _Heights(self, p: Any, ground: float | None) -> Iterator[tuple[str, Any]]:
         """Moves the grid and the anchors to a ground that is not where KITTI's is."""
