@@ -1,6 +1,8 @@
 """Scans as they come: in any container, padded, on other scales, and in published layouts."""
 
 import json
+import runpy
+from types import SimpleNamespace
 
 import nibabel
 import numpy as np
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from lingo import model_registry
+from lingo.core import json_text
 from lingo.core.nested_map import NestedMap
 from lingo.core.params import ParamsError, settings, text
 from lingo.errors import DataError, UserError
@@ -21,6 +24,7 @@ from lingo.tasks.volume.cases import Case, Scan
 from lingo.tasks.volume.input_generator import VolumeInput
 from lingo.tasks.volume.layers import BaseNetwork
 from lingo.tasks.volume.model import Segmenter
+from tests.docs import pages
 from tests.tasks import catalogues
 from tests.tasks.volume import made_up
 from tests.tasks.volume.made_up import AFFINE, Save
@@ -422,6 +426,35 @@ def test_each_channel_is_normalised_within_the_mask():
     assert not prepared[-1].any() and not Prepared(0 * IMAGE + 4, p).any()
     windowed = Prepared(IMAGE, p.Set(intensity_window=(2.5, 3.5)))
     np.testing.assert_allclose(windowed, np.clip(4 * (IMAGE - 3), -2, 2), atol=1e-5)
+
+
+def RunScript(task, path, monkeypatch):
+    """The `probs` of the manual's script, with the live task in place of ONNX Runtime."""
+    path.with_name("model.json").write_text(json_text.ToJson(task.ServingMetadata()), "utf-8")
+    session = SimpleNamespace(run=lambda _, feeds: [task.LabelWindows(**feeds)["probs"].numpy()])
+    monkeypatch.setattr("onnxruntime.InferenceSession", lambda _: session)
+    monkeypatch.setattr("sys.argv", ["", path.parent, path, path.with_name("labels.nii")])
+    path.with_name("label.py").write_text(pages.Block("volumes.md", "onnxruntime"), "utf-8")
+    return runpy.run_path(str(path.with_name("label.py")))["probs"]
+
+
+def test_the_manuals_script_prepares_ct_and_mri_as_predict_does(ct, cropped, tmp_path, monkeypatch):
+    for task, image in ((Task(ct), WithCorners(Ct(9)[0], -3024)), (cropped, made_up.Cropped(9)[0])):
+        path = Save(tmp_path / "a.nii", image, np.diag([1.3, 0.8, 1.5, 1]))
+        expected = Predict(task, path)["probs"].get_fdata()
+        np.testing.assert_allclose(RunScript(task, path, monkeypatch), expected, atol=1e-5)
+
+
+def test_the_manuals_script_stops_where_predict_does_more(ct, cropped, tmp_path, monkeypatch):
+    image = made_up.Cropped(9)[0]
+    noisy = np.concatenate([image, np.random.default_rng(0).rayleigh(30, (20, 20, 1))], 2)
+    for task, voxels, affine, phrase in (
+        (Task(ct), Ct()[0] + 1024, UPRIGHT, "Unusual dark_0"),
+        (cropped, noisy, UPRIGHT, "margin of air"),
+        (cropped, image, Tilted("y", 35) @ np.linalg.inv(AFFINE), "Unusual tilts"),
+    ):
+        with pytest.raises(AssertionError, match=phrase):
+            RunScript(task, Save(tmp_path / "a.nii", voxels, affine), monkeypatch)
 
 
 # Thin and rare labels.
