@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 import numpy as np
+import onnxruntime
 import pytest
 import tensorflow as tf
 
@@ -116,3 +117,13 @@ def test_the_manuals_script_gives_predicts_boxes_or_stops(run, data, export, tmp
     with pytest.raises(subprocess.CalledProcessError):
         Script(whole * [1000, 1000, 1000, 1])
     assert "Give them in metres" in capfd.readouterr().err
+
+
+def test_onnx_finds_the_fault_of_each_scan_in_a_batch(data, export):
+    whole = kitti_files.ReadScan(data / "training/velodyne/000000.bin")
+    factors = [[1, 1, 1, 1], [1, 1, 1, 255], [0, 0, 0, 1], [3, 3, 3, 1], [1, 1, 1, 4095]]
+    session = onnxruntime.InferenceSession(export / "model.onnx")
+    feeds = {"points": whole * np.float32(factors)[:, None]}
+    scores, faults = session.run(["scores", "fault"], feeds)
+    assert faults.tolist() == [0, 0, 1, 3, 4] and np.isnan(scores[2:]).all()
+    np.testing.assert_allclose(scores[1], scores[0], atol=1e-5, equal_nan=False)

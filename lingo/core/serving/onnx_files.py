@@ -79,17 +79,26 @@ def _Convert(signature: Any, specs: Mapping[str, tf.TensorSpec]) -> Any:
     outputs = {tensor.name: key for key, tensor in function.structured_outputs.items()}
     with tf.device("CPU:0"):
         frozen = Import("tf2onnx.tf_loader").from_function(function, [*inputs], [*outputs])
+    handlers = {"SelectV2": _ConvertSelect, **dict.fromkeys(_SEGMENT_OPS, _ConvertSegmentOp)}
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(frozen, name="")
         return Import("tf2onnx.tfonnx").process_tf_graph(
             graph,
             continue_on_error=True,
             opset=OPSET,
-            custom_op_handlers=dict.fromkeys(_SEGMENT_OPS, (_ConvertSegmentOp, [])),
+            custom_op_handlers={op: (convert, []) for op, convert in handlers.items()},
             input_names=[*inputs],
             output_names=[*outputs],
             tensors_to_rename=inputs | outputs,
         )
+
+
+def _ConvertSelect(graph: Any, node: Any, *_: Any) -> None:
+    """tf2onnx multiplies by the condition, which lets a NaN in the other branch through."""
+    if graph.get_dtype(node.output[0]) == Import("onnx").TensorProto.FLOAT:
+        node.type = "Where"
+    else:
+        Import("tf2onnx.onnx_opset.controlflow").Select.version_9(graph, node)
 
 
 def _ConvertSegmentOp(graph: Any, node: Any, *_: Any) -> None:

@@ -73,7 +73,7 @@ def Refuse(faults: tf.Tensor) -> tf.Operation:
 
 
 def Examples(count: int, seen: ScanRanges) -> np.ndarray:
-    """`[count, points, 4]`: made-up scans that have no fault."""
+    """`[count, points, 4]`: made-up scans that have no fault, padded with NaN."""
     random, shape = np.random.default_rng(count), (count, 5000)
     azimuths = np.radians(random.uniform(*seen.azimuth, shape))
     radii = random.uniform(0.2, 1.8, shape) * np.clip(10, *seen.distance)
@@ -82,7 +82,8 @@ def Examples(count: int, seen: ScanRanges) -> np.ndarray:
     shares = mean + random.uniform(-0.01, 0.01, shape)
     shares[:, 0] = np.clip(1, *seen.peak_reflectance)
     heights = np.clip(scan_ranges.KITTI_GROUND, *seen.ground) + rises
-    return np.stack([radii * np.cos(azimuths), radii * np.sin(azimuths), heights, shares], -1)
+    points = np.stack([radii * np.cos(azimuths), radii * np.sin(azimuths), heights, shares], -1)
+    return np.pad(points, [(0, 0), (0, 10), (0, 0)], constant_values=np.nan)
 
 
 def _Grounds(heights: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:

@@ -211,3 +211,13 @@ def test_onnx_reduces_segments_that_are_empty_or_very_long(make_live, tmp_path):
     assert sums.tolist() == [[0, 0], [0, 0], [199_999, -399_995]]
     assert maxima.tolist() == [[lowest] * 2, [lowest] * 2, [1, 5]]
     assert not session.run(["sum"], {"x": x[:0], "ids": ids[:0]})[0].any()
+
+
+def test_onnx_takes_no_nan_from_the_branch_that_is_not_chosen(make_live, tmp_path):
+    def Inference(self):
+        x = placeholder(tf.float32, [None], "x")
+        return {"default": ({"y": tf.where(tf.math.is_finite(x), 2 * x, 0.0)}, {"x": x})}
+
+    export.Export(make_live(Inference), tmp_path, "onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "export/model.onnx")
+    assert session.run(["y"], {"x": np.float32([1, np.nan, np.inf])})[0].tolist() == [2, 0, 0]
