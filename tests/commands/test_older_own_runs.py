@@ -7,6 +7,7 @@ Each folder of `own_runs_format_1` holds:
 - `run`, stopped at step 3 of 6. It names its data by the relative path `data`.
 - `recorded.json`: the command that began the run, and what the lingo that stored it gave when it
   scored the run and when it resumed it.
+- for pictures, `exports.tar.xz`: the run's SavedModel and inference graph, as that lingo wrote them.
 
 `own_runs_format_2` has a `run` and a `recorded.json` for the same data. Its copies are on one side.
 
@@ -15,9 +16,14 @@ They are never made anew: they stand for what users have.
 
 import json
 import shutil
+import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tensorflow as tf
+
+from lingo.core import predictor
 
 HERE = Path(__file__).parent
 MODELS = [
@@ -78,3 +84,18 @@ def test_it_resumes_with_the_command_that_began_it(run):
     AssertResumed(run, result)
     AssertScored(run, result, run.recorded["figures_after_resuming"])
     AssertScored(run, ScoreDev(run), run.recorded["figures_after_resuming"])
+
+
+@pytest.mark.parametrize(("version", "run"), [(1, "image.own.Classifier")], indirect=["run"])
+def test_its_exports_still_load(run):
+    with tarfile.open("exports.tar.xz") as archive:
+        archive.extractall(run.path, filter="data")
+    path = Path("data/rows/4.png")
+    line = run("--mode=predict", f"--inputs={path}").result
+    files = [path.read_bytes()]
+    model = tf.saved_model.load(str(run.path / "export/saved_model"))
+    for probs in (
+        predictor.Predictor(run.path, "encoded", run.path).Run("probs", image_bytes=files),
+        model.signatures["serving_default"](image_bytes=tf.constant(files))["probs"],
+    ):
+        assert np.max(probs) == pytest.approx(line["probability"], abs=1e-6)

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import tensorflow as tf
@@ -66,7 +67,8 @@ def test_one_function_gives_every_format_without_a_session(tmp_path):
         assert report["onnx"]["path"] == str(path)
         [y] = onnxruntime.InferenceSession(path).run(["y"], {"x": X})
         np.testing.assert_allclose(y, X @ W, atol=tolerance)
-    assert path.with_name("model.onnx").stat().st_size - path.stat().st_size > 0.6 * W.nbytes
+    sizes = [onnx.numpy_helper.to_array(x).nbytes for x in onnx.load(path).graph.initializer]
+    assert max(sizes) == W.size  # A byte for each weight.
     assert json.loads(path.with_name("model.json").read_text("utf-8")) == {
         "unit": "µm",
         "files": {},
