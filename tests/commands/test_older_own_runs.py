@@ -7,7 +7,7 @@ Each folder of `own_runs_format_1` holds:
 - `run`, stopped at step 3 of 6. It names its data by the relative path `data`.
 - `recorded.json`: the command that began the run, and what the lingo that stored it gave when it
   scored the run and when it resumed it.
-- for pictures, `exports.tar.xz`: the run's SavedModel and inference graph, as that lingo wrote them.
+- for pictures, `exports.tar.xz`: the SavedModel and the inference graph that that lingo wrote.
 
 `own_runs_format_2` has a `run` and a `recorded.json` for the same data. Its copies are on one side.
 
