@@ -110,10 +110,13 @@ def Write(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
 def WriteFile(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     """Writes one safetensors file, as PyTorch's libraries expect it."""
     packed = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    path.touch()
+    usual_mode = path.stat().st_mode  # The library's own file could be read by its owner alone.
     try:
         _Import(".numpy").save_file(packed, path, metadata={"format": "pt"})
     except _Import().SafetensorError as error:
         raise OSError(0, str(error), str(path)) from None
+    path.chmod(usual_mode)
 
 
 def _Shards(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:

@@ -46,6 +46,7 @@ def test_the_round_trip_keeps_the_weights_the_config_and_the_tokenizer(name, tmp
     ExporterOf(lm, files, config=model.ConfigAsset()).WriteModel(out, model.Weights(lm).__getitem__)
     np.testing.assert_equal(Floats(out), Floats(model.folder))
     assert (out / tensor_files.INDEX).exists() == (name == "mistral")
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     again = pretrained.Open(str(out))
     assert again.config.values == model.config.values | dict.fromkeys(
         ["dtype", "torch_dtype"], "float32"
