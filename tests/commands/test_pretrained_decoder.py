@@ -61,7 +61,10 @@ def test_the_published_model_replies_to_prompts_and_conversations(tmp_path, toke
         return tokenizer.Decode(new)
 
     longer = Turns("the", "cat", "sat", system="this")
-    rows = [{"messages": longer}, {"messages": Turns("the cat", "the right answer")}]
+    rows = [
+        {"messages": longer[1:], "system": "this"},
+        {"messages": Turns("the cat", "the right answer")},
+    ]
     overrides = {"task.decode.max_steps": 5}
     run = lingo.Load(tmp_path / "none", model=MODEL, pretrained=LLAMA, overrides=overrides)
     lines = run.Predict(WriteLines(tmp_path / "chats.jsonl", rows), prompts="the cat")
@@ -77,7 +80,9 @@ def test_the_published_model_replies_to_prompts_and_conversations(tmp_path, toke
 def test_no_steps_score_the_published_model_on_the_answers(new_run, tmp_path, tokenizer, network):
     # The first two share a batch, in which one is padded.
     chats = [Turns("the cat", "sat"), Turns("the mat", "is"), Turns("a", "b", "c", "d", system="e")]
-    WriteLines(tmp_path / "data/test.jsonl", [{"messages": turns} for turns in chats])
+    rows = [{"messages": turns} for turns in chats]
+    rows[-1]["system"] = "e"  # Some data sets say it twice.
+    WriteLines(tmp_path / "data/test.jsonl", rows)
     WriteLines(tmp_path / "data/train.jsonl", [{"messages": Turns("this", "that")}])
     losses = []
     for turns in chats:
@@ -165,6 +170,13 @@ def test_every_bad_conversation_is_named_by_its_line(new_run, tmp_path):
         "line 7: messages must be a list",
     )
     Refused(Turns("this", "the cat " * 70)).Says("line 2: the conversation has 1", "context is 128")
+
+
+def test_a_template_that_refuses_every_conversation_is_named(new_run, tmp_path):
+    folder = tiny_models.Copy("llama", tmp_path)
+    (folder / "chat_template.jinja").write_text("{{ raise_exception('No') }}")
+    outcome = new_run(MODEL)(f"--pretrained={folder}", "--mode=predict", "--prompt=a", status=2)
+    outcome.Says(f"{folder} cannot hold", "refuses it: No.", "input.conversations=False")
 
 
 def test_other_models_refuse_conversations_and_the_flag(new_run, tmp_path):

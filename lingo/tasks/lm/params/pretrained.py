@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -77,7 +78,8 @@ class Decoder(SingleTaskModelParams):
         yield from self._ProposeInput(p)
         if p.input.data_dir:
             yield "task.train.learning_rate", self._LearningRate(p)
-            yield "task.train.max_steps", self._Steps(p.input.Instantiate().batches_per_epoch)
+            per_epoch = p.input.Instantiate().batches_per_epoch / p.train.accumulation_steps
+            yield "task.train.max_steps", self._Steps(math.ceil(per_epoch))
 
     def _ProposeInput(self, p: Any) -> Iterator[tuple[str, Any]]:
         tokenizer = p.input.tokenizer.Instantiate()
@@ -87,7 +89,14 @@ class Decoder(SingleTaskModelParams):
             yield "input.conversations", tokenizer.chat_template is not None
         if p.input.conversations:
             # Some base models have a template whose turns end with a token that they do not list.
-            end_id = ChatTemplate(tokenizer, TRAINING_DATE).end_id
+            template = ChatTemplate(tokenizer, TRAINING_DATE)
+            try:
+                end_id = template.end_id
+            except DataError as error:
+                raise DataError(
+                    f"{p.task.pretrained} cannot hold even a short conversation: {error} For "
+                    "running text and bare prompts, set input.conversations=False."
+                ) from None
             if end_id not in tokenizer.end_ids:
                 yield "input.tokenizer.end_ids", [*p.input.tokenizer.end_ids, end_id]
         else:

@@ -57,7 +57,9 @@ def TurnsOfRow(row: Row, columns: list[Column]) -> list[Turn]:
         turns.append({"role": "system", "content": system})
     try:
         if columns == [MESSAGES]:
-            return turns + _ParseMessages(row.cells[MESSAGES.name])
+            messages = _ParseMessages(row.cells[MESSAGES.name])
+            has_system = any(turn["role"] == "system" for turn in messages)
+            return messages if has_system else turns + messages
         for role, column in zip(("user", "assistant"), columns, strict=False):
             turn = {"role": role, "content": row.cells[column.name]}
             turns.append(_CheckedTurn(turn, f"the {column.name}"))
