@@ -1,6 +1,6 @@
 """Tunes SmolLM2-135M-Instruct on E2E with lingo's defaults, beside transformers with peft.
 
-    python benchmarks/tuning.py PYTHON PEER DATA [--rows N]
+    python benchmarks/tuning.py PYTHON PEER DATA [--model NAME] [--rows N]
 
 PYTHON has torch, transformers, peft and sacrebleu. PEER is the script that has their jobs `chat`
 and `generate`. DATA holds the E2E corpus's `devset.csv` and `testset_w_refs.csv`. The model must be
@@ -26,8 +26,6 @@ from pathlib import Path
 from typing import Any
 
 import lingo
-from lingo.runs import startup
-from lingo.runs.config import RunConfig
 
 _RECIPE, _MODEL = "lm.pretrained.Decoder", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROWS, _BATCH_SIZE, _REPLY_TOKENS = 1200, 8, 70
@@ -35,8 +33,9 @@ _PROMPT, _TOKENS = "The history of the bicycle begins", 128
 
 _PEER = """
 import json, random, runpy, sys, torch
-script, job, data, limit = sys.argv[1:]
+script, job, model, data, limit = sys.argv[1:]
 peer = runpy.run_path(script)[job].__globals__
+peer["CHAT"] = model
 read, sample = peer["rows"], random.sample
 peer["rows"] = lambda path: read(f"{data}/{path.rpartition('/')[2]}")[: int(limit) or None]
 random.sample = lambda items, count: sample(items, min(count, len(items)))
@@ -56,42 +55,37 @@ def WriteLines(path: Path, objects: list[dict[str, str]]) -> Path:
     return path
 
 
-def Tune(scratch: Path, data: Path, limit: int) -> dict[str, Any]:
-    """The time of a step is that of 8 rows. The first, which optimises the graph, stands apart."""
-    rows = ReadRows(data / "devset.csv", limit)
+def Tune(given: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    """The time of a step is that of 8 rows, without the first step and the evaluations."""
+    rows = ReadRows(given.data / "devset.csv", given.rows)
     rows = random.Random(0).sample(rows, min(_ROWS, len(rows)))
     pairs = [{"prompt": row["mr"], "completion": row["ref"]} for row in rows]
-    startup.StartTensorFlow(RunConfig(), _RECIPE)  # As the command does, before any import of it.
-    from lingo.core.runtime.hooks import Hook, Session
-
-    seconds, examples = [], []
-
-    class Stopwatch(Hook):
-        def IterationStarted(self, session: Session) -> None:
-            self._start = time.perf_counter()
-
-        def IterationFinished(self, session: Session) -> None:
-            seconds.append(time.perf_counter() - self._start)
-            examples.append(session.metrics["num_samples_in_batch"])
-
-    lingo.Train(
+    run = lingo.Train(
         _RECIPE,
-        pretrained=_MODEL,
+        pretrained=given.model,
         data_dir=WriteLines(scratch / "pairs.jsonl", pairs),
         logdir=scratch / "run",
-        max_steps=3 if limit else None,
-        overrides={"train.hooks": [Stopwatch.Params()]},
+        max_steps=3 if given.rows else None,
+        overrides={"train.summary_interval_steps": 1},  # Each summary has its time.
     )
-    mean_step_ms = 1000 * _BATCH_SIZE * sum(seconds[1:]) / sum(examples[1:])
-    return {"steps": len(seconds), "mean_step_ms": mean_step_ms, "first_step_ms": 1000 * seconds[0]}
+    import tensorflow as tf
+
+    files = list(map(str, run.logdir.glob("train/events.*")))
+    events = (tf.compat.v1.Event.FromString(x.numpy()) for x in tf.data.TFRecordDataset(files))
+    ended = {event.step: event.wall_time for event in events}
+    pauses = {0, *(row["step"] for row in run.Metrics("dev"))}
+    timed = [row for row in run.Metrics() if row["step"] - 1 not in pauses]
+    seconds = sum(ended[row["step"]] - ended[row["step"] - 1] for row in timed)
+    examples = sum(row["num_samples_in_batch"] for row in timed)
+    return {"steps": run.result["step"], "mean_step_ms": 1000 * _BATCH_SIZE * seconds / examples}
 
 
-def Reply(scratch: Path, data: Path, limit: int) -> dict[str, Any]:
+def Reply(given: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     """BLEU in lower case, against all the sentences that people wrote for each prompt."""
     import sacrebleu
 
     references: dict[str, list[str]] = {}
-    for row in ReadRows(data / "testset_w_refs.csv", limit):
+    for row in ReadRows(given.data / "testset_w_refs.csv", given.rows):
         references.setdefault(row["mr"], []).append(row["ref"])
     asked = list(references)[::3]
     inputs = WriteLines(scratch / "asked.jsonl", [{"prompt": text} for text in asked])
@@ -103,18 +97,20 @@ def Reply(scratch: Path, data: Path, limit: int) -> dict[str, Any]:
     return {"bleu": sacrebleu.corpus_bleu(replies, streams, lowercase=True).score}
 
 
-def Generate(scratch: Path, data: Path, limit: int) -> dict[str, Any]:
+def Generate(given: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     """The published model continues one prompt greedily. It counts the best of three."""
     overrides = {"input.conversations": False, "task.decode.max_steps": _TOKENS}
-    run = lingo.Load(scratch / "published", model=_RECIPE, pretrained=_MODEL, overrides=overrides)
+    run = lingo.Load(
+        scratch / "published", model=_RECIPE, pretrained=given.model, overrides=overrides
+    )
     seconds = []
-    for _ in range(1 if limit else 3):
+    for _ in range(3):  # The first traces the graph.
         start = time.perf_counter()
         (line,) = run.Predict(prompts=_PROMPT)
         seconds.append(time.perf_counter() - start)
     from lingo.core import pretrained
 
-    tokenizer = pretrained.Open(_MODEL).Tokenizer().Instantiate()
+    tokenizer = pretrained.Open(given.model).Tokenizer().Instantiate()
     tokens = _TOKENS if line.get("truncated") else len(tokenizer.Encode(line["continuation"])) + 1
     return {"tokens_per_second": tokens / min(seconds)}
 
@@ -123,7 +119,8 @@ _JOBS = {job.__name__: job for job in (Tune, Reply, Generate)}
 
 
 def Measure(*command: object) -> dict[str, Any]:
-    """The figures that a command prints last, with its peak memory."""
+    """The figures that a command prints last, with its whole time and its peak memory."""
+    start = time.perf_counter()
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, env=environment) as job:
         assert job.stdout is not None
@@ -131,7 +128,8 @@ def Measure(*command: object) -> dict[str, Any]:
         _, status, usage = os.wait4(job.pid, 0)
     if status:
         raise SystemExit(f"A job of {command[0]} has failed. Its messages are above.")
-    figures: dict[str, Any] = json.loads(lines[-1]) | {"peak_mb": usage.ru_maxrss // 1024}
+    figures: dict[str, Any] = json.loads(lines[-1])
+    figures |= {"seconds": time.perf_counter() - start, "peak_mb": usage.ru_maxrss // 1024}
     print(figures, file=sys.stderr, flush=True)
     return figures
 
@@ -151,23 +149,25 @@ def main() -> int:
     parser.add_argument("python")
     parser.add_argument("peer", type=Path)
     parser.add_argument("data", type=Path)
+    parser.add_argument("--model", default=_MODEL)
     parser.add_argument("--rows", type=int, default=0)
     parser.add_argument("--job", nargs=2, help=argparse.SUPPRESS)  # One of ours, and its folder.
     given = parser.parse_args()
-    data = given.data.absolute()
     if given.job:
-        print(json.dumps(_JOBS[given.job[0]](Path(given.job[1]), data, given.rows)))
+        print(json.dumps(_JOBS[given.job[0]](given, Path(given.job[1]))))
         return 0
     with tempfile.TemporaryDirectory() as scratch:
         tuned, replied, generated = (
             Measure(sys.executable, *sys.argv, "--job", name, scratch) for name in _JOBS
         )
     chat, peer_generated = (
-        Measure(given.python, "-c", _PEER, given.peer, job, data, given.rows)
+        Measure(given.python, "-c", _PEER, given.peer, job, given.model, given.data, given.rows)
         for job in ("chat", "generate")
     )
-    # The peer tunes and replies in one process, so each side's peak is that of both.
-    ours = generated | replied | tuned | {"peak_mb": max(tuned["peak_mb"], replied["peak_mb"])}
+    ours = generated | replied | tuned
+    # The peer tunes and replies in one process, so these two figures are for both.
+    ours["seconds"] += replied["seconds"]
+    ours["peak_mb"] = max(tuned["peak_mb"], replied["peak_mb"])
     peer = peer_generated | chat
     missed = Missed(ours, peer)
     print(json.dumps({"lingo": ours, "peer": peer, "missed": missed}))
