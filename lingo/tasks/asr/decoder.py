@@ -6,6 +6,7 @@ import abc
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -49,6 +50,10 @@ class BaseDecoder(BaseLayer):
     def NamedAxes(self, tokens: list[str]) -> list[NamedAxis]:
         """The axes of its weights that are indexed by these tokens, of which each id has one."""
         return named_axes.Of(self, "tokens", tokens)
+
+    def Metadata(self) -> dict[str, Any]:
+        """What a client of an ONNX file needs to search as `Decode` does."""
+        return {}
 
     @abc.abstractmethod
     def FProp(
@@ -94,6 +99,9 @@ class CtcDecoder(BaseDecoder):
     def NamedAxes(self, tokens: list[str]) -> list[NamedAxis]:
         outputs = [*tokens, "<blank>"] * self.params.outputs_per_frame
         return named_axes.Of(self.output, "tokens", outputs)
+
+    def Metadata(self) -> dict[str, Any]:
+        return {"blank_id": self.params.vocab_size, "beam_size": self.params.beam_size}
 
     def Logits(self, theta: NestedMap, encoded: NestedMap) -> tuple[tf.Tensor, tf.Tensor]:
         """`[batch, outputs, vocab_size + 1]`, and `[batch]`: how many are not padding."""
@@ -191,6 +199,11 @@ class Speller(BaseDecoder):
         tables = (self.embedding, self.output)
         return [axis for table in tables for axis in named_axes.Of(table, "tokens", tokens)]
 
+    def Metadata(self) -> dict[str, Any]:
+        names = ("strategy", "length_normalization", "max_steps")
+        search = {name: self.params.decode.Get(name) for name in names}
+        return search | {"beam_size": self._search.width, "cache_row_axis": 0}
+
     def FProp(
         self, theta: NestedMap, encoded: NestedMap, labels: tf.Tensor, lengths: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
@@ -215,10 +228,31 @@ class Speller(BaseDecoder):
             self._ZeroState(theta, encoded),
             tf.fill([tf.size(frames), 1], p.sos_id),
             eos_id=p.eos_id,
-            limits=_MOST_TOKENS_A_FRAME * frames + 4 * tf.sign(frames),
+            limits=_MostTokens(frames),
         )
         best = NestedMap({key: found[key][:, 0] for key in ("ids", "lengths", "log_probs")})
         return NestedMap(best, truncated=~found.ended[:, 0] & (frames > 0))
+
+    def Prefill(self, theta: NestedMap, encoded: NestedMap) -> tuple[tf.Tensor, NestedMap]:
+        """The first token's logits, and the state for `Step`.
+
+        The state has the `source` to attend to, the `cache` that a step changes, and the `limits`
+        on each row's number of tokens.
+        """
+        frames = _CountFrames(encoded)
+        state = NestedMap(
+            source=self._Source(theta, encoded),
+            cache=self._ZeroState(theta, encoded),
+            limits=_MostTokens(frames),
+        )
+        return self.Step(theta, tf.fill(tf.shape(frames), self.params.sos_id), state)
+
+    def Step(
+        self, theta: NestedMap, ids: tf.Tensor, state: NestedMap
+    ) -> tuple[tf.Tensor, NestedMap]:
+        """The logits of the tokens that follow these `[batch]` ids, and the new state."""
+        logits, cache = self._Extend(theta, state.source, state.cache, ids)
+        return logits, NestedMap(state, cache=cache)
 
     def FPropByStep(
         self, theta: NestedMap, encoded: NestedMap, labels: tf.Tensor, lengths: tf.Tensor
@@ -270,6 +304,10 @@ class Speller(BaseDecoder):
     def _Logits(self, theta: NestedMap, state: NestedMap) -> tf.Tensor:
         x = self.dropout.FProp(theta.dropout, tf.concat([state.rnn.m, state.context], -1))
         return tensors.Widen(self.output.FProp(theta.output, x))
+
+
+def _MostTokens(frames: tf.Tensor) -> tf.Tensor:
+    return _MOST_TOKENS_A_FRAME * frames + 4 * tf.sign(frames)
 
 
 def _CountFrames(encoded: NestedMap) -> tf.Tensor:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Literal
 
+import numpy as np
 import tensorflow as tf
 
-from lingo.core.base import shapes, tensors
+from lingo.core.base import compilation, shapes, tensors
 from lingo.core.base.layer import BaseLayer
 from lingo.core.params import Count, NonNegative, ParamsError, Positive, Size
 from lingo.core.params.nested_map import NestedMap
@@ -14,6 +15,26 @@ from lingo.core.params.nested_map import NestedMap
 __all__ = ["BaseAsrFrontend", "MelAsrFrontend"]
 
 _SMALLEST_FFT = 512
+
+
+def Energies(frames: tf.Tensor, size: int) -> tf.Tensor:
+    """The squared magnitudes of a Fourier transform of `size` points, for each of the frames."""
+    if compilation.IsPortable():  # ONNX has no complex numbers.
+        turns = tf.range(frames.shape[2])[:, None] * tf.range(size // 2 + 1) % size
+        angles = tf.cast(turns, frames.dtype) * (2 * np.pi / size)
+        real, imaginary = Filter(frames, tf.cos(angles)), Filter(frames, tf.sin(angles))
+    else:
+        spectrum = tf.signal.rfft(frames, [size])
+        real, imaginary = tf.math.real(spectrum), tf.math.imag(spectrum)
+    return tf.square(real) + tf.square(imaginary)  # tf.abs would take longer than the transform.
+
+
+def Filter(spectra: tf.Tensor, filters: tf.Tensor) -> tf.Tensor:
+    """`[batch, frames, bins]` times `[bins, filters]`.
+
+    An int8 export would round the inputs of a `matmul` to 8 bits, and so erase the quiet bins.
+    """
+    return tf.einsum("btf,fg->btg", spectra, filters)
 
 
 class BaseAsrFrontend(BaseLayer):
@@ -152,13 +173,11 @@ class MelAsrFrontend(BaseAsrFrontend):
         if p.window_fn:
             frames *= tf.signal.hann_window(self.window_frame_size - bool(p.preemph), dtype=dtype)
         size = max(_SMALLEST_FFT, 1 << (self.window_frame_size - 1).bit_length()) << p.fft_overdrive
-        spectrum = tf.signal.rfft(frames, [size])
-        # The magnitude of a complex number, by tf.abs, takes longer than the transform.
-        energy = tf.square(tf.math.real(spectrum)) + tf.square(tf.math.imag(spectrum))
+        energy = Energies(frames, size)
         filters = tf.signal.linear_to_mel_weight_matrix(
             p.num_bins, size // 2 + 1, p.sample_rate, p.lower_edge_hertz, p.upper_edge_hertz, dtype
         )
-        mel = tf.matmul(energy if p.compute_energy else tf.sqrt(energy), filters)
+        mel = Filter(energy if p.compute_energy else tf.sqrt(energy), filters)
         features = tf.math.log(tf.maximum(mel, p.output_floor))
         return (features - (p.per_bin_mean or 0.0)) / (p.per_bin_stddev or 1.0)
 

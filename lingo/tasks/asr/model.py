@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -15,11 +16,12 @@ from lingo.core.model import named_axes
 from lingo.core.model.metrics import BaseMetric, Metrics
 from lingo.core.model.named_axes import NamedAxis
 from lingo.core.model.predict_handler import PredictHandler
-from lingo.core.model.task import BaseTask, Subgraphs
+from lingo.core.model.serving_functions import ServingFunction, Stepwise, Tensors, TracedOnce
+from lingo.core.model.task import BaseTask
 from lingo.core.params import Count, ParamsError
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
-from lingo.tasks.asr import audio, inference, transcripts
+from lingo.tasks.asr import audio, handler, serving, transcripts
 from lingo.tasks.asr.decoder import BaseDecoder, CtcDecoder, Speller
 from lingo.tasks.asr.encoder import BaseEncoder, ConformerEncoder
 from lingo.tasks.asr.frontend import MelAsrFrontend
@@ -28,6 +30,13 @@ from lingo.tasks.asr.metrics import WerMetric
 from lingo.tasks.asr.segmenter import SpeechSegmenter
 
 __all__ = ["AsrModel"]
+
+_ABOUT_A_PIECE = ("rows", "starts", "ends", *serving.REFUSALS)
+_SEGMENTER_FIGURES = ("quietest_level", "longest_pause", "longest_piece", "deepest_dip")
+_FRONTEND_FIGURES = (
+    *("frame_size_ms", "frame_step_ms", "num_bins", "lower_edge_hertz", "upper_edge_hertz"),
+    *("per_bin_mean", "per_bin_stddev"),
+)
 
 
 class AsrModel(BaseTask):
@@ -58,8 +67,7 @@ class AsrModel(BaseTask):
         super().__init__(params)
         p = self.params
         if p.segmenter:
-            rate = round(p.frontend.sample_rate)
-            self.CreateChild("segmenter", p.segmenter.Copy().Set(sample_rate=rate))
+            self.CreateChild("segmenter", p.segmenter.Copy().Set(sample_rate=self._rate))
         self.CreateChild("frontend", p.frontend)
         if p.augmenter:
             self.CreateChild("augmenter", p.augmenter)
@@ -72,6 +80,10 @@ class AsrModel(BaseTask):
         if not isinstance(generator := self.input_generator, SpeechInput):
             raise ParamsError(f"{self.path} needs a SpeechInput, not a {type(generator).__name__}.")
         return generator
+
+    @property
+    def _rate(self) -> int:
+        return round(self.params.frontend.sample_rate)
 
     def CheckData(self, generator: BaseInputGenerator) -> None:
         if not isinstance(generator, SpeechInput):
@@ -149,12 +161,13 @@ class AsrModel(BaseTask):
 
         Returns:
             As `[batch]`: each one's `text` and `log_probs`, whether the text was `truncated` at
-            the decoder's limit, and whether a piece `is_too_long` for the network. As
+            the decoder's limit, and whether a piece `is_run_on` or `is_clipped`. As
             `[batch, pieces]`: `piece_texts`, and the seconds of `piece_starts` and `piece_ends`,
             of which `num_pieces` are not padding.
         """
         pieces = self._Cut(samples, lengths)
         found = self._DecodePieces(theta, pieces)
+        starts, ends = (tf.cast(pieces[key], tf.float32) / self._rate for key in ("starts", "ends"))
 
         def ByRow(values: tf.Tensor) -> tf.RaggedTensor:
             return tf.RaggedTensor.from_value_rowids(
@@ -167,11 +180,12 @@ class AsrModel(BaseTask):
             text=tf.strings.reduce_join(spoken, 1, separator=self.params.piece_separator),
             log_probs=tf.reduce_sum(ByRow(found.log_probs), 1),
             truncated=tf.reduce_any(ByRow(found.truncated), 1),
-            is_too_long=tf.reduce_any(ByRow(pieces.is_too_long), 1),
+            is_run_on=tf.reduce_any(ByRow(pieces.is_run_on), 1),
+            is_clipped=tf.reduce_any(ByRow(pieces.is_clipped), 1),
             num_pieces=texts.row_lengths(),
             piece_texts=texts.to_tensor(),
-            piece_starts=ByRow(pieces.starts).to_tensor(),
-            piece_ends=ByRow(pieces.ends).to_tensor(),
+            piece_starts=ByRow(starts).to_tensor(),
+            piece_ends=ByRow(ends).to_tensor(),
         )
 
     def _Cut(self, samples: tf.Tensor, lengths: tf.Tensor) -> NestedMap:
@@ -179,21 +193,19 @@ class AsrModel(BaseTask):
         if self.params.segmenter:
             pieces: NestedMap = self.segmenter.Cut(samples, lengths)
             return pieces
-        seconds = tf.cast(lengths, tf.float32) / self.frontend.params.sample_rate
         return NestedMap(
             samples=samples,
             lengths=lengths,
             rows=tf.range(tf.size(lengths)),
-            starts=tf.zeros_like(seconds),
-            ends=seconds,
-            is_too_long=tf.zeros_like(seconds, tf.bool),
+            starts=tf.zeros_like(lengths),
+            ends=lengths,
+            is_run_on=tf.zeros_like(lengths, tf.bool),
+            is_clipped=tf.zeros_like(lengths, tf.bool),
         )
 
-    def _DecodePieces(self, theta: NestedMap, pieces: NestedMap) -> NestedMap:
-        """Each piece's `text` and `log_probs`, and whether it is `truncated`."""
-        # A batch of silence has no pieces, and the layers need a row. So an empty one is added.
-        count = tf.size(pieces.lengths)
-        filler = [0, tf.maximum(1 - count, 0)]
+    def _EncodePieces(self, theta: NestedMap, pieces: NestedMap) -> NestedMap:
+        """The encoder's output. If there are no pieces it has an empty row, which layers need."""
+        filler = [0, tf.maximum(1 - tf.size(pieces.lengths), 0)]
         batch = NestedMap(
             samples=tf.pad(pieces.samples, [filler, [0, 0]]),
             lengths=tf.pad(pieces.lengths, [filler]),
@@ -202,12 +214,16 @@ class AsrModel(BaseTask):
         # With a frame of padding after it, the longest row ends as it would in any other batch,
         # and the layers have a frame even if every row is shorter than a window.
         spare = max(self.frontend.window_frame_size, self.frontend.window_frame_step)
-        encoded = self._Encode(theta, tf.pad(samples, [[0, 0], [0, spare]]), lengths)
-        found = self.decoder.Decode(theta.decoder, encoded)
+        return self._Encode(theta, tf.pad(samples, [[0, 0], [0, spare]]), lengths)
+
+    def _DecodePieces(self, theta: NestedMap, pieces: NestedMap) -> NestedMap:
+        """Each piece's `text` and `log_probs`, and whether it is `truncated`."""
+        found = self.decoder.Decode(theta.decoder, self._EncodePieces(theta, pieces))
+        count = tf.size(pieces.lengths)
         return NestedMap(
             text=self.speech.tokenizer.IdsToStrings(found.ids, found.lengths)[:count],
             log_probs=found.log_probs[:count],
-            truncated=found.get("truncated", tf.zeros_like(lengths, tf.bool))[:count],
+            truncated=found.get("truncated", tf.zeros_like(found.lengths, tf.bool))[:count],
         )
 
     def DecodeWithTheta(self, theta: NestedMap, input_batch: NestedMap) -> NestedMap:
@@ -241,14 +257,74 @@ class AsrModel(BaseTask):
         decoder: BaseDecoder = self.decoder
         return decoder.NamedAxes(named_axes.Padded(tokens, decoder.params.vocab_size))
 
-    def Inference(self) -> Subgraphs:
-        return inference.Subgraphs(self)
+    def ServingFunctions(self) -> dict[str, ServingFunction]:
+        example = functools.partial(serving.ExampleSamples, self._rate)
+        functions = {
+            "samples": ServingFunction(self._transcribe_samples, serving.SAMPLES, example),
+            "default": ServingFunction(
+                self.TranscribeWav,
+                {"wav": tf.TensorSpec([], tf.string)},
+                functools.partial(serving.ExampleWav, self._rate),
+            ),
+        }
+        if isinstance(self.decoder, CtcDecoder):
+            scores = ServingFunction(self.ScoreFrames, serving.SAMPLES, example, portable=True)
+            functions["frames"] = scores
+        if isinstance(self.decoder, Speller):
+            functions |= Stepwise(self._Prefill, self._Step, serving.SAMPLES, example)
+        return functions
 
-    def InferenceExample(self, subgraph: str, size: int) -> Mapping[str, Any]:
-        return inference.Example(self.speech.params.sample_rate, subgraph, size)
+    def ServingMetadata(self) -> dict[str, Any]:
+        p, tokenizer = self.params, self.speech.tokenizer
+        about = {
+            "sample_rate": self._rate,
+            "lowest_rate": p.lowest_rate,
+            "piece_separator": p.piece_separator,
+            "refusals": serving.REFUSALS,
+            "frontend": {name: p.frontend.Get(name) for name in _FRONTEND_FIGURES},
+            **tokenizer.Metadata(),
+            **self.decoder.Metadata(),
+        }
+        if p.segmenter:
+            about["segmenter"] = {name: p.segmenter.Get(name) for name in _SEGMENTER_FIGURES}
+        return about
 
     def CreatePredictHandler(self) -> PredictHandler:
-        p, rate = self.params, self.speech.params.sample_rate
+        p = self.params
         # Without a segmenter, the network is given whole what the handler cuts.
-        seconds = inference.BATCH_SECONDS if p.segmenter else self.speech.max_seconds
-        return inference.AudioHandler(rate, seconds, p.lowest_rate, p.piece_separator)
+        seconds = handler.BATCH_SECONDS if p.segmenter else self.speech.max_seconds
+        return handler.AudioHandler(self._rate, seconds, p.lowest_rate, p.piece_separator)
+
+    def TranscribeSamples(self, samples: tf.Tensor, lengths: tf.Tensor) -> Tensors:
+        """`Transcribe`, which fails for speech that the network could only guess at."""
+        fetches = serving.UnlessRefused(self.Transcribe(self.theta, samples, lengths))
+        fetches["log_prob"] = fetches.pop("log_probs")
+        return fetches
+
+    @functools.cached_property
+    def _transcribe_samples(self) -> Callable[..., Tensors]:
+        return TracedOnce(self.TranscribeSamples, serving.SAMPLES)
+
+    def TranscribeWav(self, wav: tf.Tensor) -> Tensors:
+        """`TranscribeSamples` for the bytes of one file."""
+        samples = serving.DecodeWav(wav, self._rate)
+        fetches = self._transcribe_samples(samples=samples[None], lengths=tf.shape(samples))
+        return {name: values[0] for name, values in fetches.items()}
+
+    def ScoreFrames(self, samples: tf.Tensor, lengths: tf.Tensor) -> Tensors:
+        """For each piece, its place and its marks, and CTC's `log_probs` of its `num_frames`."""
+        theta, pieces = self.theta, self._Cut(samples, lengths)
+        logits, frames = self.decoder.Logits(theta.decoder, self._EncodePieces(theta, pieces))
+        count = tf.size(pieces.lengths)
+        scores = {"log_probs": tf.nn.log_softmax(logits)[:count], "num_frames": frames[:count]}
+        return scores | {name: pieces[name] for name in _ABOUT_A_PIECE}
+
+    def _Prefill(self, samples: tf.Tensor, lengths: tf.Tensor) -> tuple[tf.Tensor, NestedMap]:
+        """For each piece, the speller's first logits, and a state with its place and its marks."""
+        theta, pieces = self.theta, self._Cut(samples, lengths)
+        logits, state = self.decoder.Prefill(theta.decoder, self._EncodePieces(theta, pieces))
+        return logits, NestedMap(state, **{name: pieces[name] for name in _ABOUT_A_PIECE})
+
+    def _Step(self, ids: tf.Tensor, state: NestedMap) -> tuple[tf.Tensor, NestedMap]:
+        logits, new_state = self.decoder.Step(self.theta.decoder, ids, state)
+        return logits, new_state

@@ -16,6 +16,22 @@ def Speak(text, rate=8000, seconds_a_letter=0.08, take=0):
     return 0.3 * tones + np.random.default_rng(len(text) + 1000 * take).normal(0, 0.003, len(tones))
 
 
+def Voice(seconds=0.3, rate=8000, whispered=False):
+    """A syllable like "why": its pitch falls, and its second formant rises."""
+    time = np.arange(round(seconds * rate)) / rate
+    share = time / seconds
+    frequencies = np.outer(np.arange(1, 25), 140 - 35 * share)
+    phases = 2 * np.pi * np.cumsum(frequencies, 1) / rate
+    if whispered:
+        random = np.random.default_rng(0)
+        frequencies = random.uniform(100, 3500, [400, 1])
+        phases = 2 * np.pi * (frequencies * time + random.uniform(size=[400, 1]))
+    formants = (700 - 350 * share, 1000 + 1300 * share)
+    gains = sum(1 / (1 + ((frequencies - formant) / 120) ** 2) for formant in formants)
+    samples = np.sin(np.pi * share) ** 0.5 * (gains * np.sin(phases)).sum(0)
+    return 0.5 * samples / np.abs(samples).max()
+
+
 def Save(path, samples, rate=8000, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     soundfile.write(path, samples, rate, **options)

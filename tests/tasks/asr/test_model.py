@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import scipy.signal
 import tensorflow as tf
@@ -15,7 +16,9 @@ from lingo import model_registry, trainer
 from lingo.commands import score_transcripts as score
 from lingo.core import cluster_factory, predictor
 from lingo.core.py_utils import NestedMap
-from lingo.tasks.asr import audio, inference
+from lingo.core.serving import live_model
+from lingo.tasks.asr import audio, handler
+from tests.docs import pages
 from tests.tasks.asr import made_up
 
 NETWORK = "task.encoder.num_layers=1;task.encoder.conv_channels=[4,4];task.encoder.model_dim=16"
@@ -30,6 +33,7 @@ OWN = f"""--model_params_override={NETWORK};task.encoder.hidden_dim=16;task.fron
 def Tiny(name, data=None):
     p = model_registry.GetParams(name, "Test")
     p.input.data_dir = data and str(data)
+    p.task.segmenter.Set(drops_noises=False, refuses_clipping=False)  # The speech is made of beeps.
     p.task.encoder.Set(num_layers=1, conv_channels=[2, 2], model_dim=8)
     if "decode" in p.task.decoder:
         p.task.decoder.Set(rnn_dim=8, atten_dim=4).decode.max_steps = 5
@@ -90,7 +94,7 @@ def test_the_loss_is_the_same_on_one_and_two_splits(tmp_path):
 
 @given(st.lists(st.floats(-1, 1), min_size=1), st.integers(1, 20), st.integers(1, 20))
 def test_cutting_loses_nothing(samples, longest, window):
-    pieces = inference.CutAtPauses(np.array(samples), longest, window)
+    pieces = handler.CutAtPauses(np.array(samples), longest, window)
     assert np.concatenate(pieces).tolist() == samples
     assert all(0 < len(piece) <= longest for piece in pieces)
 
@@ -107,9 +111,9 @@ def test_a_long_recording_goes_to_the_model_in_parts():
         }
 
     long = np.concatenate([np.ones(700), np.zeros(100), np.ones(900)])
-    handler = inference.AudioHandler(1000, 1.0, separator="+")
+    reader = handler.AudioHandler(1000, 1.0, separator="+")
     pieces = [{"start": 0, "end": 0.75, "text": "750"}, {"start": 0.75, "end": 1.7, "text": "950"}]
-    assert list(handler.Predict([np.ones(90), long], Run)) == [
+    assert list(reader.Predict([np.ones(90), long], Run)) == [
         {"text": "90", "log_prob": -1, "pieces": [{"start": 0, "end": 0.09, "text": "90"}]},
         {"text": "750+950", "log_prob": -2, "pieces": pieces, "truncated": True},
     ]
@@ -132,6 +136,8 @@ def test_what_follows_from_the_data(tmp_path):
     assert proposed["longest_piece"] == pytest.approx(0.4 + 0.4 + 0.4, abs=0.03)
     assert proposed["longest_pause"] == pytest.approx(1.5 * 0.4, abs=0.06)
     assert -25 < proposed["quietest_level"] < -15  # The tones have a mean square of -18 dB.
+    assert proposed["drops_noises"] is False
+    assert proposed["deepest_dip"] > 22  # The level falls to nothing between two letters.
 
 
 def test_trimming_leaves_enough_frames_for_the_labels():
@@ -217,9 +223,50 @@ def test_it_predicts_from_any_recording_or_refuses_it(folder, tmp_path):
     assert "breathless.wav: it has speech that goes on without a pause" in err
 
 
-def test_the_export_takes_raw_audio(folder):
-    run = folder / "run"
-    assert not Main(f"--logdir={run}", "--mode=write_inference_graph")[0][0]["unchecked"]
+@pytest.fixture(scope="module")
+def run(folder):
+    """The run, with its exports."""
+    flags = f"--logdir={folder / 'run'}", "--mode=write_inference_graph", "--export_format=onnx"
+    [report], _ = Main(*flags)
+    assert not report["unchecked"]
+    return folder / "run"
+
+
+def test_the_manuals_script_needs_no_tensorflow(run, tmp_path):
+    recordings = {
+        "be bad ace": np.outer(Twice(), [0.1, 0.2]),
+        "add a bee": made_up.Speak("add a bee"),
+        "": np.zeros(9999),
+    }
+    paths = [made_up.Save(tmp_path / f"{n}.wav", x) for n, x in enumerate(recordings.values())]
+    script = "speech.md", "onnxruntime", run, "export"
+    assert pages.RunWithoutTensorFlow(*script, *paths).splitlines() == list(recordings)
+
+    session = onnxruntime.InferenceSession(run / "export/model.onnx")
+    rows = [np.tile(made_up.Speak("add a bee"), 3), np.zeros(99), Twice()]
+    feeds = dict(zip(["samples", "lengths"], audio.Stack([*map(np.float32, rows)]), strict=True))
+    found = [x.tolist() for x in session.run(["rows", "is_run_on"], feeds)]
+    assert found == [[0, 2, 2], [True, False, False]]
+
+
+def test_the_spellers_steps_give_what_its_search_does():
+    p = Tiny("asr.fsdd.Las")
+    p.task.decoder.decode.Set(strategy="greedy")
+    served = live_model.LiveModel(p)
+    samples, lengths = audio.Stack([np.float32(made_up.Speak(x)) for x in ("seven", "one")])
+    feeds = {"samples": samples, "lengths": lengths}
+    found, state, ids = served.Run("prefill", feeds), {}, []
+    for _ in range(p.task.decoder.decode.max_steps):
+        ids.append(found.pop("logits").argmax(1))
+        state |= {name.removeprefix("next_"): values for name, values in found.items()}
+        found = served.Run("step", {"ids": ids[-1], **state})
+    tokens = served.model.GetTask().ServingMetadata()["tokens"]
+    texts = ["".join(tokens[n] for n in row).partition("</s>")[0] for row in np.transpose(ids)]
+    assert texts == [text.decode() for text in served.Run("samples", feeds)["text"]]
+    assert all(texts)
+
+
+def test_the_export_takes_raw_audio(folder, run):
     served = predictor.Predictor(run, checkpoint=run)
     assert served.Run("text", wav=(folder / "data/test/1.wav").read_bytes()) == b"be bad"
     stereo = made_up.Save(folder / "stereo.wav", np.outer(Twice(), [0.1, -0.1])).read_bytes()

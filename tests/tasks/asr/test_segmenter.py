@@ -11,6 +11,7 @@ from tests.tasks.asr import made_up
 
 RATE = 8000
 WORD = made_up.Speak("abcde")  # 0.4 s
+VOICE = made_up.Voice(0.3)
 
 
 def Noise(seconds, level=0.0, pole=0.0):
@@ -29,7 +30,20 @@ def Batch(rows):
 
 
 def Make(**params):
-    return SpeechSegmenter.Params(sample_rate=RATE, **params).Instantiate()
+    """As for a model that was trained on `made_up.Speak`, whose letters are beeps."""
+    tones = {"drops_noises": False, "refuses_clipping": False, "deepest_dip": 300.0}
+    return SpeechSegmenter.Params(sample_rate=RATE, **tones | params).Instantiate()
+
+
+def CutWords(*rows, **params):
+    """With the defaults, for a model of single words that are spoken with a voice."""
+    ranges = {"longest_pause": 0.25, "longest_piece": 0.9, "quietest_level": -40.0}
+    segmenter = SpeechSegmenter.Params(sample_rate=RATE, **ranges | params).Instantiate()
+    return segmenter.Cut(*Batch(rows)).Transform(lambda values: values.numpy())
+
+
+def Sine(hertz, seconds):
+    return 0.3 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * RATE)) / RATE)
 
 
 def Trimmed(*rows, min_lengths=0):
@@ -39,7 +53,7 @@ def Trimmed(*rows, min_lengths=0):
 
 def Times(*rows, **params):
     pieces = Make(**params).Cut(*Batch(rows))
-    return np.stack([pieces.rows, pieces.starts, pieces.ends], 1)
+    return np.stack([pieces.rows, pieces.starts / RATE, pieces.ends / RATE], 1)
 
 
 def test_level_scale_offset_and_silence_make_no_difference():
@@ -65,10 +79,67 @@ def test_trimming_leaves_room_for_the_transcript_and_a_silent_row_whole():
     assert len(silence) >= 2 * RATE
 
 
-def test_a_bang_hides_no_speech_that_is_as_loud_as_in_training():
+def test_a_bang_hides_no_speech():
     recording = Join(Noise(0.2, 1), 1, WORD / 50, 1, WORD / 2000, 1)
     found = Times(recording, quietest_level=-60.0, longest_pause=0.5)
-    np.testing.assert_allclose(found, [[0, 0, 0.2], [0, 1.2, 1.6]], atol=0.04)
+    np.testing.assert_allclose(found, [[0, 0, 0.2], [0, 1.2, 1.6], [0, 2.6, 3]], atol=0.04)
+
+
+@pytest.mark.parametrize("longest_piece", [0.9, 20.0])
+@pytest.mark.parametrize("pause", [0.15, 1])
+def test_a_far_fainter_voice_is_a_piece_of_its_own(longest_piece, pause):
+    recording = Join(VOICE, pause, VOICE / 300, pause, VOICE)
+    ranges = {"longest_piece": longest_piece, "longest_pause": max(longest_piece / 10, 0.25)}
+    pieces = CutWords(recording, **ranges)
+    np.testing.assert_allclose(pieces.starts / RATE, np.arange(3) * (0.3 + pause), atol=0.04)
+
+
+def test_an_echo_and_a_faint_click_are_no_pieces():
+    room = Noise(1, 0.01) * 10 ** (-5 * np.arange(RATE) / RATE)
+    room[0] = 1
+    assert len(CutWords(Join(np.convolve(VOICE, room), 0.5, Noise(0.06, 1e-3), 0.5)).rows) == 1
+
+
+def test_beeps_and_bangs_are_dropped_but_a_voice_and_a_whisper_are_kept():
+    decay = np.exp(-np.arange(RATE // 2) / 400)
+    beeps = [Sine(1000, 0.1), Sine(770, 0.3) + Sine(1336, 0.3), np.sign(Sine(200, 0.5))]
+    beeps += [Join(Sine(600, 0.2), Sine(900, 0.2)), np.sin(np.linspace(30, 60, 3000) ** 2)]
+    bangs = [Noise(0.3, 0.2), Noise(0.5, 0.2) * decay, Noise(0.5, 0.2, 0.95) * decay]
+    rows = [Join(0.5, x, 0.5) for x in (VOICE, made_up.Voice(whispered=True), *beeps, *bangs)]
+    rows = [row + Noise(len(row) / RATE, 3e-4) for row in rows]
+    assert CutWords(*rows).rows.tolist() == [0, 1]
+    assert CutWords(*rows, drops_noises=False).rows.tolist() == list(range(len(rows)))
+
+
+@pytest.mark.parametrize("pause", [0, 0.5])
+def test_a_beep_is_cut_off_the_word_that_follows_it(pause):
+    pieces = CutWords(Join(0.2, Sine(1000, 0.5), pause, VOICE, 0.2))
+    np.testing.assert_allclose(pieces.starts / RATE, [0.7 + pause], atol=0.05)
+
+
+def test_clipping_is_marked_at_any_level_and_after_resampling():
+    clipped = np.clip(VOICE * 20, -1, 1)
+    resampled = audio.Resample(np.clip(made_up.Voice(rate=44100) * 40, -1, 1), 44100, RATE)
+    rows = [
+        VOICE * 2,
+        clipped,
+        Join(0.5, clipped / 10, 0.5),
+        resampled,
+        np.clip(VOICE * 1e4, -1, 1),
+    ]
+    assert CutWords(*rows).is_clipped.tolist() == [False, True, True, True, True]
+    assert not CutWords(*rows, refuses_clipping=False).is_clipped.any()
+
+
+def test_words_with_no_pause_between_them_are_marked_by_the_dip_at_their_join():
+    def Twice(seconds, decibels):
+        word = made_up.Voice(seconds)
+        return Join(word, VOICE[800:1400] * 10 ** (-decibels / 20), word)
+
+    slow = made_up.Voice(1)
+    rows = [Twice(0.22, 40), Twice(0.22, 12), Twice(0.45, 12), slow, made_up.Voice(1.2)]
+    assert CutWords(*rows).is_run_on.tolist() == [True, False, True, False, True]
+    assert not CutWords(rows[0], deepest_dip=60.0).is_run_on.any()
 
 
 def test_silence_has_no_pieces():
@@ -101,8 +172,8 @@ def test_a_quick_run_of_words_is_cut_at_every_pause_or_else_is_too_long():
     params = {"longest_pause": 0.25, "longest_piece": 1.0}
     starts = Times(Join(*[WORD, 0.15] * 4), **params)[:, 1]
     np.testing.assert_allclose(starts, [0, 0.55, 1.1, 1.65], atol=0.03)
-    pieces = Make(**params).Cut(*Batch([np.tile(WORD, 3), np.tile(WORD, 4)]))
-    assert pieces.is_too_long.numpy().tolist() == [False, True]
+    pieces = Make(**params).Cut(*Batch([np.tile(WORD, 3)[:9000], np.tile(WORD, 4)]))
+    assert pieces.is_run_on.numpy().tolist() == [False, True]
 
 
 def test_long_speech_is_cut_at_its_longest_pause():
@@ -119,12 +190,13 @@ def test_long_speech_is_cut_at_its_longest_pause():
 def test_sentences_are_cut_to_length_and_no_speech_is_lost_or_repeated(phrases):
     recording = Join(*(x for words, pause in phrases for x in (np.tile(WORD, words), pause)))
     pieces = Make(longest_piece=3.0).Cut(*Batch([recording]))
-    assert np.max(pieces.ends - pieces.starts) < 3.001
+    assert np.max(pieces.ends - pieces.starts) <= 3 * RATE
     assert np.sum(np.square(pieces.samples)) == pytest.approx(np.sum(recording**2), rel=1e-3)
 
 
 def test_measuring():
     loud, quiet = (Make().Measure(np.float32(Join(1, x, 0.5, x, 1))) for x in (WORD, WORD / 10))
-    np.testing.assert_allclose(loud[1:], [0.5, 1.3], atol=0.05)
-    np.testing.assert_allclose(loud - quiet, [20, 0, 0], atol=1e-3)
-    assert Make().Measure(tf.zeros([RATE]))[2] == 0
+    for found in (loud, quiet):
+        np.testing.assert_allclose([found.pause, found.length], [0.5, 1.3], atol=0.05)
+    np.testing.assert_allclose(loud.level - quiet.level, 20, atol=1e-3)
+    assert Make().Measure(tf.zeros([RATE])).length == 0

@@ -16,7 +16,7 @@ from lingo.tasks.asr import audio, augmentation, transcripts
 from lingo.tasks.asr.decoder import Speller
 from lingo.tasks.asr.input_generator import FactsOf, ReadSamples, SpeechInput
 from lingo.tasks.asr.model import AsrModel
-from lingo.tasks.asr.segmenter import SpeechSegmenter
+from lingo.tasks.asr.segmenter import SpeechSegmenter, WeightedDips
 
 __all__ = ["Recognizer"]
 
@@ -24,6 +24,7 @@ _SAMPLED_UTTERANCES = 200
 _SAMPLED_SECONDS = 30  # Of each.
 _MEASURED_UTTERANCES = 1000
 _SHORTEST_PAUSE = 0.25  # In seconds. Words have gaps within them that are nearly as long.
+_RARE = 0.01  # What more of the training utterances have is neither dropped nor refused.
 _LEAST_STDDEV = 0.1  # A bin that is silent in training must not blow up on other audio.
 
 
@@ -98,19 +99,33 @@ def _ProposeRanges(p: Any, utterances: Examples) -> Iterator[tuple[str, Any]]:
     unspaced = sum(" " not in text and len(transcripts.Words(text)) > 1 for text in texts)
     if 2 * unspaced > len(texts):
         yield "task.piece_separator", ""
-    if not p.task.segmenter:
-        return
+    if p.task.segmenter:
+        yield from _ProposeSegmenter(p.task.segmenter, sample, rate)
+
+
+def _ProposeSegmenter(
+    defaults: SpeechSegmenter.Params, sample: Examples, rate: int
+) -> Iterator[tuple[str, Any]]:
     # With the lowest of levels, no speech is too faint to be measured.
     segmenter = SpeechSegmenter.Params(sample_rate=rate, quietest_level=-150.0).Instantiate()
     measure = tf.function(segmenter.Measure, [tf.TensorSpec([None])], autograph=False)
     spoken = (x for x in sample.Tracked("Measuring speech") if x.label)
-    found = [measure(ReadSamples(x, rate)).numpy().tolist() for x in spoken]
-    if found := [(level, pause, length) for level, pause, length in found if length]:
-        levels, pauses, lengths = zip(*found, strict=True)
-        pause = max(1.5 * float(np.percentile(pauses, 99)), _SHORTEST_PAUSE)
-        yield "task.segmenter.quietest_level", float(round(min(levels)))
-        yield "task.segmenter.longest_pause", round(pause, 2)
-        yield "task.segmenter.longest_piece", round(max(lengths), 2)
+    found = [measure(ReadSamples(x, rate)) for x in spoken]
+    if not (found := [x for x in found if x.length > 0]):
+        return
+    measured = NestedMap({key: np.array([x[key].numpy() for x in found]) for key in found[0]})
+    longest = round(float(measured.length.max()), 2)
+    dips = WeightedDips(measured.dip, measured.length.astype(np.float32), longest)
+    pause, dip = (1.5 * float(np.percentile(x, 99)) for x in (measured.pause, dips))
+    yield "task.segmenter.quietest_level", float(round(measured.level.min()))
+    yield "task.segmenter.longest_pause", round(max(pause, _SHORTEST_PAUSE), 2)
+    yield "task.segmenter.longest_piece", longest
+    if dip > defaults.deepest_dip:
+        yield "task.segmenter.deepest_dip", float(round(dip))
+    if measured.is_noise.mean() > _RARE:
+        yield "task.segmenter.drops_noises", False
+    if measured.is_clipped.mean() > _RARE:
+        yield "task.segmenter.refuses_clipping", False
 
 
 def _Features(task: AsrModel.Params, utterances: Examples) -> np.ndarray:

@@ -1,0 +1,101 @@
+"""Reads recordings for `--mode=predict`, and makes a line of each one's transcript."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
+from lingo.errors import DataError
+from lingo.tasks.asr import audio, transcripts
+
+BATCH_SECONDS = 120
+"""The most audio that is transcribed at once, with its padding, which bounds the memory."""
+_PAUSES_PER_SECOND = 10
+
+
+class AudioHandler(PredictHandler):
+    """Gives each recording's `text`, and the times and texts of the `pieces` that it was cut into.
+
+    Args:
+        rate: The model's, in hertz.
+        max_seconds: A longer recording goes to the model in parts.
+        lowest_rate: A recording at a lower rate is refused.
+        separator: What joins the texts of the parts.
+    """
+
+    suffixes = audio.SUFFIXES
+
+    def __init__(
+        self, rate: int, max_seconds: float, lowest_rate: int = 0, separator: str = " "
+    ) -> None:
+        self._rate, self._longest = rate, round(max_seconds * rate)
+        self._lowest_rate, self._separator = lowest_rate, separator
+        self.batch_length: int = BATCH_SECONDS * rate
+
+    def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
+        samples, rate = audio.Decode(path)
+        if rate < self._lowest_rate:
+            raise DataError(
+                f"{path}: at {rate:,} Hz it lacks the high frequencies that this model was trained "
+                f"on. Record at {self._lowest_rate:,} Hz or more, or train on audio like it."
+            )
+        yield str(path), audio.Resample(samples, rate, self._rate)
+
+    def ReadArray(self, array: np.ndarray, name: str) -> np.ndarray:
+        if array.ndim != 1 or not array.size or array.dtype.kind != "f" or np.isnan(array).any():
+            raise DataError(
+                f"{name} is {array.dtype} {list(array.shape)}, but a recording is one channel of "
+                f"floats from -1 to 1, at the model's {self._rate:,} Hz."
+            )
+        return array.astype(np.float32)
+
+    def Length(self, example: Any) -> int:
+        return len(example)
+
+    def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
+        window = self._rate // _PAUSES_PER_SECOND
+        recordings = [CutAtPauses(samples, self._longest, window) for samples in examples]
+        found = self._Transcribe([part for parts in recordings for part in parts], run)
+        for parts in recordings:
+            results = [next(found) for _ in parts]
+            offsets = np.cumsum([0, *map(len, parts[:-1])]) / self._rate
+            pieces = [x for pair in zip(results, offsets, strict=True) for x in _Pieces(*pair)]
+            line = {
+                "text": self._separator.join(piece["text"] for piece in pieces),
+                "log_prob": sum(float(result["log_prob"]) for result in results),
+                "pieces": pieces,
+            }
+            yield line | ({"truncated": True} if any(x["truncated"] for x in results) else {})
+
+    def _Transcribe(self, parts: list[np.ndarray], run: RunSubgraph) -> Iterator[dict[str, Any]]:
+        """The fetches for each part. Those of a long recording take several batches."""
+        size = max(self.batch_length // max(map(len, parts)), 1)
+        for start in range(0, len(parts), size):
+            samples, lengths = audio.Stack(parts[start : start + size])
+            fetches = run("samples", samples=samples, lengths=lengths)
+            for row in range(len(lengths)):
+                yield {name: values[row] for name, values in fetches.items()}
+
+
+def _Pieces(fetches: Mapping[str, Any], offset: float) -> Iterator[dict[str, Any]]:
+    """The pieces that have text, of a part that starts `offset` seconds into its recording."""
+    for index in range(fetches["num_pieces"]):
+        if text := transcripts.Normalize(fetches["piece_texts"][index].decode()):
+            start, end = (offset + fetches[key][index] for key in ("piece_starts", "piece_ends"))
+            yield {"start": round(float(start), 2), "end": round(float(end), 2), "text": text}
+
+
+def CutAtPauses(samples: np.ndarray, longest: int, window: int) -> list[np.ndarray]:
+    """Pieces of at most `longest` samples, each cut in the quietest window of its latter half."""
+    pieces, window = [], max(min(window, longest // 2), 1)
+    while len(samples) > longest:
+        start = longest - max(longest // 2 // window, 1) * window
+        energies = np.square(samples[start:longest]).reshape(-1, window).sum(axis=1)
+        cut = start + int(energies.argmin()) * window + (window + 1) // 2
+        pieces.append(samples[:cut])
+        samples = samples[cut:]
+    return [*pieces, samples]
