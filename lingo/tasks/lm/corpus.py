@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 from lingo.core import text_files
 from lingo.core.data import unicode_text
@@ -27,8 +29,14 @@ _LINE_OR_PART = re.compile(
     rf"|.{{{_SHORTEST},{_LONGEST}}}?[.!?。](?= )"  # Or else some sentences,
     rf"|.{{1,{_LONGEST}}}(?= )|.{{1,{_LONGEST}}}"  # some words, or some characters.
 )
+_BOILERPLATE_PLACES = 5  # A long line among so many different neighbours is part of a template.
+_BLOCK_LINES = 50_000  # How far ahead such lines are looked for.
 _ABOUT_NAME = re.compile(r"(readme|licen[cs]e|copying|(sha\d*|md5)sums)(\.\w+)?", re.IGNORECASE)
 _METADATA_NAME = re.compile(r"dataset.(infos?|dict|metadata)\.json")  # Hugging Face's and Kaggle's.
+
+_Document: TypeAlias = tuple[Origin, str]
+_Line: TypeAlias = tuple[str, bool]
+"""A line, and whether it is boilerplate."""
 
 
 def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
@@ -51,28 +59,34 @@ def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
         if origin.split not in filled:
             raise DataError(f"{path} is empty: it has no {origin.split} text. Add some.")
     cut = _CutInFormat1(listing, full) if listing.is_format_1 else -1
-    for origin, path in full:
-        if p.text_column and table.HoldsRows(path, encoding=p.encoding):
-            yield from _FromTable(listing, path, origin.split)
-            continue
-        for name, text in _FromText(listing, path):
-            parts = [text]
+    lines = itertools.chain.from_iterable(_FromFile(listing, *file) for file in full)
+    for (origin, name), document in itertools.groupby(_MarkBoilerplate(lines), lambda x: x[0]):
+        for text, own_text in _Passages(line for _, line in document):
+            parts = [(text, own_text)]
             if origin.split == "train":
-                parts = [text[:cut], text[cut:]] if 0 < cut < len(text) else parts
+                if 0 < cut < len(text):
+                    parts = [(part, part) for part in (text[:cut], text[cut:])]
                 cut -= len(text)
-            for part in parts:
-                yield origin, Example(name, text=part)
+            for part, own in parts:
+                yield origin, Example(name, text=part, facts=None if own == part else own)
 
 
 def _IsEmpty(listing: Listing, path: Path) -> bool:
     return not workbook.IsWorkbook(path) and not any(map(str.strip, _Pieces(listing, path)))
 
 
+def _FromFile(listing: Listing, origin: Origin, path: Path) -> Iterator[tuple[_Document, str]]:
+    """Each line of a file, with its document."""
+    if listing.params.text_column and table.HoldsRows(path, encoding=listing.params.encoding):
+        return _FromTable(listing, path, origin.split)
+    return (((origin, name), line) for name, line in _FromText(listing, path))
+
+
 def _FromText(listing: Listing, path: Path) -> Iterator[tuple[str, str]]:
-    """The passages of a text file, each with the name of its document."""
+    """The lines of a text file, each with the name of its document."""
     name, lines = listing.Name(path), _Lines(_Pieces(listing, path))
     if not (pattern := listing.params.document_separator):
-        yield from ((name, text) for text in _Passages(lines))
+        yield from ((name, line) for line in lines)
         return
     try:
         separator = re.compile(pattern)
@@ -81,12 +95,13 @@ def _FromText(listing: Listing, path: Path) -> Iterator[tuple[str, str]]:
     runs = itertools.groupby(lines, lambda line: bool(separator.fullmatch(line.strip())))
     documents = (own for is_separator, own in runs if not is_separator)
     for number, document in enumerate(documents, 1):
-        for text in _Passages(itertools.dropwhile(lambda line: line == "\n", document)):
-            yield name if number == 1 else f"{name}, document {number}", text
+        own_name = name if number == 1 else f"{name}, document {number}"
+        for line in itertools.dropwhile(lambda line: line == "\n", document):
+            yield own_name, line
 
 
-def _FromTable(listing: Listing, path: Path, split: str) -> Iterator[tuple[Origin, Example]]:
-    """The passages of a table or of JSON, in which each row is a document."""
+def _FromTable(listing: Listing, path: Path, split: str) -> Iterator[tuple[_Document, str]]:
+    """The lines of a table or of JSON, in which each row is a document."""
     p = listing.params
     column = Column(p.text_column, may_be_blank=True, keeps_spaces=True)
     first = table.ColumnNames(path, encoding=p.encoding)
@@ -105,34 +120,51 @@ def _FromTable(listing: Listing, path: Path, split: str) -> Iterator[tuple[Origi
         document = row.cells[column.name]
         document = unicode_text.Normalize(document) if p.normalize_text else document
         if document.strip():
-            for text in _Passages(_Lines([document.strip("\n") + "\n"])):
-                yield origin, Example(f"{name}, document {number + 1}", text=text)
+            for line in _Lines([document.strip("\n") + "\n"]):
+                yield (origin, f"{name}, document {number + 1}"), line
 
 
-def Content(passage: str) -> bytes:
-    """What makes a passage a copy: its one long line if it has one, and else all of it."""
-    last = passage[passage.rfind("\n", 0, -1) + 1 :]
-    return Normalized(last if len(last) >= _SHORTEST else passage).encode()
+def Content(passage: Example) -> bytes:
+    """What makes a passage a copy: its one long line if it has one, and else all of it.
+
+    Boilerplate does not count. `List` leaves the text without it in `facts`.
+    """
+    text = passage.facts or passage.text
+    last = text[text.rfind("\n", 0, -1) + 1 :]
+    return Normalized(last if len(last) >= _SHORTEST else text).encode()
 
 
-def _Passages(lines: Iterable[str]) -> Iterator[str]:
+def _MarkBoilerplate(lines: Iterator[tuple[_Document, str]]) -> Iterator[tuple[_Document, _Line]]:
+    """Marks the long lines that recur in different places, as a template's do."""
+    boilerplate: set[str] = set()
+    while block := list(itertools.islice(lines, _BLOCK_LINES)):
+        texts = [line for _, line in block if line.strip()]
+        places = set(zip(texts, texts[1:], texts[2:], strict=False))
+        counts = collections.Counter(line for _, line, _ in places if len(line) >= _SHORTEST)
+        boilerplate.update(line for line, n in counts.items() if n >= _BOILERPLATE_PLACES)
+        yield from ((document, (line, line in boilerplate)) for document, line in block)
+
+
+def _Passages(lines: Iterable[_Line]) -> Iterator[tuple[str, str]]:
     """A long line with the few short ones before it, or a run of short lines.
 
-    The text itself decides where a run ends, so a copy is cut alike wherever it starts.
+    The text itself decides where a run ends, so a copy is cut alike wherever it starts. Boilerplate
+    goes with the text before it. Each passage is given with it, and without.
     """
-    run = ""
-    for line in lines:
+    text, own, has_ended = "", "", False
+    for line, is_boilerplate in lines:
         is_long = len(line) >= _SHORTEST
-        if is_long and len(run) >= _SHORTEST:
-            yield run
-            run = ""
-        run += line
-        may_end = len(run) >= _SHORTEST and Key(line) % 2 == 0
-        if is_long or may_end or len(run) >= _LONGEST:
-            yield run
-            run = ""
-    if run:
-        yield run
+        is_next = not is_boilerplate and (has_ended or (is_long and len(own) >= _SHORTEST))
+        if is_next or len(text) >= _SHORTEST * _LONGEST:
+            yield text, own
+            text, own, has_ended = "", "", False
+        text += line
+        if not is_boilerplate:
+            own += line
+            may_end = len(own) >= _SHORTEST and Key(line) % 2 == 0
+            has_ended = is_long or may_end or len(own) >= _LONGEST
+    if text:
+        yield text, own
 
 
 def _Lines(pieces: Iterable[str]) -> Iterator[str]:

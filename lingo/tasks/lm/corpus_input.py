@@ -94,7 +94,7 @@ class CorpusInput(CatalogueInput):
 
     @classmethod
     def Inspect(cls, example: Example, params: Any) -> Inspection:
-        return Inspection(corpus.Content(example.text))
+        return Inspection(corpus.Content(example))
 
     @classmethod
     def HoldOutRule(cls, p: Any) -> HoldOut:

@@ -183,9 +183,13 @@ def test_passages_are_the_text_however_it_arrives(parts, data):
     text = "".join(parts) + "\n"
     cuts = sorted(data.draw(st.sets(st.integers(0, len(text)), max_size=5)) | {0, len(text)})
     pieces = [text[start:stop] for start, stop in itertools.pairwise(cuts)]
-    passages = list(corpus._Passages(corpus._Lines(pieces)))
+
+    def Passages(pieces):
+        return [text for text, _ in corpus._Passages((x, False) for x in corpus._Lines(pieces))]
+
+    passages = Passages(pieces)
     assert "".join(passages) == text and max(map(len, passages)) < 1100
-    assert passages == list(corpus._Passages(corpus._Lines([text])))
+    assert passages == Passages([text])
 
 
 def test_short_lines_that_the_test_set_has_too_are_left_out(tmp_path):
@@ -280,3 +284,20 @@ def test_download_fetches_only_what_is_not_there_packed(tmp_path, monkeypatch):
     p = corpus_input.WikiText2Input.Params(data_dir=tmp_path, download_url="mirror/")
     p.Instantiate().Download()
     assert calls == [("mirror/valid.txt", tmp_path / "wiki.valid.tokens")]
+
+
+@pytest.mark.parametrize("has_dev", [False, True])
+@pytest.mark.parametrize("suffix", ["jsonl", "txt"])
+def test_a_templates_lines_are_no_copies(tmp_path, has_dev, suffix):
+    rule = "Write the words above in capitals, and then say something about them."
+    records = [
+        f"INPUT {n}\n{rule}\nANSWER {n}{' and so on' * 8}\n{rule.upper()}\n" for n in range(100)
+    ]
+    rows = records if suffix == "txt" else [json.dumps({"text": x}) + "\n" for x in records]
+    parts = {"train": rows[:90], "dev": rows[90:]} if has_dev else {"all": rows}
+    for name, own in parts.items():
+        (tmp_path / f"{name}.{suffix}").write_text("".join(own))
+    catalogue = Input(tmp_path).catalogue
+    train, dev = ("".join(x.text for x in catalogue.Set(split)) for split in ("train", "dev"))
+    assert train + dev == "".join(records)
+    assert dev.count("INPUT") == dev.count("ANSWER") in (9, 10)
