@@ -127,7 +127,7 @@ class SpeechInput(CatalogueInput):
     @classmethod
     def HoldOutRule(cls, p: Any) -> HoldOut:
         # A tenth of fewer utterances would measure nothing, and be missed in training.
-        return HoldOut(fewest=50, beside_test=p.layout != "table")
+        return HoldOut(fewest=50, beside_test=p.layout != "table", classes_of=_Letters)
 
     @property
     def infeed_bucket_batch_limit(self) -> list[int]:
@@ -242,3 +242,11 @@ class SpeechInput(CatalogueInput):
             facts = audio.Inspect(example.path, digested=1024) if is_late else FactsOf(example)
             seconds, by_file[example.files] = seconds + facts.seconds, facts
         return (ascii([x.label, *by_file[x.files]]).encode() for x in self.examples)
+
+
+def _Letters(utterance: Example) -> list[int]:
+    """The letters that must each stay in training, or the model could not write them.
+
+    Chinese, Japanese and Korean have too many: no speaker would be left to hold out.
+    """
+    return [ord(c) for c in utterance.label if c.isalpha() and c < "\N{CJK RADICAL REPEAT}"]

@@ -32,7 +32,13 @@ from lingo.tasks.asr.segmenter import SpeechSegmenter
 __all__ = ["AsrModel"]
 
 _ABOUT_A_PIECE = ("rows", "starts", "ends", *serving.REFUSALS)
-_SEGMENTER_FIGURES = ("quietest_level", "longest_pause", "longest_piece", "deepest_dip")
+_SEGMENTER_FIGURES = (
+    "quietest_level",
+    "speech_range",
+    "longest_pause",
+    "longest_piece",
+    "deepest_dip",
+)
 _FRONTEND_FIGURES = (
     *("frame_size_ms", "frame_step_ms", "num_bins", "lower_edge_hertz", "upper_edge_hertz"),
     *("per_bin_mean", "per_bin_stddev"),

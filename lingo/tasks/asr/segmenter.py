@@ -28,7 +28,6 @@ _SENTENCE = 300  # Pieces that may be this long lose little when they are cut wi
 
 _LENGTH_TOLERANCE = 1.2  # A slow speaker may take this many times as long as any in training.
 _USUAL_LENGTH = 0.7  # Few training utterances last over this share of the longest.
-_DROWNED = -35  # In decibels. What is so far below an utterance's peak is no part of it.
 _LEVEL = 0.05  # The root mean square that speech is brought to.
 # Fainter than any part of speech, it makes digital silence and a quiet room look alike.
 _NOISE_FLOOR = np.random.RandomState(0).normal(0, _LEVEL / 1000, 4001).astype(np.float32)
@@ -56,6 +55,8 @@ class SpeechSegmenter(BaseLayer):
         quietest_level: float = -40.0
         """That of the quietest training speech, in decibels. A sound below it must stand further
         out from its background to count as speech, and one far below it never does."""
+        speech_range: Positive = 35.0
+        """What is more decibels than this below an utterance's peak is no part of it."""
         longest_pause: NonNegative = 2.0
         """A recording is cut at each pause that lasts more seconds than this."""
         longest_piece: Positive = 30.0
@@ -157,6 +158,7 @@ class SpeechSegmenter(BaseLayer):
             pauses,
             tf.gather_nd(_Sustained(power), places),
             tf.gather_nd(is_voice, places),
+            Power(5 - p.speech_range),
         )
         if p.drops_noises:
             is_beep = tf.gather_nd(_FindBeeps(analysis.is_mechanical & is_speech), places)
@@ -180,17 +182,23 @@ class SpeechSegmenter(BaseLayer):
 
         Returns:
             Its `level`, its longest `pause`, its deepest `dip`, whether it `is_noise` or
-            `is_clipped`, and its `length`, which is 0 if there is no speech.
+            `is_clipped`, and its `length`, which is 0 if there is no speech. If trimming would cut
+            off a faint voice, `lost_voice` is how far that is below the level, and else 0.
         """
         framed = self._Framed(samples[None], tf.shape(samples))
         power, is_speech = self._FindSpeech(framed, tf.shape(samples))
         frames = tf.cast(tf.where(is_speech[0])[:, 0], tf.int32)
         start, end = tf.reduce_sum(frames[:1]), tf.reduce_sum(frames[-1:] + 1)
-        speech = acoustics.Select(
-            acoustics.Analyse(framed), tf.constant([0]), start[None], end[None]
-        )
+        analysis = acoustics.Analyse(framed)
+        speech = acoustics.Select(analysis, tf.constant([0]), start[None], end[None])
+        _, is_any_speech = self._FindSpeech(framed, tf.shape(samples), analysis.is_voiced)
+        places = tf.range(tf.shape(power)[1])
+        is_lost = (is_any_speech & analysis.is_voiced)[0] & ((places < start) | (places >= end))
+        levels = 10 * tf.math.log(_Sustained(power)[0]) / np.log(10)
+        level, has_lost_word = tf.reduce_max(levels), tf.math.count_nonzero(is_lost) >= _WORD
         return NestedMap(
-            level=10 * tf.math.log(tf.reduce_max(_Sustained(power))) / np.log(10),
+            level=level,
+            lost_voice=tf.where(has_lost_word, level - tf.reduce_max(levels[is_lost]), 0.0),
             pause=tf.maximum(tf.reduce_max(frames[1:] - frames[:-1] - 1), 0) / FRAMES_PER_SECOND,
             dip=acoustics.DeepestDip(speech)[0],
             is_noise=acoustics.IsNoise(speech)[0],
@@ -271,7 +279,8 @@ class SpeechSegmenter(BaseLayer):
         quietest = Power(self.params.quietest_level)
         contrast = tf.where(peak < quietest, Power(10), Power(4))
         inaudible = min(quietest * Power(-40), Power(-85))
-        least = tf.maximum(tf.maximum(background * contrast, peak * Power(_DROWNED)), inaudible)
+        drowned = peak * Power(-self.params.speech_range)
+        least = tf.maximum(tf.maximum(background * contrast, drowned), inaudible)
         nearby = MaxAround(sustained, 2 * _REACH + 1)
         is_audible = tf.minimum(own, power) > background * Power(3)
         is_sound = is_audible & (tf.minimum(own, power) > nearby * Power(-40))
@@ -332,16 +341,16 @@ def _Greatest(values: tf.Tensor, is_first: tf.Tensor) -> tf.Tensor:
 
 
 def _SplitOffFaintVoices(
-    is_first: tf.Tensor, pauses: tf.Tensor, sustained: tf.Tensor, is_voice: tf.Tensor
+    is_first: tf.Tensor, pauses: tf.Tensor, sustained: tf.Tensor, is_voice: tf.Tensor, share: float
 ) -> tf.Tensor:
-    """Cuts around a voice that is far fainter than its piece, since that has only one level."""
+    """Cuts around a voice with under this share of its piece's power. A piece has one level."""
     opens_sound = is_first | (pauses >= _GAP)
     order = tf.cumsum(tf.ones_like(sustained))
     sizes = _Greatest(order, opens_sound) + _Greatest(-order, opens_sound) + 1
     has_voice = (_Greatest(tf.cast(is_voice, tf.float32), opens_sound) > 0) & (sizes >= _WORD)
     # A sound with no voice, such as a word's last consonant, goes with the one before it.
     opens_sound = is_first | (opens_sound & has_voice)
-    is_faint = _Greatest(sustained, opens_sound) < _Greatest(sustained, is_first) * Power(-30)
+    is_faint = _Greatest(sustained, opens_sound) < _Greatest(sustained, is_first) * share
     is_faint &= _Greatest(tf.cast(has_voice, tf.float32), opens_sound) > 0
     return is_first | tf.math.logical_xor(is_faint, _Previous(is_faint, False))
 

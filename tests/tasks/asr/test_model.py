@@ -289,3 +289,31 @@ def test_every_fault_is_named_before_training(tmp_path):
     assert "3_short_9.wav: it is too short for its transcript" in err
     assert "1_tones_4.wav: it is truncated" in err
     assert not (tmp_path / "run/train").exists()
+
+
+def Derived(folder, rows):
+    """`asr.own.Conformer` for a table of (samples, text, speaker)."""
+    random, lines = np.random.default_rng(0), ["path,text,speaker"]
+    for number, (samples, text, speaker) in enumerate(rows):
+        noisy = np.pad(samples, 800) + random.normal(0, 3e-5, len(samples) + 1600)
+        made_up.Save(folder / f"{number}.wav", noisy)
+        lines.append(f"{number}.wav,{text},{speaker}")
+    (folder / "train.csv").write_text("\n".join(lines), "utf-8")
+    p = model_registry.GetParams("asr.own.Conformer", "Train")
+    p.input.Set(data_dir=str(folder), sample_rate=8000)
+    p.task.encoder.num_layers = 1
+    return p.Instantiate().GetTask()
+
+
+def test_training_keeps_a_faint_word_that_the_transcripts_have(tmp_path):
+    both = np.concatenate([made_up.Voice(), np.zeros(4000), made_up.Voice() * 10 ** (-38 / 20)])
+    task = Derived(tmp_path, [(both, "go yes", "a")] * 4)
+    samples = np.float32(np.pad(both, 800))[None]
+    _, [length] = task.segmenter.FPropDefaultTheta(samples, tf.constant([samples.size]))
+    assert length >= len(both)
+
+
+def test_a_letter_of_one_speaker_is_not_held_out(tmp_path):
+    texts = ["søren", "zoë", "josé", "åsa", "on"]
+    task = Derived(tmp_path, [(made_up.Voice(), texts[n % 5], n % 5) for n in range(50)])
+    assert {example.label for example in task.input.catalogue.Set("dev")} == {"on"}

@@ -107,13 +107,14 @@ def _ProposeSegmenter(
     defaults: SpeechSegmenter.Params, sample: Examples, rate: int
 ) -> Iterator[tuple[str, Any]]:
     # With the lowest of levels, no speech is too faint to be measured.
-    segmenter = SpeechSegmenter.Params(sample_rate=rate, quietest_level=-150.0).Instantiate()
-    measure = tf.function(segmenter.Measure, [tf.TensorSpec([None])], autograph=False)
-    spoken = (x for x in sample.Tracked("Measuring speech") if x.label)
-    found = [measure(ReadSamples(x, rate)) for x in spoken]
-    if not (found := [x for x in found if x.length > 0]):
+    gauge = SpeechSegmenter.Params(sample_rate=rate, quietest_level=-150.0)
+    if not (measured := _Measure(gauge, sample)):
         return
-    measured = NestedMap({key: np.array([x[key].numpy() for x in found]) for key in found[0]})
+    lost = measured.lost_voice[(measured.lost_voice > 0) & np.isfinite(measured.lost_voice)]
+    if len(lost) > _RARE * len(measured.lost_voice):  # The transcripts have those faint words too.
+        speech_range = max(round(float(lost.max())) + 15.0, defaults.speech_range)
+        yield "task.segmenter.speech_range", speech_range
+        measured = _Measure(gauge.Set(speech_range=speech_range), sample)
     longest = round(float(measured.length.max()), 2)
     dips = WeightedDips(measured.dip, measured.length.astype(np.float32), longest)
     pause, dip = (1.5 * float(np.percentile(x, 99)) for x in (measured.pause, dips))
@@ -126,6 +127,16 @@ def _ProposeSegmenter(
         yield "task.segmenter.drops_noises", False
     if measured.is_clipped.mean() > _RARE:
         yield "task.segmenter.refuses_clipping", False
+
+
+def _Measure(params: SpeechSegmenter.Params, sample: Examples) -> NestedMap:
+    """An array for each figure of `Measure`. It is empty if no utterance has speech."""
+    measure = tf.function(params.Instantiate().Measure, [tf.TensorSpec([None])], autograph=False)
+    spoken = (x for x in sample.Tracked("Measuring speech") if x.label)
+    found = [measure(ReadSamples(x, params.sample_rate)) for x in spoken]
+    found = [x for x in found if x.length > 0]
+    keys = found[0] if found else ()
+    return NestedMap({key: np.array([x[key].numpy() for x in found]) for key in keys})
 
 
 def _Features(task: AsrModel.Params, utterances: Examples) -> np.ndarray:
