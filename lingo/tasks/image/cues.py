@@ -17,14 +17,23 @@ from PIL import Image
 from lingo.core.data.catalogue import Examples
 from lingo.tasks.image import pictures
 
-_FEWEST_IN_CLASS, _MOST_IN_CLASS, _MOST_CLASSES, _MOST_IN_ALL = 8, 40, 150, 1200
+_FEWEST_IN_CLASS, _MOST_IN_CLASS, _MOST_CLASSES, _MOST_IN_ALL = 3, 40, 150, 1200
+_RELIABLE = 8  # A class of fewer pictures says little about its own mean and variance.
 _CLEAR, _SAFE, _FAINT = 3.0, 4.0, 1.5  # Distances between classes, in standard deviations.
 _TINY = 1e-3
 
 # Two angles, since lines that straddle the end of one's range do not straddle the other's.
 _NAMES = ("mean", "peak", "x", "y", "radius", "angle", "other_angle")
-_DETAIL = ("horizontal_detail", "vertical_detail", "sharpest_edge")
+_DETAIL = ("horizontal", "vertical", "falling_diagonal", "rising_diagonal", "sharpest_edge")
 _COLOURS = ("red", "green", "blue")
+_GENERAL = _NAMES + _DETAIL + _COLOURS
+
+# As shares of the side: the rim often leaves the frame in augmentation, and the middle seldom does.
+_RIM, _MARGIN_OF_MIDDLE = 0.08, 0.15
+_LEVELS = ("lightest", "darkest", "mean", "spread")
+_WITH_BORDER = tuple(f"{region}_{name}" for region in ("whole", "rim") for name in _LEVELS)
+_MIDDLE = tuple(f"middle_{name}" for name in _LEVELS)
+_ALL = _GENERAL + _WITH_BORDER + _MIDDLE
 
 Shape = tuple[int, int]
 
@@ -42,36 +51,43 @@ class Cues:
         for index, example in enumerate(examples):
             members[example.label].append(index)
         classes = [own for _, own in sorted(members.items()) if len(own) >= _FEWEST_IN_CLASS]
+        classes.sort(key=lambda own: len(own) < _RELIABLE)
         classes = classes[:_MOST_CLASSES] if len(classes) > 1 else []
         size = min(_MOST_IN_CLASS, _MOST_IN_ALL // max(len(classes), 1))
         self._samples = [examples.Take(own).Sample(size) for own in classes]
         self._examples, self._value_range = examples, value_range
 
+        # `[classes, classes]`: a small class must be further off, by two standard errors.
+        errors = np.array([1 / len(x) if len(x) < _RELIABLE else 0 for x in self._samples])
+        self._doubt = 2 * np.sqrt(errors[:, None] + errors)
+
     def NeedProportions(self) -> bool:
         """Whether the ratio of a picture's width to its height tells classes apart."""
+        if not self._samples:
+            return False
         ratios = [
             np.log([[pictures.FactsOf(x).aspect_ratio] for x in sample]) for sample in self._samples
         ]
         # Ratios within a few percent of each other count as the same.
-        return bool(ratios) and bool((_Distances(ratios, noise=0.03) >= _CLEAR).any())
+        return bool((_Distances(ratios, noise=0.03)[..., 0] >= _CLEAR + self._doubt).any())
 
     def SmallestShape(self, shapes: Sequence[Shape]) -> Shape:
         """The first of some growing shapes that loses no fine detail that tells classes apart."""
         if len(shapes) == 1 or not self._samples:
             return shapes[0]
-        distances = [_Distances(cues) for cues in self._Measured(shapes)]
+        distances = [_Distances(_Select(cues, _GENERAL)) for cues in self._Measured(shapes)]
         detail = slice(len(_NAMES), len(_NAMES) + len(_DETAIL))
-        is_told_by_detail = distances[-1][..., detail].max(axis=2) >= _SAFE
+        is_told_by_detail = distances[-1][..., detail].max(axis=2) >= _SAFE + self._doubt
         for shape, own in zip(shapes, distances, strict=True):
             is_lost = (own.max(axis=2) < _CLEAR) & (own[..., detail].max(axis=2) < _FAINT)
             if not (is_told_by_detail & is_lost).any():
                 return shape
         return shapes[-1]
 
-    def HarmfulChanges(self, shape: Shape, augment: Any) -> list[str]:
-        """The params of an `Augmentation` whose changes would make one class look like another."""
+    def HarmfulChanges(self, shape: Shape, augment: Any) -> dict[str, float | bool]:
+        """The params of an `Augmentation` that would mix up classes, with values that do not."""
         if not self._samples:
-            return []
+            return {}
         (cues,) = self._Measured([shape])
         changes: Mapping[str, tuple[float, tuple[str, ...]]] = {
             "brightness": (augment.brightness, ("mean", "peak")),
@@ -81,13 +97,35 @@ class Cues:
         }
         harmful = []
         for param, (largest, names) in changes.items():
-            own = [x[:, [_NAMES.index(name) for name in names]] for x in cues]
+            own = _Select(cues, names)
             before, after = _Distances(own), _Distances(own, noise=largest / math.sqrt(3))
-            if ((before >= _CLEAR) & (after < np.minimum(_SAFE, 0.7 * before))).any():
+            if self._MixesUp(before, after):
                 harmful.append(param)
-        if "shift" in harmful:  # Zooming and turning move all that is not in the middle.
-            harmful += ["zoom", "degrees"]
-        return sorted(set(harmful))
+        if "shift" in harmful or self._NeedBorder(cues):
+            # Zooming and turning also move all that is not in the middle.
+            harmful += ["shift", "zoom", "degrees"]
+        settings: dict[str, float | bool] = dict.fromkeys(sorted(harmful), 0.0)
+        if augment.flip and self._NeedDiagonals(cues):
+            settings["flip"] = False
+        return settings
+
+    def _NeedBorder(self, cues: Sequence[np.ndarray]) -> bool:
+        """Whether classes differ near the border, and much less in the middle."""
+        with_border, middle = (
+            _Distances(_Select(cues, names), noise=0.03).max(axis=2, keepdims=True)
+            for names in (_WITH_BORDER, _MIDDLE)
+        )
+        return self._MixesUp(with_border, middle)
+
+    def _NeedDiagonals(self, cues: Sequence[np.ndarray]) -> bool:
+        """Whether classes differ in which diagonal their detail follows. Mirroring swaps them."""
+        slants = [np.diff(x) for x in _Select(cues, ("falling_diagonal", "rising_diagonal"))]
+        return self._MixesUp(_Distances(slants), _Distances([np.abs(x) for x in slants]))
+
+    def _MixesUp(self, before: np.ndarray, after: np.ndarray) -> bool:
+        """Whether a change brings distinct classes close, given `_Distances` before and after."""
+        were_distinct = before >= _CLEAR + self._doubt[..., None]
+        return bool((were_distinct & (after < np.minimum(_SAFE, 0.7 * before))).any())
 
     def _Measured(self, shapes: Sequence[Shape]) -> list[list[np.ndarray]]:
         """For each shape and each class, `[pictures, cues]`."""
@@ -97,16 +135,23 @@ class Cues:
                 channels = pictures.Preview(example.path, shapes[-1], self._value_range)
                 yield {"cues": np.concatenate([_CuesOf(channels, shape) for shape in shapes])}
 
-        key = ["cues", shapes, self._value_range]
+        key = ["cues", _ALL, shapes, self._value_range]
         flat = self._examples.Prepared(key, {"cues": np.float64}, Measure)["cues"]
-        cues = flat.reshape([-1, len(shapes), len(_NAMES + _DETAIL + _COLOURS)])
+        cues = flat.reshape([-1, len(shapes), len(_ALL)])
         ends = np.cumsum([len(sample) for sample in self._samples])[:-1]
         return [np.split(cues[:, index], ends) for index in range(len(shapes))]
 
 
+def _Select(classes: Sequence[np.ndarray], names: Sequence[str]) -> list[np.ndarray]:
+    """The named columns of each class's `[pictures, cues]`."""
+    return [cues[:, [_ALL.index(name) for name in names]] for cues in classes]
+
+
 def _CuesOf(channels: Sequence[Image.Image], shape: Shape) -> np.ndarray:
-    """One picture's cues at this shape: `_NAMES`, `_DETAIL` and `_COLOURS`, in that order."""
+    """One picture's cues at this shape, in the order of `_ALL`."""
     colour = np.array([x.resize(shape[::-1], Image.Resampling.BILINEAR) for x in channels])
+    regions = [colour.reshape([3, -1]), colour[:, ~_Inside(shape, _RIM)]]
+    regions.append(colour[:, _Inside(shape, _MARGIN_OF_MIDDLE)])
     if min(shape) > 4:
         colour = colour[:, 1:-1, 1:-1]  # Scaling leaves traces of fine detail along the edges.
     grey = colour.mean(axis=0)
@@ -124,15 +169,40 @@ def _CuesOf(channels: Sequence[Image.Image], shape: Shape) -> np.ndarray:
     direction = np.sum((right + 1j * down) ** 2)
     angles = np.angle([direction, -direction]) / 2
     across, along = np.abs(np.diff(grey, axis=1)), np.abs(np.diff(grey, axis=0))
-    detail = np.log1p([across.mean(), along.mean(), max(across.max(), along.max())])
+    falling, rising = np.abs(grey[1:, 1:] - grey[:-1, :-1]), np.abs(grey[1:, :-1] - grey[:-1, 1:])
+    steps = [x.mean() for x in (across, along, falling, rising)]
+    detail = np.log1p([*steps, max(across.max(), along.max())])
     place = [centre.real / shape[1], centre.imag / shape[0], np.log(radius)]
-    return np.concatenate([levels, place, angles, detail, colour.mean(axis=(1, 2)) / 255])
+    tint = colour.mean(axis=(1, 2)) / 255
+    return np.concatenate([levels, place, angles, detail, tint, *map(_LevelsOf, regions)])
+
+
+def _Inside(shape: Shape, margin: float) -> np.ndarray:
+    """A mask of the pixels that lie within a margin, which is a share of each side."""
+    top, left = (round(margin * side) for side in shape)
+    mask = np.zeros(shape, bool)
+    mask[top : shape[0] - top, left : shape[1] - left] = True
+    return mask
+
+
+def _LevelsOf(pixels: np.ndarray) -> np.ndarray:
+    """The `_LEVELS` of a region's `[channels, pixels]`. Its extremes count from its median."""
+    if not pixels.size:  # A tiny picture has no rim.
+        return np.zeros(len(_LEVELS))
+    offsets = pixels - np.median(pixels, axis=1, keepdims=True)
+    levels = [offsets.max(), -offsets.min(), max(pixels.mean(), 0), offsets.std()]
+    return np.asarray(np.log1p(levels))
 
 
 def _Distances(classes: Sequence[np.ndarray], noise: float = _TINY) -> np.ndarray:
     """`[classes, classes, cues]`, in standard deviations, if each cue had this much noise too."""
     means = np.stack([cues.mean(axis=0) for cues in classes])
-    variances = np.stack([cues.var(axis=0, ddof=1) for cues in classes]) + noise**2 + _TINY**2
+    variances = np.stack([cues.var(axis=0, ddof=1) for cues in classes])
+    # A few pictures may be alike by chance, so a small class varies at least as the usual one does.
+    counts = np.array([len(cues) for cues in classes])
+    pooled = np.average(variances, axis=0, weights=counts - 1)
+    variances = np.where(counts[:, None] < _RELIABLE, np.maximum(variances, pooled), variances)
+    variances += noise**2 + _TINY**2
     return np.asarray(
         np.abs(means[:, None] - means) / np.sqrt((variances[:, None] + variances) / 2)
     )

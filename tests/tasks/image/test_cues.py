@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from lingo.tasks.image import mnist_files
+from lingo.tasks.image.augmentation import Augmentation
 from tests.tasks.image import made_up
 
 CHANGES = {"brightness", "degrees", "shift", "zoom"}
@@ -76,6 +78,67 @@ def test_tall_and_wide_crops_are_not_stretched_alike(tmp_path):
 
     p = made_up.Proposed(made_up.WriteClasses(tmp_path, Crop))
     assert p.input.keep_proportions and p.input.data_shape == (30, 30, 1)
+
+
+def test_twill_stays_large_and_is_not_mirrored(tmp_path):
+    rows, columns = np.indices([256, 256])
+
+    def Twill(label, random):
+        phase = np.pi / 2 * (columns + (2 * label - 1) * rows) + random.uniform(0, 2 * np.pi)
+        return _Noisy(random.uniform(100, 150) + 40 * np.sin(phase), random)
+
+    made_up.WriteClasses(tmp_path, Twill, count=8)
+    p = made_up.Proposed(tmp_path, augment=Augmentation.Params(flip=True))
+    assert p.input.data_shape == (256, 256, 1) and not p.input.augment.flip
+
+
+def test_mirroring_stays_on_where_it_does_no_harm(tmp_path):
+    made_up.WriteClasses(tmp_path, _Size)
+    assert made_up.Proposed(tmp_path, augment=Augmentation.Params(flip=True)).input.augment.flip
+
+
+@pytest.mark.parametrize(
+    ("level", "depth", "harmful"),
+    [(250, 0, {"shift", "zoom", "degrees"}), (0, 0, {"shift", "zoom", "degrees"}), (0, 20, set())],
+)
+def test_a_chip_on_the_edge_is_not_moved_out_of_the_frame(tmp_path, level, depth, harmful):
+    def Tile(label, random):
+        tile = np.full([64, 64], random.uniform(80, 110))
+        if label:
+            start = random.integers(depth, 61 - depth)
+            tile[depth : depth + 3, start : start + 3] = level
+        return _Noisy(np.rot90(tile, random.integers(4)), random)
+
+    assert _Zeroed(made_up.Proposed(made_up.WriteClasses(tmp_path, Tile))) == harmful
+
+
+def _WriteUnequalClasses(folder, draw, counts):
+    random = np.random.default_rng(0)
+    for label, count in enumerate(counts):
+        (folder / str(label)).mkdir()
+        for index in range(count):
+            Image.fromarray(draw(label, random)).save(folder / str(label) / f"{index}.png")
+    return folder
+
+
+@pytest.mark.parametrize("rare", [3, 7])
+def test_a_rare_class_keeps_its_proportions(tmp_path, rare):
+    def Crop(label, random):
+        return _Noisy(np.full([12, 24 if label == 2 else 12], 100), random)
+
+    p = made_up.Proposed(_WriteUnequalClasses(tmp_path, Crop, [20, 20, rare]))
+    assert p.input.keep_proportions
+
+
+def test_small_classes_that_differ_by_chance_change_nothing(tmp_path):
+    def Anything(label, random):
+        disc = _Disc(
+            random, *random.uniform(-6, 6, 2), random.uniform(4, 8), random.uniform(90, 220)
+        )
+        return disc[: random.integers(20, 33), : random.integers(20, 33)]
+
+    p = made_up.Proposed(_WriteUnequalClasses(tmp_path, Anything, [3] * 40))
+    assert not _Zeroed(p) and not p.input.keep_proportions
 
 
 def test_a_trace_of_colour_is_kept(tmp_path):

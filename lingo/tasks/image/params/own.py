@@ -105,8 +105,8 @@ def _ProposeReading(p: PictureInput.Params, side: int) -> Iterator[tuple[str, An
     spreads = (x.spread * 255 / (white - black) if x.levels else x.spread for x in seen)
     yield "input.flat_below", pictures.FlatBelow(spreads)
     if p.augment and p.augment.cls is Augmentation:
-        for name in cues.HarmfulChanges((height, width), p.augment):
-            yield f"input.augment.{name}", 0.0
+        for name, value in cues.HarmfulChanges((height, width), p.augment).items():
+            yield f"input.augment.{name}", value
 
 
 def _Shape(
