@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +32,6 @@ class Outline(NamedTuple):
     def Of(image: np.ndarray, grid: nifti.Grid, box: geometry.Box) -> Outline:
         frame = geometry.Frame(grid, box=box)
         levels = [Levels.Of(channel) for channel in np.moveaxis(image[box], 3, 0)]
-        inner = geometry.WithoutOuterSlices(image, box, lambda x: intensities.IsAir(x, levels))
         return Outline(
             spacing=frame.spacing.tolist(),
             extent=frame.extent.tolist(),
@@ -39,7 +39,7 @@ class Outline(NamedTuple):
             is_oriented=grid.is_oriented,
             tilts=frame.tilts.tolist(),
             air_share=intensities.AirShare(image[box], levels),
-            has_air_margin=inner != box,
+            has_air_margin=WithoutAir(image, box, levels) != box,
         )
 
 
@@ -51,7 +51,10 @@ class Structure(NamedTuple):
     """For each channel, the 0.5 and 99.5 percentiles of their intensities."""
     thickness: list[float]
     """Along each upright axis, the mean length of their unbroken runs, in millimetres."""
-    share_in_padding: float
+    is_in_padding: bool
+    """Whether any of them lies in an outer slice that holds just one value."""
+    is_in_air_margin: bool
+    """Whether any lies there, or in an outer slice that is otherwise air."""
 
 
 class Facts(NamedTuple):
@@ -95,7 +98,9 @@ class Facts(NamedTuple):
         moments = [intensities.MeanAndDeviation(channel) for channel in region.T]
         is_foreground = labels != BackgroundFirst(label_values)[0]
         values, voxels = labels[is_foreground], image[is_foreground]
-        in_box, run_starts = labels[box][is_foreground[box]], _RunStarts(labels, is_foreground)
+        outline, run_starts = Outline.Of(image, grid, box), _RunStarts(labels, is_foreground)
+        body = WithoutAir(image, box, outline.levels)
+        in_box, in_body = (labels[part][is_foreground[part]] for part in (box, body))
         structures = []
         for value in BackgroundFirst(label_values)[1:]:
             own = voxels[values == value]
@@ -105,11 +110,16 @@ class Facts(NamedTuple):
                     value,
                     ranges=np.percentile(own, [0.5, 99.5], axis=0).T.tolist(),
                     thickness=(len(own) * upright.spacing / runs).tolist(),
-                    share_in_padding=1 - int(np.count_nonzero(in_box == value)) / len(own),
+                    is_in_padding=int(np.count_nonzero(in_box == value)) < len(own),
+                    is_in_air_margin=int(np.count_nonzero(in_body == value)) < len(own),
                 )
             )
-        outline = Outline.Of(image, grid, box)
         return Facts(list(upright.shape), outline, moments, label_values, structures, digest)
+
+
+def WithoutAir(image: np.ndarray, box: geometry.Box, levels: Sequence[Levels]) -> geometry.Box:
+    """A box of `[x, y, z, channels]` without the outer slices that hold only air and its noise."""
+    return geometry.WithoutOuterSlices(image, box, lambda x: intensities.IsAir(x, levels))
 
 
 def BackgroundFirst(label_values: Any) -> list[int]:

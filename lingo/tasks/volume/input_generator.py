@@ -66,6 +66,8 @@ class VolumeInput(CatalogueInput):
         """Also cuts off outer slices of dark noise, if what is left spans these millimetres."""
         modalities: list[str] = []
         """Each channel's kind. `CT`, `SUV` and `noNorm` keep their absolute values."""
+        quantitative: list[str] = []
+        """Others among `modalities` that keep their absolute values, such as PET in SUV, or ADC."""
         usual_levels: list[tuple[float, float]] = []
         """Each channel's median 1st and 95th percentile. CT that is 1024 above them loses that."""
         labelled_ranges: list[tuple[float, float]] = []
@@ -98,6 +100,7 @@ class VolumeInput(CatalogueInput):
             "keep_thin_labels": False,
             "trim_padding": False,
             "modalities": [],
+            "quantitative": [],
             "usual_levels": [],
             "labelled_ranges": [],
             "clip_outliers": True,
@@ -153,7 +156,12 @@ class VolumeInput(CatalogueInput):
                     f"{name} is {p.Get(name)}, but needs an entry for each of the "
                     f"{p.num_channels} channel(s)."
                 )
-        is_absolute = any(map(intensities.IsAbsolute, p.modalities))
+        if not set(p.quantitative) <= set(p.modalities):
+            raise ParamsError(
+                f"quantitative is {p.quantitative}, but may only name modalities, which are "
+                f"{p.modalities}."
+            )
+        is_absolute = any(intensities.IsAbsolute(name, p.quantitative) for name in p.modalities)
         if is_absolute and not (p.labelled_ranges or p.intensity_window):
             raise ParamsError(f"The modalities {p.modalities} need labelled_ranges.")
 

@@ -51,16 +51,20 @@ def FromData(p: Any, patch_voxels: int, propose_steps: bool) -> Proposals:
     yield "input.use_mask", any(case.mask for case in facts)
 
     train = [_InClasses(Facts.FromJson(example.facts), p.input) for example in training]
-    shares = [structure.share_in_padding for own in train for structure in own.structures]
-    yield "input.trim_padding", bool(np.mean(shares or [0]) < 0.01)
+    structures = [structure for own in train for structure in own.structures]
+    yield "input.trim_padding", not any(x.is_in_padding for x in structures)
     # A network that never saw air round a body takes it for tissue.
     has_seen_air = np.mean([own.outline.has_air_margin for own in train]) > 0.05
-    if p.input.trim_padding and not (has_seen_air or p.input.use_mask):
+    is_air_unusual = p.input.trim_padding and not (has_seen_air or p.input.use_mask)
+    has_labels_in_air = is_air_unusual and any(x.is_in_air_margin for x in structures)
+    if is_air_unusual and not has_labels_in_air:
         smallest = np.min([own.outline.extent for own in train], axis=0)
         yield "input.trim_air_to", tuple(float(f"{size * 2 / 3:.3g}") for size in smallest)
     yield from _Intensities(p.input, train, description)
     if p.input.seen:
         yield from _Ranges(p.input, train, facts)
+        if p.input.trim_air_to or has_labels_in_air:
+            yield from _AirShare(p.input, train)
     yield "input.spacing", tuple(float(f"{step:.5g}") for step in _Spacing(p.input, train))
     yield from _Patches(p, train, patch_voxels, propose_steps)
 
@@ -120,6 +124,13 @@ def _Intensities(p: Any, train: Sequence[Facts], description: Description | None
         if intensities.IsCt(p.modalities[channel]) and -50 < dark < 150 and bright > 900:
             usual[channel] -= intensities.CT_OFFSET  # Air is at 0, and water at 1024.
     yield "input.usual_levels", ranges.Spans(usual.T)
+    quantitative = [
+        name
+        for name, (_, bright) in zip(p.modalities, usual, strict=True)
+        if intensities.IsQuantitative(name, bright) and not intensities.IsAbsolute(name)
+    ]
+    if quantitative:
+        yield "input.quantitative", quantitative
     spans = [_LabelledRange(p, train, channel) for channel in range(p.num_channels)]
     yield "input.labelled_ranges", ranges.Spans(np.transpose(spans))
 
@@ -127,14 +138,18 @@ def _Intensities(p: Any, train: Sequence[Facts], description: Description | None
 def _LabelledRange(p: Any, train: Sequence[Facts], channel: int) -> tuple[float, float]:
     """The range that holds each class's intensities in its median case, however rare the class."""
     modality, by_class = p.modalities[channel], collections.defaultdict(list)
+    is_absolute = intensities.IsAbsolute(modality, p.quantitative)
     for own in train:
-        origin, unit = (0.0, 1.0) if intensities.IsAbsolute(modality) else own.moments[channel]
+        origin, unit = (0.0, 1.0) if is_absolute else own.moments[channel]
         if intensities.IsCt(modality):
             origin = own.outline.levels[channel].Offset(p.usual_levels[channel])
         for structure in own.structures:
             by_class[structure.value].append(np.subtract(structure.ranges[channel], origin) / unit)
     medians = [np.median(spans, axis=0) for spans in by_class.values()] or [np.zeros(2)]
-    if intensities.IsAbsolute(modality):
+    if modality in p.quantitative:  # The tissue that a lesion is told from may lie down to 0.
+        low, high = _LinearRange(medians, is_ct=False)
+        return min(low, 0.0), max(high, 0.0)
+    if is_absolute:
         return _LinearRange(medians, intensities.IsCt(modality))
     return float(np.min(medians)), float(np.max(medians))
 
@@ -173,8 +188,12 @@ def _Ranges(p: Any, train: Sequence[Facts], facts: Mapping[Case, Facts]) -> Prop
     yield "input.seen.dark_levels", ranges.Spans(levels[..., 0])
     yield "input.seen.bright_levels", ranges.Spans(levels[..., 1])
     yield "input.seen.tilts", ranges.Spans(np.round([own.tilts for own in outlines], 1) + 0.0)
-    if p.trim_air_to and not any(map(intensities.IsAbsolute, p.modalities)):
-        yield "input.seen.air_share", round(max(own.air_share for own in outlines), 2)
+
+
+def _AirShare(p: Any, train: Sequence[Facts]) -> Proposals:
+    """Lets prediction refuse a scan with much more air than the network has learnt to ignore."""
+    if not any(intensities.IsAbsolute(name, p.quantitative) for name in p.modalities):
+        yield "input.seen.air_share", round(max(own.outline.air_share for own in train), 2)
 
 
 def _Spacing(p: Any, train: Sequence[Facts]) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lingo.tasks.volume import geometry, intensities
+from lingo.tasks.volume import facts, geometry, intensities
 from lingo.tasks.volume.cases import Scan
 
 IGNORED = 255
@@ -39,7 +39,7 @@ def TrimmedBox(scan: Scan, p: Any) -> geometry.Box:
     for modality, own in zip(p.modalities, levels, strict=False):
         if intensities.IsCt(modality) and not own.is_hounsfield:
             return box  # It has no air, so its darkest voxels are soft tissue.
-    inner = geometry.WithoutOuterSlices(scan.image, box, lambda x: intensities.IsAir(x, levels))
+    inner = facts.WithoutAir(scan.image, box, levels)
     # Something much smaller than the training cases is a bright spot, and what is round it tissue.
     return inner if (geometry.Frame(scan.grid, box=inner).extent >= p.trim_air_to).all() else box
 
@@ -50,7 +50,7 @@ def ScaleOf(channel: int, p: Any) -> dict[str, Any]:
     span = p.labelled_ranges[channel] if p.labelled_ranges else ()
     if p.intensity_window:
         kind, span = "windowed", p.intensity_window
-    elif intensities.IsAbsolute(modality):
+    elif intensities.IsAbsolute(modality, p.quantitative):
         kind = "absolute"
     else:
         kind = "clipped" if p.clip_outliers else "standardised"

@@ -75,7 +75,8 @@ def CheckAmongCases(outline: Outline, usual_spacing: Any, p: Any) -> None:
         own = outline.levels[index]
         spreads = sorted([own.bright - own.dark, bright - dark])
         is_other_scale = 0 < _ABSURD * spreads[0] < spreads[1]
-        if intensities.IsAbsolute(modality) and is_other_scale and not _HasFatOrAir(modality, own):
+        is_absolute = intensities.IsAbsolute(modality, p.quantitative)
+        if is_absolute and is_other_scale and not _HasFatOrAir(modality, own):
             raise _OtherScale(index, modality, own, (dark, bright))
 
 
@@ -115,7 +116,7 @@ def Check(outline: Outline, p: Any) -> None:
             )
     channels = zip(p.modalities, outline.levels, seen.dark_levels, seen.bright_levels, strict=False)
     for index, (modality, own, darks, brights) in enumerate(channels):
-        if intensities.IsAbsolute(modality):
+        if intensities.IsAbsolute(modality, p.quantitative):
             if not _IsOnScale(modality, own, darks, brights):
                 raise _OtherScale(index, modality, own, (darks[0], brights[1]))
         elif own.is_hounsfield and darks[0] > -500:
@@ -155,7 +156,7 @@ def _SafeLevels(channel: int, modality: str, p: Any) -> dict[str, _Span]:
     dark_limits, others = [-_HUGE, _HUGE], {}
     if p.seen and p.seen.dark_levels and p.seen.bright_levels:
         darks, brights = p.seen.dark_levels[channel], p.seen.bright_levels[channel]
-        if intensities.IsAbsolute(modality):
+        if intensities.IsAbsolute(modality, p.quantitative):
             room = (brights[1] - darks[0]) / 2
             dark_limits = [darks[0] - room, darks[1] + room]
             others["bright"] = brights[0] - room, brights[1] + room

@@ -275,6 +275,28 @@ def test_padding_that_holds_labels_is_kept(tmp_path):
     assert not Plan(Write(tmp_path, [(image, labels)])).trim_padding
 
 
+def test_padding_is_kept_for_one_class_of_one_case(tmp_path):
+    cases = [(np.pad(IMAGE + n, 2), np.pad(LABELS, 2)) for n in range(3)]
+    cases[0][1][0, 0, 0] = 2
+    assert not Plan(Write(tmp_path, cases)).trim_padding
+
+
+def test_air_is_kept_if_one_case_has_a_drain_in_it(tmp_path):
+    cases = [made_up.Cropped(number) for number in range(21)]
+    air = np.random.default_rng(0).rayleigh(2, (8, 20, 16)).astype(np.float32)
+    image, labels = (
+        np.concatenate([cases[0][0], air]),
+        np.pad(cases[0][1], [(0, 8), (0, 0), (0, 0)]),
+    )
+    image[20:26, 9:11, 7:9] = 220
+    assert Plan(Write(tmp_path, [(image, labels), *cases[1:]])).trim_air_to
+    labels[20:26, 9:11, 7:9] = 9
+    p, scan = Plan(Write(tmp_path, [(image, labels)])), AsScan(image, labels)
+    classes = preparation.TrainingClasses(scan, preparation.Image(scan, p)[1], p)
+    assert np.count_nonzero(classes == p.label_values.index(9)) == 6 * 2 * 2
+    assert p.seen.air_share < 0.5  # A scan that is mostly air is still refused.
+
+
 UNLIKE = {
     "metres without units": (IMAGE, AFFINE / [1000, 1000, 1000, 1], "spans 0.016x0.016x0.014 mm"),
     "microns without units": (IMAGE, AFFINE * [1000, 1000, 1000, 1], "units in its header"),
@@ -414,6 +436,26 @@ def test_a_small_lesion_stays_unlike_a_harmless_spot(tmp_path, lesion, spot, exp
     assert ratio == pytest.approx(expected, rel=0.01)
     clipped = Prepared(image, p.Set(clip_outliers=True))
     assert clipped[6, 6, 6] == clipped[31, 31, 31]
+
+
+@pytest.mark.parametrize(
+    ("modality", "unit", "overrides", "expected"),
+    [
+        ("PET", 1, {}, (0, 2)),
+        ("ADC", 300, {}, (0, 2)),
+        ("T1 map", 300, {"quantitative": ["T1 map"]}, (0, 2)),
+        ("PET", 5000, {}, None),  # In becquerels.
+        ("PET", 1, {"quantitative": []}, None),  # As in an older run.
+    ],
+)
+def test_a_quantitative_scan_keeps_its_values(tmp_path, modality, unit, overrides, expected):
+    """A spot of 6 in tissue of 2 is a lesion, and one of 3 in tissue of 1 is not."""
+    image, labels = np.random.default_rng(0).normal(1, 0.05, [12] * 3), np.zeros([12] * 3, np.uint8)
+    image[4:7, 4:7, 4:7], labels[4:7, 4:7, 4:7] = 3, 1
+    cases = [(np.float32(unit * image), 0 * labels), (np.float32(2 * unit * image), labels)]
+    p = Plan(Write(tmp_path, cases, {"modality": {"0": modality}}), **overrides)
+    harmless, lesion = (Prepared(own, p)[5, 5, 5] for own, _ in cases)
+    assert (harmless, lesion) == pytest.approx(expected or (lesion, lesion), abs=1e-3)
 
 
 def test_each_channel_is_normalised_within_the_mask():
