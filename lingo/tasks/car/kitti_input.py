@@ -83,7 +83,15 @@ class KittiInput(CatalogueInput):
         frames = progress_bar.Track(self.frames.values(), "Reading labels", len(self.frames))
         counts = collections.Counter(name for frame in frames for name in frame.objects[0])
         objects = ", ".join(f"{name}: {count:,}" for name, count in counts.most_common(10))
-        return f"with {objects or 'no objects'}"
+        wanted = {name.lower() for name in self.params.class_names}
+        others = [str(name) for name, _ in counts.most_common() if name not in wanted]
+        if not (wanted and others):
+            return f"with {objects or 'no objects'}"
+        return (
+            f"with {objects}. These types are background, and are not detected: "
+            f"{', '.join(others)}. To detect one, list it in task.more_classes, as in "
+            f"task.more_classes:[{others[0]}]"
+        )
 
     @functools.cached_property
     def _cutouts(self) -> dict[str, list[Scene]]:

@@ -6,7 +6,7 @@ import collections
 import functools
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,12 +22,13 @@ from lingo.core.model.named_axes import NamedAxis
 from lingo.core.model.predict_handler import PredictHandler
 from lingo.core.model.serving_functions import ServingFunction
 from lingo.core.model.task import BaseTask
-from lingo.core.params import Count, NonNegative, Probability, Size
+from lingo.core.params import Count, NonNegative, ParamsError, Probability, Size
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
 from lingo.tasks.car import (
     anchors,
     detection_decoder,
+    grid_ranges,
     kitti_layout,
     kitti_report,
     plots,
@@ -58,6 +59,8 @@ class PointPillars(BaseTask):
     class Params(BaseTask.Params):
         pillars: PillarEncoder.Params = PillarEncoder.Params()
         """The grid, and the features of its pillars."""
+        widen_grid: bool = True
+        """The registered models widen a range that you have not set, if it misses many boxes."""
         backbone: Backbone.Params = Backbone.Params()
         """The convolutions. This task sets their `input_dim`."""
         classes: list[AnchorClass] = [
@@ -66,6 +69,8 @@ class PointPillars(BaseTask):
             AnchorClass(name="Cyclist", size=(1.76, 0.6, 1.73), **_SMALL),
         ]
         """What to detect. Objects of other types are background."""
+        more_classes: list[str] = []
+        """Types that the registered models add to `classes`, with anchors of their usual size."""
         focal_alpha: Probability = 0.25
         """The weight of objects in the focal loss. The background has the rest."""
         focal_gamma: NonNegative = 2.0
@@ -85,7 +90,7 @@ class PointPillars(BaseTask):
         training_scans: ScanRanges | None = ScanRanges()
         """What the training scans were like. Prediction and the exports refuse one that is not."""
 
-        _IN_OLDER_RUNS = {"training_scans": None}
+        _IN_OLDER_RUNS = {"training_scans": None, "widen_grid": False}
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -99,6 +104,12 @@ class PointPillars(BaseTask):
             for (low, _), count in zip(self._extent, self.pillars.shape, strict=True)
         )
         self.anchors = anchors.Anchors(p.classes, xs, ys)
+        known = {name.lower() for name in self.anchors.names}
+        if missing := [name for name in p.more_classes if name.lower() not in known]:
+            raise ParamsError(
+                f"more_classes has {', '.join(missing)}, which classes lacks. A registered model "
+                "adds it when it starts to train on a --data_dir, in a new --logdir."
+            )
         for kind in p.classes:
             kind._UseAll()  # Sizes are first read in a step, after overrides have been checked.
         if p.training_scans:
@@ -192,6 +203,18 @@ class PointPillars(BaseTask):
                 scan_ranges.CheckOneScale(generator.params.data_dir, seen)
         for fault in faults:
             _log.warning("%s See task.classes.", fault)
+        self._ReportBoxesOutside(frames)
+
+    def _ReportBoxesOutside(self, frames: Iterable[Frame]) -> None:
+        """Says what is left outside a range that the user has set, or is too little to widen it."""
+        for name, boxes in grid_ranges.BoxesByClass(frames, self.anchors.names).items():
+            for axis, key in enumerate(grid_ranges.KEYS):
+                span = self.params.pillars.Get(key)
+                if count := grid_ranges.CountOutside(span, axis, boxes):
+                    _log.info(
+                        "%s: %d of %d boxes lie outside task.pillars.%s, %s, and are not learnt.",
+                        *(name, count, len(boxes), key, span),
+                    )
 
     def _CheckTypes(self, types: np.ndarray, source: str) -> None:
         """Refuses labels that seem to call one of the classes by another name."""

@@ -1,10 +1,13 @@
 """Scans from other scanners and programs are read rightly, or refused by name."""
 
+import logging
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from lingo import model_registry
+from lingo.core.params import settings, text
 from lingo.errors import DataError
 from lingo.runs import experiment
 from lingo.tasks.car import kitti_files, kitti_layout, scan_ranges, served_scans
@@ -28,10 +31,13 @@ def _Seen(frames):
     )
 
 
-def _Derived(folder):
-    p = model_registry.GetParams("car.kitti.PillarsTiny", "Train")
+def _Derived(folder, overrides="", model="car.kitti.PillarsTiny"):
+    p = model_registry.GetParams(model, "Train")
     p.input.data_dir = str(folder)
-    experiment.Derive(model_registry.GetClass("car.kitti.PillarsTiny")(), p, [], {})
+    given = list(settings.Split(overrides, "the test"))
+    for setting in given:
+        text.Override(p, setting)
+    experiment.Derive(model_registry.GetClass(model)(), p, given, {})
     return p
 
 
@@ -184,6 +190,77 @@ def test_the_grid_and_the_anchors_follow_the_ground(frames, tmp_path, rise, z_ra
         frame.Companions()[0].write_text(made_up.CALIBRATION.replace("-1 0 1", f"-1 {rise} 1"))
     p = _Derived(tmp_path / "kitti")
     assert (p.task.pillars.z_range, p.task.classes[0].z) == (z_range, z)
+
+
+def _AddLabel(frames, kind, x, y, floor, size=made_up.SIZES["Car"]):
+    length, width, height = size
+    line = f"{kind} 0 0 0 500 150 600 250 {height} {width} {length} {-y} {-floor} {x - 0.3} 0\n"
+    for frame in frames:
+        labels = frame.Companions()[1]
+        labels.write_text(labels.read_text() + line)
+
+
+def _Grid(p):
+    return [p.task.pillars.Get(key) for key in ("x_range", "y_range", "z_range")]
+
+
+TINY_GRID = [(0, 51.2), (-25.6, 25.6), (-3, 1)]
+
+
+@pytest.mark.parametrize(
+    ("place", "axis", "span"),
+    [
+        ((67, 0, -1.7), 0, (0, 70.4)),  # Its corners reach 69.1 m, and 8 pillars are 3.2 m.
+        ((45, -30, -1.7), 1, (-35.2, 25.6)),
+        ((48, 0, 1.6), 2, (-3, 3.5)),  # Its roof is at 3.1 m.
+    ],
+)
+def test_the_grid_is_widened_to_the_boxes(frames, tmp_path, place, axis, span):
+    _AddLabel(frames, "Car", *place)
+    expected = [span if number == axis else own for number, own in enumerate(TINY_GRID)]
+    assert _Grid(_Derived(tmp_path / "kitti")) == expected
+    assert _Grid(_Derived(tmp_path / "kitti", "task.widen_grid:False")) == TINY_GRID
+
+
+def test_a_few_far_boxes_or_those_of_another_type_leave_the_grid_alone(frames, tmp_path, caplog):
+    _AddLabel(frames[:1], "Car", 67, 0, -1.7)
+    _AddLabel(frames, "Tram", 67, 0, -1.7)
+    p = _Derived(tmp_path / "kitti")
+    assert _Grid(p) == TINY_GRID
+    task = p.Instantiate().GetTask()
+    with caplog.at_level(logging.INFO, "lingo"):
+        task.CheckData(task.input)
+    assert "Car: 1 of 7 boxes lie outside task.pillars.x_range" in caplog.text
+
+
+def test_boxes_beyond_any_scanner_are_refused_unless_the_range_is_set(frames, tmp_path):
+    _AddLabel(frames, "Car", 900, 0, -1.7)
+    with pytest.raises(DataError, match=r"3 of the 9 .* Car lie outside task.pillars.x_range"):
+        _Derived(tmp_path / "kitti")
+    assert _Grid(_Derived(tmp_path / "kitti", "task.pillars.x_range:(0,20)"))[0] == (0, 20)
+
+
+@pytest.mark.parametrize("model", ["car.kitti.Pillars", "car.kitti.PillarsTiny"])
+def test_real_frames_keep_the_published_grid(shared, model):
+    derived = _Derived(shared / "data/kitti", model=model)
+    assert _Grid(derived) == _Grid(model_registry.GetParams(model, "Train"))
+
+
+def test_the_summary_names_the_types_that_are_not_detected_and_how_to_add_one(frames, tmp_path):
+    _AddLabel(frames, "Truck", 25, 4, -1.7, size=(10, 2.6, 3.2))
+    summary = _Derived(tmp_path / "kitti").input.Instantiate().Summary()
+    assert "are not detected: truck." in summary and "task.more_classes:[truck]" in summary
+    p = _Derived(tmp_path / "kitti", "task.more_classes:[truck]")
+    *_, truck = p.task.classes
+    assert (truck.name, truck.size, truck.z, truck.match_iou) == (
+        "truck",
+        (10, 2.6, 3.2),
+        -0.1,
+        0.5,
+    )
+    assert "not detected" not in p.input.Instantiate().Summary()
+    with pytest.raises(DataError, match="more_classes has Lorry, but no training frame"):
+        _Derived(tmp_path / "kitti", "task.more_classes:[Lorry]")
 
 
 def test_the_tracking_benchmarks_calibration_is_read(frames):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,9 @@ from lingo import model_registry
 from lingo.core.data import order
 from lingo.core.model import optimizer, schedule
 from lingo.core.model.model_params import SingleTaskModelParams
-from lingo.tasks.car import kitti_layout, scan_ranges
+from lingo.core.params import origins
+from lingo.errors import DataError
+from lingo.tasks.car import grid_ranges, kitti_layout, scan_ranges
 from lingo.tasks.car.augmentation import Augmentation
 from lingo.tasks.car.kitti_input import KittiInput
 from lingo.tasks.car.kitti_layout import Frame
@@ -20,6 +22,9 @@ from lingo.tasks.car.pillars import PointPillars
 _RARE_SHARE = 0.05
 """A class with a smaller share of the commonest one's objects is weighted. KITTI has none."""
 _MOST_WEIGHT = 10.0
+_PILLARS_A_STEP = 8
+"""The grid grows by so many at a time, which the backbone halves thrice."""
+_HEIGHT_STEP_METRES = 0.5
 
 
 @model_registry.RegisterSingleTaskModel
@@ -29,6 +34,8 @@ class Pillars(SingleTaskModelParams):
     STEPS = 160 * 3712 // 2
     """160 passes over the usual training split."""
     LEARNING_RATE = 1e-3
+    MOST_OUTSIDE = (0.05, 0.05, 0.05)
+    """The share of a class that may lie outside the grid along x, y and z. KITTI has up to 2%."""
 
     def Train(self) -> KittiInput.Params:
         return KittiInput.Params(split="train", batch_size=2)
@@ -56,8 +63,11 @@ class Pillars(SingleTaskModelParams):
             return
         catalogue = KittiInput.Catalogue(p.input)
         catalogue.inventory.problems.Raise()
+        training = KittiInput.ExamplesFor(p.input)
+        all_frames = [Frame(x.path, p.input.encoding, p.input.image_size) for x in training]
+        yield from self._MoreClasses(p, all_frames)
         yield "input.class_names", [kind.name for kind in p.task.classes]
-        yield from self._Weights(p)
+        yield from self._Weights(p, all_frames)
         examples = catalogue.Set(p.input.split).Sample(kitti_layout.SAMPLE_SIZE)
         frames = [Frame(x.path, p.input.encoding, p.input.image_size) for x in examples]
         scans = [frame.Points() for frame in frames]
@@ -66,11 +76,33 @@ class Pillars(SingleTaskModelParams):
         for name, value in scan_ranges.Measure(scans, scales).items():
             yield f"task.training_scans.{name}", value
         if p.task.training_scans:  # Older runs have none, and keep their grid.
-            yield from self._Heights(p.task, scan_ranges.OtherGround(p.task.training_scans))
+            ground = scan_ranges.OtherGround(p.task.training_scans)
+            yield from self._Grid(p.task, ground, all_frames)
+            if ground is not None:
+                for number, kind in enumerate(p.task.classes):
+                    yield f"task.classes[{number}].z", round(ground + kind.size[2] / 2, 2)
 
-    def _Weights(self, p: Any) -> Iterator[tuple[str, Any]]:
+    def _MoreClasses(self, p: Any, frames: Sequence[Frame]) -> Iterator[tuple[str, Any]]:
+        """Gives each added type its median box, and the thresholds of the class most like it."""
+        known = {kind.name.lower() for kind in p.task.classes}
+        names = [name for name in p.task.more_classes if name.lower() not in known]
+        if not names or not known:
+            return
+        boxes, added = grid_ranges.BoxesByClass(frames, names), []
+        for name in names:
+            if name not in boxes:
+                raise DataError(
+                    f"task.more_classes has {name}, but no training frame in {p.input.data_dir} "
+                    "has such an object in the camera's view. Spell it as the labels do."
+                )
+            z, *size = np.median(boxes[name][:, 2:6], axis=0).astype(float).round(2).tolist()
+            gaps = [np.abs(np.log(np.divide(kind.size, size))).sum() for kind in p.task.classes]
+            closest = p.task.classes[int(np.argmin(gaps))]
+            added.append(closest.Copy().Set(name=name, size=tuple(size), z=z, weight=1.0))
+        yield "task.classes", [*p.task.classes, *added]
+
+    def _Weights(self, p: Any, frames: Sequence[Frame]) -> Iterator[tuple[str, Any]]:
         """Makes a rare class, with its frames repeated, count about as much as the commonest."""
-        frames = [Frame(x.path, p.input.encoding) for x in KittiInput.ExamplesFor(p.input)]
         names = [kind.name for kind in p.task.classes]
         counts = np.array([[frame.labels.Are(name).sum() for name in names] for frame in frames])
         held = [set(np.flatnonzero(own)) for own in counts]
@@ -81,14 +113,23 @@ class Pillars(SingleTaskModelParams):
                 weight = min(in_a_pass.max() / in_a_pass[number], _MOST_WEIGHT)
                 yield f"task.classes[{number}].weight", round(float(weight), 1)
 
-    def _Heights(self, p: Any, ground: float | None) -> Iterator[tuple[str, Any]]:
-        """Moves the grid and the anchors to a ground that is not where KITTI's is."""
-        if ground is None:
-            return
-        rise = ground - scan_ranges.KITTI_GROUND
-        yield "task.pillars.z_range", tuple(round(z + rise, 2) for z in self.Task().pillars.z_range)
-        for number, kind in enumerate(p.classes):
-            yield f"task.classes[{number}].z", round(ground + kind.size[2] / 2, 2)
+    def _Grid(
+        self, p: Any, ground: float | None, frames: Sequence[Frame]
+    ) -> Iterator[tuple[str, Any]]:
+        """Moves the grid to a ground that is not where KITTI's is, and widens it to the boxes."""
+        spans = {key: p.pillars.Get(key) for key in grid_ranges.KEYS}
+        if ground is not None:
+            rise = ground - scan_ranges.KITTI_GROUND
+            spans["z_range"] = tuple(round(z + rise, 2) for z in self.Task().pillars.z_range)
+        boxes = grid_ranges.BoxesByClass(frames, [kind.name for kind in p.classes])
+        steps = [_PILLARS_A_STEP * p.pillars.pillar_size] * 2 + [_HEIGHT_STEP_METRES]
+        for axis, (key, span) in enumerate(spans.items()):
+            origin = origins.Assignment(p.pillars, key)
+            is_users_own = origin is not None and not origin.startswith(__file__)
+            if p.widen_grid and not is_users_own:
+                span = grid_ranges.Widened(span, axis, boxes, self.MOST_OUTSIDE[axis], steps[axis])
+            if span != p.pillars.Get(key):
+                yield f"task.pillars.{key}", span
 
     def HasDataset(self, input_params: KittiInput.Params) -> bool:
         p = input_params
@@ -101,6 +142,8 @@ class PillarsTiny(Pillars):
 
     STEPS = 4000
     LEARNING_RATE = 5e-3
+    MOST_OUTSIDE = (0.2, 0.05, 0.05)
+    """This grid is short on purpose: a tenth of KITTI's cars lie beyond it."""
 
     def Train(self) -> KittiInput.Params:
         gentle = Augmentation.Params(paste={}, object_degrees=0.0, object_shift=0.0)

@@ -1,0 +1,70 @@
+"""Widens a detector's grid to take in the labelled boxes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from lingo.errors import DataError
+from lingo.tasks.car.kitti_layout import Frame
+
+KEYS = ("x_range", "y_range", "z_range")
+_FARTHEST_METRES = 300.0
+"""Scanners see nothing beyond this, and a grid that reached there might not fit in memory."""
+_STRAY_SHARE = 0.01
+
+
+def BoxesByClass(frames: Iterable[Frame], names: Sequence[str]) -> dict[str, np.ndarray]:
+    """`[objects, 7]` of each class that has any in the camera's view, to which scans are cut."""
+    types, boxes = [], []
+    for frame in frames:
+        own_types, own_boxes = frame.objects
+        is_in_view = frame.calibration.IsInView(own_boxes[:, :3])
+        types.append(own_types[is_in_view])
+        boxes.append(own_boxes[is_in_view])
+    all_types, all_boxes = np.concatenate(types), np.concatenate(boxes)
+    return {name: own for name in names if len(own := all_boxes[all_types == name.lower()])}
+
+
+def CountOutside(span: tuple[float, float], axis: int, boxes: np.ndarray) -> int:
+    """How many of `[objects, 7]` boxes have their centre outside a range along an axis."""
+    return int(np.count_nonzero((boxes[:, axis] < span[0]) | (boxes[:, axis] >= span[1])))
+
+
+def Widened(
+    span: tuple[float, float],
+    axis: int,
+    boxes: dict[str, np.ndarray],
+    most_outside: float,
+    step: float,
+) -> tuple[float, float]:
+    """The grid's range along an axis, widened for each class of which too much lies outside.
+
+    Args:
+        span: The range as it is.
+        axis: 0 for x, 1 for y or 2 for z.
+        boxes: Those of each class.
+        most_outside: The share of a class whose centres may lie outside.
+        step: The range grows by whole multiples of this, to hold all but such a class's strays.
+    """
+    low, high = span
+    for name, own in boxes.items():
+        centres, num_outside = own[:, axis], CountOutside(span, axis, own)
+        if num_outside <= most_outside * len(own):
+            continue
+        reach = own[:, 5] / 2 if axis == 2 else np.hypot(own[:, 3], own[:, 4]) / 2
+        low = min(low, float(np.quantile(centres - reach, _STRAY_SHARE, method="lower")))
+        high = max(high, float(np.quantile(centres + reach, 1 - _STRAY_SHARE, method="higher")))
+        if (farthest := max(-low, high)) > _FARTHEST_METRES:
+            raise DataError(
+                f"{num_outside:,} of the {len(own):,} training boxes of the class {name} lie "
+                f"outside task.pillars.{KEYS[axis]}, {span}, up to {farthest:,.0f} m from the "
+                "scanner. Check that the labels are in metres, and the calibration. If they are "
+                "right, set that range yourself."
+            )
+    return (
+        round(span[0] - step * math.ceil((span[0] - low) / step), 4),
+        round(span[1] + step * math.ceil((high - span[1]) / step), 4),
+    )
