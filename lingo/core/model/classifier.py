@@ -110,7 +110,17 @@ class ClassifierTask(BaseTask):
     def ServingFunctions(self) -> Mapping[str, ServingFunction]:
         """`default` takes a batch of the fields that the network reads."""
         is_numeric = all(spec.dtype != tf.string for spec in self._feeds.values())
-        return {"default": ServingFunction(self._ClassifyFields, self._feeds, portable=is_numeric)}
+        function = ServingFunction(self._ClassifyFields, self._feeds, self._Example, is_numeric)
+        return {"default": function}
+
+    def _Example(self, size: int) -> dict[str, np.ndarray]:
+        """Made-up rows of integers that have a 0 among them, as padded ones do."""
+        rows = {}
+        for name, spec in self._feeds.items():
+            if spec.dtype.is_integer and spec.shape.rank > 1:
+                rows[name] = np.ones([size, *(n or size + 1 for n in spec.shape[1:])], int)
+                rows[name][0, -1] = 0
+        return rows
 
     def ServingMetadata(self) -> Mapping[str, Any]:
         return {"class_names": list(self.classes)}

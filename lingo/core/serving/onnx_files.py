@@ -9,11 +9,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from lingo.core import extras
 from lingo.core.serving.agreement import Runner
+from lingo.core.serving.onnx_ops import Handlers, Import
 from lingo.core.serving.served_model import ServedModel
 from lingo.errors import UserError
 
@@ -24,15 +23,10 @@ MAX_BYTES = 2**31 - 2**24
 
 # tf2onnx's ReshapeOptimizer is left out: it mixes up the axes of a shape with two open sizes.
 _OPTIMIZERS = ("Transpose", "ConstFold", "Loop", "MergeDuplicatedNodes", "Identity", "BackToBack")
-_SEGMENT_OPS = {"UnsortedSegmentSum": "add", "UnsortedSegmentMax": "max"}
 _CURE = "Leave out --export_format=onnx, and serve the SavedModel."
 _FAULT = re.compile(
     r"Tensorflow op \[(.*): (\w+)\] is not supported|Failed to convert node '(.*?)'"
 )
-
-
-def Import(module: str) -> Any:
-    return extras.Import(module, "Exporting to ONNX")
 
 
 def Write(served: ServedModel, name: str, signature: Any, path: Path, *, int8: bool) -> None:
@@ -79,57 +73,17 @@ def _Convert(signature: Any, specs: Mapping[str, tf.TensorSpec]) -> Any:
     outputs = {tensor.name: key for key, tensor in function.structured_outputs.items()}
     with tf.device("CPU:0"):
         frozen = Import("tf2onnx.tf_loader").from_function(function, [*inputs], [*outputs])
-    handlers = {"SelectV2": _ConvertSelect, **dict.fromkeys(_SEGMENT_OPS, _ConvertSegmentOp)}
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(frozen, name="")
         return Import("tf2onnx.tfonnx").process_tf_graph(
             graph,
             continue_on_error=True,
             opset=OPSET,
-            custom_op_handlers={op: (convert, []) for op, convert in handlers.items()},
+            custom_op_handlers=Handlers(),
             input_names=[*inputs],
             output_names=[*outputs],
             tensors_to_rename=inputs | outputs,
         )
-
-
-def _ConvertSelect(graph: Any, node: Any, *_: Any) -> None:
-    """tf2onnx multiplies by the condition, which lets a NaN in the other branch through."""
-    if graph.get_dtype(node.output[0]) == Import("onnx").TensorProto.FLOAT:
-        node.type = "Where"
-    else:
-        Import("tf2onnx.onnx_opset.controlflow").Select.version_9(graph, node)
-
-
-def _ConvertSegmentOp(graph: Any, node: Any, *_: Any) -> None:
-    """Writes a reduction by segments as one ScatterElements.
-
-    tf2onnx's own form pads every segment to the longest, and fails if there are none. ScatterND is
-    no way out, since ONNX Runtime's threads lose updates that go to the same row.
-    """
-    data, ids, count = node.input
-    onnx, reduction, rank = Import("onnx"), _SEGMENT_OPS[node.type], graph.get_rank(data)
-    if graph.get_rank(ids) != 1 or rank is None:
-        raise ValueError("The segment ids must be a vector, and the data's rank known.")
-    dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(graph.get_dtype(data)))
-    lowest = np.finfo(dtype).min if dtype.kind == "f" else np.iinfo(dtype).min
-
-    def Op(kind: str, *inputs: str, **attributes: Any) -> str:
-        return str(graph.make_node(kind, list(inputs), attr=attributes).output[0])
-
-    def Constant(value: Any, dtype: Any = np.int64) -> str:
-        name = Import("tf2onnx.utils").make_name(node.name)
-        return str(graph.make_const(name, np.array(value, dtype)).output[0])
-
-    count = Op("Reshape", Op("Cast", count, to=onnx.TensorProto.INT64), Constant([1]))
-    # Negative ids are to be dropped, so they go to a spare last row.
-    ids = Op("Max", Op("Cast", ids, to=onnx.TensorProto.INT64), Constant(-1))
-    ids = Op("Expand", Op("Reshape", ids, Constant([-1] + [1] * (rank - 1))), Op("Shape", data))
-    shape = Op("Concat", Op("Add", count, Constant(1)), Op("Shape", data, start=1), axis=0)
-    start = Op("Expand", Constant(0 if reduction == "add" else lowest, dtype), shape)
-    rows = Op("ScatterElements", start, ids, data, reduction=reduction)
-    graph.replace_all_inputs(node.output[0], Op("Slice", rows, Constant([0]), count))
-    graph.remove_node(node.name)
 
 
 def _RefuseFaults(served: ServedModel, graph: Any, messages: list[str]) -> None:

@@ -129,7 +129,8 @@ class BaseClassifier(classifier.ClassifierTask):
 
     def ServingMetadata(self) -> dict[str, Any]:
         p = self.input_generator.params
-        names = ("data_shape", "keep_proportions", "value_range", "aspect_ratios", "digit_box")
+        names: tuple[str, ...] = ("data_shape", "keep_proportions", "value_range", "digit_box")
+        names += ("aspect_ratios", "needs_colour", "flat_below")
         return {**super().ServingMetadata(), **{name: p.Get(name) for name in names if name in p}}
 
     def CreatePredictHandler(self) -> handler.PictureHandler:

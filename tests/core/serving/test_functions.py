@@ -158,3 +158,19 @@ def test_a_subclass_may_still_build_its_own_subgraphs(tmp_path):
     assert Portable(Replaces) == {"mine": True}
     assert Portable(Adds) == {"project": True, "more": False}
     assert "inner" in Portable(Adds, to_predict=True)
+
+
+def test_negative_integers_mean_in_onnx_what_they_do_in_tensorflow(tmp_path):
+    def Method(n):
+        hot = {"last": tf.one_hot(n, 3), "first": tf.one_hot(n, 3, axis=0, dtype=tf.int32)}
+        real = tf.cast(n, tf.float32)
+        return hot | {"div": n // 3, "mod": n % 3, "real_div": real // 3, "real_mod": real % 3}
+
+    function = ServingFunction(Method, {"n": tf.TensorSpec([None], tf.int32)}, portable=True)
+    path = export.Export(Served(lambda task: {"f": function}), tmp_path, "onnx")["onnx"]["path"]
+    n = np.arange(-5, 5, dtype=np.int32)
+    hot = n[:, None] == np.arange(3)
+    names = ["last", "first", "div", "mod", "real_div", "real_mod"]
+    found = onnxruntime.InferenceSession(path).run(names, {"n": n})
+    for actual, expected in zip(found, [hot, hot.T, *divmod(n, 3), *divmod(n, 3)], strict=True):
+        np.testing.assert_array_equal(actual, expected)

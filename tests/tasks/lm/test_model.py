@@ -153,6 +153,9 @@ def test_prompts_are_read_from_a_table(tmp_path):
     (path := tmp_path / "prompts.jsonl").write_text('{"prompt": "ab"}\n{"text": "c"}\n')
     found = list(Task(Rnn()).CreatePredictHandler().Read(path))
     assert found == [(f"{path}:1", ("ab", [1, 5, 6])), (f"{path}:2", ("c", [1, 7]))]
+    (path := tmp_path / "none.csv").write_text("prompt\n")
+    with pytest.raises(UserError, match="has no rows"):
+        list(Task(Rnn()).CreatePredictHandler().Read(path))
 
 
 def test_the_default_subgraph_scores_each_text_with_its_end():

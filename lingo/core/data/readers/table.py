@@ -151,13 +151,15 @@ def ReadExamples(
     path: Path, column: Column, parse: Callable[[str, str], _T], *, encoding: str | None = None
 ) -> Iterator[tuple[str, _T]]:
     """As `text.ReadExamples`, for the cells of one column."""
-    problems = Problems()
+    problems, row = Problems(), None
     for row in ReadTable(path, [column], problems, encoding=encoding):
         try:
             yield f"{path}:{row.line}", parse(row.cells[column.name], row.where)
         except DataError as error:
             problems.Add(error)
     problems.Raise()
+    if row is None:
+        raise DataError(f"{path} has no rows. Give it one for each {column.name}.")
 
 
 def ReadHeaderless(
