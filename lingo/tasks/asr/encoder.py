@@ -66,7 +66,6 @@ class BaseEncoder(BaseLayer):
         x = self.CheckInput(inputs, "inputs", ["batch", "time", "input_dim", 1])
         paddings = self.CheckPaddings(paddings, "paddings", ["batch", "time"])
         # Else where the strided windows lie would depend on the length of the batch.
-        # No operand is negative, since the ONNX converter gets such a remainder wrong.
         spare = (self.stride - shapes.GetShape(x)[1] % self.stride) % self.stride
         x = tf.pad(x, [[0, 0], [0, spare], [0, 0], [0, 0]])
         paddings = tf.pad(paddings, [[0, 0], [0, spare]], constant_values=1)

@@ -304,7 +304,6 @@ def _Background(power: tf.Tensor, peak: tf.Tensor, is_voice: tf.Tensor | None) -
     """`[batch, 1]`: the power that each row's steady noise stays below, or 0 if it shows none."""
 
     def Quietest(values: tf.Tensor, is_candidate: tf.Tensor) -> tf.Tensor:
-        # Not infinity, since the ONNX converter selects by multiplying with 0 or 1.
         return tf.reduce_min(tf.where(is_candidate, values, 1e30), 1, keepdims=True)
 
     def QuietestSteady(width: int, is_candidate: tf.Tensor | bool = True) -> tf.Tensor:
