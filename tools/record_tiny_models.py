@@ -8,6 +8,9 @@ logits and the greedy ids of transformers, and `expected.json` what its tokenize
 texts. Every weight is random, the biases and norms too, so that none can be left out unnoticed.
 """
 
+# It runs beside transformers, with other libraries than those that mypy finds here.
+# mypy: ignore-errors
+
 from __future__ import annotations
 
 import json

@@ -54,7 +54,8 @@ class _Replacement:
 
 
 def _DType(graph: Any, tensor: str) -> np.dtype[Any]:
-    return np.dtype(Import("onnx").helper.tensor_dtype_to_np_dtype(graph.get_dtype(tensor)))
+    dtype: np.dtype[Any] = Import("onnx").helper.tensor_dtype_to_np_dtype(graph.get_dtype(tensor))
+    return dtype
 
 
 def _ConvertSelect(graph: Any, node: Any, *_: Any) -> None:
