@@ -124,7 +124,7 @@ def test_only_a_continuation_that_reaches_the_limit_is_truncated():
         "ended": np.array([[True, False], [False, True]]),
     }
     handler = Task(Rnn()).CreatePredictHandler()
-    ended, cut = handler.Predict([("a", [5]), ("b", [6])], lambda *_, **__: fetches)
+    ended, cut = handler.Predict([*map(handler.ReadPrompt, "ab")], lambda *_, **__: fetches)
     assert "truncated" not in ended and cut["truncated"] is True
     assert (ended["others_truncated"], cut["others_truncated"]) == ([True], [False])
 
