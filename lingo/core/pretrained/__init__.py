@@ -1,6 +1,14 @@
 """Published models in Hugging Face's format: read into lingo's layers, and written back."""
 
-from lingo.core.pretrained.architecture import DECODER, Architecture, Kind, Register
+from lingo.core.pretrained.architecture import (
+    DECODER,
+    IMAGE_ENCODER,
+    SPEECH_RECOGNIZER,
+    TEXT_ENCODER,
+    Architecture,
+    Kind,
+    Register,
+)
 from lingo.core.pretrained.architectures import DefaultDecoder, Llama
 from lingo.core.pretrained.config import Config
 from lingo.core.pretrained.export import ModelToExport
@@ -12,8 +20,10 @@ from lingo.core.pretrained.tables import (
     TRANSPOSED,
     Entry,
     Layout,
+    Part,
     SideBySide,
 )
+from lingo.core.pretrained.task import PretrainedModelParams, PretrainedTask
 from lingo.core.pretrained.tokenizer import HubTokenizer
 from lingo.core.pretrained.tokenizer_export import TokenizerFiles
 
@@ -21,7 +31,10 @@ __all__ = [
     "AS_IS",
     "DECODER",
     "FLAT",
+    "IMAGE_ENCODER",
     "MATRIX",
+    "SPEECH_RECOGNIZER",
+    "TEXT_ENCODER",
     "TRANSPOSED",
     "Architecture",
     "Config",
@@ -34,7 +47,10 @@ __all__ = [
     "Llama",
     "ModelToExport",
     "Open",
+    "Part",
     "PretrainedModel",
+    "PretrainedModelParams",
+    "PretrainedTask",
     "Register",
     "SideBySide",
     "TokenizerFiles",

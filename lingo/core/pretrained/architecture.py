@@ -24,6 +24,9 @@ class Kind(NamedTuple):
 
 DECODER = Kind("a language model that continues text", "lm.pretrained.Decoder", "CAUSAL_LM")
 """The kind of the architectures that configure a `DecoderLm`."""
+TEXT_ENCODER = Kind("an encoder of text", "text.pretrained.Classifier", "SEQ_CLS")
+IMAGE_ENCODER = Kind("an encoder of pictures", "image.pretrained.Classifier")
+SPEECH_RECOGNIZER = Kind("a model that transcribes speech", "asr.pretrained.Whisper")
 
 
 class Architecture(abc.ABC):
@@ -37,13 +40,18 @@ class Architecture(abc.ABC):
     KIND: ClassVar[Kind]
     """What the network is for. A task opens models of one kind."""
     CLASSES: ClassVar[tuple[str, ...]]
-    """What the config's `architectures` may name. An export names the first."""
+    """What the config's `architectures` may name. An export names the first.
+
+    Of a classifier's, the first is the one with a head for classes.
+    """
     DEFAULTS: ClassVar[Mapping[str, Any]] = {}
     """What transformers takes for a field that a config leaves out."""
     PREFIX: ClassVar[str] = ""
     """The start of the tensors' names that a model saved without its head leaves out."""
     NOT_WEIGHTS: ClassVar[str] = ""
-    """A regular expression that finds the tensors to pass over, such as stored masks."""
+    """A regular expression that finds the tensors to pass over: stored masks, other heads."""
+    OLD_NAMES: ClassVar[Mapping[str, str]] = {}
+    """Maps the end of a tensor's name to what older files have in its place."""
     STORES_INPUTS_FIRST: ClassVar[bool] = False
     """Whether the published matrices are `[inputs, outputs]`, unlike those of PyTorch's Linear."""
     TAKES_ANY_TOKENIZER: ClassVar[bool] = True

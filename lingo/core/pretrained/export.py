@@ -43,6 +43,8 @@ class ModelToExport:
     """The name or folder of the published model that it started from, if any."""
     config: str | None = None
     """That model's `ConfigAsset()`, if the run kept it."""
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """What takes the place of that config's fields, such as `id2label`."""
 
 
 class Change(NamedTuple):
@@ -78,9 +80,11 @@ class Exporter:
 
         folder.mkdir(parents=True)
         fields = {"architectures": [self.architecture.CLASSES[0]], "dtype": "float32"}
-        fields = self._config | fields | {"torch_dtype": "float32"}  # Its name in transformers 4.
+        fields["torch_dtype"] = "float32"  # Its name in transformers 4.
+        fields = self._config | fields
         (folder / hub.CONFIG).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
         for name, content in self._model.files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
         tensor_files.Write(folder, Tensors())
 
@@ -159,7 +163,10 @@ def _Match(model: ModelToExport) -> tuple[Architecture, dict[str, Any]]:
 def _Candidates(model: ModelToExport) -> Iterator[dict[str, Any]]:
     """The config that the run began with, and then the nearest one of each architecture."""
     if model.config:
-        yield config.ReadJson(Path(model.config), assets.Read(model.config))
+        published = config.ReadJson(Path(model.config), assets.Read(model.config))
+        if "id2label" in model.fields:
+            published.pop("num_labels", None)
+        yield published | dict(model.fields)
     for candidate in architecture.OfKind(model.kind):
         if not model.source and not candidate.TAKES_ANY_TOKENIZER:
             continue

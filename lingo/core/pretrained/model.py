@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -56,6 +56,27 @@ class PretrainedModel:
     def num_weights(self) -> int:
         return self.architecture.CountWeights(self.config)
 
+    @property
+    def class_names(self) -> list[str]:
+        """The classes of the published head, in order. A model without one has none."""
+        if self.config.Get("architectures", [])[:1] != [self.architecture.CLASSES[0]]:
+            return []
+        if not (names := self.config.Section("id2label").values):
+            return [f"LABEL_{number}" for number in range(self.config.Size("num_labels", 2))]
+        if names.keys() != {str(number) for number in range(len(names))}:
+            self.config.Refuse("id2label", "must name each class from 0 on")
+        return [str(names[str(number)]) for number in range(len(names))]
+
+    def HeadRows(self, classes: Sequence[str]) -> list[int]:
+        """The row of each class in the published head, whatever its case. Empty if one has none."""
+        published = self.class_names
+        if list(classes) == published:
+            return list(range(len(published)))
+        folded = [name.casefold() for name in published]
+        if any(folded.count(name.casefold()) != 1 for name in classes):
+            return []
+        return [folded.index(name.casefold()) for name in classes]
+
     def RequireMemory(self, dtype: tf.DType = tf.float32, *, trains: bool = False) -> None:
         """Refuses a model that this machine cannot hold, with its gradients if it `trains`."""
         try:
@@ -83,10 +104,14 @@ class PretrainedModel:
         """The config as the value of an `assets.File` param, so that a run keeps it to export."""
         return assets.Put(hub.CONFIG, json.dumps(self.config.values, indent=2).encode())
 
-    def Weights(self, network: BaseLayer) -> PublishedWeights:
-        """For `PretrainedWeights`: the value of each variable of `network` that was published."""
+    def Weights(self, network: BaseLayer, classes: Sequence[str] = ()) -> PublishedWeights:
+        """For `PretrainedWeights`: the value of each variable of `network` that was published.
+
+        A classifier's head is among them only if the published one has all of its `classes`.
+        """
         files = tensor_files.TensorFiles(self.folder)
-        weights = PublishedWeights(self.architecture, files, network)
+        head = (self.HeadRows(classes), len(self.class_names)) if classes else ((), 0)
+        weights = PublishedWeights(self.architecture, files, network, *head)
         _log.info("Reading the weights of %s.", self.source)
         return weights
 

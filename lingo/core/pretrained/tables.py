@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -53,6 +54,17 @@ def SideBySide(layout: Layout, count: int) -> Layout:
     return Layout(Read, Write, layout.transposes)
 
 
+class Part(enum.Enum):
+    """Whether a published model must have a tensor."""
+
+    BODY = enum.auto()
+    """It must."""
+    OPTIONAL = enum.auto()
+    """If it lacks the tensor, as it may a layer below the head, the variable starts at random."""
+    HEAD = enum.auto()
+    """The tensor has a row for each class. It is read only if it has all of the task's classes."""
+
+
 class Entry:
     """One row of a table.
 
@@ -62,6 +74,7 @@ class Entry:
         layout: How the one becomes the other.
         embeds: Whether the tensor is an embedding, whose rows are looked up.
         tied: Another name for the same tensor. A file may have either, or both if they are equal.
+        part: Whether the files must have it.
     """
 
     def __init__(
@@ -72,6 +85,8 @@ class Entry:
         *,
         embeds: bool = False,
         tied: str = "",
+        part: Part = Part.BODY,
     ) -> None:
         self.ours, self.layout, self.embeds, self.tied = ours, layout, embeds, tied
+        self.part = part
         self.theirs = [theirs] if isinstance(theirs, str) else list(theirs)

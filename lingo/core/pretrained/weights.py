@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from lingo.core.base.layer import BaseLayer, Weight
 from lingo.core.pretrained.architecture import Architecture
-from lingo.core.pretrained.tables import Entry
+from lingo.core.pretrained.tables import Entry, Part
 from lingo.core.pretrained.tensor_files import TensorFiles
 from lingo.errors import DataError
 
@@ -25,21 +25,43 @@ def Rows(architecture: Architecture, network: BaseLayer) -> Iterator[tuple[Entry
 
 
 class PublishedWeights(Mapping[str, np.ndarray]):
-    """Checks all names and shapes at once, but reads a weight only when it is asked for."""
+    """Checks all names and shapes at once, but reads a weight only when it is asked for.
 
-    def __init__(self, architecture: Architecture, files: TensorFiles, network: BaseLayer) -> None:
-        self._files, self._prefix = files, architecture.PREFIX
+    Args:
+        architecture: The model's.
+        files: Its tensors.
+        network: What was built for it.
+        head_rows: For each of the network's classes, its row in the published head. With none,
+            the head is left out.
+        head_size: The number of rows in the published head.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        files: TensorFiles,
+        network: BaseLayer,
+        head_rows: Sequence[int] = (),
+        head_size: int = 0,
+    ) -> None:
+        self._files, self._architecture, self._head_rows = files, architecture, list(head_rows)
         self._rows: dict[str, tuple[Entry, Any]] = {}
         unused = set(files)
         for entry, weight in Rows(architecture, network):
+            stored = [self._StoredNames(name, entry) for name in entry.theirs]
+            unused.difference_update(*stored)
+            if entry.part is Part.HEAD and not head_rows:
+                continue
+            if entry.part is Part.OPTIONAL and not head_rows and not any(stored):
+                continue
             if weight is None:
                 self._Misfit(f"it has no {entry.ours} for {entry.theirs[0]}")
             self._rows[weight.name] = entry, weight.variable
             shapes = entry.layout.Shapes(weight.variable.shape.as_list())
-            for name, shape in zip(entry.theirs, shapes, strict=True):
-                stored = self._StoredNames(name, entry)
-                self._CheckStored(name, stored, shape)
-                unused.difference_update(stored)
+            if entry.part is Part.HEAD:
+                shapes = [(head_size, *shape[1:]) for shape in shapes]
+            for name, spellings, shape in zip(entry.theirs, stored, shapes, strict=True):
+                self._CheckStored(name, spellings, shape)
         if pattern := architecture.NOT_WEIGHTS:
             unused = {name for name in unused if not re.search(pattern, name)}
         if unused:
@@ -66,7 +88,12 @@ class PublishedWeights(Mapping[str, np.ndarray]):
 
     def _StoredNames(self, name: str, entry: Entry) -> list[str]:
         """The names under which the files have a tensor of the table."""
-        spellings = dict.fromkeys([name, name.removeprefix(self._prefix), entry.tied])
+        names = [name]
+        for end, old_end in self._architecture.OLD_NAMES.items():
+            if name.endswith(end):
+                names.append(name.removesuffix(end) + old_end)
+        without_prefix = [one.removeprefix(self._architecture.PREFIX) for one in names]
+        spellings = dict.fromkeys([*names, *without_prefix, entry.tied])
         return [spelling for spelling in spellings if spelling in self._files]
 
     def _CheckStored(self, name: str, stored: list[str], shape: tuple[int, ...]) -> None:
@@ -86,7 +113,7 @@ class PublishedWeights(Mapping[str, np.ndarray]):
                     f"{self._files.folder}: {other} differs from {first}, but its config.json ties "
                     "them."
                 )
-        return tensor
+        return tensor[self._head_rows] if entry.part is Part.HEAD else tensor
 
     def _Misfit(self, reason: str) -> NoReturn:
         raise DataError(

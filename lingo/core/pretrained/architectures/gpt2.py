@@ -10,7 +10,7 @@ import numpy as np
 from lingo.core.layers.embedding import SimpleEmbeddingLayer
 from lingo.core.layers.layer_norm import LayerNorm
 from lingo.core.pretrained.architecture import DECODER, Architecture, Register
-from lingo.core.pretrained.architectures import decoders
+from lingo.core.pretrained.architectures import decoders, encoders
 from lingo.core.pretrained.config import ACTIVATIONS, Config
 from lingo.core.pretrained.tables import TRANSPOSED, Entry, Layout
 
@@ -81,17 +81,17 @@ class Gpt2(Architecture):
     def Table(self, p: Any) -> Iterator[Entry]:
         yield from decoders.TokenTables(p, "transformer.wte.weight")
         yield Entry("position_emb.wm", "transformer.wpe.weight", embeds=True)
-        yield from _Norm("stack.final_ln", "transformer.ln_f")
+        yield from encoders.Norm("stack.final_ln", "transformer.ln_f")
         by_head = _ByHead(p.stack.num_atten_heads)
         for index in range(p.stack.num_layers):
             ours, theirs = f"stack.x_layers[{index}]", f"transformer.h.{index}"
             atten, net = f"{ours}.self_atten.atten", f"{ours}.fflayer.fflayer"
-            yield from _Norm(f"{ours}.self_atten.layer_norm", f"{theirs}.ln_1")
+            yield from encoders.Norm(f"{ours}.self_atten.layer_norm", f"{theirs}.ln_1")
             yield Entry(f"{atten}.qkv.w", f"{theirs}.attn.c_attn.weight", by_head)
             yield Entry(f"{atten}.qkv.b", f"{theirs}.attn.c_attn.bias", by_head)
             yield Entry(f"{atten}.post.w", f"{theirs}.attn.c_proj.weight", TRANSPOSED)
             yield Entry(f"{atten}.post.b", f"{theirs}.attn.c_proj.bias")
-            yield from _Norm(f"{ours}.fflayer.layer_norm", f"{theirs}.ln_2")
+            yield from encoders.Norm(f"{ours}.fflayer.layer_norm", f"{theirs}.ln_2")
             for number, name in enumerate(["c_fc", "c_proj"]):
                 yield Entry(f"{net}.fc[{number}].w", f"{theirs}.mlp.{name}.weight")
                 yield Entry(f"{net}.fc[{number}].b", f"{theirs}.mlp.{name}.bias")
@@ -110,11 +110,6 @@ class Gpt2(Architecture):
             "layer_norm_epsilon": getattr(p.stack.layernorm_tpl, "epsilon", 1e-5),
             "activation_function": names[0] if names else "gelu_new",
         }
-
-
-def _Norm(ours: str, theirs: str) -> Iterator[Entry]:
-    yield Entry(f"{ours}.scale", f"{theirs}.weight")
-    yield Entry(f"{ours}.bias", f"{theirs}.bias")
 
 
 def _ByHead(heads: int) -> Layout:

@@ -6,13 +6,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import tensorflow as tf
-
 from lingo import model_registry
 from lingo.core import decoding, pretrained
-from lingo.core.base import precision
 from lingo.core.model import optimizer, schedule
-from lingo.core.model.model_params import SingleTaskModelParams
 from lingo.core.pretrained.chat import ChatTemplate
 from lingo.errors import DataError
 from lingo.tasks.lm.layers import DecoderLm
@@ -22,7 +18,7 @@ from lingo.tasks.lm.pretrained.model import PretrainedLm
 
 
 @model_registry.RegisterSingleTaskModel
-class Decoder(SingleTaskModelParams):
+class Decoder(pretrained.PretrainedModelParams):
     """An open language model, named by --pretrained: ask it, or tune it on chats or text."""
 
     LORA_RATE = 1e-3
@@ -60,21 +56,10 @@ class Decoder(SingleTaskModelParams):
         p.eval.samples_per_summary = 128
         return p
 
-    def Download(self, p: Any) -> None:
-        pretrained.Download(p.task.pretrained, pretrained.DECODER, p.task.lm, _StoredDtype(p))
-
-    def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
-        try:
-            model = pretrained.Open(p.task.pretrained)
-        except DataError:
-            if p.task.pretrained != self.Task().pretrained or p.input.data_dir:
-                raise
-            return  # The defaults are that model's, so it can be inspected before it is fetched.
-        if precision.IsCpu():
-            model.RequireMemory(_StoredDtype(p), trains=not p.train.lora.rank)
-        yield from model.ProposeNetwork("task.lm", p.task.lm)
-        yield from model.ProposeTokenizer("input.tokenizer")
-        yield "task.pretrained_config", model.ConfigAsset()
+    def ProposeFor(
+        self, published: pretrained.PretrainedModel, p: Any
+    ) -> Iterator[tuple[str, Any]]:
+        yield from published.ProposeTokenizer("input.tokenizer")
         yield from self._ProposeInput(p)
         if p.input.data_dir:
             yield "task.train.learning_rate", self._LearningRate(p)
@@ -114,10 +99,3 @@ class Decoder(SingleTaskModelParams):
     def _Steps(self, per_epoch: int) -> int:
         steps = max(per_epoch, min(self.MAX_EPOCHS * per_epoch, self.USUAL_STEPS))
         return min(max(steps, self.MIN_STEPS), self.MAX_STEPS)
-
-
-def _StoredDtype(p: Any) -> tf.DType:
-    """What most of the weights are kept as. A model that is only served has them in float32."""
-    lora = p.train.lora
-    is_narrow = lora.rank and lora.frozen_dtype and p.input.data_dir
-    return tf.as_dtype(lora.frozen_dtype) if is_narrow else tf.float32

@@ -12,7 +12,6 @@ import tensorflow as tf
 from lingo.core import pretrained
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.model.serving_functions import ServingFunction, Tensors
-from lingo.core.params import assets
 from lingo.errors import DataError
 from lingo.tasks.lm import prompts
 from lingo.tasks.lm.model import LanguageModel
@@ -22,14 +21,14 @@ from lingo.tasks.lm.pretrained.input_generator import TuningInput
 __all__ = ["PretrainedLm"]
 
 
-class PretrainedLm(LanguageModel):
+class PretrainedLm(LanguageModel, pretrained.PretrainedTask):
     """A published decoder, which is tuned on a `TuningInput` and replies to conversations."""
 
-    class Params(LanguageModel.Params):
+    KIND = pretrained.DECODER
+    NETWORK = "lm"
+
+    class Params(LanguageModel.Params, pretrained.PretrainedTask.Params):
         pretrained: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-        """A folder as `save_pretrained` writes it, or the name of a model on Hugging Face's hub."""
-        pretrained_config: assets.File = None
-        """That model's `config.json`, which the run keeps for its exports."""
 
     def PretrainedWeights(self) -> Mapping[str, np.ndarray]:
         published = pretrained.Open(self.params.pretrained)
@@ -43,7 +42,7 @@ class PretrainedLm(LanguageModel):
         return published.Weights(self.lm)
 
     def CheckData(self, generator: BaseInputGenerator) -> None:
-        self._RequireFiles()
+        self.RequireFiles()
         if isinstance(generator, TuningInput) and generator.params.conversations:
             generator.CheckLengths(self.lm.max_prompt_length)
             self._CheckVocabulary(generator)
@@ -51,7 +50,7 @@ class PretrainedLm(LanguageModel):
             super().CheckData(generator)
 
     def ServingFunctions(self) -> dict[str, ServingFunction]:
-        self._RequireFiles()
+        self.RequireFiles()
         functions = super().ServingFunctions()
         if self._echo:
             echoed = dataclasses.replace(functions["ids"], method=self._EchoIds, exported=False)
@@ -59,17 +58,12 @@ class PretrainedLm(LanguageModel):
         return functions
 
     def CreatePredictHandler(self) -> handler.Replier:
-        self._RequireFiles()
+        self.RequireFiles()
         return handler.Replier(self._prompts, self.lm.max_prompt_length, self.input, self._echo)
 
     def HuggingFaceModel(self) -> pretrained.ModelToExport:
-        self._RequireFiles()
+        self.RequireFiles()
         return super().HuggingFaceModel()
-
-    def _RequireFiles(self) -> None:
-        """The default model can be inspected before it is fetched, but has no tokenizer yet."""
-        if not self.params.pretrained_config:
-            pretrained.Open(self.params.pretrained)
 
     @functools.cached_property
     def _prompts(self) -> prompts.PromptEncoder:

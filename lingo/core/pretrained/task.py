@@ -1,0 +1,115 @@
+"""What every task that starts from a published model shares, and every registered model of one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from lingo.core.base import precision
+from lingo.core.base.layer import BaseLayer
+from lingo.core.model.model_params import SingleTaskModelParams
+from lingo.core.model.task import BaseTask
+from lingo.core.params import assets
+from lingo.core.pretrained import model
+from lingo.core.pretrained.architecture import Kind
+from lingo.core.pretrained.export import ModelToExport
+from lingo.errors import DataError
+
+
+class PretrainedTask(BaseTask):
+    """A task whose network starts from published weights, and is served with them if it has no run.
+
+    It mixes with another task: `class Mine(ClassifierTask, PretrainedTask)`, with
+    `class Params(ClassifierTask.Params, PretrainedTask.Params)`.
+    """
+
+    KIND: ClassVar[Kind]
+    """The kind of model that it takes."""
+    NETWORK: ClassVar[str] = "network"
+    """The name of the param that an architecture configures, and of the child made of it."""
+
+    class Params(BaseTask.Params):
+        pretrained: str = ""
+        """A folder as `save_pretrained` writes it, or the name of a model on Hugging Face's hub."""
+        pretrained_config: assets.File = None
+        """That model's `config.json`, which the run keeps for its exports."""
+
+    def HeadClasses(self) -> Sequence[str]:
+        """The name of each output of the network's head, if it is a classifier."""
+        return []
+
+    def HuggingFaceFiles(self) -> Mapping[str, bytes]:
+        """What the export holds besides the config and the weights, such as `TokenizerFiles`."""
+        return {}
+
+    def HuggingFaceFields(self) -> Mapping[str, Any]:
+        """What the export's config has in place of the published one's fields."""
+        if not (classes := self.HeadClasses()):
+            return {}
+        return {
+            "id2label": {str(number): name for number, name in enumerate(classes)},
+            "label2id": {name: number for number, name in enumerate(classes)},
+        }
+
+    def PretrainedWeights(self) -> Mapping[str, np.ndarray]:
+        published = model.Open(self.params.pretrained, self.KIND)
+        return published.Weights(self._published_network, self.HeadClasses())
+
+    def HuggingFaceModel(self) -> ModelToExport:
+        """What `--export_format=huggingface` writes."""
+        self.RequireFiles()
+        return ModelToExport(
+            self.KIND,
+            self._published_network,
+            f"task.{self.NETWORK}",
+            self.HuggingFaceFiles(),
+            self.params.pretrained,
+            self.params.pretrained_config,
+            self.HuggingFaceFields(),
+        )
+
+    def RequireFiles(self) -> None:
+        """The default model can be inspected before it is fetched. Call this before it is run."""
+        if not self.params.pretrained_config:
+            model.Open(self.params.pretrained, self.KIND)
+
+    @property
+    def _published_network(self) -> BaseLayer:
+        network: BaseLayer = self.children[self.NETWORK]
+        return network
+
+
+class PretrainedModelParams(SingleTaskModelParams):
+    """A registered model whose `Task()` is a `PretrainedTask`, with its default model's sizes."""
+
+    def ProposeFor(self, published: model.PretrainedModel, p: Any) -> Iterator[tuple[str, Any]]:
+        """As `ProposeParams`, once the network's params are those of the `published` model."""
+        return iter(())
+
+    def Download(self, p: Any) -> None:
+        task = p.task.cls
+        model.Download(p.task.pretrained, task.KIND, p.task.Get(task.NETWORK), _StoredDtype(p))
+
+    def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
+        task = p.task.cls
+        try:
+            published = model.Open(p.task.pretrained, task.KIND)
+        except DataError:
+            if p.task.pretrained != self.Task().pretrained or p.input.data_dir:
+                raise
+            return  # The defaults are that model's, so it can be inspected before it is fetched.
+        if precision.IsCpu():
+            published.RequireMemory(_StoredDtype(p), trains=not p.train.lora.rank)
+        yield from published.ProposeNetwork(f"task.{task.NETWORK}", p.task.Get(task.NETWORK))
+        yield "task.pretrained_config", published.ConfigAsset()
+        yield from self.ProposeFor(published, p)
+
+
+def _StoredDtype(p: Any) -> tf.DType:
+    """What most of the weights are kept as. A model that is only served has them in float32."""
+    lora = p.train.lora
+    is_narrow = lora.rank and lora.frozen_dtype and p.input.data_dir
+    return tf.as_dtype(lora.frozen_dtype) if is_narrow else tf.float32
