@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from lingo.core.base import calls
-from lingo.core.model import lazy_arrays
+from lingo.core.model import lazy_arrays, lora
 from lingo.core.model.models import BaseModel
 from lingo.core.model.task import BaseTask
 from lingo.core.params.nested_map import NestedMap
@@ -171,6 +171,8 @@ def _Weights(chosen: Experiment, model: BaseModel) -> tuple[Path, Mapping[str, n
         _log.info(
             "Using the pretrained weights as they are, since %s has no checkpoint.", config.folder
         )
-        step = lazy_arrays.Entries({"global_step": np.zeros([], np.int64)})
-        return warm_start.PRETRAINED, lazy_arrays.LazyArrays(lazy_arrays.Entries(weights) | step)
+        # LoRA's adapters start as no change, and a model that is built for serving has none.
+        adapters = {k: v.numpy() for k, v in model.NetworkVariables().items() if lora.IsAdapters(k)}
+        rest = lazy_arrays.Entries({"global_step": np.zeros([], np.int64), **adapters})
+        return warm_start.PRETRAINED, lazy_arrays.LazyArrays(lazy_arrays.Entries(weights) | rest)
     return scoring.ReadChosen(model, config.folder, config.checkpoint)

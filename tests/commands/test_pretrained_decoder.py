@@ -71,6 +71,9 @@ def test_the_published_model_replies_to_prompts_and_conversations(tmp_path, toke
     short = Reply(Turns("the cat"))
     assert [line["continuation"] for line in lines] == [short, Reply(longer), short]
     assert not run.logdir.exists()
+    ids = tokenizer.Encode("the cat")
+    logits = run.task.LogitsOfIds([ids])["logits"][0]
+    np.testing.assert_allclose(logits, tiny_models.Logits(network, ids), atol=1e-5)
 
     rows = [{"messages": Turns("a", "b")[1:]}, {"messages": Turns("the " * 200)}]
     with pytest.raises(ValueError, match=r"(?s)line 1: .* a user's turn.*line 2: .* context, 128"):
@@ -129,10 +132,12 @@ def test_a_tuned_run_resumes_exactly_and_is_whole_without_the_published_files(
 
 def test_a_terminal_gets_whole_characters_and_no_escapes(tokenizer, capsys):
     echo, pieces = handler.Echo(tokenizer), []
-    for token_id in [0, *tokenizer.Encode("é\x1bx")]:
-        echo.Add([token_id])
-        pieces.append(capsys.readouterr().err)
-    assert pieces == ["", "", "é", "", "x"]
+    with echo.Showing():
+        for token_id in [0, *tokenizer.Encode("é\x1bx")]:
+            echo.Add([token_id])
+            pieces.append(capsys.readouterr().err)
+    echo.Add([token_id])
+    assert [*pieces, capsys.readouterr().err] == ["", "", "é", "", "x", ""]
 
 
 def test_running_text_comes_in_windows_after_the_start_token(tmp_path):

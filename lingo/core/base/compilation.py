@@ -32,6 +32,7 @@ _KERNEL = "LingoFusedKernel"  # What a gradient tape knows a `Kernel` as.
 
 _is_fusing = contextvars.ContextVar("fusing", default=False)
 _is_portable = contextvars.ContextVar("portable", default=False)
+_compiles_steps = contextvars.ContextVar("compiles_steps", default=False)
 
 
 def Portable(is_on: bool) -> contextlib.AbstractContextManager[object]:
@@ -41,6 +42,19 @@ def Portable(is_on: bool) -> contextlib.AbstractContextManager[object]:
 
 def IsPortable() -> bool:
     return _is_portable.get()
+
+
+def CompilingSteps() -> contextlib.AbstractContextManager[object]:
+    """Within it, a stack's like layers share one trace of a decoding step, which XLA compiles.
+
+    Most of a step's ops are so small that starting them costs more than their arithmetic. Each new
+    shape is compiled again, so this is for large models. They must have no dropout or LoRA.
+    """
+    return contexts.Setting(_compiles_steps, True)
+
+
+def CompilesSteps() -> bool:
+    return _compiles_steps.get()
 
 
 def IsCompiling() -> bool:

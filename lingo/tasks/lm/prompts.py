@@ -77,6 +77,8 @@ class Continuer(PredictHandler):
 
     suffixes: Sequence[str] = (".txt", ".txt.gz")
     batch_size = 8
+    function = "ids"
+    """The serving function that it calls."""
 
     def __init__(
         self, encoder: PromptEncoder, max_tokens: int | None, text_column: str | None
@@ -129,4 +131,4 @@ class Continuer(PredictHandler):
     def _Generate(self, examples: Sequence[Prompt], run: RunSubgraph) -> Mapping[str, Any]:
         lengths = [len(ids) for _, ids in examples]
         padded = [ids + [0] * (max(lengths) - len(ids)) for _, ids in examples]
-        return run("ids", ids=padded, lengths=lengths, seed=0)
+        return run(self.function, ids=padded, lengths=lengths, seed=0)

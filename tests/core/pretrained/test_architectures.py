@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 from lingo.core import decoding, pretrained
+from lingo.core.base import compilation
 from lingo.core.pretrained import tensor_files
 from lingo.errors import DataError
 from lingo.tasks.lm.layers import DecoderLm
@@ -21,10 +22,15 @@ def test_logits_steps_and_greedy_ids_are_those_of_transformers(name):
     ids = expected["ids"]
     tiny_models.AssertLogitsAgree(tiny_models.Logits(lm, ids), expected["logits"])
 
-    step = tf.function(functools.partial(lm.ExtendStep, lm.theta), autograph=False)
+    step, compiled = (
+        tf.function(functools.partial(lm.ExtendStep, lm.theta), autograph=False) for _ in range(2)
+    )
     state = lm.Prefill(lm.theta, ids[None, :6], np.zeros([1, 6]), lm.InitStates(lm.theta, 1, 16))
     for position in range(6, len(ids)):
-        logits, state = step(tf.constant([int(ids[position])]), state, tf.constant([position]))
+        with compilation.CompilingSteps():
+            logits, state = compiled(
+                tf.constant([int(ids[position])]), state, tf.constant([position])
+            )
         tiny_models.AssertLogitsAgree(logits[0], expected["logits"][position])
 
     decoder = decoding.Decoder.Params(max_steps=12).Instantiate()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import functools
 import sys
@@ -26,18 +27,24 @@ class Echo:
 
     def __init__(self, tokenizer: HubTokenizer) -> None:
         self._tokenizer = tokenizer
-        self.Start()
-
-    def Start(self) -> None:
-        """Gets ready for a new text."""
-        self._ids: list[int] = []
+        self._ids: list[int] | None = None
         self._shown = 0
+
+    @contextlib.contextmanager
+    def Showing(self) -> Iterator[None]:
+        """Shows the one text that is generated within."""
+        self._ids, self._shown = [], 0
+        try:
+            yield
+        finally:
+            self._ids = None
 
     def Add(self, ids: np.ndarray) -> np.ndarray:
         """Takes what a step of decoding is given, and returns it. The first is the prompt's."""
-        self._ids.append(int(ids[0]))
-        # A token may hold only a part of a character, which waits for the rest.
-        self._Show(self._tokenizer.Decode(self._ids[1:]).rstrip("\ufffd"))
+        if self._ids is not None:
+            self._ids.append(int(ids[0]))
+            # A token may hold only a part of a character, which waits for the rest.
+            self._Show(self._tokenizer.Decode(self._ids[1:]).rstrip("\ufffd"))
         return ids
 
     def Finish(self, ids: Sequence[int]) -> None:
@@ -62,10 +69,11 @@ class Replier(prompts.Continuer):
         encoder: The model's, for text to continue.
         max_tokens: The limit on a prompt.
         generator: The model's input, which has the tokenizer and says what a prompt is.
-        echo: What the serving function `echoed_ids` writes to, if the task has that.
+        echo: What the serving function writes each token to, if it decodes only one hypothesis.
     """
 
     suffixes = (*prompts.Continuer.suffixes, ".jsonl", ".jsonl.gz")
+    function = "predict_ids"
 
     def __init__(
         self,
@@ -128,8 +136,7 @@ class Replier(prompts.Continuer):
         is_one_typed = len(self._typed) == len(examples) == 1 and examples[0] is self._typed[0]
         if not (self._echo and is_one_typed and sys.stderr.isatty()):
             return super()._Generate(examples, run)
-        ids = examples[0].ids
-        self._echo.Start()
-        fetches = run("echoed_ids", ids=[ids], lengths=[len(ids)], seed=0)
+        with self._echo.Showing():
+            fetches = super()._Generate(examples, run)
         self._echo.Finish(fetches["new_ids"][0, 0, : fetches["new_lengths"][0, 0]])
         return fetches

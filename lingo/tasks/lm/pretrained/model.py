@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from lingo.core import pretrained
+from lingo.core.base import compilation
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.model.serving_functions import ServingFunction, Tensors
 from lingo.errors import DataError
@@ -52,10 +53,8 @@ class PretrainedLm(LanguageModel, pretrained.PretrainedTask):
     def ServingFunctions(self) -> dict[str, ServingFunction]:
         self.RequireFiles()
         functions = super().ServingFunctions()
-        if self._echo:
-            echoed = dataclasses.replace(functions["ids"], method=self._EchoIds, exported=False)
-            functions["echoed_ids"] = echoed
-        return functions
+        predict = dataclasses.replace(functions["ids"], method=self._PredictIds, exported=False)
+        return functions | {handler.Replier.function: predict}
 
     def CreatePredictHandler(self) -> handler.Replier:
         self.RequireFiles()
@@ -80,12 +79,14 @@ class PretrainedLm(LanguageModel, pretrained.PretrainedTask):
         is_single = self.search.width == 1 and self.params.decode.strategy != "beam"
         return handler.Echo(self.input_generator.tokenizer) if is_single else None
 
-    def _EchoIds(self, ids: tf.Tensor, lengths: tf.Tensor, seed: tf.Tensor) -> Tensors:
-        """`ContinueIds` for one prompt, which shows each token as soon as it is chosen."""
+    def _PredictIds(self, ids: tf.Tensor, lengths: tf.Tensor, seed: tf.Tensor) -> Tensors:
+        """`ContinueIds` for this process alone, which may use XLA and write to the terminal."""
 
         def Show(last_ids: tf.Tensor) -> tf.Tensor:
-            assert self._echo is not None
+            if not self._echo:
+                return last_ids
             shown = tf.numpy_function(self._echo.Add, [last_ids], last_ids.dtype)
             return tf.ensure_shape(shown, last_ids.shape)
 
-        return self.ContinueIds(ids, lengths, seed, before_step=Show)
+        with compilation.CompilingSteps():
+            return self.ContinueIds(ids, lengths, seed, before_step=Show)

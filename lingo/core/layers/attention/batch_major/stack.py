@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
+from lingo.core.base import compilation
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.shapes import InputError
 from lingo.core.base.tshape import Shape
@@ -188,11 +190,30 @@ class StackedTransformerLayers(BaseLayer):
             raise InputError("cached_states must hold a cache for each layer: see InitStates.")
         x, states = query_vec, []
         sources = aux_vec.x_layers if isinstance(aux_vec, NestedMap) else [aux_vec] * len(caches)
-        each = zip(self.x_layers, theta.x_layers, sources, caches, strict=True)
-        for layer, weights, source, old in each:
-            x, _, new = layer.ExtendStep(weights, x, source, aux_paddings, old, time_step, **kwargs)
+        steps = self._StepFunctions(is_one_step=x.shape[1] == 1)
+        for step, weights, source, old in zip(steps, theta.x_layers, sources, caches, strict=True):
+            x, new = step(weights, x, source, aux_paddings, old, time_step, kwargs)
             states.append(new)
         return self._Finish(theta, x), NestedMap(x_layers=states)
+
+    def _StepFunctions(self, is_one_step: bool) -> list[Callable[..., Any]]:
+        """`_Extend` for each layer. See `compilation.CompilingSteps`."""
+        own = [functools.partial(_Extend, layer) for layer in self.x_layers]
+        # A user's layer may read weights that are not in `theta`, and so cannot stand for another.
+        is_built_in = all(type(layer).__module__.startswith("lingo.") for layer in self.Layers())
+        if tf.executing_eagerly() or not (compilation.CompilesSteps() and is_built_in):
+            return own
+        kinds = [layer.params.Copy().Set(name="").ToText() for layer in self.x_layers]
+        shared = {
+            kind: compilation.Shared(step, jit_compile=is_one_step)
+            for kind, step in zip(kinds, own, strict=True)
+        }
+
+        def Call(kind: str, theta: NestedMap, *arguments: Any) -> Any:
+            # A trace would hold on to variables, but takes new tensors at each call.
+            return shared[kind](theta.Transform(tf.convert_to_tensor), *arguments)
+
+        return [functools.partial(Call, kind) for kind in kinds]
 
     def _Finish(self, theta: NestedMap, x: tf.Tensor) -> tf.Tensor:
         return self.final_ln.FProp(theta.final_ln, x) if self.params.final_layer_norm else x
@@ -215,6 +236,13 @@ class StackedTransformerLayers(BaseLayer):
 def _Outputs(layer: TransformerLayer, args: tuple[Any, ...], masks: dict[str, Any]) -> tf.Tensor:
     """Without the attention's probabilities, which are what takes the memory."""
     return layer.FProp(*args, **masks)[0]
+
+
+def _Extend(layer: TransformerLayer, *arguments: Any) -> tuple[tf.Tensor, NestedMap]:
+    """The layer's outputs and its new cache. The last argument holds those that go by keyword."""
+    *args, options = arguments
+    outputs, _, cache = layer.ExtendStep(*args, **options)
+    return outputs, cache
 
 
 def _Layers(p: StackedTransformerLayers.Params) -> list[TransformerLayer.Params]:
