@@ -74,6 +74,21 @@ def Score(
     return predictions
 
 
+def MeanF1(right: np.ndarray, actual: np.ndarray, predicted: np.ndarray) -> float:
+    """Takes how often each class was rightly predicted, was the truth, and was predicted."""
+    occurs = actual + predicted > 0
+    return float(np.mean(2 * right[occurs] / (actual + predicted)[occurs])) if any(occurs) else 0.0
+
+
+def ClassScores(names: Sequence[str], noun: str, *totals: np.ndarray) -> list[list[str]]:
+    """A table of each class's precision, recall and F1, from the counts that `MeanF1` takes."""
+    scores = [["class", "precision", "recall", "f1", noun]]
+    for name, right, actual, predicted in zip(names, *totals, strict=True):
+        ratios = (right, predicted), (right, actual), (2 * right, actual + predicted)
+        scores.append([name, *(f"{a / b:.4f}" if b else "" for a, b in ratios), str(actual)])
+    return scores
+
+
 class Mistake(NamedTuple):
     """An example that was given the wrong class."""
 
@@ -103,18 +118,11 @@ class ConfusionMetric(BaseMetric):
 
     @property
     def value(self) -> float:
-        right, actual, predicted = self._Totals()
-        occurs = actual + predicted > 0
-        return (
-            float(np.mean(2 * right[occurs] / (actual + predicted)[occurs])) if self._pairs else 0.0
-        )
+        return MeanF1(*self._Totals())
 
     def Reports(self) -> dict[str, str | np.ndarray]:
         names = self._names
-        scores = [["class", "precision", "recall", "f1", self._noun]]
-        for name, right, actual, predicted in zip(names, *self._Totals(), strict=True):
-            ratios = (right, predicted), (right, actual), (2 * right, actual + predicted)
-            scores.append([name, *(f"{a / b:.4f}" if b else "" for a, b in ratios), str(actual)])
+        scores = ClassScores(names, self._noun, *self._Totals())
         pairs = [["truth", "prediction", self._noun]]
         pairs += [[names[t], names[p], str(count)] for (t, p), count in sorted(self._pairs.items())]
         shown = self._MostConfused()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from lingo.core.base import shapes, tensors
 from lingo.core.data.catalogue import ClassInput, Example, run_sets
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.data.readers import Column, table, text
-from lingo.core.model import classification
+from lingo.core.model import objectives
 from lingo.core.model.metrics import BaseMetric, Metrics
 from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
 from lingo.core.model.serving_functions import FeedName, ServingFunction, Specs, Tensors
@@ -25,6 +25,9 @@ from lingo.errors import DataError
 
 __all__ = ["ClassifierTask"]
 
+Results = Callable[[Mapping[str, Any]], Iterable[Mapping[str, Any]]]
+"""A task's `Results` method, for its handler."""
+
 _TARGETS = ("label", "weight")
 """The fields of a batch that only the loss may read."""
 
@@ -33,7 +36,8 @@ class ClassifierTask(BaseTask):
     """Sorts examples into classes. A subclass builds its layers and gives `ComputePredictions`.
 
     That returns logits `[batch, classes]`, or a NestedMap with `logits`. A batch has `label`
-    `[batch]`, the number of each class, and may have `weight` `[batch]`.
+    `[batch]`, the number of each class, and may have `weight` `[batch]`. On a `LabelInput`, the
+    label may also be several classes or a number. An `embedding` beside the logits is served too.
     """
 
     @functools.cached_property
@@ -45,6 +49,14 @@ class ClassifierTask(BaseTask):
                 "catalogue.ClassInput, or to set self.classes."
             )
         return list(self.params.input.Get("class_names"))
+
+    @functools.cached_property
+    def objective(self) -> objectives.Objective:
+        """What the logits mean. It follows the input's `label_kind`."""
+        kind = getattr(self.params.input, "label_kind", "class")
+        if kind == "number":
+            return objectives.Number(self.classes, self.input.params.label_spread)
+        return (objectives.OneClass if kind == "class" else objectives.SeveralClasses)(self.classes)
 
     def Logits(self, theta: NestedMap, input_batch: NestedMap) -> tf.Tensor:
         """`[batch, classes]`, in at least 32 bits."""
@@ -62,14 +74,16 @@ class ClassifierTask(BaseTask):
     def ComputeLoss(
         self, theta: NestedMap, predictions: Any, input_batch: NestedMap
     ) -> tuple[Metrics, Mapping[str, tf.Tensor]]:
-        logits, (labels, weights) = self._LogitsOf(predictions), LabelsAndWeights(input_batch)
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
-        is_right = tf.equal(tf.argmax(logits, 1, tf.int32), labels)
-        metrics = {
-            "loss": tensors.WeightedMean(losses, weights),
-            "accuracy": tensors.WeightedMean(is_right, weights),
-        }
-        return metrics, {"loss": losses}
+        labels, weights = self.LabelsAndWeights(input_batch)
+        figures = self.objective.Figures(self._LogitsOf(predictions), labels)
+        metrics = {name: tensors.WeightedMean(x, weights) for name, x in figures.items()}
+        return metrics, {"loss": figures["loss"]}
+
+    def LabelsAndWeights(self, batch: NestedMap) -> tuple[tf.Tensor, tf.Tensor]:
+        """A batch's `label`, and its `weight` or else 1 for each example."""
+        labels = self.objective.Labels(batch.label)
+        ones = tf.ones(shapes.GetShape(labels)[:1])
+        return labels, tf.convert_to_tensor(batch.get("weight", ones))
 
     def CheckData(self, generator: BaseInputGenerator) -> None:
         if not isinstance(generator, ClassInput) or generator.SUFFIXES:
@@ -83,27 +97,27 @@ class ClassifierTask(BaseTask):
     # Decoding.
 
     def MainMetric(self) -> tuple[str, str]:
-        return "eval", "accuracy"
+        return self.objective.MAIN_METRIC
 
     def DecodeWithTheta(self, theta: NestedMap, input_batch: NestedMap) -> NestedMap:
         """An example's `ids` is the batch's `sample_ids`, or else its `text`, or else -1."""
-        logits, (labels, weights) = self.Logits(theta, input_batch), LabelsAndWeights(input_batch)
-        unnamed = tf.fill(tf.shape(labels), -1)
+        logits = self.Logits(theta, input_batch)
+        labels, weights = self.LabelsAndWeights(input_batch)
+        unnamed = tf.fill(tf.shape(weights), -1)
         ids = input_batch.get("sample_ids", input_batch.get("text", unnamed))
-        return NestedMap(
-            ids=ids, labels=labels, weights=weights, logits=logits, probs=tf.nn.softmax(logits)
-        )
+        decoded = NestedMap(ids=ids, labels=labels, weights=weights, logits=logits)
+        decoded.losses = self.objective.Figures(logits, labels)["loss"]
+        fetches = self.objective.Fetches(logits)
+        decoded.update({key: x for key, x in fetches.items() if x.dtype.is_floating})
+        return decoded
 
     def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
-        noun = getattr(self.children.get("input"), "NOUN", "examples")
-        return classification.CreateMetrics(self.classes, noun)
+        return self.objective.CreateMetrics(getattr(self.children.get("input"), "NOUN", "examples"))
 
     def PostProcessDecodeOut(
         self, decode_out: NestedMap, metrics: Mapping[str, Any]
     ) -> list[tuple[Any, Any]]:
-        out = decode_out
-        pictures = out.get("pictures")
-        return classification.Score(metrics, out.ids, out.labels, out.logits, pictures, out.weights)
+        return self.objective.Score(decode_out, metrics)
 
     # Serving.
 
@@ -127,17 +141,26 @@ class ClassifierTask(BaseTask):
 
     def CreatePredictHandler(self) -> PredictHandler | None:
         if isinstance(self.input_generator, ClassInput):
-            return _ExampleHandler(self.input_generator, list(self._feeds))
-        return _ArrayHandler(self._feeds) if len(self._feeds) == 1 else None
+            return _ExampleHandler(self.input_generator, list(self._feeds), self.Results)
+        return _ArrayHandler(self._feeds, self.Results) if len(self._feeds) == 1 else None
 
     def Classify(self, input_batch: NestedMap) -> Tensors:
-        """`logits`, `probs`, the class's number as `prediction`, and any name of it as `label`."""
-        logits = self.Logits(self.theta, input_batch)
-        fetches = {"logits": logits, "probs": tf.nn.softmax(logits)}
-        fetches["prediction"] = tf.argmax(logits, 1)
-        if all(isinstance(name, str) for name in self.classes):
-            fetches["label"] = tf.gather(list(self.classes), fetches["prediction"])
+        """`logits`, any `embedding`, and the objective's fetches.
+
+        For one class those are `probs`, its number as `prediction`, and any name of it as `label`.
+        """
+        predictions = self.ComputePredictions(self.theta, input_batch)
+        fetches = {}
+        if self.classes:  # An encoder that has no head gives only embeddings.
+            fetches["logits"] = self._LogitsOf(predictions)
+            fetches |= self.objective.Fetches(fetches["logits"])
+        if isinstance(predictions, Mapping) and "embedding" in predictions:
+            fetches["embedding"] = tensors.Widen(predictions["embedding"])
         return fetches
+
+    def Results(self, fetches: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        """The lines of `predict`, from what `Classify` gave."""
+        return self.objective.Results(fetches)
 
     def _ClassifyFields(self, /, **feeds: tf.Tensor) -> Tensors:
         """The input's preprocessing may touch fields that the network never reads. They are 0."""
@@ -162,7 +185,7 @@ class ClassifierTask(BaseTask):
         read: list[str] = []
 
         def Trace(fields: Tensors) -> None:
-            sources = _Sources(self._ClassifyFields(**fields)["logits"])
+            sources = _Sources(self._ClassifyFields(**fields).values())
             read.extend(name for name in specs if fields[name].op in sources)
 
         tf.function(Trace, autograph=False).get_concrete_function(specs)
@@ -174,15 +197,9 @@ class ClassifierTask(BaseTask):
         return {name: specs[name] for name in read}
 
 
-def LabelsAndWeights(batch: NestedMap) -> tuple[tf.Tensor, tf.Tensor]:
-    labels = tf.cast(batch.label, tf.int32)
-    shapes.CheckShape(labels, "label", ["batch"])
-    return labels, tf.convert_to_tensor(batch.get("weight", tf.ones_like(labels, tf.float32)))
-
-
-def _Sources(tensor: tf.Tensor) -> set[tf.Operation]:
-    """The ops of a graph that a tensor is computed from."""
-    found, pending = set(), [tensor.op]
+def _Sources(results: Iterable[tf.Tensor]) -> set[tf.Operation]:
+    """The ops of a graph that some tensors are computed from."""
+    found, pending = set(), [tensor.op for tensor in results]
     while pending:
         if (op := pending.pop()) not in found:
             found.add(op)
@@ -190,18 +207,11 @@ def _Sources(tensor: tf.Tensor) -> set[tf.Operation]:
     return found
 
 
-def Results(fetches: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """The lines of `predict`, from what `Classify` gave."""
-    labels = fetches.get("label", fetches["prediction"])
-    for label, probs in zip(labels, fetches["probs"], strict=True):
-        yield {"label": label, "probability": probs.max()}
-
-
 class _ExampleHandler(PredictHandler):
     """Reads texts, or files of the input's `SUFFIXES`, and loads them as evaluation does."""
 
-    def __init__(self, generator: ClassInput, feeds: list[str]) -> None:
-        self._generator = generator
+    def __init__(self, generator: ClassInput, feeds: list[str], results: Results) -> None:
+        self._generator, self._results = generator, results
         self._fields = [key for key in generator.Spec() if FeedName(key) in feeds]
         self.suffixes = generator.SUFFIXES or (".txt", ".txt.gz")
 
@@ -225,7 +235,9 @@ class _ExampleHandler(PredictHandler):
 
     def _Load(self, example: Example) -> Mapping[str, Any]:
         generator, p = self._generator, self._generator.params
-        example = example._replace(label=p.class_names[0])  # `Load` needs one, but it is not read.
+        is_number = getattr(p, "label_kind", "class") == "number"
+        label = "0" if is_number else p.class_names[0]  # `Load` needs one, but it is not read.
+        example = example._replace(label=label)
         try:
             facts = generator.Inspect(example, run_sets.ListingParams(p)).facts
             example = example._replace(facts=facts)
@@ -239,7 +251,7 @@ class _ExampleHandler(PredictHandler):
 
     def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
         batch = self._generator.Collate(examples)
-        return Results(run("default", **{FeedName(key): batch[key] for key in self._fields}))
+        return self._results(run("default", **{FeedName(key): batch[key] for key in self._fields}))
 
 
 class _ArrayHandler(PredictHandler):
@@ -247,7 +259,8 @@ class _ArrayHandler(PredictHandler):
 
     suffixes = (".npy",)
 
-    def __init__(self, feeds: Specs) -> None:
+    def __init__(self, feeds: Specs, results: Results) -> None:
+        self._results = results
         [(self._name, spec)] = feeds.items()
         self._shape, self._dtype = spec.shape[1:], np.dtype(spec.dtype.as_numpy_dtype)
         if not self._shape.is_fully_defined():
@@ -280,4 +293,4 @@ class _ArrayHandler(PredictHandler):
         return array.astype(self._dtype)
 
     def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
-        return Results(run("default", **{self._name: np.stack(examples)}))
+        return self._results(run("default", **{self._name: np.stack(examples)}))

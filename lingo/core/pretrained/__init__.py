@@ -23,7 +23,11 @@ from lingo.core.pretrained.tables import (
     Part,
     SideBySide,
 )
-from lingo.core.pretrained.task import PretrainedModelParams, PretrainedTask
+from lingo.core.pretrained.task import (
+    PretrainedClassifierTask,
+    PretrainedModelParams,
+    PretrainedTask,
+)
 from lingo.core.pretrained.tokenizer import HubTokenizer
 from lingo.core.pretrained.tokenizer_export import TokenizerFiles
 
@@ -48,6 +52,7 @@ __all__ = [
     "ModelToExport",
     "Open",
     "Part",
+    "PretrainedClassifierTask",
     "PretrainedModel",
     "PretrainedModelParams",
     "PretrainedTask",

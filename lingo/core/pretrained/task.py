@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from lingo.core.base import precision
 from lingo.core.base.layer import BaseLayer
+from lingo.core.model.classifier import ClassifierTask
 from lingo.core.model.model_params import SingleTaskModelParams
 from lingo.core.model.task import BaseTask
 from lingo.core.params import assets
@@ -22,8 +24,8 @@ from lingo.errors import DataError
 class PretrainedTask(BaseTask):
     """A task whose network starts from published weights, and is served with them if it has no run.
 
-    It mixes with another task: `class Mine(ClassifierTask, PretrainedTask)`, with
-    `class Params(ClassifierTask.Params, PretrainedTask.Params)`.
+    It mixes with another task: `class Mine(LanguageModel, PretrainedTask)`, with
+    `class Params(LanguageModel.Params, PretrainedTask.Params)`.
     """
 
     KIND: ClassVar[Kind]
@@ -80,6 +82,39 @@ class PretrainedTask(BaseTask):
     def _published_network(self) -> BaseLayer:
         network: BaseLayer = self.children[self.NETWORK]
         return network
+
+
+class PretrainedClassifierTask(ClassifierTask, PretrainedTask):
+    """A published encoder with a head. `ComputePredictions` gives `embedding` and `logits`.
+
+    With no classes, as when a model without a head is served as published, it gives no logits.
+    """
+
+    class Params(PretrainedTask.Params):
+        predict_embedding: bool = False
+        """Adds each input's `embedding` to the lines of `predict`. The exports always have it."""
+
+    def HeadClasses(self) -> Sequence[str]:
+        return list(self.input.params.class_names)
+
+    def HuggingFaceFields(self) -> Mapping[str, Any]:
+        return {**super().HuggingFaceFields(), "problem_type": self.objective.PROBLEM_TYPE}
+
+    def HuggingFaceModel(self) -> ModelToExport:
+        self.RequireFiles()
+        if not self.HeadClasses():
+            raise DataError(
+                f"{self.params.pretrained} has no head and was not tuned, so there is nothing to "
+                "write but its own files. Train it with --data_dir, or use --export_format=onnx."
+            )
+        return super().HuggingFaceModel()
+
+    def Results(self, fetches: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        embeddings = ({"embedding": row} for row in fetches["embedding"])
+        if "logits" not in fetches:
+            return embeddings
+        lines = super().Results(fetches)
+        return map(operator.or_, lines, embeddings) if self.params.predict_embedding else lines
 
 
 class PretrainedModelParams(SingleTaskModelParams):

@@ -52,7 +52,7 @@ class PublishedWeights(Mapping[str, np.ndarray]):
             unused.difference_update(*stored)
             if entry.part is Part.HEAD and not head_rows:
                 continue
-            if entry.part is Part.OPTIONAL and not head_rows and not any(stored):
+            if entry.part is Part.OPTIONAL and not head_rows and not (weight and any(stored)):
                 continue
             if weight is None:
                 self._Misfit(f"it has no {entry.ours} for {entry.theirs[0]}")

@@ -60,7 +60,7 @@ class BaseClassifier(classifier.ClassifierTask):
     def ComputeLoss(
         self, theta: NestedMap, predictions: NestedMap, input_batch: NestedMap
     ) -> tuple[Metrics, dict[str, tf.Tensor]]:
-        labels, weights = classifier.LabelsAndWeights(input_batch)
+        labels, weights = self.LabelsAndWeights(input_batch)
         shapes.CheckShape(labels, "label", [("batch", input_batch.data.shape[0])])
         xent = self.softmax.XentLossFromLogits(
             theta.softmax, predictions.logits, weights[:, None], **self._Targets(labels)
@@ -137,7 +137,8 @@ class BaseClassifier(classifier.ClassifierTask):
         if (channels := self._image_shape[2]) not in handler.PICTURE_CHANNELS:
             raise ParamsError(f"{self.path} takes {channels} channels, which no picture file has.")
         p = self.input_generator.params
-        return handler.PictureHandler(p.Get("reading_version") if "reading_version" in p else 2)
+        version = p.Get("reading_version") if "reading_version" in p else 2
+        return handler.PictureHandler(version, self.Results)
 
     @property
     def _image_shape(self) -> tuple[int, ...]:

@@ -39,8 +39,8 @@ def _Png(pixels: np.ndarray) -> bytes:
 class PictureHandler(PredictHandler):
     """Gives each picture's `label`, which is its class's name or else its number."""
 
-    def __init__(self, reading_version: int) -> None:
-        self._reading_version = reading_version
+    def __init__(self, reading_version: int, results: classifier.Results) -> None:
+        self._reading_version, self._results = reading_version, results
 
     def Accepts(self, path: Path) -> bool:
         return pictures.IsPicture(path)
@@ -53,4 +53,4 @@ class PictureHandler(PredictHandler):
 
     def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
         # An array of dtype S would drop a file's trailing zero bytes.
-        return classifier.Results(run("encoded", image_bytes=np.array(examples, object)))
+        return self._results(run("encoded", image_bytes=np.array(examples, object)))

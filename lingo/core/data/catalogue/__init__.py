@@ -8,12 +8,14 @@ order in which the data passes through them:
 - `division` holds out a dev set, and keeps copies and groups on one side.
 - `run_sets` remembers the outcome, so that every later job of a run reads the same sets.
 - `indexed_input` makes batches of one set, and `class_input` does so for a classifier.
+  `label_input` adds labels that are several classes, or a number.
 """
 
 from lingo.core.data.catalogue.class_input import ClassInput
 from lingo.core.data.catalogue.division import HoldOut
 from lingo.core.data.catalogue.examples import Example, Examples, Inspection
 from lingo.core.data.catalogue.indexed_input import CatalogueInput, Stack
+from lingo.core.data.catalogue.label_input import LabelInput
 from lingo.core.data.catalogue.listing import Listing, Origin
 
 __all__ = [
@@ -23,6 +25,7 @@ __all__ = [
     "Examples",
     "HoldOut",
     "Inspection",
+    "LabelInput",
     "Listing",
     "Origin",
     "Stack",

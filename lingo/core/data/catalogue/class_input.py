@@ -39,15 +39,22 @@ class ClassInput(CatalogueInput):
     """For `predict`: the column of a table that holds those texts."""
 
     @classmethod
+    def ClassesOf(cls, label: str, p: Any) -> list[str]:
+        """The classes that an example's label names, for an input with the params `p`."""
+        return [label]
+
+    @classmethod
     def ProposeClasses(cls, p: Any) -> Iterator[tuple[str, Any]]:
         """For `ProposeParams`: the classes' names, and a fair figure for the best checkpoint."""
         catalogue = cls.Catalogue(p.input)
-        counts = collections.Counter(example.label for example in catalogue.Set(p.input.split))
+        labels = (example.label for example in catalogue.Set(p.input.split))
+        counts = collections.Counter(x for label in labels for x in cls.ClassesOf(label, p.input))
         classes = sorted(counts, key=_NaturalOrder)
         if len(classes) < 2:
             catalogue.inventory.problems.Raise()
+            found = f"one class, {classes[0]!r}" if classes else "no labels"
             raise DataError(
-                f"{catalogue.Source(p.input.split)} has one class, {classes[0]!r}, and a "
+                f"{catalogue.Source(p.input.split)} has {found}, and a "
                 f"classifier needs two. --data_dir must hold {cls.Layout(p.input)}."
             )
         spellings: dict[str, str] = {}
@@ -73,19 +80,21 @@ class ClassInput(CatalogueInput):
         return {name: number for number, name in enumerate(self.params.class_names)}
 
     def Check(self, example: Example) -> None:
-        if example.label not in self.class_numbers:
-            subject = f"{example.path}: its" if example.files else "its"
-            raise DataError(
-                f"{subject} class {example.label!r} is not among input.class_names, the classes "
-                f"that there are {self.NOUN} to train on."
-                f"{Suggest(example.label, self.class_numbers)}"
-            )
+        for name in self.ClassesOf(example.label, self.params):
+            if name not in self.class_numbers:
+                subject = f"{example.path}: its" if example.files else "its"
+                raise DataError(
+                    f"{subject} class {name!r} is not among input.class_names, the classes that "
+                    f"there are {self.NOUN} to train on.{Suggest(name, self.class_numbers)}"
+                )
 
     def TrainingPass(self) -> np.ndarray:
-        """The indices of the examples, with those of rare classes several times."""
-        labels = [example.label for example in self.examples]
-        repeats = _Repeats(collections.Counter(labels), self.params.rare_class_share)
-        return np.repeat(np.arange(len(labels)), [repeats[label] for label in labels])
+        """The indices of the examples, each as often as its rarest class needs."""
+        classes = [self.ClassesOf(x.label, self.params) or [""] for x in self.examples]
+        counts = collections.Counter(name for names in classes for name in names)
+        repeats = _Repeats(counts, self.params.rare_class_share)
+        times = [max(repeats[name] for name in names) for names in classes]
+        return np.repeat(np.arange(len(classes)), times)
 
 
 def _Repeats(counts: Mapping[str, int], share: float) -> dict[str, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -35,8 +35,10 @@ class HoldOut:
     """It also holds out of data that has a test set."""
     from_end: bool = False
     """It takes the end of running text, since passages that lie close together are alike."""
-    classes_of: Callable[[Example], Iterable[int]] | None = None
+    classes_of: Callable[[Example], Iterable[Hashable]] | None = None
     """The classes in an example that holds several. Each keeps an example to train on."""
+    labels_are_classes: bool = True
+    """False if, in spite of `HAS_CLASSES`, a label as a whole is not one class."""
 
 
 class HoldOutParams(NamedTuple):
@@ -148,7 +150,7 @@ def _HeldOut(
     else:
         limit = len(train) * (1 + params.dev_share) / 2  # One large group must not take it all.
         draws = np.where(sizes > limit, _NEVER, Draws(keys, params.split_seed))
-        labels = inventory.columns["labels"][train]
+        labels = inventory.columns["labels"][train] * rule.labels_are_classes
         spare = _Spare(labels, draws[clusters])
         if rule.classes_of:
             rising = np.argsort(draws[clusters])

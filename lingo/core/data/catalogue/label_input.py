@@ -1,0 +1,186 @@
+"""LabelInput: a `ClassInput` whose examples may also have several classes, or a number."""
+
+from __future__ import annotations
+
+import collections
+import json
+import math
+import re
+from collections.abc import Collection, Iterator
+from typing import Any, Literal
+
+import numpy as np
+import tensorflow as tf
+
+from lingo.core.data.catalogue import class_input, run_sets
+from lingo.core.data.catalogue.class_folders import ClassName
+from lingo.core.data.catalogue.division import HoldOut
+from lingo.core.data.catalogue.examples import Example, Inventory
+from lingo.core.data.readers.marks import TRAIN
+from lingo.core.params import Positive, UnusedParams
+from lingo.errors import DataError
+
+LabelKind = Literal["class", "classes", "number"]
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_ITEM = r"""\s*+(?:'([^'\\]*)'|"([^"\\]*)"|(\d++))\s*+"""
+_PYTHON_LIST = re.compile(rf"\[(?:{_ITEM},?)*\]")
+_SEPARATORS = "|;,"
+_LARGEST_NUMBER = 1e18  # Its square must fit in a float32.
+_FEWEST_WHOLE_NUMBERS = 20
+
+
+class LabelInput(class_input.ClassInput):
+    """Its `Spec` has `LabelSpec()` as `label`, and its `Load` has `Target(example)`."""
+
+    class Params(class_input.ClassInput.Params):
+        label_kind: LabelKind = "class"
+        """Whether a label is one class, any number of classes, or a number. It follows the data."""
+        label_separator: str = ""
+        """What stands between the classes of a label that is not written as a list."""
+        label_spread: Positive = 1.0
+        """The standard deviation of labels that are numbers, in units of which the loss is."""
+
+        def _UnusedParams(self) -> UnusedParams:
+            yield from super()._UnusedParams()
+            if self.label_kind != "classes":
+                yield ["label_separator"], "a label is not cut up. Set input.label_kind=classes."
+            if self.label_kind == "number":
+                yield ["rare_class_share"], "the labels are numbers. Set input.label_kind=class."
+            else:
+                yield ["label_spread"], "the labels are classes. Set input.label_kind=number."
+
+    @classmethod
+    def ProposeClasses(cls, p: Any) -> Iterator[tuple[str, Any]]:
+        """For `ProposeParams`: the kind of the labels, and then their classes or their spread."""
+        # The kind decides how a dev set is held out, so it is found before there are any sets.
+        inventory = Inventory(cls, run_sets.ListingParams(p.input), is_format_1=False)
+        counts = collections.Counter(x.label for x in inventory.Read(inventory.Marked(TRAIN)))
+        separator = p.input.label_separator or _Separator(counts)
+        yield "input.label_kind", "classes" if separator else _Kind(counts)
+        if p.input.label_kind == "classes":
+            yield "input.label_separator", separator
+        if p.input.label_kind != "number":
+            yield from super().ProposeClasses(p)
+            return
+        spread = float(np.std(cls._Numbers(p.input)))
+        if not spread:
+            raise DataError(f"Every label in {p.input.data_dir} is the same number.")
+        yield "input.class_names", ["value"]
+        yield "input.label_spread", float(f"{spread:.3g}")
+
+    @classmethod
+    def StartingOutput(cls, p: Any) -> float:
+        """The best single value for all outputs of a new head, for the input with params `p`."""
+        if p.label_kind == "class":
+            return 0.0
+        if p.label_kind == "number":
+            return float(np.mean(cls._Numbers(p)))
+        examples = cls.ExamplesFor(p)
+        present = sum(len(cls.ClassesOf(x.label, p)) for x in examples)
+        return math.log((present + 1) / (len(examples) * len(p.class_names) - present + 1))
+
+    @classmethod
+    def _Numbers(cls, p: Any) -> list[float]:
+        """Those of the set's labels that are sound. `Check` names the others."""
+        catalogue = cls.Catalogue(p)
+        numbers = [float(x.label) for x in catalogue.Set(p.split) if _IsNumber(x.label)]
+        if not numbers:
+            raise DataError(f"input.label_kind is number, but no label in {p.data_dir} is one.")
+        return numbers
+
+    @classmethod
+    def ClassesOf(cls, label: str, p: Any) -> list[str]:
+        if p.label_kind != "classes":
+            return [label] if label and p.label_kind == "class" else []
+        names = _List(label)
+        if names is None:
+            names = label.split(p.label_separator) if p.label_separator else [label]
+        return list(dict.fromkeys(ClassName(name.strip()) for name in names if name.strip()))
+
+    @classmethod
+    def HoldOutRule(cls, p: Any) -> HoldOut:
+        if p.label_kind == "class":
+            return HoldOut()
+        return HoldOut(labels_are_classes=False, classes_of=lambda x: cls.ClassesOf(x.label, p))
+
+    def Check(self, example: Example) -> None:
+        kind = self.params.label_kind
+        if not example.label and kind != "classes":
+            raise DataError("its label is empty.")
+        if kind == "number" and not _IsNumber(example.label):
+            raise DataError(
+                f"its label {example.label[:40]!r} is not a number under 1e18, such as 3.5. For "
+                "classes, set input.label_kind=class."
+            )
+        super().Check(example)
+
+    def Describe(self) -> str:
+        p, count = self.params, len(self.params.class_names)
+        return {
+            "class": f"in {count:,} classes",
+            "classes": f"each with any of {count:,} classes",
+            "number": "each with a number as its label",
+        }[p.label_kind]
+
+    def LabelSpec(self) -> tf.TensorSpec:
+        """A class's number; or 1 or 0 for each class; or the number."""
+        if self.params.label_kind == "class":
+            return tf.TensorSpec([], tf.int32)
+        is_number = self.params.label_kind == "number"
+        return tf.TensorSpec([] if is_number else [len(self.params.class_names)], tf.float32)
+
+    def Target(self, example: Example) -> Any:
+        """The example's label as `LabelSpec` describes it."""
+        p = self.params
+        if p.label_kind == "number":
+            return float(example.label)
+        numbers = [self.class_numbers[name] for name in self.ClassesOf(example.label, p)]
+        if p.label_kind == "class":
+            return numbers[0]
+        return np.isin(range(len(p.class_names)), numbers)
+
+
+def _IsNumber(label: str) -> bool:
+    return bool(_NUMBER.fullmatch(label)) and abs(float(label)) < _LARGEST_NUMBER
+
+
+def _List(label: str) -> list[str] | None:
+    """The items of a list as JSON, pandas or NumPy writes it, or None if the label is not one.
+
+    >>> [_List(label) for label in ('["a", 2]', "['a', 'b c']", "[3 7]", "[]", "[draft]")]
+    [['a', '2'], ['a', 'b c'], ['3', '7'], [], None]
+    """
+    if not label.startswith("["):
+        return None
+    try:
+        items = json.loads(label, parse_int=str)
+    except (ValueError, RecursionError):
+        if not _PYTHON_LIST.fullmatch(label):
+            return None
+        items = ["".join(groups) for groups in re.findall(_ITEM, label)]
+    return items if all(isinstance(item, str) for item in items) else None
+
+
+def _Separator(labels: Collection[str]) -> str:
+    """A mark that joins classes which also stand alone, as in `a|b` beside `a` and `b`."""
+    for mark in _SEPARATORS:
+        for label in labels:
+            parts = [part.strip() for part in label.split(mark)]
+            if len(parts) > 1 and all(part and part in labels for part in parts):
+                return mark
+    return ""
+
+
+def _Kind(counts: collections.Counter[str]) -> LabelKind:
+    """Whole numbers name classes, unless they are so many that few examples share one."""
+    if any(_List(label) is not None for label in counts):
+        return "classes"
+    numbers = {label: count for label, count in counts.items() if _IsNumber(label)}
+    if 2 * sum(numbers.values()) <= counts.total() or 2 * len(numbers) <= len(counts):
+        return "class"
+    if any(not float(label).is_integer() for label in numbers):
+        return "number"
+    num_single = sum(count == 1 for count in numbers.values())
+    is_spread = len(numbers) >= _FEWEST_WHOLE_NUMBERS and 4 * num_single >= len(numbers)
+    return "number" if is_spread else "class"

@@ -1,0 +1,140 @@
+"""Labels that are several classes or a number: how they are read, learnt and scored."""
+
+import csv
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from scipy import special, stats
+
+import lingo
+from lingo.core import base_model_params, catalogue, classifier, layers, readers
+from lingo.errors import DataError
+
+POINTS = np.random.default_rng(0).normal(size=(80, 2)).round(3)
+
+
+class Points(catalogue.LabelInput):
+    @classmethod
+    def List(cls, listing):
+        columns = [readers.Column("text"), readers.Column("label", may_be_blank=True)]
+        for origin, row in listing.Rows(columns):
+            yield origin, catalogue.Example(text=row.cells["text"], label=row.cells["label"])
+
+    def Spec(self):
+        return {"data": tf.TensorSpec([2]), "label": self.LabelSpec()}
+
+    def Load(self, example, number, once):
+        return {"data": list(map(float, example.text.split())), "label": self.Target(example)}
+
+
+class Linear(classifier.ClassifierTask):
+    def __init__(self, params):
+        super().__init__(params)
+        fc = layers.FCLayer.Params(input_dim=2, output_dim=len(self.classes), activation="NONE")
+        self.CreateChild("fc", fc)
+
+    def ComputePredictions(self, theta, batch):
+        return self.fc.FProp(theta.fc, batch.data)
+
+
+class Model(base_model_params.SingleTaskModelParams):
+    def Train(self):
+        return Points.Params(dev_share=0.3)
+
+    def Dev(self):
+        return self.Train().Set(split="dev")
+
+    def Task(self):
+        p = Linear.Params(name="linear")
+        p.train.Set(max_steps=8, learning_rate=0.2, fuse_kernels=False)
+        return p
+
+    def ProposeParams(self, p):
+        yield from Points.ProposeClasses(p)
+
+
+def Table(folder, labels):
+    with (folder / "points.csv").open("w", newline="") as file:
+        rows = [(f"{x} {y}", label) for (x, y), label in zip(POINTS, labels, strict=False)]
+        csv.writer(file).writerows([("text", "label"), *rows])
+    return folder / "points.csv"
+
+
+def Proposed(folder, labels):
+    p = Model().Model()
+    p.input = Model().Train().Set(data_dir=str(Table(folder, labels)), dev_share=0.0)
+    for key, value in Points.ProposeClasses(p):
+        p.Set(**{key: value})
+    return p.input
+
+
+@pytest.mark.parametrize(
+    ("labels", "kind", "classes"),
+    [
+        (["1", "2", "10", "2"], "class", ["1", "2", "10"]),
+        (["0.0", "1.0"], "class", ["0.0", "1.0"]),
+        (["food, fresh", "food, dry", "food"], "class", ["food", "food, dry", "food, fresh"]),
+        (["[draft]", "final"], "class", ["[draft]", "final"]),
+        (["a|b", "a", "b", "", "c | a"], "classes", ["a", "b", "c"]),
+        (['["a", "b|c"]', "[]", "['d']", "[3 7]"], "classes", ["3", "7", "a", "b|c", "d"]),
+        (["1", "2.5", "-3e2"], "number", ["value"]),
+        ([str(n * n) for n in range(30)], "number", ["value"]),
+    ],
+)
+def test_the_kind_of_the_labels_follows_from_them(tmp_path, labels, kind, classes):
+    p = Proposed(tmp_path, labels)
+    assert (p.label_kind, p.class_names) == (kind, classes)
+
+
+@pytest.mark.parametrize(
+    ("labels", "fault"),
+    [
+        (["1.5", "2", "n/a", "4"], "line 4: its label 'n/a' is not a number"),
+        (["a", "", "b"], "line 3: its label is empty"),
+    ],
+)
+def test_a_bad_label_is_named(tmp_path, labels, fault):
+    with pytest.raises(DataError, match=fault):
+        Proposed(tmp_path, labels).Instantiate().CheckAll()
+
+
+def test_an_example_is_repeated_as_its_rarest_class_needs(tmp_path):
+    generator = Proposed(tmp_path, ["['a']"] * 19 + ["['a', 'b']"]).Instantiate()
+    assert np.bincount(generator.TrainingPass()).tolist() == [1] * 19 + [8]
+
+
+def Trained(folder, labels):
+    """The run, the indices of its dev points, and the logits for those in NumPy."""
+    run = lingo.Train(Model, data_dir=Table(folder, labels), logdir=folder / "run")
+    texts = [f"{x} {y}" for x, y in POINTS]
+    dev = [texts.index(example.text) for example in run.task.input.catalogue.Set("dev")]
+    assert len(dev) > 10
+    fc = run.task.fc.theta
+    return run, [texts[i] for i in dev], dev, POINTS[dev] @ fc.w.numpy() + fc.b.numpy()
+
+
+def test_several_classes_are_scored_as_the_formulas_say(tmp_path):
+    truth, names = POINTS > [0.3, -0.2], np.array(["right", "up"])
+    run, texts, dev, logits = Trained(tmp_path, ["|".join(names[row]) for row in truth])
+    truth, chosen, probs = truth[dev], logits > 0, special.expit(logits)
+    right, both = (truth & chosen).sum(0), truth.sum(0) + chosen.sum(0)
+    figures = run.result["decoder_dev"]
+    assert figures["macro_f1"] == pytest.approx(np.mean(2 * right / both))
+    assert figures["micro_f1"] == pytest.approx(2 * right.sum() / both.sum())
+    assert figures["accuracy"] == pytest.approx((truth == chosen).all(1).mean())
+    loss = -np.log(np.where(truth, probs, 1 - probs)).sum(1).mean()
+    assert run.result["eval_dev"]["loss"] == pytest.approx(loss, rel=1e-4)
+    lines = run.Predict(prompts=texts)
+    assert [sorted(x["labels"]) for x in lines] == [names[row].tolist() for row in chosen]
+
+
+def test_numbers_are_scored_as_the_formulas_say(tmp_path):
+    truth = 3 * POINTS[:, 0] + POINTS[:, 1] ** 2
+    run, texts, dev, logits = Trained(tmp_path, truth)
+    errors, figures = logits[:, 0] - truth[dev], run.result["decoder_dev"]
+    assert figures["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-4)
+    assert figures["mae"] == pytest.approx(np.abs(errors).mean(), rel=1e-4)
+    assert figures["pearson"] == pytest.approx(stats.pearsonr(logits[:, 0], truth[dev])[0], 1e-4)
+    values = [line["value"] for line in run.Predict(prompts=texts)]
+    assert values == pytest.approx(logits[:, 0], abs=1e-4)
