@@ -13,6 +13,7 @@ from tests.tasks.image import made_up as pictures
 from tests.tasks.lm import made_up as text
 from tests.tasks.lm.gpt2 import made_up as gpt2
 from tests.tasks.mt import made_up as pairs
+from tests.tasks.text import made_up as labelled
 from tests.tasks.volume import made_up as volumes
 
 NAMES = [
@@ -34,6 +35,7 @@ WRITERS = {
     "lm.*": text.Write,
     "mt.multi30k.*": pairs.WriteMulti30k,
     "mt.own.*": pairs.Write,
+    "text.*": labelled.Write,
     "volume.*": volumes.Write,
     **dict.fromkeys(["bench.*", "image.mnist.*", "test.*"]),  # These bring their own data.
 }
@@ -63,6 +65,8 @@ def test_it_takes_a_step(name, tmp_path):
         overrides.append(f"task.pretrained:{gpt2.Write(tmp_path / 'gpt2')}")
     if name.startswith("lm.pretrained."):
         overrides.append(f"task.pretrained:{tiny_models.Folder('gemma3')}")
+    if name.startswith("text."):
+        overrides.append(f"task.pretrained:{labelled.TINY / 'distilbert'}")
     flags = [f"--model_params_override={text}" for text in overrides if text]
     if (write := Entry(WRITERS, name)) is not None:
         (data := tmp_path / "data").mkdir()

@@ -11,15 +11,17 @@ import shutil
 import numpy as np
 from PIL import Image
 
-from lingo.core import tokenizers
+from lingo.core import pretrained, tokenizers
 from lingo.tasks.asr.input_generator import SpeechInput
 from lingo.tasks.car.kitti_input import KittiInput
 from lingo.tasks.image.own_input import PictureInput
 from lingo.tasks.lm.corpus_input import CorpusInput
 from lingo.tasks.mt.own_input import ParallelTextInput
+from lingo.tasks.text.input_generator import TextInput
 from lingo.tasks.volume.input_generator import VolumeInput
 from tests.tasks.asr import made_up as speech
 from tests.tasks.car import made_up as scenes
+from tests.tasks.text.made_up import TINY
 from tests.tasks.volume import made_up as volumes
 
 
@@ -76,6 +78,17 @@ class Pairs(_Task):
         return {"source": f"dog n{number}", "target": f"Hund {number}"}
 
 
+class LabelledTexts(_Task):
+    cls, defaults = TextInput, (("class_names", ["a", "b"]),)
+
+    def Params(self, **params):
+        tokenizer = pretrained.HubTokenizer.Params(tokenizer_json=str(TINY / "bert/tokenizer.json"))
+        return super().Params(tokenizer=tokenizer, **params)
+
+    def Row(self, folder, number, place):
+        return {"text": f"dog n{number}", "label": "ab"[number % 2]}
+
+
 class Recordings(_Task):
     cls = SpeechInput
 
@@ -122,5 +135,6 @@ TASKS = {
     "image": Pictures(),
     "lm": Text(),
     "mt": Pairs(),
+    "text": LabelledTexts(),
     "volume": Volumes(),
 }

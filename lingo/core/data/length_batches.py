@@ -9,7 +9,6 @@ import numpy.typing as npt
 import tensorflow as tf
 
 MAX_PADDING = 0.1
-"""Less than this share of any batch is padding."""
 
 
 class LengthBatches:
@@ -24,9 +23,17 @@ class LengthBatches:
         max_rows: The most examples in a batch.
         max_tokens: The largest size of a padded batch, unless it has only one example.
         seed: Fixes the order.
+        max_padding: Less than this share of any batch is padding.
     """
 
-    def __init__(self, lengths: npt.ArrayLike, max_rows: int, max_tokens: int, seed: int) -> None:
+    def __init__(
+        self,
+        lengths: npt.ArrayLike,
+        max_rows: int,
+        max_tokens: int,
+        seed: int,
+        max_padding: float = MAX_PADDING,
+    ) -> None:
         self._lengths, self._seed = np.asarray(lengths), seed
         self._Epoch = functools.lru_cache(maxsize=2)(self._Shuffle)
         self._bounds = [0]
@@ -35,7 +42,7 @@ class LengthBatches:
         for index, length in enumerate(np.sort(self._lengths).tolist()):
             rows, tokens = rows + 1, tokens + length
             size = rows * length
-            is_over = rows > max_rows or size > max_tokens or size - tokens >= MAX_PADDING * size
+            is_over = rows > max_rows or size > max_tokens or size - tokens >= max_padding * size
             if rows > 1 and is_over:
                 self._bounds.append(index)
                 rows, tokens = 1, length

@@ -12,9 +12,19 @@ import tensorflow as tf
 
 from lingo.core.base import precision
 from lingo.core.base.layer import BaseLayer
+from lingo.core.data.catalogue.label_input import LabelKind
 from lingo.core.devices import memory
+from lingo.core.model import objectives
 from lingo.core.params import Params, assets, trees
-from lingo.core.pretrained import architecture, config, hub, tensor_files, tokenizer
+from lingo.core.pretrained import (
+    architecture,
+    config,
+    hub,
+    sentence_transformers,
+    tensor_files,
+    tokenizer,
+    word_pieces,
+)
 from lingo.core.pretrained.architecture import Kind
 from lingo.core.pretrained.weights import PublishedWeights
 from lingo.errors import DataError, UserError
@@ -28,7 +38,8 @@ _SMALL_FILES = [
     tokenizer.CHAT_TEMPLATE,
     tokenizer.SPECIAL_TOKENS,
     tokenizer.GENERATION_CONFIG,
-    *("preprocessor_config.json", "vocab.json", "merges.txt"),
+    *("preprocessor_config.json", "vocab.json", "merges.txt", word_pieces.VOCAB),
+    *(sentence_transformers.MODULES, sentence_transformers.POOLING, sentence_transformers.SETTINGS),
 ]
 
 
@@ -66,6 +77,13 @@ class PretrainedModel:
         if names.keys() != {str(number) for number in range(len(names))}:
             self.config.Refuse("id2label", "must name each class from 0 on")
         return [str(names[str(number)]) for number in range(len(names))]
+
+    @property
+    def label_kind(self) -> LabelKind:
+        """What that head's outputs mean."""
+        if self.config.Get("problem_type") == objectives.SeveralClasses.PROBLEM_TYPE:
+            return "classes"
+        return "number" if len(self.class_names) == 1 else "class"
 
     def HeadRows(self, classes: Sequence[str]) -> list[int]:
         """The row of each class in the published head, whatever its case. Empty if one has none."""

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from lingo.core import extras, text_files
 from lingo.core.data.tokenizers import BaseTokenizer
 from lingo.core.params import Count, assets
-from lingo.core.pretrained import config
+from lingo.core.pretrained import config, word_pieces
 from lingo.errors import DataError
 
 TOKENIZER = "tokenizer.json"
@@ -51,6 +51,29 @@ class HubTokenizer(BaseTokenizer):
         """As `Encode`, but a special token's spelling stays text."""
         return self._library.Encode(text, plain=True)
 
+    def EncodeForEncoder(
+        self, texts: Sequence[str], limit: int | None = None
+    ) -> tuple[list[int], list[int], int]:
+        """One text or a pair, with the special tokens that an encoder such as BERT expects.
+
+        Over the `limit`, the longer text loses its end. A special token's spelling stays text.
+
+        Returns:
+            The ids, the segment of each, and how many there were before any were cut.
+        """
+        ids, segments = self._library.EncodeWhole(texts)
+        length = len(ids)
+        if limit is None or length <= limit:
+            return ids, segments, length
+        lengths = [len(self.EncodePlain(text)) for text in texts]
+        room = limit - (length - sum(lengths))
+        if room < len(texts):
+            raise DataError(f"A limit of {limit} tokens leaves no room for the text.")
+        ends = [length - len(self.suffix_ids), len(self.prefix_ids) + lengths[0]][: len(texts)]
+        for end, had, kept in zip(ends, lengths[::-1], _Shares(lengths, room)[::-1], strict=True):
+            del ids[end - had + kept : end], segments[end - had + kept : end]
+        return ids, segments, length
+
     def Decode(self, ids: Iterable[int]) -> str:
         """The text of some ids. One that the network has and the vocabulary lacks has none."""
         known = [int(i) for i in ids if 0 <= i < self.vocab_size]
@@ -63,6 +86,11 @@ class HubTokenizer(BaseTokenizer):
 
     def TokenNames(self) -> list[str]:
         return super().TokenNames() if self.params.tokenizer_json else []
+
+    @functools.cached_property
+    def unknown_id(self) -> int:
+        """The id of what the vocabulary cannot spell, or -1 if there is none."""
+        return self._library.unknown_id
 
     @property
     def prefix_ids(self) -> list[int]:
@@ -105,7 +133,7 @@ class HubTokenizer(BaseTokenizer):
     def _SpecialIds(self) -> dict[str, int]:
         named = {key: self.TokenId(spelling) for key, spelling in self.special_tokens.items()}
         ends = [named.get("eos_token"), *self.params.end_ids, named.get("sep_token")]
-        eos = next((i for i in ends if i is not None), None)
+        eos = next((i for i in [*ends, *self.suffix_ids] if i is not None), None)
         if eos is None:
             raise DataError(
                 f"{self.path}: no token ends a text. Name one as eos_token in the model's "
@@ -135,10 +163,22 @@ class HubTokenizer(BaseTokenizer):
         return config.ReadJson(Path(file), assets.Read(file)) if file else {}
 
 
+def _Shares(lengths: Sequence[int], room: int) -> list[int]:
+    """How much of each text is kept, where they do not fit together.
+
+    >>> _Shares([9], 5), _Shares([9, 1], 5), _Shares([9, 8], 5), _Shares([8, 8], 5)
+    ([5], [4, 1], [3, 2], [2, 3])
+    """
+    if len(lengths) == 1:
+        return [room]
+    short = min(*lengths, room // 2)
+    return [room - short, short] if lengths[0] > lengths[1] else [short, room - short]
+
+
 def ParamsOf(folder: Path) -> HubTokenizer.Params:
     """The tokenizer in a model's folder. Its files become assets, so that a run keeps them."""
     path = folder / TOKENIZER
-    if not path.is_file():
+    if not path.is_file() and not (folder / word_pieces.VOCAB).is_file():
         raise DataError(
             f"{folder} has no {TOKENIZER}. For a model of the hub, add --download. For a folder, "
             "transformers writes one: AutoTokenizer.from_pretrained(path).save_pretrained(path)."
@@ -147,7 +187,13 @@ def ParamsOf(folder: Path) -> HubTokenizer.Params:
     settings |= config.ReadOptionalJson(folder / TOKENIZER_CONFIG)
     if (folder / CHAT_TEMPLATE).is_file():
         settings["chat_template"] = text_files.ReadText(folder / CHAT_TEMPLATE)
-    content = _WithTokensOf(config.Config(settings, folder / TOKENIZER_CONFIG), path)
+    if path.is_file():
+        content = assets.Read(str(path))
+    else:
+        path, settings = folder / word_pieces.VOCAB, word_pieces.SPECIAL_TOKENS | settings
+        fields = config.Config(settings, folder / TOKENIZER_CONFIG)
+        content = json.dumps(word_pieces.Spec(path, fields, _NamedTokens(settings))).encode()
+    content = _WithTokensOf(config.Config(settings, folder / TOKENIZER_CONFIG), path, content)
     return HubTokenizer.Params(
         tokenizer_json=assets.Put(TOKENIZER, content),
         tokenizer_config=assets.Put(TOKENIZER_CONFIG, json.dumps(settings, indent=2).encode()),
@@ -155,9 +201,8 @@ def ParamsOf(folder: Path) -> HubTokenizer.Params:
     )
 
 
-def _WithTokensOf(settings: config.Config, path: Path) -> bytes:
+def _WithTokensOf(settings: config.Config, path: Path, content: bytes) -> bytes:
     """A `tokenizer.json`, with the tokens that only its config names, as transformers adds them."""
-    content = assets.Read(str(path))
     library, listed = _Load(content, str(path)), settings.Section("added_tokens_decoder")
     in_order = sorted(listed.values, key=lambda number: (len(number), number))
     wanted = [listed.Section(number).values for number in in_order]
@@ -211,6 +256,9 @@ class _Library:
         self._is_compiled = hasattr(self.tokenizer, "compile")
         if self._is_compiled:
             self.tokenizer = self.tokenizer.compile()
+        model = spec["model"]
+        by_name = model.get("unk_token") and self.tokenizer.token_to_id(model["unk_token"])
+        self.unknown_id: int = next(i for i in (model.get("unk_id"), by_name, -1) if type(i) is int)
 
     def Encode(self, text: str, *, plain: bool = False) -> list[int]:
         text = text.encode(errors="replace").decode()
@@ -219,6 +267,16 @@ class _Library:
             return list(self.tokenizer.encode(text, **options).ids)
         tokenizer = self._plain_tokenizer if plain else self.tokenizer
         return list(tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def EncodeWhole(self, texts: Sequence[str]) -> tuple[list[int], list[int]]:
+        """The ids and the segments of one plain text or two, with the tokens that are added."""
+        texts = tuple(text.encode(errors="replace").decode() for text in texts)
+        if self._is_compiled:
+            given = texts if len(texts) > 1 else texts[0]
+            encoding = self.tokenizer.encode(given, encode_special_tokens=True)
+        else:
+            encoding = self._plain_tokenizer.encode(*texts)
+        return list(encoding.ids), list(encoding.type_ids)
 
     def Surroundings(self) -> tuple[list[int], list[int]]:
         """The ids that are added before a text, and after it."""

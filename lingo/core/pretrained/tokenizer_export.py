@@ -15,7 +15,11 @@ _ROLES = ("unk_token", "bos_token", "eos_token")
 
 
 def TokenizerFiles(
-    source: BaseTokenizer, *, adds_start: bool = False, composes_accents: bool = False
+    source: BaseTokenizer,
+    *,
+    adds_start: bool = False,
+    composes_accents: bool = False,
+    encoder_length: int | None = None,
 ) -> dict[str, bytes]:
     """The content of each file by its name. A published tokenizer is written as it came.
 
@@ -23,6 +27,7 @@ def TokenizerFiles(
         source: The tokenizer.
         adds_start: For a vocabulary that lingo learned, puts the start token before each text.
         composes_accents: For such a vocabulary, first brings each text to Unicode's form NFC.
+        encoder_length: For an encoder, which generates nothing, the most tokens that it reads.
     """
     p = source.params
     if "tokenizer_json" in p:
@@ -41,6 +46,9 @@ def TokenizerFiles(
     files = {tokenizer.TOKENIZER: content}
     if isinstance(settings.get("chat_template"), str):
         files[tokenizer.CHAT_TEMPLATE] = settings.pop("chat_template").encode()
+    if encoder_length:
+        settings["model_max_length"] = encoder_length
+        return files | {tokenizer.TOKENIZER_CONFIG: _Json(settings)}
     special_ids = {"bos_token_id": source.sos_id, "eos_token_id": source.end_ids}
     files[tokenizer.GENERATION_CONFIG] = _Json(special_ids | {"pad_token_id": source.eos_id})
     return files | {tokenizer.TOKENIZER_CONFIG: _Json(settings)}

@@ -21,6 +21,7 @@ def Handlers() -> dict[str, tuple[Callable[..., None], list[Any]]]:
     handlers = {
         "SelectV2": _ConvertSelect,
         "OneHot": _ConvertOneHot,
+        "Erfc": _ConvertErfc,
         **dict.fromkeys(["FloorDiv", "FloorMod"], _ConvertFloorOp),
         **dict.fromkeys(_SEGMENT_OPS, _ConvertSegmentOp),
     }
@@ -64,6 +65,13 @@ def _ConvertSelect(graph: Any, node: Any, *_: Any) -> None:
         node.type = "Where"
     else:
         Import("tf2onnx.onnx_opset.controlflow").Select.version_9(graph, node)
+
+
+def _ConvertErfc(graph: Any, node: Any, *_: Any) -> None:
+    """TensorFlow's GELU has it, and ONNX has only the error function."""
+    new = _Replacement(graph, node)
+    one = new.Constant(1, _DType(graph, node.output[0]))
+    new.Finish("Sub", one, new.Op("Erf", node.input[0]))
 
 
 def _ConvertOneHot(graph: Any, node: Any, *_: Any) -> None:

@@ -151,15 +151,24 @@ def ReadExamples(
     path: Path, column: Column, parse: Callable[[str, str], _T], *, encoding: str | None = None
 ) -> Iterator[tuple[str, _T]]:
     """As `text.ReadExamples`, for the cells of one column."""
+    return ReadRowExamples(
+        path, [column], lambda row: parse(row.cells[column.name], row.where), encoding=encoding
+    )
+
+
+def ReadRowExamples(
+    path: Path, wanted: Sequence[Column], parse: Callable[[Row], _T], *, encoding: str | None = None
+) -> Iterator[tuple[str, _T]]:
+    """The same, where an example is made of several columns."""
     problems, row = Problems(), None
-    for row in ReadTable(path, [column], problems, encoding=encoding):
+    for row in ReadTable(path, wanted, problems, encoding=encoding):
         try:
-            yield f"{path}:{row.line}", parse(row.cells[column.name], row.where)
+            yield f"{path}:{row.line}", parse(row)
         except DataError as error:
             problems.Add(error)
     problems.Raise()
     if row is None:
-        raise DataError(f"{path} has no rows. Give it one for each {column.name}.")
+        raise DataError(f"{path} has no rows. Give it one for each {wanted[0].name}.")
 
 
 def ReadHeaderless(

@@ -1,0 +1,1 @@
+"""Classifiers of text that start from a published encoder."""

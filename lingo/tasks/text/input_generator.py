@@ -1,0 +1,179 @@
+"""A user's labelled texts, in tables or in a folder for each class, as batches of like length."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import tensorflow as tf
+
+from lingo.core import json_text, text_files
+from lingo.core.data.catalogue import Example, Inspection, LabelInput, Listing, Origin
+from lingo.core.data.catalogue.examples import KeyOfParams, Normalized
+from lingo.core.data.catalogue.indexed_input import Gatherer
+from lingo.core.data.length_batches import LengthBatches
+from lingo.core.data.readers import Column, Row, table
+from lingo.core.params import Size
+from lingo.core.pretrained import HubTokenizer
+from lingo.errors import DataError
+
+BETWEEN_PAIR = "\x1f"
+"""Stands between the two texts of a pair in an example's `text`."""
+
+_FIRST_OF_PAIR = ("text_a", "text1", "sentence1", "premise", "question1")
+_SECOND_OF_PAIR = ("text_b", "text2", "sentence2", "hypothesis", "question2")
+_OTHER_TEXTS = ("sentence", "review", "comment", "comment_text", "content", "message", "tweet")
+_OTHER_LABELS = ("labels", "class", "category", "target", "intent", "sentiment", "tags")
+_MAX_PADDING = 0.3  # A small set would otherwise fall into batches of a few texts each.
+
+
+class TextInput(LabelInput):
+    """Batches of `input_ids`, `attention_mask` and `token_type_ids`, as transformers has them."""
+
+    class Params(LabelInput.Params):
+        tokenizer: HubTokenizer.Params = HubTokenizer.Params()
+        max_length: Size = 512
+        """The most tokens of a text or a pair, with the special ones. The rest is cut off."""
+        batch_tokens: Size = 4096
+        """Long texts come fewer to a batch, so that it has at most so many tokens."""
+        text_column: str = "text"
+        """The column that holds the text, or the first of a pair."""
+        pair_column: str = "text_pair"
+        """The column that holds the second text, if a table has it."""
+        label_column: str = "label"
+        """The column that holds the label."""
+        label_columns: list[str] = []
+        """In its place, a column for each class, which holds 1 or 0."""
+        form: Literal["row", "pair", "file"] | None = None
+        """What an example is, and so an input of `predict`. It follows the data."""
+
+    NOUN = "texts"
+    LISTING_PARAMS = ("text_column", "pair_column", "label_column", "label_columns")
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        self.CreateChild("tokenizer", self.params.tokenizer)
+
+    @classmethod
+    def Layout(cls, p: Any) -> str:
+        return "a table of text and label, or a folder of text files for each class"
+
+    @classmethod
+    def List(cls, listing: Listing) -> Iterator[tuple[Origin, Example]]:
+        p = listing.params
+        columns = [*TextColumns(p), *_LabelColumns(p)]
+        for origin, row in listing.Rows(columns):
+            with listing.CollectingFaults():
+                yield origin, Example(text=TextOfRow(row, p), label=_LabelOfRow(row, p))
+        if not listing.Tables(columns):
+            files = listing.ClassFolders(lambda x: not table.IsTable(x) and listing.HoldsText(x))
+            for origin, path, label in files:
+                with listing.CollectingFaults():
+                    text = TextOfFile(path, p.encoding)
+                    yield origin, Example(listing.Name(path), (str(path),), text, label)
+
+    @classmethod
+    def Inspect(cls, example: Example, params: Any) -> Inspection:
+        return Inspection(Normalized(example.text).encode())
+
+    def Check(self, example: Example) -> None:
+        super().Check(example)
+        CheckForm(example.text, self.params, "it")
+
+    def Describe(self) -> str:
+        limit = self.params.max_length
+        if not (count := np.sum(self.counts["tokens"] > limit)):
+            return super().Describe()
+        return f"{super().Describe()}. {count:,} of them are over {limit:,} tokens, and are cut"
+
+    def Spec(self) -> Mapping[str, tf.TensorSpec]:
+        names = ("input_ids", "attention_mask", "token_type_ids")
+        specs = dict.fromkeys(names, tf.TensorSpec([None], tf.int32))
+        return specs | {"text": tf.TensorSpec([], tf.string), "label": self.LabelSpec()}
+
+    def Load(self, example: Example, number: int, once: bool) -> Mapping[str, Any]:
+        shown = example.name or example.text.replace(BETWEEN_PAIR, "\t")
+        return self.Encode(example.text)[0] | {"text": shown, "label": self.Target(example)}
+
+    def Encode(self, text: str) -> tuple[dict[str, Any], int]:
+        """The network's fields for a text or a pair, and how many tokens it had before any cut."""
+        texts, limit = text.split(BETWEEN_PAIR), self.params.max_length
+        ids, segments, length = self.tokenizer.EncodeForEncoder(texts, limit)
+        mask = [1] * len(ids)
+        return {"input_ids": ids, "attention_mask": mask, "token_type_ids": segments}, length
+
+    def Order(self, position: int, once: bool) -> tf.data.Dataset:
+        indices = np.arange(len(self.examples)) if once else self.TrainingPass()
+        gather, batches = Gatherer(indices), self.Batches(indices).Order(position, once)
+        return batches.map(lambda end, places: (end, gather(places)))
+
+    def Batches(self, indices: np.ndarray) -> LengthBatches:
+        """The batches of one pass over these examples."""
+        p = self.params
+        lengths = np.minimum(self.counts["tokens"][indices], p.max_length)
+        return LengthBatches(lengths, p.batch_size, p.batch_tokens, self._seed, _MAX_PADDING)
+
+    @functools.cached_property
+    def counts(self) -> Mapping[str, np.ndarray]:
+        """For each example, its `tokens`, and how many of them are the `unknown` one."""
+
+        def Count() -> Iterator[dict[str, list[int]]]:
+            for example in self.examples.Tracked("Tokenising texts"):
+                ids = self.tokenizer.EncodeForEncoder(example.text.split(BETWEEN_PAIR))[0]
+                yield {"tokens": [len(ids)], "unknown": [ids.count(self.tokenizer.unknown_id)]}
+
+        dtypes = {"tokens": np.int64, "unknown": np.int64}
+        return self.examples.Prepared(KeyOfParams(self.params.tokenizer), dtypes, Count)
+
+
+def TextColumns(p: Any) -> list[Column]:
+    """The columns of the text and of any second one. Those that the user names have no synonyms."""
+    first = (*_FIRST_OF_PAIR, *_OTHER_TEXTS) if p.text_column == "text" else ()
+    second = _SECOND_OF_PAIR if p.pair_column == "text_pair" else ()
+    return [Column(p.text_column, first), Column(p.pair_column, second, optional=bool(second))]
+
+
+def TextOfRow(row: Row, p: Any) -> str:
+    cells = [row.cells[name] for name in (p.text_column, p.pair_column) if name in row.cells]
+    return BETWEEN_PAIR.join(cell.replace(BETWEEN_PAIR, " ") for cell in cells)
+
+
+def TextOfFile(path: Path, encoding: str | None) -> str:
+    text = "".join(text_files.Pieces(path, encoding)).replace(BETWEEN_PAIR, " ").strip()
+    if not text:
+        raise DataError(f"{path} is empty.")
+    return text
+
+
+def CheckForm(text: str, p: Any, subject: str) -> None:
+    """Refuses a pair where the model reads single texts, and the reverse."""
+    if p.form == "pair" and BETWEEN_PAIR not in text:
+        raise DataError(
+            f"{subject} is one text, but the model reads pairs. Give a table the column "
+            f"{p.pair_column}, or put a tab between the two texts of a line or a prompt."
+        )
+    if p.form in ("row", "file") and BETWEEN_PAIR in text:
+        raise DataError(f"{subject} is a pair of texts, but the model reads single ones.")
+
+
+def _LabelColumns(p: Any) -> list[Column]:
+    if p.label_columns:
+        return list(map(Column, p.label_columns))
+    column = Column(p.label_column, may_be_blank=True, holds_json=True)
+    if p.label_column == "label":
+        column = dataclasses.replace(column, synonyms=_OTHER_LABELS, fallbacks=("score", "rating"))
+    return [column]
+
+
+def _LabelOfRow(row: Row, p: Any) -> str:
+    if not p.label_columns:
+        return row.cells[p.label_column]
+    flags = {name: row.cells[name].casefold().removesuffix(".0") for name in p.label_columns}
+    for name, flag in flags.items():
+        if flag not in ("1", "0", "true", "false"):
+            raise DataError(f"{row.where}: {name} is {row.cells[name][:40]!r}, and not 1 or 0.")
+    return json_text.ToJson([name for name, flag in flags.items() if flag in ("1", "true")])

@@ -1,0 +1,144 @@
+"""The task of a classifier of text that starts from a published encoder, and how it is asked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from lingo.core import pretrained
+from lingo.core.data.generators import BaseInputGenerator
+from lingo.core.data.readers import table, text
+from lingo.core.model import named_axes
+from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
+from lingo.core.model.serving_functions import ServingFunction
+from lingo.core.params import ParamsError
+from lingo.core.params.nested_map import NestedMap
+from lingo.core.pretrained import sentence_transformers
+from lingo.errors import DataError
+from lingo.tasks.text import input_generator
+from lingo.tasks.text.encoder import TextEncoder
+from lingo.tasks.text.input_generator import BETWEEN_PAIR, TextInput
+
+__all__ = ["TextClassifier"]
+
+_MOST_UNKNOWN = 0.2
+"""With a larger share of unknown tokens, the texts are in a script that the model cannot read."""
+
+
+class TextClassifier(pretrained.PretrainedClassifierTask):
+    """A published encoder of text, which is tuned on a `TextInput`."""
+
+    KIND = pretrained.TEXT_ENCODER
+
+    class Params(pretrained.PretrainedClassifierTask.Params):
+        pretrained: str = "sentence-transformers/all-MiniLM-L6-v2"
+        network: TextEncoder.Params = TextEncoder.Params()
+        """The encoder and its head."""
+        pooling: sentence_transformers.Pooling = "mean"
+        """How the tokens' vectors become the `embedding`. The head always reads the first."""
+        normalize_embedding: bool = False
+        """Scales the `embedding` to length 1."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        self.CreateChild("network", self.params.network)
+        context = self.params.network.num_positions - self.params.network.first_position
+        if self.input.params.max_length > context:
+            raise ParamsError(f"input.max_length must not be over the model's limit, {context:,}.")
+
+    def ComputePredictions(self, theta: NestedMap, batch: NestedMap) -> NestedMap:
+        """`embedding` `[batch, dim]` and `logits` `[batch, classes]`."""
+        p, mask = self.params, tf.cast(batch.attention_mask, self.fprop_dtype)
+        outputs: NestedMap = self.network.FProp(
+            theta.network, batch.input_ids, 1 - mask, batch.token_type_ids
+        )
+        vectors, mask = outputs.pop("vectors"), mask[:, :, None]
+        if p.pooling == "mean":
+            pooled = tf.reduce_sum(vectors * mask, 1) / tf.reduce_sum(mask, 1)
+        elif p.pooling == "max":
+            pooled = tf.reduce_max(tf.where(mask > 0, vectors, vectors[:, :1]), 1)
+        else:
+            pooled = vectors[:, 0]
+        outputs.embedding = tf.math.l2_normalize(pooled, 1) if p.normalize_embedding else pooled
+        return outputs
+
+    def CheckData(self, generator: BaseInputGenerator) -> None:
+        self.RequireFiles()
+        if isinstance(generator, TextInput):
+            share = generator.counts["unknown"].sum() / generator.counts["tokens"].sum()
+            if share > _MOST_UNKNOWN:
+                raise DataError(
+                    f"{share:.0%} of the tokens in the {generator.params.split} set are unknown to "
+                    f"{self.params.pretrained}. Choose a model for your language, such as "
+                    "--pretrained=sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
+                )
+
+    def NamedAxes(self) -> list[named_axes.NamedAxis]:
+        classes = self.HeadClasses()
+        return named_axes.Of(self.network.head, "classes", classes) if classes else []
+
+    def ServingFunctions(self) -> Mapping[str, ServingFunction]:
+        self.RequireFiles()
+        return super().ServingFunctions()
+
+    def ServingMetadata(self) -> Mapping[str, Any]:
+        return {**super().ServingMetadata(), "max_length": self.input.params.max_length}
+
+    def CreatePredictHandler(self) -> PredictHandler:
+        return _TextHandler(self, list(self.ServingFunctions()["default"].specs))
+
+    def HuggingFaceFiles(self) -> Mapping[str, bytes]:
+        p, limit = self.params, self.input.params.max_length
+        recipe = sentence_transformers.Recipe(p.pooling, p.normalize_embedding, limit)
+        files = sentence_transformers.Files(recipe, p.network.stack.mdl_dim)
+        return files | pretrained.TokenizerFiles(self.input.tokenizer, encoder_length=limit)
+
+
+class _TextHandler(PredictHandler):
+    """Reads the rows of tables, and the lines of text files or else each file whole."""
+
+    suffixes = (".txt", ".txt.gz", ".md", ".csv", ".tsv", ".jsonl")
+
+    def __init__(self, task: TextClassifier, feeds: list[str]) -> None:
+        self._task, self._feeds, self._params = task, feeds, task.input.params
+        self.batch_length = self._params.batch_tokens
+
+    def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
+        p = self._params
+        if table.HoldsRows(path, encoding=self.encoding):
+            return table.ReadRowExamples(
+                path,
+                input_generator.TextColumns(p),
+                lambda row: self._Encode(input_generator.TextOfRow(row, p), row.where),
+                encoding=self.encoding,
+            )
+        if p.form == "file":
+            whole = input_generator.TextOfFile(path, self.encoding)
+            return [(str(path), self._Encode(whole, str(path)))]
+        return text.ReadExamples(path, self._ReadLine, "text", encoding=self.encoding)
+
+    def ReadPrompt(self, text: str) -> Any:
+        return self._ReadLine(text, "--prompt")
+
+    def _ReadLine(self, line: str, where: str) -> Any:
+        line = line.replace(BETWEEN_PAIR, " ")
+        texts = [x.strip() for x in (line.split("\t") if self._params.form == "pair" else [line])]
+        if len(texts) > 2 or not all(texts):
+            raise DataError(f"{where}: a text is empty, or there are more than two.")
+        return self._Encode(BETWEEN_PAIR.join(texts), where)
+
+    def _Encode(self, text: str, where: str) -> Any:
+        input_generator.CheckForm(text, self._params, f"{where}: it")
+        return self._task.input.Encode(text)
+
+    def Length(self, example: Any) -> int:
+        return len(example[0]["input_ids"])
+
+    def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterator[Mapping[str, Any]]:
+        batch = self._task.input.Collate([fields for fields, _ in examples])
+        lines = self._task.Results(run("default", **{name: batch[name] for name in self._feeds}))
+        for line, (_, length) in zip(lines, examples, strict=True):
+            yield line | {"truncated": True} if length > self._params.max_length else line

@@ -1,0 +1,1 @@
+"""The registered classifiers of text."""

@@ -1,0 +1,98 @@
+"""Published encoders of text, as they are or tuned on the user's labelled texts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from lingo import model_registry
+from lingo.core import pretrained
+from lingo.core.model import optimizer, schedule
+from lingo.core.pretrained import architectures, sentence_transformers
+from lingo.tasks.text.input_generator import BETWEEN_PAIR, TextInput
+from lingo.tasks.text.model import TextClassifier
+
+_DEFAULT_SIZES = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
+
+
+@model_registry.RegisterSingleTaskModel
+class Classifier(pretrained.PretrainedModelParams):
+    """A published encoder tuned on your texts: --data_dir holds a table of text and label."""
+
+    RATE = 2e-4
+    """The learning rate for the default model. A wider or deeper one gets less."""
+    HEAD_SCALE = 16
+    """How much faster than the encoder a new head learns."""
+    MIN_STEPS = 60
+
+    def Train(self) -> TextInput.Params:
+        return TextInput.Params()
+
+    def Dev(self) -> TextInput.Params:
+        return self.Train().Set(split="dev")
+
+    def Test(self) -> TextInput.Params:
+        return self.Train().Set(split="test")
+
+    def Task(self) -> TextClassifier.Params:
+        p, bert = TextClassifier.Params(name="classifier"), architectures.Bert()
+        bert.Configure(pretrained.Config(_DEFAULT_SIZES, p.pretrained, bert.DEFAULTS), p.network)
+        p.train.Set(optimizer=optimizer.Adam.Params(), learning_rate=self.RATE)
+        p.train.Set(max_steps=self.MIN_STEPS, clip_gradient_norm_to_value=1.0)
+        p.train.lr_schedule = schedule.LinearRampupCosineSchedule.Params(
+            warmup_init=0.1, warmup_steps=None, warmup_share=0.1, final_value=0.01
+        )
+        p.train.Set(save_max_to_keep=1, save_keep_checkpoint_every_n_hours=None)
+        return p
+
+    def ProposeFor(
+        self, published: pretrained.PretrainedModel, p: Any
+    ) -> Iterator[tuple[str, Any]]:
+        yield from published.ProposeTokenizer("input.tokenizer")
+        recipe = sentence_transformers.Read(published.folder)
+        yield "task.pooling", recipe.pooling
+        yield "task.normalize_embedding", recipe.normalize
+        context = p.task.network.num_positions - p.task.network.first_position
+        if p.input.data_dir:
+            yield "input.max_length", context
+            yield from self._ProposeLabels(published, p)
+            yield from self._ProposeTraining(p)
+        else:
+            yield "input.max_length", min(recipe.max_length or context, context)
+            yield "input.class_names", published.class_names
+            yield "input.label_kind", published.label_kind
+            yield "task.network.num_classes", len(p.input.class_names)
+
+    def _ProposeLabels(
+        self, published: pretrained.PretrainedModel, p: Any
+    ) -> Iterator[tuple[str, Any]]:
+        yield from TextInput.ProposeClasses(p)
+        if p.input.label_kind == "number" and len(published.class_names) == 1:
+            yield "input.class_names", published.class_names
+        first = TextInput.ExamplesFor(p.input)[0]
+        form = "pair" if BETWEEN_PAIR in first.text else "row"
+        yield "input.form", "file" if first.files else form
+        yield "task.network.num_classes", len(p.input.class_names)
+        if not published.HeadRows(p.input.class_names):
+            scale = p.input.label_spread if p.input.label_kind == "number" else self.HEAD_SCALE
+            yield "task.network.output_scale", 2.0 ** round(math.log2(scale))
+            yield "task.network.bias_init", float(f"{TextInput.StartingOutput(p.input):.6g}")
+
+    def _ProposeTraining(self, p: Any) -> Iterator[tuple[str, Any]]:
+        stack = p.task.network.stack
+        rate = self.RATE * min(384 * 6 / (stack.mdl_dim * stack.num_layers), 1)
+        if p.train.lora.rank:
+            yield "task.train.lora.pattern", "/stack/"
+            yield "task.train.lora.also_train", "/(pooler|head)/"
+            rate *= 5
+        else:  # Words that the data lacks then keep their places beside those that it has.
+            yield "task.train.bprop_variable_exclusion", "/emb/"
+        yield "task.train.learning_rate", float(f"{rate:.2g}")
+
+        # A larger set is given more steps, but fewer passes: 8 over 600 texts, 2 over 10,000.
+        generator = p.input.Instantiate()
+        passes = min(max(200 / math.sqrt(len(generator.examples)), 1), 10)
+        batches = len(generator.Batches(generator.TrainingPass()))
+        steps = round(passes * batches / p.train.accumulation_steps, -1)
+        yield "task.train.max_steps", max(int(steps), self.MIN_STEPS)

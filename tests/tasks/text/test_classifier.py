@@ -1,0 +1,155 @@
+"""text.pretrained.Classifier on tiny random encoders: its data, its training and its exports."""
+
+import json
+import shutil
+
+import numpy as np
+import onnxruntime
+import pytest
+import tensorflow as tf
+
+import lingo
+from lingo import model_registry
+from lingo.core.runtime import checkpoint_folder
+from lingo.errors import DataError
+from tests.tasks.text import made_up
+from tests.tasks.text.made_up import Table, Text
+
+MODEL = "text.pretrained.Classifier"
+BERT = made_up.TINY / "bert"
+
+
+def Train(data, logdir, overrides=(), pretrained=BERT, **keywords):
+    overrides = {"train.learning_rate": 0.01, "train.fuse_kernels": False, **dict(overrides)}
+    return lingo.Train(
+        MODEL, data_dir=data, logdir=logdir, pretrained=pretrained, overrides=overrides, **keywords
+    )
+
+
+def Derived(data, **settings):
+    """The model's params, with all that follows from the data."""
+    model, p = model_registry.GetClass(MODEL)(), model_registry.GetParams(MODEL, "Train")
+    settings |= {"input.data_dir": str(data), "task.pretrained": str(BERT)}
+    for key, value in model.ProposeParams(p.Set(**settings)):
+        p.Set(**{key: settings.get(key, value)})
+    return p
+
+
+def Exported(run, tmp_path):
+    """The run as lingo reads its export for transformers, and that export's config."""
+    folder = run.logdir / "export/huggingface"
+    run.Export("huggingface")
+    again = lingo.Load(tmp_path / "none", model=MODEL, pretrained=folder)
+    return again, json.loads((folder / "config.json").read_text())
+
+
+def test_a_rare_class_is_learnt_and_every_export_agrees(tmp_path):
+    counts = {"cat": 200, "dog": 100, "film": 6}
+    rows = [(Text(word, n), word) for word, count in counts.items() for n in range(count)]
+    folder = made_up.Copy("bert", tmp_path / "bert")
+    run = Train(Table(tmp_path / "texts.csv", rows), tmp_path / "run", pretrained=folder)
+    shutil.rmtree(folder)
+    assert run.result["decoder_dev"]["macro_f1"] == 1
+
+    run = lingo.Load(run.logdir, overrides={"task.predict_embedding": True})
+    texts = [Text(word, 500) for word in counts]
+    lines = run.Predict(prompts=texts)
+    assert [line["label"] for line in lines] == list(counts)
+    feeds = run.task.input.Collate([run.task.input.Encode(text)[0] for text in texts])
+    feeds = {name: np.int32(x) for name, x in feeds.items()}
+    session = onnxruntime.InferenceSession(run.Export("onnx")["onnx"]["path"])
+    probs, embeddings = session.run(["probs", "embedding"], feeds)
+    np.testing.assert_allclose(probs.max(1), [x["probability"] for x in lines], atol=1e-5)
+    np.testing.assert_allclose(embeddings, [x["embedding"] for x in lines], atol=1e-5)
+    saved = tf.saved_model.load(str(run.logdir / "export/saved_model"))
+    np.testing.assert_allclose(saved.signatures["default"](**feeds)["probs"], probs, atol=1e-5)
+
+    again, config = Exported(run, tmp_path)
+    assert config["id2label"] == {"0": "cat", "1": "dog", "2": "film"}
+    found = [line["probability"] for line in again.Predict(prompts=texts)]
+    np.testing.assert_allclose(found, probs.max(1), atol=1e-5)
+    with pytest.raises(DataError, match="is a pair of texts, but the model reads single ones"):
+        run.Predict(Table(tmp_path / "pairs.csv", [("a", "b")], ("text", "text_pair")))
+
+
+def test_a_run_on_pairs_and_numbers_resumes_exactly(tmp_path):
+    values = {"good": 5200.5, "bad": 4800.5}
+    rows = [(Text("film", n), word, x + n) for n in range(40) for word, x in values.items()]
+    data = Table(tmp_path / "pairs.csv", rows, ("sentence1", "sentence2", "score"))
+    options = {"overrides": {"task.network.stack.dropout_prob": 0.01}, "max_steps": 60}
+    whole = Train(data, tmp_path / "whole", **options)
+    Train(data, tmp_path / "cut", pause_at=7, job="trainer", **options)
+    cut = Train(data, tmp_path / "cut", job="trainer", **options)
+    assert cut.result["start_step"] == 7
+    ours, theirs = (checkpoint_folder.ReadFrom(x.logdir, "last")[1] for x in (whole, cut))
+    for name in (name for name in ours if name.startswith("classifier/")):
+        np.testing.assert_array_equal(ours[name], theirs[name])
+
+    assert whole.result["decoder_dev"]["rmse"] < 60  # The mean would give 200.
+    [line] = whole.Predict(prompts="film a b\tgood")
+    again, config = Exported(whole, tmp_path)
+    assert config["problem_type"] == "regression"
+    pair = Table(tmp_path / "pair.csv", [("film a b", "good")], ("premise", "hypothesis"))
+    assert again.Predict(pair)[0]["value"] == pytest.approx(line["value"], rel=1e-5)
+    with pytest.raises(DataError, match="is one text, but the model reads pairs"):
+        whole.Predict(prompts="film")
+
+
+def test_several_labels_are_learnt_with_lora(tmp_path):
+    words = {"cat": (1, 0), "dog": (0, 1), "cat dog": (1, 1), "film": (0, 0)}
+    rows = [(Text(word, n), *flags) for word, flags in words.items() for n in range(40)]
+    data = Table(tmp_path / "texts.csv", rows, ("comment", "cat", "dog"))
+    overrides = {"input.label_columns": ["cat", "dog"], "train.lora.rank": 4}
+    run = Train(data, tmp_path / "run", overrides, made_up.TINY / "xlm-roberta", max_steps=200)
+    texts = [Text(word, 5) for word in words]
+    for served in (run, Exported(run, tmp_path)[0]):
+        found = [sorted(line["labels"]) for line in served.Predict(prompts=texts)]
+        assert found == [["cat"], ["dog"], ["cat", "dog"], []]
+
+
+def test_no_steps_score_the_published_head_on_files(tmp_path):
+    rows = made_up.Expected("bert")[:3:2]
+    for split, suffix in (("train", " film"), ("test", "")):
+        for row, label in zip(rows, ("yes", "no"), strict=True):
+            (tmp_path / "data" / split / label).mkdir(parents=True)
+            (tmp_path / "data" / split / label / "a.txt").write_text(row["texts"][0] + suffix)
+    run = Train(tmp_path / "data", tmp_path / "run", max_steps=0)
+    logits = np.array([row["logits"] for row in rows])[:, [2, 0]]
+    loss = np.mean(np.logaddexp(*logits.T) - logits.diagonal())
+    assert run.result["eval_test"]["loss"] == pytest.approx(loss, rel=1e-4)
+    assert "1 of them are over 25 tokens, and are cut" in run.task.input.Summary()
+    (tmp_path / "new.txt").write_text("The\ncat")
+    [line] = run.Predict(tmp_path / "new.txt")
+    assert line["probability"] == pytest.approx(1 / (1 + np.exp(-np.ptp(logits[0]))), rel=1e-4)
+
+
+def test_a_pass_has_each_text_once_in_batches_of_like_length(tmp_path):
+    rows = [(Text("cat", n) + " is" * (n % 19), "ab"[n % 2]) for n in range(400)]
+    settings = {"input.batch_tokens": 300, "input.dev_share": 0.0}
+    generator = Derived(Table(tmp_path / "texts.csv", rows), **settings).input.Instantiate()
+    batches = [batch for _, batch in generator.Stream(0, once=True).as_numpy_iterator()]
+    assert sorted(x.decode() for batch in batches for x in batch["text"]) == sorted(dict(rows))
+    masks = [batch["attention_mask"] for batch in batches]
+    assert max(mask.size for mask in masks) <= 300 and max(map(len, masks)) == 32
+    assert sum(mask.sum() for mask in masks) > 0.9 * sum(mask.size for mask in masks)
+
+
+def test_columns_may_have_any_names_and_json_may_have_lists(tmp_path):
+    rows = [{"q": Text("cat", n), "a": "dog", "kinds": ["x", 7][: n % 3]} for n in range(9)]
+    (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    names = {"text_column": "q", "pair_column": "a", "label_column": "kinds"}
+    p = Derived(data, **{f"input.{key}": name for key, name in names.items()}).input
+    assert (p.form, p.label_kind, p.class_names) == ("pair", "classes", ["7", "x"])
+
+
+@pytest.mark.parametrize(
+    ("rows", "fault"),
+    [
+        ([("cat", "a"), ("", "b"), ("dog", "b")], "line 3"),
+        ([("cat", "a"), ("dog", "a")], "has one class, 'a'"),
+        ([("猫が好き", "a"), ("犬が好き", "b")], "tokens in the train set are unknown"),
+    ],
+)
+def test_data_that_cannot_be_learnt_is_refused(tmp_path, rows, fault):
+    with pytest.raises(DataError, match=fault):
+        Train(Table(tmp_path / "texts.csv", rows), tmp_path / "run")
