@@ -16,9 +16,7 @@ from __future__ import annotations
 import argparse
 import csv
 import json
-import os
 import random
-import subprocess
 import sys
 import tempfile
 import time
@@ -26,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import lingo
+from benchmarks.measuring import Measure
 
 _RECIPE, _MODEL = "lm.pretrained.Decoder", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROWS, _BATCH_SIZE, _REPLY_TOKENS = 1200, 8, 70
@@ -118,22 +117,6 @@ def Generate(given: argparse.Namespace, scratch: Path) -> dict[str, Any]:
 _JOBS = {job.__name__: job for job in (Tune, Reply, Generate)}
 
 
-def Measure(*command: object) -> dict[str, Any]:
-    """The figures that a command prints last, with its whole time and its peak memory."""
-    start = time.perf_counter()
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, env=environment) as job:
-        assert job.stdout is not None
-        lines = job.stdout.readlines()
-        _, status, usage = os.wait4(job.pid, 0)
-    if status:
-        raise SystemExit(f"A job of {command[0]} has failed. Its messages are above.")
-    figures: dict[str, Any] = json.loads(lines[-1])
-    figures |= {"seconds": time.perf_counter() - start, "peak_mb": usage.ru_maxrss // 1024}
-    print(figures, file=sys.stderr, flush=True)
-    return figures
-
-
 def Missed(ours: dict[str, Any], peer: dict[str, Any]) -> list[str]:
     marks = {
         "54 BLEU": ours["bleu"] >= 54,
@@ -165,8 +148,9 @@ def main() -> int:
         for job in ("chat", "generate")
     )
     ours = generated | replied | tuned
-    # The peer tunes and replies in one process, so these two figures are for both.
+    # The peer tunes and replies in one process, so these figures are for both.
     ours["seconds"] += replied["seconds"]
+    ours["cpu_seconds"] += replied["cpu_seconds"]
     ours["peak_mb"] = max(tuned["peak_mb"], replied["peak_mb"])
     peer = peer_generated | chat
     missed = Missed(ours, peer)

@@ -1,0 +1,96 @@
+"""Runs a pretrained model of lingo's at its defaults, beside the same job in transformers.
+
+    python benchmarks/pretrained.py PYTHON PEER DATA JOB [--logdir FOLDER]
+
+PYTHON has torch, transformers and what the job needs besides. PEER is the script that has their job
+of that name. DATA is the folder of data that it reads. The models must be in the hub's local cache.
+
+The two sides run one after the other, each in a process of its own whose whole time counts. lingo
+starts with an empty cache. It prints one line of JSON with each side's score, wall and CPU time and
+peak memory, and exits with 1 if lingo misses one of the job's marks.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+import tarfile
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from huggingface_hub import constants
+
+import lingo
+from benchmarks.measuring import Measure
+
+Figures = dict[str, Any]
+
+
+class Job(NamedTuple):
+    """lingo's side of one of the peer's jobs."""
+
+    prepare: Callable[[Path, Path], Path]
+    """Takes DATA and an empty folder, and returns the job's data. It is not timed."""
+    run: Callable[[Path, Path], Figures]
+    """Takes that data and the run's folder, and returns the score."""
+    marks: Callable[[Figures, Figures], dict[str, bool]]
+    """Takes lingo's figures and the peer's, and says of each mark whether it is met."""
+
+
+def UnpackPhotos(data: Path, scratch: Path) -> Path:
+    with tarfile.open(data / "photos/trashnet.tar") as archive:
+        archive.extractall(scratch, filter="data")
+    return scratch / "trashnet"
+
+
+def Photos(data: Path, logdir: Path) -> Figures:
+    run = lingo.Train("image.pretrained.Classifier", data_dir=data, logdir=logdir)
+    return {"accuracy": run.result["eval_test"]["accuracy"]}
+
+
+def PhotosMarks(ours: Figures, peer: Figures) -> dict[str, bool]:
+    return {
+        "93% right": ours["accuracy"] >= 0.93,
+        "at most twice the time": ours["seconds"] <= 2 * peer["seconds"],
+    }
+
+
+JOBS = {
+    "photos": Job(UnpackPhotos, Photos, PhotosMarks),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("python")
+    parser.add_argument("peer", type=Path)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("job", choices=JOBS)
+    parser.add_argument("--logdir", type=Path, help="a new folder in which to keep lingo's run")
+    parser.add_argument("--ours", nargs=2, type=Path, help=argparse.SUPPRESS)  # Data and folder.
+    given = parser.parse_args()
+    job = JOBS[given.job]
+    if given.ours:
+        print(json.dumps(job.run(*given.ours)))
+        return 0
+    if given.logdir and given.logdir.exists():
+        parser.error(f"{given.logdir} exists, and a run that resumes says nothing of the time.")
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        (scratch / "data").mkdir()
+        data, logdir = job.prepare(given.data, scratch / "data"), given.logdir or scratch / "run"
+        os.environ["HF_HUB_CACHE"] = constants.HF_HUB_CACHE  # It would move with the next.
+        os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")
+        ours = Measure(sys.executable, *sys.argv, "--ours", data, logdir)
+        peer = Measure(given.python, given.peer, given.job)
+    missed = [mark for mark, is_met in job.marks(ours, peer).items() if not is_met]
+    print(json.dumps({"lingo": ours, "peer": peer, "missed": missed}))
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
