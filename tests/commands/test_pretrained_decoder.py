@@ -11,6 +11,7 @@ import pytest
 import lingo
 from lingo import model_registry
 from lingo.core import pretrained
+from lingo.core.devices import memory
 from lingo.tasks.lm.pretrained import handler
 from tests.core.pretrained import tiny_models
 from tests.core.pretrained.chats import Turns
@@ -109,7 +110,7 @@ def test_a_tuned_run_resumes_exactly_and_is_whole_without_the_published_files(
     folder, whole = tiny_models.Copy("llama3", tmp_path / "llama3"), new_run(MODEL)
     flags = [f"--data_dir={data}", "input.prompt_column:ask", "input.completion_column:say"]
     flags += ["train.learning_rate:0.04", "train.lora.also_train:softmax", "train.lora.rank:2"]
-    flags += ["train.lora.frozen_dtype:bfloat16"]
+    flags += ["train.lora.frozen_dtype:bfloat16", "task.lm.stack.remat:True"]
     flags += ["train.save_interval_steps:10", "train.save_max_to_keep:9", "--job=trainer"]
     assert whole(f"--pretrained={folder}", *flags).result["step"] == 30
     assert whole.Column("loss")[-1] < whole.Column("loss")[0] / 2
@@ -175,6 +176,57 @@ def test_every_bad_conversation_is_named_by_its_line(new_run, tmp_path):
         "line 7: messages must be a list",
     )
     Refused(Turns("this", "the cat " * 70)).Says("line 2: the conversation has 1", "context is 128")
+
+
+def test_a_conversation_with_tools_is_refused(new_run, tmp_path):
+    rows = [{"messages": Turns("the", "cat"), "tools": tools} for tools in ([], [{"name": "a"}])]
+    outcome = new_run(MODEL)(
+        PUBLISHED, f"--data_dir={WriteLines(tmp_path / 'a.jsonl', rows)}", status=2
+    )
+    outcome.Says("line 2: the conversation has tools")
+
+
+def Untrained(tmp_path, folder, rows):
+    data = WriteLines(tmp_path / "chats.jsonl", [{"messages": turns} for turns in rows])
+    options = {"data_dir": data, "job": "trainer", "max_steps": 0}
+    overrides = {"input.dev_share": 0}
+    return lingo.Train(
+        MODEL, pretrained=folder, logdir=tmp_path / "run", overrides=overrides, **options
+    )
+
+
+def Asked(run, text):
+    return run.task.input.tokenizer.Decode(run.task.CreatePredictHandler().ReadPrompt(text).ids)
+
+
+def test_a_base_model_with_a_template_continues_text_and_ends_answers_its_own_way(tmp_path):
+    folder = tiny_models.Copy("llama", tmp_path / "base")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings["eos_token"] = "<|endoftext|>"
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "generation_config.json").write_text('{"eos_token_id": 0}')
+    assert Asked(lingo.Load(tmp_path / "none", model=MODEL, pretrained=folder), "the") == "the"
+    run = Untrained(tmp_path, folder, [Turns("the", "cat")])
+    labels = run.task.input.tokenizer.Decode(run.Batch("train").labels[0])
+    assert labels == "user\nthe<|endoftext|>\n<|im_start|>assistant\ncat<|endoftext|>"
+
+
+def test_the_export_of_a_model_without_a_template_asks_as_its_run_does(tmp_path):
+    (tiny_models.Copy("llama", tmp_path / "base") / "chat_template.jinja").unlink()
+    run = Untrained(tmp_path, tmp_path / "base", [Turns("the", "cat")])
+    path = run.Export("huggingface")["huggingface"]["path"]
+    exported = lingo.Load(tmp_path / "none", model=MODEL, pretrained=path)
+    assert Asked(exported, "the") == Asked(run, "the") == "the\n"
+
+
+def test_long_conversations_are_rematerialised_or_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(model_registry.GetClass(MODEL), "MAX_KEPT_BYTES", 200_000)
+    short, long = Turns("the", "cat"), Turns("the cat " * 50, "sat")
+    assert not Untrained(tmp_path / "a", LLAMA, [short]).task.params.lm.stack.remat
+    assert Untrained(tmp_path / "b", LLAMA, [short, long]).task.params.lm.stack.remat
+    monkeypatch.setattr(memory, "Total", lambda: 500_000)
+    with pytest.raises(ValueError, match=r"line 2: .* can attend over about"):
+        Untrained(tmp_path / "c", LLAMA, [short, long])
 
 
 def test_a_template_that_refuses_every_conversation_is_named(new_run, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 
 import numpy as np
 import numpy.typing as npt
@@ -51,6 +52,12 @@ class LengthBatches:
     def __len__(self) -> int:
         """The batches in an epoch."""
         return len(self._bounds) - 1
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        """The rows and the padded length of each batch in an epoch."""
+        lengths, pairs = np.sort(self._lengths).tolist(), itertools.pairwise(self._bounds)
+        return [(end - start, lengths[end - 1]) for start, end in pairs if end > start]
 
     def Batch(self, number: int) -> np.ndarray:
         """The indices in the batch of this number, which is as quick to reach as the first."""

@@ -24,11 +24,15 @@ def Total() -> int | None:
     return min(limits, default=None)
 
 
-def Require(weights: int, dtype: tf.DType, *, trains: bool) -> None:
-    """Raises UserError if so many weights, with their gradients in training, cannot fit."""
-    needed, total = weights * dtype.size * (2 if trains else 1), Total()
+def Require(weights: int, dtype: tf.DType, *, trains: bool, moments: int = 0) -> None:
+    """Raises UserError if so many weights cannot fit.
+
+    In training each also has its gradient, and the optimiser's `moments`.
+    """
+    needed, total = weights * dtype.size * (2 + moments if trains else 1), Total()
     if total is not None and needed > total:
         what = "weights and their gradients" if trains else "weights"
+        what += " and moments" if trains and moments else ""
         raise UserError(
             f"its {weights:,} {what} need {needed / 1e9:,.0f} GB, but this machine has "
             f"{total / 1e9:,.0f} GB. Choose a smaller model, or shard it over accelerators. "

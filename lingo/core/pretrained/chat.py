@@ -20,8 +20,8 @@ _WITHOUT_TEMPLATE = (
     "{% if messages | map(attribute='role') | join(' ') not in ['user', 'user assistant'] %}"
     "{{ raise_exception('the model has none, so it takes only one prompt and its completion. "
     "Choose a chat model, whose name often ends in Instruct') }}{% endif %}"
-    "{{ start_of_text + messages[0].content + '\\n' }}"
-    "{% if messages[1:] %}{{ messages[1].content + end_of_text }}{% endif %}"
+    "{{ START + messages[0].content + '\\n' }}"
+    "{% if messages[1:] %}{{ messages[1].content + END }}{% endif %}"
 )
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
@@ -33,9 +33,10 @@ _ESCAPED = re.compile(f"{_ESCAPE}([0-9a-f]+){_ESCAPE}")
 class ChatTemplate:
     """Gives the ids that transformers' `apply_chat_template` does.
 
-    There is one difference: a special token's spelling within a turn stays text, so that no turn
-    can end itself or begin another. For a model that has no template, a prompt is followed by a
-    line end, and its completion by the end token.
+    There are two differences. A special token's spelling within a turn stays text, so that no turn
+    can end itself or begin another. And the last answer always follows the very text that the
+    model is asked with. For a model that has no template, a prompt is followed by a line end, and
+    its completion by the end token.
 
     Args:
         tokenizer: The model's, which has the template.
@@ -44,11 +45,10 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: HubTokenizer, today: datetime.date) -> None:
         self._tokenizer = tokenizer
-        self._template = _Compile(tokenizer.chat_template or _WITHOUT_TEMPLATE)
+        self.source = tokenizer.chat_template or _PlainTemplate(tokenizer)
+        self._template = _Compile(self.source)
         self._variables = {
             **tokenizer.special_tokens,
-            "start_of_text": tokenizer.Decode(tokenizer.prefix_ids),
-            "end_of_text": tokenizer.Decode([tokenizer.eos_id]),
             "strftime_now": today.strftime,
             "tools": None,
             "documents": None,
@@ -64,20 +64,23 @@ class ChatTemplate:
         return self._Encode(self._Render(self._Escaped(turns), add_generation_prompt=True))
 
     def Example(self, turns: Sequence[Turn]) -> tuple[list[int], list[bool]]:
-        """The ids up to the end of the last answer, and whether each is a part of an answer.
+        """The ids of turns that end with an answer, and whether each is a part of an answer.
 
         An answer is all that the model would generate in an assistant's turn, with its end token.
         """
         turns = self._Escaped(turns)
-        text = self._Render(turns)
+        asked = turns[:-1]
+        prompt = self._Render(asked, add_generation_prompt=True)
+        answers = [index for index, turn in enumerate(asked) if turn["role"] == "assistant"]
+        spans = [self._SpanOfEarlierAnswer(asked, index, prompt) for index in answers]
+        text = prompt + self._LastAnswer(turns, prompt)
         ids = self._Encode(text)
         is_answer: list[bool] = []
-        for index in (i for i, turn in enumerate(turns) if turn["role"] == "assistant"):
-            start, end = self._SpanOfAnswer(turns, index, text)
-            first, stop = (_CommonLength(self._Encode(text[:x]), ids) for x in (start, end))
+        for span in [*spans, (len(prompt), len(text))]:
+            first, stop = (_CommonLength(self._Encode(text[:end]), ids) for end in span)
             is_answer += [False] * (first - len(is_answer))
             is_answer += [True] * (stop - len(is_answer))
-        return ids[: len(is_answer)], is_answer
+        return ids, is_answer
 
     @property
     def end_id(self) -> int:
@@ -85,22 +88,55 @@ class ChatTemplate:
         turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
         return self.Example(turns)[0][-1]
 
-    def _SpanOfAnswer(self, turns: Sequence[Turn], index: int, text: str) -> tuple[int, int]:
-        """Where in `text`, which renders all the turns, one answer starts and ends."""
-        # A template may trim or rework the content, so it is found by what stands around it.
+    def _LastAnswer(self, turns: Sequence[Turn], prompt: str) -> str:
+        """What the model is to generate after `prompt`, which renders all turns but the last."""
+        whole, content = self._Render(turns), turns[-1]["content"]
+        before, after = self._Around(turns, len(turns) - 1, add_generation_prompt=False)
+        answer = whole[len(prompt) : self._EndOfAnswer(whole, after)]
+        if whole.startswith(prompt) and _Holds(answer, content):
+            return answer
+        # This template asks in one way and records in another. It may, for instance, open the
+        # reasoning with <think> when it asks, and drop all reasoning from the record.
+        opening = prompt[_CommonLength(before, prompt) :].strip()
+        space = "" if prompt[-1:].isspace() else before[len(before.rstrip()) :]
+        rest = content.strip().removeprefix(opening).lstrip()
+        return space + rest + after[: self._EndOfAnswer(after, after)]
+
+    def _SpanOfEarlierAnswer(
+        self, turns: Sequence[Turn], index: int, prompt: str
+    ) -> tuple[int, int]:
+        """Where one answer starts and ends in `prompt`, which renders all the turns."""
+        before, after = self._Around(turns, index, add_generation_prompt=True)
+        asked = self._Render(turns[:index], add_generation_prompt=True) if index else before
+        start = len(asked) if prompt.startswith(asked) else _CommonLength(before, prompt)
+        end = self._EndOfAnswer(prompt, after)
+        if not _Holds(prompt[start:end], turns[index]["content"]):
+            raise DataError(
+                f"the model's chat template cuts away a part of turn {index + 1}, as some do with "
+                "the reasoning of earlier answers. Remove that part, or end the conversation there."
+            )
+        return start, end
+
+    def _Around(
+        self, turns: Sequence[Turn], index: int, add_generation_prompt: bool
+    ) -> tuple[str, str]:
+        """The text before one turn's content, and that after it."""
         blanked = [*turns[:index], {**turns[index], "content": _PLACEHOLDER}, *turns[index + 1 :]]
-        before, placeholder, after = self._Render(blanked).partition(_PLACEHOLDER)
+        text = self._Render(blanked, add_generation_prompt)
+        before, placeholder, after = text.partition(_PLACEHOLDER)
         if not placeholder:
             raise DataError(f"the model's chat template leaves out turn {index + 1}.")
-        prompt = self._Render(turns[:index], add_generation_prompt=True) if index else before
-        start = len(prompt) if text.startswith(prompt) else _CommonLength(before, text)
+        return before, after
+
+    def _EndOfAnswer(self, text: str, after: str) -> int:
+        """The place in `text` just past the end token of the content that `after` follows."""
         end = self._end_of_turn.match(text, len(text) - _CommonLength(after[::-1], text[::-1]))
         if not end:
             raise DataError(
                 "the model's chat template ends an answer with no special token, so the model "
                 "could not learn where to stop."
             )
-        return start, end.end()
+        return end.end()
 
     def _Render(self, turns: Sequence[Turn], add_generation_prompt: bool = False) -> str:
         try:
@@ -121,14 +157,29 @@ class ChatTemplate:
         return [{**x, "content": self._needs_escape.sub(Escape, x["content"])} for x in turns]
 
     def _Encode(self, text: str) -> list[int]:
-        if _ESCAPE not in text:
-            return self._tokenizer.Encode(text)
-        ids = []
-        for piece in self._special.split(text):
+        """A piece between special tokens that has an escape is encoded apart, as plain text."""
+        ids: list[int] = []
+        waiting = ""
+        for number, piece in enumerate(self._special.split(text)):
+            if _ESCAPE not in piece:
+                waiting += piece
+                continue
             plain = _ESCAPED.sub(lambda match: bytes.fromhex(match[1]).decode(), piece)
-            encode = self._tokenizer.Encode if plain == piece else self._tokenizer.EncodePlain
-            ids += encode(plain)
-        return ids
+            ids += self._tokenizer.Encode(waiting)
+            ids += self._tokenizer.EncodePlain(plain, follows_token=number > 0)
+            waiting = ""
+        return ids + self._tokenizer.Encode(waiting)
+
+
+def _PlainTemplate(tokenizer: HubTokenizer) -> str:
+    """The template of a model that has none."""
+    tokens = {"START": tokenizer.prefix_ids, "END": [tokenizer.eos_id]}
+    return re.sub("START|END", lambda x: repr(tokenizer.Decode(tokens[x[0]])), _WITHOUT_TEMPLATE)
+
+
+def _Holds(text: str, content: str) -> bool:
+    """Whether all of a turn's content is in the text. A template may trim it, or add line ends."""
+    return "".join(content.split()) in "".join(text.split())
 
 
 @functools.lru_cache(maxsize=4)

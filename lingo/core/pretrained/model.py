@@ -14,7 +14,8 @@ from lingo.core.base import precision
 from lingo.core.base.layer import BaseLayer
 from lingo.core.data.catalogue.label_input import LabelKind
 from lingo.core.devices import memory
-from lingo.core.model import objectives
+from lingo.core.model import objectives, optimizer
+from lingo.core.model.train_params import TrainParams
 from lingo.core.params import Params, assets, trees
 from lingo.core.pretrained import (
     architecture,
@@ -95,13 +96,6 @@ class PretrainedModel:
             return []
         return [folded.index(name.casefold()) for name in classes]
 
-    def RequireMemory(self, dtype: tf.DType = tf.float32, *, trains: bool = False) -> None:
-        """Refuses a model that this machine cannot hold, with its gradients if it `trains`."""
-        try:
-            memory.Require(self.num_weights, dtype, trains=trains)
-        except UserError as error:
-            raise UserError(f"{self.source} does not fit in memory: {error}") from None
-
     def Configure(self, p: _P) -> _P:
         """Makes a network's params those of this model, and returns them."""
         self.architecture.Configure(self.config, p)
@@ -144,7 +138,24 @@ def Open(source: str, kind: Kind | str = architecture.DECODER) -> PretrainedMode
     return model
 
 
-def Download(source: str, kind: Kind | str, network: Params, dtype: tf.DType = tf.float32) -> None:
+def RequireMemory(source: str, num_weights: int, train: TrainParams | None) -> None:
+    """Refuses a model that this machine cannot hold, to serve it or else to `train` it."""
+    if not precision.IsCpu():
+        return
+    dtype, trains, moments = tf.float32, False, 0
+    if train and train.lora.rank:
+        dtype = tf.as_dtype(train.lora.frozen_dtype or dtype)
+    elif train:
+        trains, moments = True, 2 * isinstance(train.optimizer, optimizer.Adam.Params)
+    try:
+        memory.Require(num_weights, dtype, trains=trains, moments=moments)
+    except UserError as error:
+        raise UserError(f"{source} does not fit in memory: {error}") from None
+
+
+def Download(
+    source: str, kind: Kind | str, network: Params, train: TrainParams | None = None
+) -> None:
     """Fetches a model into the hub's cache, unless `source` is a folder.
 
     The config comes first, so a model that lingo would refuse costs no further download.
@@ -153,14 +164,13 @@ def Download(source: str, kind: Kind | str, network: Params, dtype: tf.DType = t
         source: The model's name, or a folder.
         kind: The kind of architecture that the task needs, or one `model_type`.
         network: The params of the task's network, to try the config on. They are not changed.
-        dtype: What the weights will be kept as, to tell whether they fit in memory.
+        train: How it will be trained, if it will, to tell whether it fits in memory.
     """
     if not hub.IsName(source):
         return
     _log.info("Fetching %s from the Hugging Face hub, unless it is in the cache.", source)
     model = PretrainedModel(source, hub.FetchSmallFiles(source, [hub.CONFIG]), kind)
-    if precision.IsCpu():
-        model.RequireMemory(dtype)
+    RequireMemory(source, model.num_weights, train)
     model.Configure(network.Copy())
     folder = hub.FetchSmallFiles(source, [hub.CONFIG, *_SMALL_FILES])
     for name in tensor_files.FileNames(folder):

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
 
-from lingo.core.base import precision
 from lingo.core.base.layer import BaseLayer
 from lingo.core.model.classifier import ClassifierTask
 from lingo.core.model.model_params import SingleTaskModelParams
 from lingo.core.model.task import BaseTask
 from lingo.core.params import assets
-from lingo.core.pretrained import model
+from lingo.core.pretrained import architecture, config, model
 from lingo.core.pretrained.architecture import Kind
 from lingo.core.pretrained.export import ModelToExport
 from lingo.errors import DataError
@@ -38,6 +38,15 @@ class PretrainedTask(BaseTask):
         """A folder as `save_pretrained` writes it, or the name of a model on Hugging Face's hub."""
         pretrained_config: assets.File = None
         """That model's `config.json`, which the run keeps for its exports."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        p = self.params
+        if p.pretrained_config and tf.executing_eagerly():  # A graph allocates nothing yet.
+            fields = config.ReadJson(Path(p.pretrained_config), assets.Read(p.pretrained_config))
+            found, checked = architecture.Identify(fields, p.pretrained, self.KIND)
+            train = None if p.is_inference else p.train
+            model.RequireMemory(p.pretrained, found.CountWeights(checked), train)
 
     def HeadClasses(self) -> Sequence[str]:
         """The name of each output of the network's head, if it is a classifier."""
@@ -126,7 +135,8 @@ class PretrainedModelParams(SingleTaskModelParams):
 
     def Download(self, p: Any) -> None:
         task = p.task.cls
-        model.Download(p.task.pretrained, task.KIND, p.task.Get(task.NETWORK), _StoredDtype(p))
+        train = p.train if p.input.data_dir else None
+        model.Download(p.task.pretrained, task.KIND, p.task.Get(task.NETWORK), train)
 
     def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
         task = p.task.cls
@@ -136,15 +146,6 @@ class PretrainedModelParams(SingleTaskModelParams):
             if p.task.pretrained != self.Task().pretrained or p.input.data_dir:
                 raise
             return  # The defaults are that model's, so it can be inspected before it is fetched.
-        if precision.IsCpu():
-            published.RequireMemory(_StoredDtype(p), trains=not p.train.lora.rank)
         yield from published.ProposeNetwork(f"task.{task.NETWORK}", p.task.Get(task.NETWORK))
         yield "task.pretrained_config", published.ConfigAsset()
         yield from self.ProposeFor(published, p)
-
-
-def _StoredDtype(p: Any) -> tf.DType:
-    """What most of the weights are kept as. A model that is only served has them in float32."""
-    lora = p.train.lora
-    is_narrow = lora.rank and lora.frozen_dtype and p.input.data_dir
-    return tf.as_dtype(lora.frozen_dtype) if is_narrow else tf.float32

@@ -30,6 +30,7 @@ ALPHABET = [chr(256 + _OTHERS.index(byte) if byte in _OTHERS else byte) for byte
 
 _BYTE_OF_LETTER = {letter: bytes([byte]) for byte, letter in enumerate(ALPHABET)}
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
+_ANY_TOKEN = "\ufdd0any token\ufdd1"  # Unicode keeps these code points out of proper text.
 
 
 class HubTokenizer(BaseTokenizer):
@@ -40,6 +41,8 @@ class HubTokenizer(BaseTokenizer):
         """The vocabulary and its rules. By default, those of the pretrained model."""
         tokenizer_config: assets.File = None
         """A `tokenizer_config.json`, for the special tokens and the chat template."""
+        chat_template: str | None = None
+        """A Jinja template in place of that config's."""
         end_ids: list[Count] = []
         """The ids that end a generated text, besides that of the config's `eos_token`."""
 
@@ -47,8 +50,13 @@ class HubTokenizer(BaseTokenizer):
         """The ids of a text, with none added. A special token's spelling is that token."""
         return self._library.Encode(text)
 
-    def EncodePlain(self, text: str) -> list[int]:
-        """As `Encode`, but a special token's spelling stays text."""
+    def EncodePlain(self, text: str, *, follows_token: bool = False) -> list[int]:
+        """As `Encode`, but a special token's spelling stays text.
+
+        Some tokenizers put a space before a text, but not if it `follows_token`, a special one.
+        """
+        if follows_token:
+            return self._library.Encode(_ANY_TOKEN + text, plain=True)[1:]
         return self._library.Encode(text, plain=True)
 
     def EncodeForEncoder(
@@ -124,7 +132,7 @@ class HubTokenizer(BaseTokenizer):
     @property
     def chat_template(self) -> str | None:
         """The Jinja template that turns a conversation into text, if the model has one."""
-        template = self._config.get("chat_template")
+        template = self.params.chat_template or self._config.get("chat_template")
         if isinstance(template, list):
             named = {x.get("name"): x.get("template") for x in template if isinstance(x, dict)}
             template = named.get("default")
@@ -202,13 +210,16 @@ def ParamsOf(folder: Path) -> HubTokenizer.Params:
 
 
 def _WithTokensOf(settings: config.Config, path: Path, content: bytes) -> bytes:
-    """A `tokenizer.json`, with the tokens that only its config names, as transformers adds them."""
+    """A `tokenizer.json`, with the tokens that only its config names, as transformers adds them.
+
+    An added token that the embedding has no row for, such as Gemma 3's for a picture, is left out.
+    """
     library, listed = _Load(content, str(path)), settings.Section("added_tokens_decoder")
     in_order = sorted(listed.values, key=lambda number: (len(number), number))
     wanted = [listed.Section(number).values for number in in_order]
     wanted += ({"content": x, "special": True} for x in _NamedTokens(settings.values).values())
     added = {token["content"]: token for token in library.added}
-    next_id = max(library.tokenizer.get_vocab().values(), default=-1) + 1
+    next_id = library.next_id
     for token in wanted:
         spelling = token.get("content")
         if spelling and isinstance(spelling, str) and spelling not in added:
@@ -217,9 +228,11 @@ def _WithTokensOf(settings: config.Config, path: Path, content: bytes) -> bytes:
                 token_id, next_id = next_id, next_id + 1
             flags = {flag: bool(token.get(flag)) for flag in TOKEN_FLAGS}
             added[spelling] = {"id": token_id, "content": spelling, **flags}
-    if len(added) == len(library.added):
+    rows = config.ReadOptionalJson(path.with_name("config.json")).get("vocab_size")
+    tokens = [token for token in added.values() if type(rows) is not int or token["id"] < rows]
+    if tokens == library.added:
         return content
-    return json.dumps(json.loads(content) | {"added_tokens": list(added.values())}).encode()
+    return json.dumps(json.loads(content) | {"added_tokens": tokens}).encode()
 
 
 def _NamedTokens(settings: dict[str, Any]) -> dict[str, str]:
@@ -252,7 +265,7 @@ class _Library:
         self._decoders = {step.get("type"): step for step in decoder.get("decoders", [decoder])}
         # A file may ask for every text to be cut or padded to one length.
         self._json = json.dumps(spec | {"truncation": None, "padding": None})
-        self.tokenizer = self._Parse()
+        self.tokenizer = _Parse(self._json)
         self._is_compiled = hasattr(self.tokenizer, "compile")
         if self._is_compiled:
             self.tokenizer = self.tokenizer.compile()
@@ -262,11 +275,9 @@ class _Library:
 
     def Encode(self, text: str, *, plain: bool = False) -> list[int]:
         text = text.encode(errors="replace").decode()
-        if self._is_compiled:
-            options = {"add_special_tokens": False, "encode_special_tokens": plain}
-            return list(self.tokenizer.encode(text, **options).ids)
         tokenizer = self._plain_tokenizer if plain else self.tokenizer
-        return list(tokenizer.encode(text, add_special_tokens=False).ids)
+        options = {"encode_special_tokens": plain} if self._is_compiled else {}
+        return list(tokenizer.encode(text, add_special_tokens=False, **options).ids)
 
     def EncodeWhole(self, texts: Sequence[str]) -> tuple[list[int], list[int]]:
         """The ids and the segments of one plain text or two, with the tokens that are added."""
@@ -307,13 +318,24 @@ class _Library:
 
     @functools.cached_property
     def _plain_tokenizer(self) -> Any:
-        tokenizer = self._Parse()
+        """It takes special tokens' spellings for text, and has `_ANY_TOKEN` besides."""
+        marker = {"id": self.next_id, "content": _ANY_TOKEN, **dict.fromkeys(TOKEN_FLAGS, False)}
+        spec = json.loads(self._json) | {"added_tokens": [*self.added, marker]}
+        tokenizer = _Parse(json.dumps(spec))
+        if self._is_compiled:
+            return tokenizer.compile()
         tokenizer.encode_special_tokens = True
         return tokenizer
 
-    def _Parse(self) -> Any:
-        library = extras.Import("tokenizers", "A pretrained model's tokenizer")
-        return library.Tokenizer.from_str(self._json)
+    @property
+    def next_id(self) -> int:
+        """The id that one more token would get."""
+        return int(max(self.tokenizer.get_vocab().values(), default=-1)) + 1
+
+
+def _Parse(spec: str) -> Any:
+    library = extras.Import("tokenizers", "A pretrained model's tokenizer")
+    return library.Tokenizer.from_str(spec)
 
 
 _Parsed = functools.lru_cache(maxsize=2)(_Library)  # Each data set has a tokenizer of its own.

@@ -12,11 +12,17 @@ from lingo.core.pretrained import config, tokenizer
 from lingo.errors import UserError
 
 _ROLES = ("unk_token", "bos_token", "eos_token")
+_GENERIC_CLASS = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "model_input_names": ["input_ids", "attention_mask"],
+    "clean_up_tokenization_spaces": False,
+}
 
 
 def TokenizerFiles(
     source: BaseTokenizer,
     *,
+    keeps_class: bool = True,
     adds_start: bool = False,
     composes_accents: bool = False,
     encoder_length: int | None = None,
@@ -25,6 +31,8 @@ def TokenizerFiles(
 
     Args:
         source: The tokenizer.
+        keeps_class: False names transformers' generic class in place of the published one. That
+            runs `tokenizer.json` as it is, where some others put in rules of their own.
         adds_start: For a vocabulary that lingo learned, puts the start token before each text.
         composes_accents: For such a vocabulary, first brings each text to Unicode's form NFC.
         encoder_length: For an encoder, which generates nothing, the most tokens that it reads.
@@ -36,13 +44,13 @@ def TokenizerFiles(
         content = _Json(_Spec(source, adds_start, composes_accents))
     if "tokenizer_config" in p and (file := p.Get("tokenizer_config")):
         settings = config.ReadJson(Path(file), assets.Read(file))
+        settings |= {} if keeps_class else _GENERIC_CLASS
+        if template := p.Get("chat_template"):
+            settings["chat_template"] = template
     else:
         spelling = {token["id"]: token["content"] for token in json.loads(content)["added_tokens"]}
         ids = zip(_ROLES, (source.unk_id, source.sos_id, source.eos_id), strict=True)
-        settings = {role: spelling[i] for role, i in ids if i in spelling}
-        settings |= {"tokenizer_class": "PreTrainedTokenizerFast"}
-        settings |= {"model_input_names": ["input_ids", "attention_mask"]}
-        settings |= {"clean_up_tokenization_spaces": False}
+        settings = {role: spelling[i] for role, i in ids if i in spelling} | _GENERIC_CLASS
     files = {tokenizer.TOKENIZER: content}
     if isinstance(settings.get("chat_template"), str):
         files[tokenizer.CHAT_TEMPLATE] = settings.pop("chat_template").encode()

@@ -55,7 +55,7 @@ class PublishedWeights(Mapping[str, np.ndarray]):
             if entry.part is Part.OPTIONAL and not head_rows and not (weight and any(stored)):
                 continue
             if weight is None:
-                self._Misfit(f"it has no {entry.ours} for {entry.theirs[0]}")
+                self._ShapeMismatch(f"it has no {entry.ours} for {entry.theirs[0]}")
             self._rows[weight.name] = entry, weight.variable
             shapes = entry.layout.Shapes(weight.variable.shape.as_list())
             if entry.part is Part.HEAD:
@@ -65,7 +65,7 @@ class PublishedWeights(Mapping[str, np.ndarray]):
         if pattern := architecture.NOT_WEIGHTS:
             unused = {name for name in unused if not re.search(pattern, name)}
         if unused:
-            self._Misfit(f"it has no place for {min(unused)}")
+            self._ShapeMismatch(f"it has no place for {min(unused)}")
 
     def Shape(self, name: str) -> tuple[int, ...]:
         """The shape of a weight, without reading it."""
@@ -98,11 +98,11 @@ class PublishedWeights(Mapping[str, np.ndarray]):
 
     def _CheckStored(self, name: str, stored: list[str], shape: tuple[int, ...]) -> None:
         if not stored:
-            self._Misfit(f"{name} is missing")
+            self._ShapeMismatch(f"{name} is missing")
         for spelling in stored:
             self._files.RequireFloats(spelling)
             if (found := self._files.Shape(spelling)) != shape:
-                self._Misfit(f"{spelling} is {list(found)}, and should be {list(shape)}")
+                self._ShapeMismatch(f"{spelling} is {list(found)}, and should be {list(shape)}")
 
     def _Read(self, name: str, entry: Entry) -> np.ndarray:
         first, *others = self._StoredNames(name, entry)
@@ -115,7 +115,7 @@ class PublishedWeights(Mapping[str, np.ndarray]):
                 )
         return tensor[self._head_rows] if entry.part is Part.HEAD else tensor
 
-    def _Misfit(self, reason: str) -> NoReturn:
+    def _ShapeMismatch(self, reason: str) -> NoReturn:
         raise DataError(
             f"The weights in {self._files.folder} do not fit the network: {reason}. Check the "
             "model's config.json, and any override of the network's params."

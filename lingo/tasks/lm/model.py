@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from lingo.core import decoding, pretrained
-from lingo.core.base import shapes
+from lingo.core.base import compilation, shapes
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.layers import experts
 from lingo.core.model import named_axes, schedule, serving_functions, train_params
@@ -27,7 +27,7 @@ from lingo.tasks.lm.layers import BaseLanguageModel, DecoderLm, RnnLm
 
 __all__ = ["LanguageModel"]
 
-_PUBLISHED_MODEL = ("pretrained", "pretrained_config")
+_ROOM_MULTIPLE = 128
 _IDS = tf.TensorSpec([None, None], tf.int32)
 _LENGTHS = tf.TensorSpec([None], tf.int32)
 _SEED = tf.TensorSpec([], tf.int64)
@@ -147,6 +147,8 @@ class LanguageModel(BaseTask):
         ids = tf.cast(ids, tf.int32)[:, :longest]
         batch, time = shapes.GetShape(ids)
         room, limits = time + self.search.max_steps, None
+        if compilation.CompilesSteps():  # Each size of cache is compiled anew.
+            room += -room % _ROOM_MULTIPLE
         if lm.max_length:  # The last token is predicted, but never read.
             room, limits = tf.minimum(room, lm.max_length), lm.max_length + 1 - lengths
         return self.search.Decode(
@@ -176,18 +178,20 @@ class LanguageModel(BaseTask):
                 f"task.lm is a {type(self.lm).__name__}, and only a DecoderLm can be written in "
                 "Hugging Face's format. Try --export_format=onnx."
             )
-        files = {}
-        if "tokenizer" in self.input_generator.children:
-            encoder = self._prompts
-            files = pretrained.TokenizerFiles(
-                encoder.tokenizer,
-                adds_start=encoder.always_starts,
-                composes_accents=encoder.normalizes,
-            )
-        # A task that starts from a published model has one of these params, or both.
-        source, config = (getattr(self.params, key, None) for key in _PUBLISHED_MODEL)
         return pretrained.ModelToExport(
-            pretrained.DECODER, self.lm, "task.lm", files, source, config
+            pretrained.DECODER, self.lm, "task.lm", self.HuggingFaceFiles()
+        )
+
+    def HuggingFaceFiles(self) -> Mapping[str, bytes]:
+        """The tokenizer's files, for that export."""
+        if "tokenizer" not in self.input_generator.children:
+            return {}
+        encoder = self._prompts
+        return pretrained.TokenizerFiles(
+            encoder.tokenizer,
+            keeps_class=False,
+            adds_start=encoder.always_starts,
+            composes_accents=encoder.normalizes,
         )
 
     # Serving.

@@ -27,11 +27,15 @@ def test_logits_steps_and_greedy_ids_are_those_of_transformers(name):
     )
     state = lm.Prefill(lm.theta, ids[None, :6], np.zeros([1, 6]), lm.InitStates(lm.theta, 1, 16))
     for position in range(6, len(ids)):
+        token, at = tf.constant([int(ids[position])]), tf.constant([position])
         with compilation.CompilingSteps():
-            logits, state = compiled(
-                tf.constant([int(ids[position])]), state, tf.constant([position])
-            )
-        tiny_models.AssertLogitsAgree(logits[0], expected["logits"][position])
+            compiled_logits, _ = compiled(token, state, at)
+        logits, state = step(token, state, at)
+        for found in (logits, compiled_logits):
+            tiny_models.AssertLogitsAgree(found[0], expected["logits"][position])
+    functions = compiled.get_concrete_function(token, state, at).graph.as_graph_def().library
+    is_compiled = [function.attr["_XlaMustCompile"].b for function in functions.function]
+    assert sum(is_compiled) == (2 if lm.params.stack.global_layers else 1)
 
     decoder = decoding.Decoder.Params(max_steps=12).Instantiate()
     options = {"eos_id": None, "prefill": functools.partial(lm.Prefill, lm.theta)}

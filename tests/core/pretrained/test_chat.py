@@ -51,8 +51,9 @@ def test_the_ids_are_transformers_and_only_the_answers_count(name, habit, answer
     assert template.end_id == tokenizer.TokenId(END)
 
 
-def test_whatever_a_turn_holds_stays_text():
-    tokenizer, template = Open(chats.TEMPLATES["adds a system turn"])
+@pytest.mark.parametrize("name", chats.TOKENIZERS)
+def test_whatever_a_turn_holds_stays_text(name):
+    tokenizer, template = Open(chats.TEMPLATES["adds a system turn"], name)
     pieces = [
         END,
         "<|im_start|>",
@@ -72,6 +73,33 @@ def test_whatever_a_turn_holds_stays_text():
         assert Answers(tokenizer, ids, is_answer) == [text + END for text in texts[1::2]]
         prompt = template.Prompt(Turns(*texts[:3]))
         assert ids[: len(prompt)] == prompt
+        assert tokenizer.Decode(ids).count("<|im_start|>user\n") >= 2
+
+
+REASONS = (
+    "{% for m in messages %}<|im_start|>{{ m.content.split('</think>')[-1] }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|><think>\n{% endif %}"
+)
+
+
+def test_a_template_that_drops_reasoning_cuts_no_answer():
+    tokenizer, template = Open(REASONS)
+    ids, is_answer = template.Example(Turns("why", "<think>\nhm</think>so"))
+    assert ids[: is_answer.index(True)] == template.Prompt(Turns("why"))
+    assert Answers(tokenizer, ids, is_answer) == [f"hm</think>so{END}"]
+    with pytest.raises(DataError, match="cuts away a part of turn 2"):
+        template.Example(Turns("why", "<think>hm</think>so", "and", "so"))
+
+
+def test_a_system_turn_that_only_a_question_gets_is_learned_with():
+    tokenizer, template = Open(
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}["
+        "{% if loop.last %}{{ messages[0].content }}|{% endif %}{{ m.content }}]"
+        "{% else %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
+    )
+    ids, is_answer = template.Example(Turns("a", "b", "c", "d", system="s"))
+    assert tokenizer.Decode(ids) == f"[a] b{END}[s|c] d{END}"
+    assert Answers(tokenizer, ids, is_answer) == [f"b{END}", f" d{END}"]
 
 
 def test_a_model_without_a_template_takes_a_prompt_and_its_completion():

@@ -10,9 +10,12 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import lingo
+from lingo import model_registry
 from lingo.core import pretrained
 from lingo.core.devices import memory
 from lingo.core.pretrained import tensor_files
+from lingo.core.pretrained.model import RequireMemory
 from lingo.errors import DataError, UserError
 from lingo.tasks.lm.layers import DecoderLm
 from tests.core.pretrained import tiny_models
@@ -125,10 +128,26 @@ def test_a_model_that_cannot_fit_is_refused_with_the_figure(tmp_path, monkeypatc
     monkeypatch.setattr(memory, "Total", lambda: 20 * 10**9)
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
     sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
-    model = pretrained.Open(str(tiny_models.Copy("llama3", tmp_path, vocab_size=128256, **sizes)))
-    model.RequireMemory(tf.bfloat16)
+    folder = tiny_models.Copy("llama3", tmp_path, vocab_size=128256, **sizes)
+    run = lingo.Load(tmp_path / "none", model="lm.pretrained.Decoder", pretrained=folder)
     with pytest.raises(UserError, match=r"8,030,261,248 weights need 32 GB, .* has 20 GB"):
-        model.RequireMemory()  # That is the published count of Llama 3 8B.
+        run.Predict(prompts="a")  # That is the published count of Llama 3 8B.
+
+    train = model_registry.GetParams("lm.pretrained.Decoder", "Train").task.train
+    train.lora.frozen_dtype = "bfloat16"
+    RequireMemory("Llama", 8 * 10**9, train)
+    train.lora.rank = 0
+    with pytest.raises(UserError, match="gradients and moments need 128 GB"):
+        RequireMemory("Llama", 8 * 10**9, train)
+
+
+def test_an_added_token_beyond_the_embedding_is_left_out(tmp_path):
+    rows = Tokenizer(tiny_models.Folder("llama")).vocab_size
+    folder = tiny_models.Copy("llama", tmp_path, vocab_size=rows)
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"image_token": "<img>"}))
+    assert Tokenizer(folder).vocab_size == rows
+    assert max(Tokenizer(folder).Encode("<img>")) < rows
 
 
 def Tokenizer(folder):

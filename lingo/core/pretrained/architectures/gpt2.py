@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from lingo.core.layers.embedding import SimpleEmbeddingLayer
-from lingo.core.layers.layer_norm import LayerNorm
 from lingo.core.pretrained.architecture import DECODER, Architecture, Register
 from lingo.core.pretrained.architectures import decoders, encoders
 from lingo.core.pretrained.config import ACTIVATIONS, Config
@@ -38,8 +37,7 @@ class Gpt2(Architecture):
 
     def CountWeights(self, config: Config) -> int:
         dim = config.Size("n_embd")
-        inner = config.Size("n_inner", 4 * dim)
-        layer = dim * (4 * dim + 2 * inner + 9) + inner
+        layer = encoders.CountLayer(dim, config.Size("n_inner", 4 * dim))
         tables = 1 if config.Flag("tie_word_embeddings") else 2
         rows = tables * config.Size("vocab_size") + config.Size("n_positions") + 2
         return config.Size("n_layer") * layer + dim * rows
@@ -52,7 +50,7 @@ class Gpt2(Architecture):
         dim, heads = config.Size("n_embd"), config.Size("n_head")
         if dim % heads:
             config.Refuse("n_head", f"must divide n_embd, {dim}")
-        norm = LayerNorm.Params(direct_scale=True, epsilon=config.Number("layer_norm_epsilon"))
+        norm = encoders.NormParams(config.Number("layer_norm_epsilon"))
         p.Set(vocab_size=config.Size("vocab_size"), context=config.Size("n_positions"))
         p.emb = None if config.Flag("tie_word_embeddings") else SimpleEmbeddingLayer.Params()
         p.position_emb = SimpleEmbeddingLayer.Params()

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, TypeVar
 from lingo.core.layers.embedding import SimpleEmbeddingLayer
 from lingo.core.layers.layer_norm import RMSNorm
 from lingo.core.pretrained.architecture import DECODER, Architecture, Register
-from lingo.core.pretrained.architectures import decoders
+from lingo.core.pretrained.architectures import decoders, encoders
 from lingo.core.pretrained.config import ACTIVATIONS, Config
-from lingo.core.pretrained.tables import AS_IS, FLAT, MATRIX, TRANSPOSED, Entry, SideBySide
+from lingo.core.pretrained.tables import AS_IS, TRANSPOSED, Entry, SideBySide
 
 _P = TypeVar("_P")
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "post": "o_proj"}
@@ -161,12 +161,8 @@ def _Heads(config: Config) -> tuple[int, int, int]:
 
 
 def _Attention(p: Any, ours: str, theirs: str) -> Iterator[Entry]:
-    for role, name in _PROJECTIONS.items():
-        # lingo keeps the model's width first in all four, and PyTorch the outputs' width.
-        layout = MATRIX if role == "post" else TRANSPOSED
-        yield Entry(f"{ours}.{role}.w", f"{theirs}.{name}.weight", layout)
-        if p.use_bias and role not in p.without_bias:
-            yield Entry(f"{ours}.{role}.b", f"{theirs}.{name}.bias", FLAT)
+    names = [f"{theirs}.{name}" for name in _PROJECTIONS.values()]
+    yield from encoders.Attention(ours, names, p.without_bias if p.use_bias else _PROJECTIONS)
     if p.qk_norm_tpl:
         yield Entry(f"{ours}.query_norm.scale", f"{theirs}.q_norm.weight")
         yield Entry(f"{ours}.key_norm.scale", f"{theirs}.k_norm.weight")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -76,7 +77,7 @@ class Gpt2(LanguageModel):
 
     def HuggingFaceModel(self) -> pretrained.ModelToExport:
         self._CheckVocabulary(self.input_generator)
-        return super().HuggingFaceModel()
+        return dataclasses.replace(super().HuggingFaceModel(), source=self._source)
 
     def _CheckVocabulary(self, generator: BaseInputGenerator) -> None:
         """Without its files the model can be inspected, but has no vocabulary to run with."""

@@ -91,7 +91,7 @@ class DecoderLm(BaseLanguageModel):
             options["segment_mask"] = masks.SegmentMask(*[tf.transpose(segments)] * 2)
         if not p.position_emb and (x.shape[0] is None or x.shape[0] > p.context):
             steps = tf.broadcast_to(tf.range(time), shapes.GetShape(x, 2)[::-1])
-            options["per_step_padding_override"] = self._OutOfSight(steps, time)
+            options["per_step_padding_override"] = self._WindowMask(steps, time)
         x = self._AddPositions(theta, tf.transpose(x, [1, 0, 2]), positions)
         hidden, _ = self.stack.FProp(theta.stack, x, paddings, **options)
         return self._Predict(theta, tf.transpose(hidden, [1, 0, 2]), labels), None
@@ -104,7 +104,7 @@ class DecoderLm(BaseLanguageModel):
             x += self.position_emb.EmbLookup(theta.position_emb, positions)
         return self.input_dropout.FProp(theta.input_dropout, x)
 
-    def _OutOfSight(self, positions: tf.Tensor, source: int | tf.Tensor) -> tf.Tensor:
+    def _WindowMask(self, positions: tf.Tensor, source: int | tf.Tensor) -> tf.Tensor:
         """`[batch, steps]` to `[batch, steps, source]`: the later keys, and those too long ago."""
         age = positions[..., None] - tf.range(source)
         return (age < 0) | (age >= self.params.context)
@@ -156,10 +156,10 @@ class DecoderLm(BaseLanguageModel):
         """Runs `[steps, batch, dim]` from `[batch]` positions, and gives `[batch, steps, dim]`."""
         positions = start[:, None] + tf.range(shapes.GetShape(x, 1)[0])
         room = shapes.GetShape(cache.x_layers[0].head_keys)[2]
-        hidden = None if self.params.position_emb else self._OutOfSight(positions, room)
+        mask = None if self.params.position_emb else self._WindowMask(positions, room)
         x = self._AddPositions(theta, tf.transpose(x, [1, 0, 2]), positions)
         x, cache = self.stack.ExtendStep(
-            theta.stack, x, None, None, cache, start, per_step_padding=hidden
+            theta.stack, x, None, None, cache, start, per_step_padding=mask
         )
         return x, cache
 

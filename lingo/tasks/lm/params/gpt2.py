@@ -7,7 +7,6 @@ from typing import Any
 
 from lingo import model_registry
 from lingo.core import decoding, pretrained
-from lingo.core.base import precision
 from lingo.core.model import optimizer, schedule
 from lingo.errors import UserError
 from lingo.tasks.lm import recipes
@@ -57,8 +56,6 @@ class Small(recipes.CorpusModelParams):
             if p.task.pretrained != self.Task().pretrained:
                 raise
             return  # The defaults are that model's, so it can be inspected before it is fetched.
-        if precision.IsCpu():
-            published.RequireMemory()
         yield from published.ProposeNetwork("task.lm", p.task.lm)
         if p.input.length > p.task.lm.context:
             yield "input.length", p.task.lm.context

@@ -31,6 +31,8 @@ class Decoder(pretrained.PretrainedModelParams):
     MAX_EPOCHS = 3
     MAX_STEPS = 3000
     WINDOWS_PER_BATCH = 4
+    MAX_KEPT_BYTES = 4e9
+    """If a step would keep more than this for its gradient, each layer is computed again."""
 
     def Train(self) -> TuningInput.Params:
         return TuningInput.Params()
@@ -63,8 +65,12 @@ class Decoder(pretrained.PretrainedModelParams):
         yield from self._ProposeInput(p)
         if p.input.data_dir:
             yield "task.train.learning_rate", self._LearningRate(p)
-            per_epoch = p.input.Instantiate().batches_per_epoch / p.train.accumulation_steps
+            generator = p.input.Instantiate()
+            per_epoch = generator.batches_per_epoch / p.train.accumulation_steps
             yield "task.train.max_steps", self._Steps(math.ceil(per_epoch))
+            kept = (_KeptBytes(p.task.lm.stack, *shape) for shape in generator.batch_shapes)
+            if any(size > self.MAX_KEPT_BYTES for size in kept):
+                yield "task.lm.stack.remat", True
 
     def _ProposeInput(self, p: Any) -> Iterator[tuple[str, Any]]:
         tokenizer = p.input.tokenizer.Instantiate()
@@ -73,20 +79,33 @@ class Decoder(pretrained.PretrainedModelParams):
         else:
             yield "input.conversations", tokenizer.chat_template is not None
         if p.input.conversations:
-            # Some base models have a template whose turns end with a token that they do not list.
-            template = ChatTemplate(tokenizer, TRAINING_DATE)
-            try:
-                end_id = template.end_id
-            except DataError as error:
-                raise DataError(
-                    f"{p.task.pretrained} cannot hold even a short conversation: {error} For "
-                    "running text and bare prompts, set input.conversations=False."
-                ) from None
-            if end_id not in tokenizer.end_ids:
-                yield "input.tokenizer.end_ids", [*p.input.tokenizer.end_ids, end_id]
+            yield from self._ProposeChat(p, tokenizer)
         else:
             yield "input.batch_size", self.WINDOWS_PER_BATCH
             yield "input.length", min(p.input.length, p.task.lm.context)
+
+    def _ProposeChat(self, p: Any, tokenizer: pretrained.HubTokenizer) -> Iterator[tuple[str, Any]]:
+        template = ChatTemplate(tokenizer, TRAINING_DATE)
+        try:
+            end_id = template.end_id
+        except DataError as error:
+            raise DataError(
+                f"{p.task.pretrained} cannot hold even a short conversation: {error} For "
+                "running text and bare prompts, set input.conversations=False."
+            ) from None
+        if not tokenizer.chat_template:  # The export then asks as the run does.
+            yield "input.tokenizer.chat_template", template.source
+        if end_id in tokenizer.end_ids:
+            return
+        # This is a base model with the template of its chat version. It never learned the token
+        # that ends a turn there, and LoRA, which leaves the softmax alone, cannot teach it.
+        if p.input.data_dir:
+            theirs, own = (tokenizer.Decode([i]) for i in (end_id, tokenizer.eos_id))
+            yield "input.tokenizer.chat_template", template.source.replace(theirs, own)
+        else:
+            yield "input.conversations", False
+        if p.input.conversations:
+            yield "input.tokenizer.end_ids", [*p.input.tokenizer.end_ids, end_id]
 
     def _LearningRate(self, p: Any) -> float:
         """A step of Adam moves each weight alike, so it changes a wider layer's outputs more."""
@@ -99,3 +118,9 @@ class Decoder(pretrained.PretrainedModelParams):
     def _Steps(self, per_epoch: int) -> int:
         steps = max(per_epoch, min(self.MAX_EPOCHS * per_epoch, self.USUAL_STEPS))
         return min(max(steps, self.MIN_STEPS), self.MAX_STEPS)
+
+
+def _KeptBytes(stack: Any, rows: int, length: int) -> int:
+    """About what the layers keep of a batch for the backward pass, in float32."""
+    per_token = 8 * stack.mdl_dim + 5 * stack.hidden_dim + stack.num_atten_heads * length
+    return int(4 * stack.num_layers * rows * length * per_token)

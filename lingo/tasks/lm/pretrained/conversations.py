@@ -14,7 +14,9 @@ from lingo.core.pretrained.chat import Turn
 from lingo.errors import DataError
 
 MESSAGES = Column("messages", holds_json=True)
-SYSTEM = Column("system", optional=True, may_be_blank=True, keeps_spaces=True)
+_SYSTEM = Column("system", optional=True, may_be_blank=True, keeps_spaces=True)
+_TOOLS = Column("tools", optional=True, may_be_blank=True, holds_json=True)
+OPTIONAL_COLUMNS = (_SYSTEM, _TOOLS)
 
 _ROLES = ("system", "user", "assistant")
 _UNREAD_FIELDS = ("tool_calls", "function_call", "reasoning_content", "thinking")
@@ -32,7 +34,7 @@ def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
     """Each conversation up to its last answer, which is the label. The text is JSON of the rest."""
     p = listing.params
     columns = next(filter(None, (_ColumnsOf(path, p) for path in listing.files)), _PairColumns(p))
-    for origin, row in listing.Rows([*columns, SYSTEM]):
+    for origin, row in listing.Rows([*columns, *OPTIONAL_COLUMNS]):
         with listing.CollectingFaults():
             turns = TurnsOfRow(row, columns)
             while turns and turns[-1]["role"] != "assistant":
@@ -53,10 +55,15 @@ def TurnsOfExample(example: Example) -> list[Turn]:
 def TurnsOfRow(row: Row, columns: list[Column]) -> list[Turn]:
     """The conversation in a row, whose `columns` are `MESSAGES`, or a prompt and any completion."""
     turns: list[Turn] = []
-    if system := row.cells.get(SYSTEM.name):
+    if system := row.cells.get(_SYSTEM.name):
         turns.append({"role": "system", "content": system})
     try:
         if columns == [MESSAGES]:
+            if row.cells.get(_TOOLS.name, "") not in ("", "[]"):
+                raise DataError(
+                    "the conversation has tools, which the model would not be shown. Describe "
+                    "them in its system turn, and remove the field."
+                )
             messages = _ParseMessages(row.cells[MESSAGES.name])
             has_system = any(turn["role"] == "system" for turn in messages)
             return messages if has_system else turns + messages

@@ -101,6 +101,12 @@ class TuningInput(CorpusInput):
             return len(self._batches)
         return -(-self.num_tokens // (p.batch_size * p.length))
 
+    @property
+    def batch_shapes(self) -> list[tuple[int, int]]:
+        """The rows and the length of each kind of batch."""
+        p = self.params
+        return self._batches.shapes if p.conversations else [(p.batch_size, p.length)]
+
     def Stream(self, position: int, once: bool) -> tf.data.Dataset:
         kind = CatalogueInput if self.params.conversations else CorpusInput
         return kind.Stream(self, position, once)
@@ -120,15 +126,14 @@ class TuningInput(CorpusInput):
 
     # Conversations.
 
-    def CheckLengths(self, context: int) -> None:
-        """Names each conversation that the model could not read whole."""
+    def CheckLengths(self, limit: int, reason: str) -> None:
+        """Names each conversation of more than `limit` tokens, with the reason for that limit."""
         problems, lengths = Problems(), self._counts["tokens"]
-        too_long = np.flatnonzero(lengths > context)
+        too_long = np.flatnonzero(lengths > limit)
         for example, length in zip(self.examples.Take(too_long), lengths[too_long], strict=True):
             problems.Add(
                 example.Fault(
-                    f"the conversation has {length:,} tokens, but the model's context is "
-                    f"{context:,}. Shorten it, or split it."
+                    f"the conversation has {length:,} tokens, but {reason}. Shorten or split it."
                 )
             )
         problems.Raise()

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
 
 from lingo.core import pretrained
-from lingo.core.base import compilation
+from lingo.core.base import compilation, precision
 from lingo.core.data.generators import BaseInputGenerator
+from lingo.core.devices import memory
 from lingo.core.model.serving_functions import ServingFunction, Tensors
 from lingo.errors import DataError
 from lingo.tasks.lm import prompts
@@ -45,7 +47,13 @@ class PretrainedLm(LanguageModel, pretrained.PretrainedTask):
     def CheckData(self, generator: BaseInputGenerator) -> None:
         self.RequireFiles()
         if isinstance(generator, TuningInput) and generator.params.conversations:
-            generator.CheckLengths(self.lm.max_prompt_length)
+            context = self.lm.max_prompt_length
+            generator.CheckLengths(context, f"the model's context is {context:,}")
+            if precision.IsCpu() and (total := memory.Total()):
+                # A layer holds about four copies of its heads' logits, of four bytes each.
+                longest = math.isqrt(total // (16 * self.lm.params.stack.num_atten_heads))
+                reason = f"this machine's {total / 1e9:,.0f} GB can attend over about {longest:,}"
+                generator.CheckLengths(longest, reason)
             self._CheckVocabulary(generator)
         else:
             super().CheckData(generator)
@@ -61,8 +69,7 @@ class PretrainedLm(LanguageModel, pretrained.PretrainedTask):
         return handler.Replier(self._prompts, self.lm.max_prompt_length, self.input, self._echo)
 
     def HuggingFaceModel(self) -> pretrained.ModelToExport:
-        self.RequireFiles()
-        return super().HuggingFaceModel()
+        return pretrained.PretrainedTask.HuggingFaceModel(self)
 
     @functools.cached_property
     def _prompts(self) -> prompts.PromptEncoder:
