@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -196,7 +196,7 @@ class StackedTransformerLayers(BaseLayer):
             states.append(new)
         return self._Finish(theta, x), NestedMap(x_layers=states)
 
-    def _StepFunctions(self, is_one_step: bool) -> list[Callable[..., Any]]:
+    def _StepFunctions(self, is_one_step: bool) -> Sequence[Callable[..., Any]]:
         """`_Extend` for each layer. See `compilation.CompilingSteps`."""
         own = [functools.partial(_Extend, layer) for layer in self.x_layers]
         # A user's layer may read weights that are not in `theta`, and so cannot stand for another.
