@@ -59,7 +59,20 @@ def PhotosMarks(ours: Figures, peer: Figures) -> dict[str, bool]:
     }
 
 
+def Intents(data: Path, logdir: Path) -> Figures:
+    run = lingo.Train("text.pretrained.Classifier", data_dir=data, logdir=logdir)
+    return {"accuracy": run.result["eval_test"]["accuracy"]}
+
+
+def IntentsMarks(ours: Figures, peer: Figures) -> dict[str, bool]:
+    return {
+        "92.5% right": ours["accuracy"] >= 0.925,
+        "no more time": ours["seconds"] <= peer["seconds"],
+    }
+
+
 JOBS = {
+    "intents": Job(lambda data, _: data / "intents", Intents, IntentsMarks),
     "photos": Job(UnpackPhotos, Photos, PhotosMarks),
 }
 

@@ -36,6 +36,7 @@ class WeightInit(Params):
     | method | draw, at scale s |
     | --- | --- |
     | `Constant` | s |
+    | `Identity` | s on a matrix's diagonal, and 0 elsewhere |
     | `Gaussian`, `TruncatedGaussian` | deviation s |
     | `Uniform`, `UniformPositive` | in (-s, s), in (0, s) |
     | `...SqrtDim`, `...SqrtFanIn`, `...SqrtFanOut` | s over the root of shape[0], fan-in, fan-out |
@@ -51,6 +52,7 @@ class WeightInit(Params):
         "gaussian_sqrt_fanin",
         "gaussian_sqrt_fanout",
         "geo_mean_xavier",
+        "identity",
         "truncated_gaussian",
         "truncated_gaussian_sqrt_dim",
         "truncated_gaussian_sqrt_fanin",
@@ -75,6 +77,7 @@ class WeightInit(Params):
     GaussianSqrtFanIn = _MakeFactory("gaussian_sqrt_fanin")
     GaussianSqrtFanOut = _MakeFactory("gaussian_sqrt_fanout")
     GeoMeanXavier = _MakeFactory("geo_mean_xavier")
+    Identity = _MakeFactory("identity")
     TruncatedGaussian = _MakeFactory("truncated_gaussian")
     TruncatedGaussianSqrtDim = _MakeFactory("truncated_gaussian_sqrt_dim")
     TruncatedGaussianSqrtFanIn = _MakeFactory("truncated_gaussian_sqrt_fanin")
@@ -142,6 +145,10 @@ def InitialValue(
         return tf.fill(full_shape, tf.cast(tf.constant(init.scale, tf.float64), dtype))
     if not dtype.is_floating:
         raise ParamsError(f"{name} is {dtype.name}, so its init must be WeightInit.Constant.")
+    if init.method == "identity":
+        if len(shape) != 2:
+            raise ParamsError(f"{name} is not a matrix, so its init cannot be WeightInit.Identity.")
+        return init.scale * tf.eye(*shape, batch_shape=list(stack), dtype=dtype)
     graph_seed, op_seed = tf.compat.v1.get_seed(_OpSeed(init, name, layer_seed))
     stream = {
         "shape": full_shape,

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+import numpy as np
+
 from lingo.core.pretrained.config import Config
 from lingo.core.pretrained.tables import Entry
 from lingo.errors import DataError
@@ -74,6 +76,13 @@ class Architecture(abc.ABC):
     @abc.abstractmethod
     def Table(self, p: Any) -> Iterator[Entry]:
         """A row for each published weight of the network with these params."""
+
+    def Additions(self, p: Any) -> tuple[Mapping[str, Any], Mapping[str, np.ndarray]]:
+        """The config's fields and the tensors that an export needs besides, to compute as `p` does.
+
+        They are for what the network does without weights, and the published class only with some.
+        """
+        return {}, {}
 
     def Describe(self, p: Any) -> dict[str, Any] | None:
         """The config that comes nearest to a network that was trained from nothing, if any.

@@ -23,7 +23,7 @@ _SAME_RESULT = re.compile(
     r"|skip_lp_regularization|trainable_scale_and_bias|bias_init|remat|num_stages"
     r"|num_micro_batches|chunk_size|skip_unweighted|num_sampled|use_num_classes_major_weight"
     r"|use_matmul|fprop_mode|input_dim|embedding_dim|num_classes|emb\.vocab_size|mask_self_atten"
-    r"|tr_fflayer_tpl\.hidden_dim|tr_atten_tpl\.num_heads|output_scale)$"
+    r"|tr_fflayer_tpl\.hidden_dim|tr_atten_tpl\.num_heads|output_scale|head_input)$"
     r"|\.params_init\b|dropout"
 )
 """Finds the params that concern only training, or that a parent layer sets itself."""
@@ -74,18 +74,21 @@ class Exporter:
     def WriteModel(self, folder: Path, read: Callable[[str], np.ndarray]) -> None:
         """Writes all files, and checks that the weights come back. `read` takes a weight's name."""
 
+        more_fields, more_tensors = self.architecture.Additions(self._model.network.params)
+
         def Tensors() -> Iterator[tuple[str, np.ndarray]]:
             for name, (entry, _) in self._rows.items():
                 parts = entry.layout.write(np.asarray(read(name), np.float32))
                 yield from zip(entry.theirs, parts, strict=True)
+            yield from more_tensors.items()
 
         folder.mkdir(parents=True)
         fields = {"architectures": [self.architecture.CLASSES[0]], "dtype": "float32"}
         fields["torch_dtype"] = "float32"  # Its name in transformers 4.
         fields = self._config | fields
+        fields |= more_fields
         (folder / hub.CONFIG).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
         for name, content in self._model.files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
         tensor_files.Write(folder, Tensors())
 

@@ -16,8 +16,8 @@ MODULES = "modules.json"
 POOLING = "1_Pooling/config.json"
 SETTINGS = "sentence_bert_config.json"
 
-_STEPS = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
-"""The modules that lingo follows, in order, each with its folder. The last may be left out."""
+_STEPS = ["Transformer", "Pooling", "Normalize"]
+"""The modules that lingo follows, in order. The last may be left out."""
 _MODES: dict[str, Pooling] = {"mean": "mean", "cls": "first", "max": "max"}
 _FLAGS: dict[str, Pooling] = {
     "pooling_mode_mean_tokens": "mean",
@@ -42,7 +42,7 @@ def Read(folder: Path) -> Recipe:
         steps = [x["type"].rpartition(".")[2] for x in json.loads(text_files.ReadText(path))]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise DataError(f"{path} must hold a list of modules, each with its type.") from None
-    if steps not in (list(_STEPS), list(_STEPS)[:2]):
+    if steps not in (_STEPS, _STEPS[:2]):
         raise DataError(
             f"{path} has the modules {', '.join(steps)}, but lingo follows only Transformer, "
             f"Pooling and Normalize. To tune the encoder alone, use a copy without {MODULES}."
@@ -61,19 +61,3 @@ def _ReadPooling(path: Path) -> Pooling:
     if len(chosen) != 1 or chosen[0] not in _FLAGS:
         raise DataError(f"{path}: lingo follows only one of {', '.join(_FLAGS)}, and no other.")
     return _FLAGS[chosen[0]]
-
-
-def Files(recipe: Recipe, width: int) -> dict[str, bytes]:
-    """The content of each file by its name, for an encoder of this width."""
-    steps = list(_STEPS.items())[: 3 if recipe.normalize else 2]
-    modules = [
-        {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{name}"}
-        for i, (name, path) in enumerate(steps)
-    ]
-    flags = {flag: pooling == recipe.pooling for flag, pooling in _FLAGS.items()}
-    contents = {
-        MODULES: modules,
-        POOLING: {"word_embedding_dimension": width, **flags},
-        SETTINGS: {"max_seq_length": recipe.max_length, "do_lower_case": False},
-    }
-    return {name: json.dumps(content, indent=2).encode() for name, content in contents.items()}

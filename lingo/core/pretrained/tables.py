@@ -59,8 +59,8 @@ class Part(enum.Enum):
 
     BODY = enum.auto()
     """It must."""
-    OPTIONAL = enum.auto()
-    """If it lacks the tensor, as it may a layer below the head, the variable starts at random."""
+    BELOW_HEAD = enum.auto()
+    """It belongs to a layer that serves only the head, and is read only if the head is."""
     HEAD = enum.auto()
     """The tensor has a row for each class. It is read only if it has all of the task's classes."""
 

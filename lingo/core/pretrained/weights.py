@@ -50,9 +50,7 @@ class PublishedWeights(Mapping[str, np.ndarray]):
         for entry, weight in Rows(architecture, network):
             stored = [self._StoredNames(name, entry) for name in entry.theirs]
             unused.difference_update(*stored)
-            if entry.part is Part.HEAD and not head_rows:
-                continue
-            if entry.part is Part.OPTIONAL and not head_rows and not (weight and any(stored)):
+            if entry.part is not Part.BODY and not head_rows:
                 continue
             if weight is None:
                 self._ShapeMismatch(f"it has no {entry.ours} for {entry.theirs[0]}")

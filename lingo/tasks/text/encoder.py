@@ -1,8 +1,9 @@
-"""An encoder of text with a head on its first token: BERT and its kin."""
+"""An encoder of text with a head for classes: BERT and its kin."""
 
 from __future__ import annotations
 
 import math
+from typing import Literal
 
 import tensorflow as tf
 
@@ -13,7 +14,7 @@ from lingo.core.layers.activations import Activation
 from lingo.core.layers.attention.batch_major import StackedTransformerLayers
 from lingo.core.layers.dense import FCLayer
 from lingo.core.layers.embedding import SimpleEmbeddingLayer
-from lingo.core.layers.layer_norm import LayerNorm
+from lingo.core.layers.layer_norm import LayerNorm, Normalize
 from lingo.core.params import Count, ParamsError, Positive, Size
 from lingo.core.params.nested_map import NestedMap
 
@@ -34,8 +35,10 @@ class TextEncoder(BaseLayer):
         """The norm on the sum of those embeddings."""
         stack: StackedTransformerLayers.Params = StackedTransformerLayers.Params()
         """The layers."""
+        head_input: Literal["first", "mean"] = "first"
+        """The first token's vector, as in published heads, or the standardised mean of them all."""
         pooler_activation: Activation = "TANH"
-        """That of the layer between the first token and the head."""
+        """That of the layer between that and the head."""
         num_classes: Count = 0
         """The outputs of the head, whose matrix starts at zero. With 0 there is none."""
         bias_init: float = 0.0
@@ -57,6 +60,7 @@ class TextEncoder(BaseLayer):
         self.CreateChild("stack", p.stack)
         if p.num_classes:
             pooler = FCLayer.Params(input_dim=width, output_dim=width)
+            pooler.params_init = WeightInit.Identity(0.5)  # Where tanh is nearly straight.
             self.CreateChild("pooler", pooler.Set(activation=p.pooler_activation))
             head = FCLayer.Params(input_dim=width, output_dim=p.num_classes, activation="NONE")
             head.Set(params_init=WeightInit.Constant(0.0), bias_init=p.bias_init / p.output_scale)
@@ -65,7 +69,7 @@ class TextEncoder(BaseLayer):
     def FProp(
         self, theta: NestedMap, ids: tf.Tensor, paddings: tf.Tensor, segments: tf.Tensor
     ) -> NestedMap:
-        """Three `[batch, time]` to `vectors` `[batch, time, dim]` and any `logits`."""
+        """Three `[batch, time]` to `vectors` `[batch, time, dim]`, their `mean`, and `logits`."""
         p = self.params
         positions = p.first_position + tf.range(shapes.GetShape(ids)[1])
         x = self.emb.FProp(theta.emb, ids) + self.position_emb.FProp(theta.position_emb, positions)
@@ -73,8 +77,11 @@ class TextEncoder(BaseLayer):
             segments = segments if p.num_segments > 1 else tf.constant(0)
             x += self.segment_emb.FProp(theta.segment_emb, segments)
         x = self.emb_ln.FProp(theta.emb_ln, x)
-        outputs = NestedMap(vectors=self.stack.FProp(theta.stack, x, paddings)[0])
+        x = self.stack.FProp(theta.stack, x, paddings)[0]
+        mask = 1 - tf.cast(paddings, x.dtype)[:, :, None]
+        outputs = NestedMap(vectors=x, mean=tf.reduce_sum(x * mask, 1) / tf.reduce_sum(mask, 1))
         if p.num_classes:
-            pooled = self.pooler.FProp(theta.pooler, outputs.vectors[:, 0])
+            pooled = x[:, 0] if p.head_input == "first" else Normalize(outputs.mean, 1e-12)
+            pooled = self.pooler.FProp(theta.pooler, pooled)
             outputs.logits = self.head.FProp(theta.head, pooled) * p.output_scale
         return outputs

@@ -38,7 +38,7 @@ class TextClassifier(pretrained.PretrainedClassifierTask):
         network: TextEncoder.Params = TextEncoder.Params()
         """The encoder and its head."""
         pooling: sentence_transformers.Pooling = "mean"
-        """How the tokens' vectors become the `embedding`. The head always reads the first."""
+        """How the tokens' vectors become the `embedding`."""
         normalize_embedding: bool = False
         """Scales the `embedding` to length 1."""
 
@@ -55,12 +55,10 @@ class TextClassifier(pretrained.PretrainedClassifierTask):
         outputs: NestedMap = self.network.FProp(
             theta.network, batch.input_ids, 1 - mask, batch.token_type_ids
         )
-        vectors, mask = outputs.pop("vectors"), mask[:, :, None]
-        if p.pooling == "mean":
-            pooled = tf.reduce_sum(vectors * mask, 1) / tf.reduce_sum(mask, 1)
-        elif p.pooling == "max":
-            pooled = tf.reduce_max(tf.where(mask > 0, vectors, vectors[:, :1]), 1)
-        else:
+        vectors, pooled = outputs.pop("vectors"), outputs.pop("mean")
+        if p.pooling == "max":
+            pooled = tf.reduce_max(tf.where(mask[:, :, None] > 0, vectors, vectors[:, :1]), 1)
+        elif p.pooling == "first":
             pooled = vectors[:, 0]
         outputs.embedding = tf.math.l2_normalize(pooled, 1) if p.normalize_embedding else pooled
         return outputs
@@ -91,10 +89,8 @@ class TextClassifier(pretrained.PretrainedClassifierTask):
         return _TextHandler(self, list(self.ServingFunctions()["default"].specs))
 
     def HuggingFaceFiles(self) -> Mapping[str, bytes]:
-        p, limit = self.params, self.input.params.max_length
-        recipe = sentence_transformers.Recipe(p.pooling, p.normalize_embedding, limit)
-        files = sentence_transformers.Files(recipe, p.network.stack.mdl_dim)
-        return files | pretrained.TokenizerFiles(self.input.tokenizer, encoder_length=limit)
+        limit = self.input.params.max_length
+        return pretrained.TokenizerFiles(self.input.tokenizer, encoder_length=limit)
 
 
 class _TextHandler(PredictHandler):

@@ -31,7 +31,7 @@ class Toy(pretrained.Architecture):
 
     def Table(self, p):
         yield from encoders.Linear("fc[0]", "toy.body")
-        yield from encoders.Linear("fc[1]", "toy.pooler", pretrained.Part.OPTIONAL)
+        yield from encoders.Linear("fc[1]", "toy.pooler", pretrained.Part.BELOW_HEAD)
         yield from encoders.Linear("fc[2]", "classifier", pretrained.Part.HEAD)
 
 
@@ -63,10 +63,10 @@ def test_a_head_that_has_all_classes_gives_their_rows(tmp_path):
 
 def test_a_head_of_as_many_other_classes_is_left_out(tmp_path):
     weights = Loaded(tmp_path, ["Cat", "Dog", "Eel"])
-    assert sorted(weights) == ["fc[0].b", "fc[0].w", "fc[1].b", "fc[1].w"]
+    assert sorted(weights) == ["fc[0].b", "fc[0].w"]
 
 
-def test_a_model_without_a_head_may_lack_the_optional_tensors(tmp_path):
+def test_a_model_without_a_head_may_lack_the_layer_below_it(tmp_path):
     body = {"toy.body.weight": TENSORS["toy.body.weight"], "toy.body.beta": np.ones(4, np.float32)}
     weights = Loaded(tmp_path, ["Cat", "Dog"], body, architectures=["ToyModel"])
     assert sorted(weights) == ["fc[0].b", "fc[0].w"]

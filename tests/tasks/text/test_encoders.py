@@ -73,10 +73,6 @@ def test_a_sentence_transformer_gives_its_own_embeddings(tmp_path, pooling, norm
     expected /= np.linalg.norm(expected) if normalize else 1
     np.testing.assert_allclose(short["embedding"], expected, atol=1e-5)
 
-    recipe = sentence_transformers.Read(folder)
-    for file, content in sentence_transformers.Files(recipe, 12).items():
-        (folder / file).write_bytes(content)
-    assert sentence_transformers.Read(folder) == (pooling, normalize, 6)
     (folder / "modules.json").write_text(json.dumps([*modules, {"type": "models.Dense"}]))
     with pytest.raises(DataError, match=r"modules\.json has the modules .*Dense"):
         sentence_transformers.Read(folder)

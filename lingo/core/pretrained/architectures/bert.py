@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+import numpy as np
+
 from lingo.core.pretrained.architecture import TEXT_ENCODER, Architecture, Register
 from lingo.core.pretrained.architectures import encoders
 from lingo.core.pretrained.config import ACTIVATIONS, Config
@@ -40,6 +42,7 @@ class Bert(Architecture):
     NOT_WEIGHTS = r"^(cls|qa_outputs)\.|\.(position|token_type)_ids$"
     OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 
+    NUM_LAYERS = "num_hidden_layers"
     LAYERS = "encoder.layer"
     LAYER_NAMES = encoders.LayerNames(
         (
@@ -95,10 +98,31 @@ class Bert(Architecture):
         for index in range(p.stack.num_layers):
             theirs = f"{self.PREFIX}{self.LAYERS}.{index}"
             yield from encoders.Layer(f"stack.x_layers[{index}]", theirs, self.LAYER_NAMES)
-        yield from encoders.Linear("pooler", self.POOLER, Part.OPTIONAL)
+        yield from encoders.Linear("pooler", self.POOLER, Part.BELOW_HEAD)
         for entry in encoders.Linear("head", self.HEAD, Part.HEAD):
             entry.layout = _Scaled(entry.layout, p.output_scale)
             yield entry
+
+    def Additions(self, p: Any) -> tuple[Mapping[str, Any], Mapping[str, np.ndarray]]:
+        """transformers' head reads only the first token. One more layer can put the mean there.
+
+        Its attention is even, and so strong that the skip connection is lost in rounding. Its
+        norms standardise, and its feed-forward part is zero.
+        """
+        if p.head_input == "first":
+            return {}, {}
+        width, inner, names = p.stack.mdl_dim, p.stack.hidden_dim, self.LAYER_NAMES
+        same = np.eye(width)
+        weights = dict(zip(names.attention, [0 * same, 0 * same, same, 2**20 * same], strict=True))
+        weights[names.attention_norm] = np.ones(width)
+        weights[names.feed_forward[0]] = np.zeros([inner, width])
+        weights[names.feed_forward[1]] = np.zeros([width, inner])
+        weights[names.feed_forward_norm] = np.full(width, np.sqrt(1 + p.ln_tpl.epsilon))
+        layer, tensors = f"{self.PREFIX}{self.LAYERS}.{p.stack.num_layers}", {}
+        for name, weight in weights.items():
+            tensors[f"{layer}.{name}.weight"] = weight.astype(np.float32)
+            tensors[f"{layer}.{name}.bias"] = np.zeros(len(weight), np.float32)
+        return {self.NUM_LAYERS: p.stack.num_layers + 1}, tensors
 
 
 def _Scaled(layout: Layout, scale: float) -> Layout:

@@ -28,6 +28,7 @@ class DistilBert(bert.Bert):
     }
     PREFIX = "distilbert."
     NOT_WEIGHTS = r"^(vocab_\w+|qa_outputs)\.|\.position_ids$"
+    NUM_LAYERS = "n_layers"
     LAYERS = "transformer.layer"
     LAYER_NAMES = encoders.LayerNames(
         ("attention.q_lin", "attention.k_lin", "attention.v_lin", "attention.out_lin"),

@@ -75,6 +75,7 @@ class Classifier(pretrained.PretrainedModelParams):
         yield "input.form", "file" if first.files else form
         yield "task.network.num_classes", len(p.input.class_names)
         if not published.HeadRows(p.input.class_names):
+            yield "task.network.head_input", "first" if p.task.pooling == "first" else "mean"
             scale = p.input.label_spread if p.input.label_kind == "number" else self.HEAD_SCALE
             yield "task.network.output_scale", 2.0 ** round(math.log2(scale))
             yield "task.network.bias_init", float(f"{TextInput.StartingOutput(p.input):.6g}")
@@ -90,9 +91,9 @@ class Classifier(pretrained.PretrainedModelParams):
             yield "task.train.bprop_variable_exclusion", "/emb/"
         yield "task.train.learning_rate", float(f"{rate:.2g}")
 
-        # A larger set is given more steps, but fewer passes: 8 over 600 texts, 2 over 10,000.
+        # A larger set is given more steps, but fewer passes: 10 over 600 texts, 2.5 over 10,000.
         generator = p.input.Instantiate()
-        passes = min(max(200 / math.sqrt(len(generator.examples)), 1), 10)
+        passes = min(max(250 / math.sqrt(len(generator.examples)), 1), 10)
         batches = len(generator.Batches(generator.TrainingPass()))
         steps = round(passes * batches / p.train.accumulation_steps, -1)
         yield "task.train.max_steps", max(int(steps), self.MIN_STEPS)
