@@ -27,6 +27,8 @@ __all__ = ["BasePairInput"]
 _SHORTEST_ROW = 64  # Shorter rows leave more of themselves empty, and longer ones slow attention.
 _PAIRS_PER_TOKEN_OF_A_BATCH = 8  # A stretch then has about a hundred batches.
 _SAMPLE_PAIRS = 5000  # So many show what is usual in a training set.
+_FITS, _TOO_LONG, _UNALIGNED = range(3)
+_UNALIGNED_FAULT = "it cannot be split, since its two sides have different numbers of sentences."
 
 LENGTH_MARGIN = 1.5
 """A model is trusted with sentences up to this many times the length of those it was trained on."""
@@ -40,8 +42,12 @@ class _Encoded(NamedTuple):
     ids: np.ndarray
     """Each source and then its target, one pair after another."""
     lengths: np.ndarray
-    """`[pairs, 2]`, of the pairs that fit."""
+    """`[pairs, 2]`, of the pairs that fit. One that is split counts once for each sentence."""
+    longest_source: int
+    """In characters."""
     too_long: Examples
+    unaligned: Examples
+    """Those that are to be split, but whose two sides have different numbers of sentences."""
     fitting: Examples
 
 
@@ -80,6 +86,8 @@ class BasePairInput(CatalogueInput):
         """The characters in the longest training source. Longer ones are split. 0 is no limit."""
         most_sentences: Count = 0
         """99% of training sources have at most so many sentences. More are split. 0 is no limit."""
+        split_pairs: bool = True
+        """Splits training pairs with more than `most_sentences` too, as prediction does."""
 
         _IN_OLDER_RUNS = {
             "max_share_lost": 1.0,
@@ -87,6 +95,7 @@ class BasePairInput(CatalogueInput):
             "characters": None,
             "longest_source": 0,
             "most_sentences": 0,
+            "split_pairs": False,
         }
 
     NOUN = "pairs"
@@ -107,14 +116,18 @@ class BasePairInput(CatalogueInput):
 
     # What the training set shows.
 
-    def SourceRange(self) -> dict[str, Any]:
-        """The values of `characters`, `longest_source` and `most_sentences` that this set gives."""
-        sample = [pair.text for pair in self.examples.Sample(_SAMPLE_PAIRS)]
+    @classmethod
+    def MostSentences(cls, p: Any) -> int:
+        """The value of `most_sentences` that the set with these params gives."""
+        sample = [pair.text for pair in cls.ExamplesFor(p).Sample(_SAMPLE_PAIRS)]
         counts = sentences.Split(tf.constant(sample)).row_lengths()
+        return int(np.quantile(counts, 0.99, method="higher"))
+
+    def SourceRange(self) -> dict[str, Any]:
+        """The values of `characters` and `longest_source` that this set gives."""
         return {
             "characters": unicode_text.CharactersOf(self.examples),
-            "longest_source": max(len(pair.text) for pair in self.examples),
-            "most_sentences": int(np.quantile(counts, 0.99, method="higher")),
+            "longest_source": self._encoded.longest_source,
         }
 
     @property
@@ -201,22 +214,33 @@ class BasePairInput(CatalogueInput):
         self.CheckAll()
         p, examples = self.params, self._Limited(self.catalogue, self.params)
 
+        most = p.most_sentences if p.split_pairs and p.split == "train" else 0
+
         def Encode() -> Iterator[dict[str, Any]]:
             pairs = examples.Tracked("Tokenising pairs")
-            while block := list(itertools.islice(pairs, 1000)):
-                fits, rows = [], []
-                for pair in block:
-                    source, target = self._Encode(pair.text), self._Encode(pair.label)
-                    fits.append(source is not None and target is not None)
-                    rows += [] if source is None or target is None else [source, target]
-                ids = np.concatenate([[], *rows])
-                yield {"fits": fits, "lengths": list(map(len, rows)), "ids": ids}
+            while block := [(x.text, x.label) for x in itertools.islice(pairs, 1000)]:
+                fates, rows, longest = [], [], 0
+                for parts in sentences.SplitPairs(block, most):
+                    encoded = [self._Encode(text) for part in parts for text in part]
+                    if not parts:
+                        fates.append(_UNALIGNED)
+                    elif any(ids is None for ids in encoded):
+                        fates.append(_TOO_LONG)
+                    else:
+                        fates.append(_FITS)
+                        rows += [ids for ids in encoded if ids is not None]
+                        longest = max(longest, *(len(source) for source, _ in parts))
+                lengths, ids = list(map(len, rows)), np.concatenate([[], *rows])
+                yield {"fates": fates, "lengths": lengths, "ids": ids, "longest": [longest]}
 
-        dtypes = {"ids": np.int32, "lengths": np.int32, "fits": bool}
-        found = examples.Prepared([KeyOfParams(p.tokenizer), p.max_length], dtypes, Encode)
-        fitting = examples.Take(np.flatnonzero(found["fits"]))
-        too_long = examples.Take(np.flatnonzero(~found["fits"]))
-        return _Encoded(found["ids"], found["lengths"].reshape([-1, 2]), too_long, fitting)
+        dtypes = {"ids": np.int32, "lengths": np.int32, "fates": np.uint8, "longest": np.int64}
+        found = examples.Prepared([KeyOfParams(p.tokenizer), p.max_length, most], dtypes, Encode)
+        too_long, unaligned, fitting = (
+            examples.Take(np.flatnonzero(found["fates"] == fate))
+            for fate in (_TOO_LONG, _UNALIGNED, _FITS)
+        )
+        lengths, longest = found["lengths"].reshape([-1, 2]), int(found["longest"].max(initial=0))
+        return _Encoded(found["ids"], lengths, longest, too_long, unaligned, fitting)
 
     @functools.cached_property
     def _encoded(self) -> _Encoded:
@@ -226,6 +250,8 @@ class BasePairInput(CatalogueInput):
             problems = Problems()
             for pair in found.too_long:
                 problems.Add(pair.Fault(f"{self._too_long} Split the pair, or raise the limit."))
+            for pair in found.unaligned:
+                problems.Add(pair.Fault(_UNALIGNED_FAULT))
             problems.Raise()
         return found
 
@@ -242,9 +268,13 @@ class BasePairInput(CatalogueInput):
         source, target = self._encoded.lengths.sum(axis=0, dtype=np.int64)
         kinds = self.tokenizer.vocab_size
         text = f"with {source:,} source and {target:,} target tokens of {kinds:,} kinds"
-        if long := self._encoded.too_long:
-            text += f". Left out {len(long):,} more, as {long[0].Fault(self._too_long)}"
-        return text.removesuffix(".")
+        found = self._encoded
+        for pairs, why in ((found.too_long, self._too_long), (found.unaligned, _UNALIGNED_FAULT)):
+            if pairs:
+                text += f". Left out {len(pairs):,} more, as {pairs[0].Fault(why)}".removesuffix(
+                    "."
+                )
+        return text
 
     def Spec(self) -> Mapping[str, tf.TensorSpec]:
         fields = {
@@ -283,7 +313,7 @@ class BasePairInput(CatalogueInput):
         self, read_ids: _Reader, read_bounds: _Reader, stretch: tf.Tensor
     ) -> tf.data.Dataset:
         """The full batches of one stretch of the endless shuffled pairs."""
-        rows, length, count = self.params.batch_size, self.row_length, len(self.examples)
+        rows, length, count = self.params.batch_size, self.row_length, len(self.lengths)
         size = _PAIRS_PER_TOKEN_OF_A_BATCH * rows * length
         indices = order.ShuffledIndices(count, self._seed, stretch * size, repeat=True).take(size)
 

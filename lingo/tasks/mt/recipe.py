@@ -90,6 +90,7 @@ class SmallTransformer(SingleTaskModelParams):
         yield "task.decoder.model_dim", p.task.encoder.model_dim
         yield "task.decoder.source_dim", p.task.encoder.model_dim
         if p.input.data_dir:
+            yield "input.most_sentences", p.input.cls.MostSentences(p.input)
             yield from self._FromData(p)
             yield from self._Range(p)
         if p.input.max_length > p.task.decode.max_steps:  # Or long translations would be cut off.

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 from lingo.core.data import unicode_text
@@ -11,8 +14,10 @@ _CUT = "\x1e"  # ASCII's record separator marks the end of a sentence.
 _CLOSERS = "\"'\u201c\u201d\u2019\u00ab\u00bb)\\]\u300d\u300f\uff09"
 _SPACE = r"[\s\pZ]"
 # Full stops and question marks, with those of Arabic, Urdu, Hindi, Armenian, Amharic and so on.
-_END = f"([.!?\u2026\u061f\u06d4\u0964\u0589\u1362\u104b\u17d4][{_CLOSERS}]*)"
-_END_WITHOUT_SPACE = "([\u3002\uff01\uff1f]+[\u201d\u2019\u300d\u300f\uff09]*)"
+_STOPS, _WIDE_STOPS = ".!?\u2026\u061f\u06d4\u0964\u0589\u1362\u104b\u17d4", "\u3002\uff01\uff1f"
+_END = f"([{_STOPS}][{_CLOSERS}]*)"
+_END_WITHOUT_SPACE = f"([{_WIDE_STOPS}]+[\u201d\u2019\u300d\u300f\uff09]*)"
+_INNER_STOP = re.compile(f"[{_STOPS}{_WIDE_STOPS}].", re.DOTALL)
 _TITLES = "mr|mrs|ms|dr|prof|st|mt|jr|sr|sra|mme|vs|nr|ca|bzw|gen|gov|sen|rev|col|lt|sgt|capt|vgl"
 _BEFORE_NUMBERS = "no|fig|vol|pp?|art|sec|ch|abs|approx|jan|feb|mar|apr|aug|sept?|oct|nov|dec"
 # An initial, `e.g.`, an ordinal as German writes it, or a title.
@@ -37,6 +42,25 @@ def Split(texts: tf.Tensor) -> tf.RaggedTensor:
     marked = tf.strings.regex_replace(marked, rf"{_CUT}((?:[^\pL\pN]|&\w+;)*)({_CUT}|$)", r"\1\2")
     sentences = tf.strings.split(marked, _CUT)
     return sentences.with_values(Strip(sentences.values))
+
+
+def SplitPairs(pairs: Sequence[tuple[str, str]], most: int) -> list[list[tuple[str, str]]]:
+    """For each source and translation, the pairs that it stands for.
+
+    That is the pair itself, unless its source has over `most` sentences and that is not 0. Then it
+    is each sentence with its translation, or nothing if the two sides have different numbers.
+    """
+    found = [[pair] for pair in pairs]
+    places = [n for n, (source, _) in enumerate(pairs) if most and _INNER_STOP.search(source)]
+    if places:
+        with tf.__internal__.eager_context.eager_mode():  # The caller may be building a graph.
+            sides = [Split(tf.constant([pairs[n][side] for n in places])) for side in (0, 1)]
+            parts = [side.to_list() for side in sides]
+        for place, sources, targets in zip(places, *parts, strict=True):
+            if len(sources) > most:
+                aligned = zip(sources, targets, strict=True) if len(sources) == len(targets) else ()
+                found[place] = [(source.decode(), target.decode()) for source, target in aligned]
+    return found
 
 
 def Strip(texts: tf.Tensor) -> tf.Tensor:

@@ -85,6 +85,27 @@ def test_the_run_stores_its_range_and_has_room_for_its_longest_translation(tmp_p
     assert 44 <= 5 * p.task.max_length_ratio + p.task.max_length_extra < 2 * 44
 
 
+def test_rare_paragraphs_are_trained_on_as_prediction_reads_them(tmp_path):
+    paragraph, unaligned = "A dog runs. It is fast.", "Go. Stop."
+    pairs = [(f"S{n}", "T") for n in range(300)] + [(paragraph, "Eins. Zwei."), (unaligned, "Nu.")]
+    p = Proposed(tmp_path, pairs).input
+
+    def Trained(p):
+        found, generator = set(), p.Instantiate()
+        for _, batch in generator.Stream(0, False).take(3).as_numpy_iterator():
+            for row, segment in np.ndindex(len(batch["src"]["ids"]), 20):
+                sides = (batch["src"], "ids"), (batch["tgt"], "labels")
+                ids = [x[key][row][x["segment_ids"][row] == segment + 1][:-1] for x, key in sides]
+                found.add(tuple(map(generator.tokenizer.Decode, ids)))
+        return {pair for pair in found if "." in pair[0]}
+
+    (predicted,) = Texts(p.Instantiate().Sentences(tf.constant([paragraph]), checked=True))
+    assert predicted == ["A dog runs.", "It is fast."] and p.longest_source == 11
+    assert Trained(p) == set(zip(predicted, ["Eins.", "Zwei."], strict=True))
+    assert "Left out 1 more, as " in p.Instantiate().Summary()
+    assert Trained(p.Copy().Set(split_pairs=False)) == set(pairs[-2:])
+
+
 def test_an_older_run_keeps_its_limits(tmp_path):
     older = {"longest_source": 0, "max_share_lost": 1.0}
     p = Proposed(tmp_path, [("a", "w" * 50), ("b", "w" * 300)], **older)

@@ -13,7 +13,7 @@ class Transformer(SmallTransformer):
     """Translates tokenised captions from English to German: --data_dir holds Multi30k's tok/."""
 
     def Train(self) -> Multi30kInput.Params:
-        p = Multi30kInput.Params()
+        p = Multi30kInput.Params(split_pairs=False)  # Scores compare only on the published pairs.
         p.tokenizer.Set(vocab_size=self.VOCAB_SIZE)
         return p
 
