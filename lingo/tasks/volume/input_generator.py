@@ -67,7 +67,7 @@ class VolumeInput(CatalogueInput):
         modalities: list[str] = []
         """Each channel's kind. `CT`, `SUV` and `noNorm` keep their absolute values."""
         quantitative: list[str] = []
-        """Others among `modalities` that keep their absolute values, such as PET in SUV, or ADC."""
+        """Others among `modalities` that keep their absolute values, such as PET or ADC."""
         usual_levels: list[tuple[float, float]] = []
         """Each channel's median 1st and 95th percentile. CT that is 1024 above them loses that."""
         labelled_ranges: list[tuple[float, float]] = []

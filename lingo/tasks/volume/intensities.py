@@ -15,9 +15,7 @@ _AIR = -1024
 _PADDING = -1500  # Scanners fill what lies outside their circle with -2000, -2048 or -3024.
 _CT = re.compile(r"(?<![a-z])(ce|nc)?cta?(?![a-z])", re.IGNORECASE)
 _OTHER_ABSOLUTE = re.compile(r"(?<![a-z])(suv|nonorm)(?![a-z])", re.IGNORECASE)
-_PET = re.compile(r"(?<![a-z])(pet|pt|fdg|psma)(?![a-z])", re.IGNORECASE)
-_ADC = re.compile(r"(?<![a-z])adc(?![a-z])", re.IGNORECASE)
-_HIGHEST_USUAL_SUV = 50  # In becquerels per millilitre, tissue is in the thousands.
+_QUANTITATIVE = re.compile(r"(?<![a-z])(pet|pt|fdg|psma|adc)(?![a-z])", re.IGNORECASE)
 _LINEAR_DEVIATIONS = 4.0
 
 
@@ -35,15 +33,13 @@ def IsAbsolute(modality: str, quantitative: Sequence[str] = ()) -> bool:
     return IsCt(modality) or bool(_OTHER_ABSOLUTE.search(modality)) or modality in quantitative
 
 
-def IsQuantitative(modality: str, bright: float) -> bool:
-    """Whether a channel with this name and 95th percentile is an ADC map, or PET in SUV.
+def IsQuantitative(modality: str) -> bool:
+    """Whether a channel of this name is an ADC map, or PET in any unit.
 
-    PET in counts or becquerels depends on the dose and the patient's weight.
-
-    >>> [IsQuantitative(*x) for x in [("FDG-PET", 2), ("PT", 9000), ("ADC", 2000), ("T2", 2)]]
-    [True, False, True, False]
+    >>> [IsQuantitative(name) for name in ("FDG-PET", "PT", "ADC", "T2")]
+    [True, True, True, False]
     """
-    return bool(_ADC.search(modality) or (_PET.search(modality) and bright < _HIGHEST_USUAL_SUV))
+    return bool(_QUANTITATIVE.search(modality))
 
 
 class Levels(NamedTuple):

@@ -126,8 +126,8 @@ def _Intensities(p: Any, train: Sequence[Facts], description: Description | None
     yield "input.usual_levels", ranges.Spans(usual.T)
     quantitative = [
         name
-        for name, (_, bright) in zip(p.modalities, usual, strict=True)
-        if intensities.IsQuantitative(name, bright) and not intensities.IsAbsolute(name)
+        for name in p.modalities
+        if intensities.IsQuantitative(name) and not intensities.IsAbsolute(name)
     ]
     if quantitative:
         yield "input.quantitative", quantitative

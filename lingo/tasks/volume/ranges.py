@@ -197,8 +197,14 @@ def _HasFatOrAir(modality: str, own: Levels) -> bool:
 
 
 def _OtherScale(index: int, modality: str, own: Levels, usual: Sequence[float]) -> DataError:
+    cure = _OVERRULE
+    if not intensities.IsAbsolute(modality):
+        cure = (
+            "Give all the scans in one unit, such as SUV for PET. If only the contrast within a "
+            "scan matters, train with input.quantitative:[]."
+        )
     return DataError(
         f"most of its channel {index} lies from {own.dark:.4g} to {own.bright:.4g}, but in the "
         f"training cases from {usual[0]:.4g} to {usual[1]:.4g}. Absolute values matter in "
-        f"{modality}, so export it without rescaling or windowing. {_OVERRULE}"
+        f"{modality}, so export it without rescaling or windowing. {cure}"
     )

@@ -444,7 +444,7 @@ def test_a_small_lesion_stays_unlike_a_harmless_spot(tmp_path, lesion, spot, exp
         ("PET", 1, {}, (0, 2)),
         ("ADC", 300, {}, (0, 2)),
         ("T1 map", 300, {"quantitative": ["T1 map"]}, (0, 2)),
-        ("PET", 5000, {}, None),  # In becquerels.
+        ("PET", 5000, {}, (0, 2)),  # In becquerels.
         ("PET", 1, {"quantitative": []}, None),  # As in an older run.
     ],
 )
@@ -456,6 +456,14 @@ def test_a_quantitative_scan_keeps_its_values(tmp_path, modality, unit, override
     p = Plan(Write(tmp_path, cases, {"modality": {"0": modality}}), **overrides)
     harmless, lesion = (Prepared(own, p)[5, 5, 5] for own, _ in cases)
     assert (harmless, lesion) == pytest.approx(expected or (lesion, lesion), abs=1e-3)
+
+
+def test_pet_in_two_units_is_refused(tmp_path):
+    image, labels = np.random.default_rng(0).normal(1, 0.05, [12] * 3), np.zeros([12] * 3, np.uint8)
+    image[4:7, 4:7, 4:7], labels[4:7, 4:7, 4:7] = 3, 1
+    cases = [(np.float32(unit * image), labels) for unit in (5000, 6000, 1)]
+    with pytest.raises(DataError, match="Give all the scans in one unit"):
+        Plan(Write(tmp_path, cases, {"modality": {"0": "PET"}}))
 
 
 def test_each_channel_is_normalised_within_the_mask():
