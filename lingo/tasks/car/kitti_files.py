@@ -108,6 +108,11 @@ class Calibration:
     image_size: tuple[int, int]
     """Its width and height."""
 
+    @property
+    def focal_length(self) -> float:
+        """In pixels."""
+        return float((self.camera_to_image @ _UPRIGHT)[0, 0])
+
     def IsInView(self, points: np.ndarray) -> np.ndarray:
         """Which of a scan's `[points, 3]` fall in the image. KITTI labels nothing outside it."""
         matrix = self.camera_to_image @ self.scan_to_camera

@@ -22,6 +22,11 @@ SAMPLE_SIZE = 100
 """Enough frames to show what a set is like."""
 _MOST_EMPTY_BOXES = 0.75
 """Far and hidden objects are labelled too, so some boxes are rightly empty."""
+_KITTI_FOCAL_LENGTHS = (707, 722)
+"""In pixels. Its camera was calibrated anew on each day of recording."""
+_KITTI_TYPES = {
+    *("car", "van", "truck", "tram", "pedestrian", "person_sitting", "cyclist", "misc", "dontcare")
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +97,25 @@ class Frame:
             f"{self.scan} has no {what}: there is no {self._Folder(folder) / self.name}.txt. Add "
             "that file, or remove the scan."
         )
+
+
+def Types(frames: Sequence[Frame]) -> list[str]:
+    """The types of the labelled objects in order, each as it is first spelt."""
+    spellings: dict[str, str] = {}
+    for name in (name for frame in frames for name in frame.labels.types.tolist()):
+        spellings.setdefault(name.lower(), name)
+    return [spellings[name] for name in sorted(spellings)]
+
+
+def AreKittisOwn(frames: Sequence[Frame]) -> bool:
+    """Whether frames are from KITTI's benchmark, and not just in its layout.
+
+    Other data often borrows KITTI's calibration or its types, but seldom its DontCare regions too.
+    """
+    types = {name.lower() for name in Types(frames)}
+    low, high = _KITTI_FOCAL_LENGTHS
+    has_camera = all(low < frame.calibration.focal_length < high for frame in frames)
+    return has_camera and "dontcare" in types and types <= _KITTI_TYPES
 
 
 def CheckLabelsMeetPoints(frames: Sequence[Frame]) -> None:

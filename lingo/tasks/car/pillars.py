@@ -69,8 +69,11 @@ class PointPillars(BaseTask):
             AnchorClass(name="Cyclist", size=(1.76, 0.6, 1.73), **_SMALL),
         ]
         """What to detect. Objects of other types are background."""
-        more_classes: list[str] = []
-        """Types that the registered models add to `classes`, with anchors of their usual size."""
+        more_classes: list[str] | None = None
+        """Types that the registered models add to `classes`, with anchors of their usual size.
+
+        With None the classes follow the labels, unless those are KITTI's own or you set `classes`.
+        """
         focal_alpha: Probability = 0.25
         """The weight of objects in the focal loss. The background has the rest."""
         focal_gamma: NonNegative = 2.0
@@ -90,7 +93,7 @@ class PointPillars(BaseTask):
         training_scans: ScanRanges | None = ScanRanges()
         """What the training scans were like. Prediction and the exports refuse one that is not."""
 
-        _IN_OLDER_RUNS = {"training_scans": None, "widen_grid": False}
+        _IN_OLDER_RUNS = {"training_scans": None, "widen_grid": False, "more_classes": []}
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -105,7 +108,7 @@ class PointPillars(BaseTask):
         )
         self.anchors = anchors.Anchors(p.classes, xs, ys)
         known = {name.lower() for name in self.anchors.names}
-        if missing := [name for name in p.more_classes if name.lower() not in known]:
+        if missing := [name for name in p.more_classes or () if name.lower() not in known]:
             raise ParamsError(
                 f"more_classes has {', '.join(missing)}, which classes lacks. A registered model "
                 "adds it when it starts to train on a --data_dir, in a new --logdir."

@@ -103,7 +103,7 @@ def test_a_rare_class_is_weighted_and_its_frame_read_more_often(tmp_path, share,
     labels = sorted((made_up.Write(tmp_path, 13) / "training/label_2").iterdir())
     for path, other in zip(labels[1:], ["Tram", *["Car"] * 11], strict=True):
         path.write_text(path.read_text().replace("Cyclist", other))  # Trams are not to be found.
-    p = _Derived(tmp_path)
+    p = _Derived(tmp_path, "task.more_classes:[]")
     # A pass has the first frame thrice, and so 38 cars, 14 pedestrians and 3 cyclists.
     assert [kind.weight for kind in p.task.classes] == [1, 1, 10]
     p = p.input.Set(rare_class_share=share, batch_size=11 + repeats)
@@ -225,7 +225,7 @@ def test_the_grid_is_widened_to_the_boxes(frames, tmp_path, place, axis, span):
 def test_a_few_far_boxes_or_those_of_another_type_leave_the_grid_alone(frames, tmp_path, caplog):
     _AddLabel(frames[:1], "Car", 67, 0, -1.7)
     _AddLabel(frames, "Tram", 67, 0, -1.7)
-    p = _Derived(tmp_path / "kitti")
+    p = _Derived(tmp_path / "kitti", "task.more_classes:[]")
     assert _Grid(p) == TINY_GRID
     task = p.Instantiate().GetTask()
     with caplog.at_level(logging.INFO, "lingo"):
@@ -244,11 +244,32 @@ def test_boxes_beyond_any_scanner_are_refused_unless_the_range_is_set(frames, tm
 def test_real_frames_keep_the_published_grid(shared, model):
     derived = _Derived(shared / "data/kitti", model=model)
     assert _Grid(derived) == _Grid(model_registry.GetParams(model, "Train"))
+    assert derived.input.class_names == ["Car", "Pedestrian", "Cyclist"]
+
+
+def test_the_classes_follow_labels_that_are_not_kittis_own(frames, tmp_path):
+    def Classes(overrides=""):
+        return _Derived(tmp_path / "kitti", overrides).input.class_names
+
+    def Replace(companion, old, new):
+        for path in (frame.Companions()[companion] for frame in frames):
+            path.write_text(path.read_text().replace(old, new))
+
+    usual = ["Car", "Pedestrian", "Cyclist"]
+    _AddLabel(frames, "Truck", 25, 4, -1.7, size=(10, 2.6, 3.2))
+    assert Classes() == [*usual, "Truck"]
+    assert _Derived(tmp_path / "kitti").task.classes[3].size == (10, 2.6, 3.2)
+    Replace(0, "700", "721.5377")
+    assert Classes() == usual
+    Replace(1, "Car ", "Vehicle ")
+    assert Classes() == ["Pedestrian", "Cyclist", "Truck", "Vehicle"]
+    assert Classes("task.classes[0].name:Vehicle") == ["Vehicle", *usual[1:], "Truck"]
+    assert Classes("task.more_classes:[]") == usual
 
 
 def test_the_summary_names_the_types_that_are_not_detected_and_how_to_add_one(frames, tmp_path):
     _AddLabel(frames, "Truck", 25, 4, -1.7, size=(10, 2.6, 3.2))
-    summary = _Derived(tmp_path / "kitti").input.Instantiate().Summary()
+    summary = _Derived(tmp_path / "kitti", "task.more_classes:[]").input.Instantiate().Summary()
     assert "are not detected: truck." in summary and "task.more_classes:[truck]" in summary
     p = _Derived(tmp_path / "kitti", "task.more_classes:[truck]")
     *_, truck = p.task.classes

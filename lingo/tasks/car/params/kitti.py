@@ -65,7 +65,7 @@ class Pillars(SingleTaskModelParams):
         catalogue.inventory.problems.Raise()
         training = KittiInput.ExamplesFor(p.input)
         all_frames = [Frame(x.path, p.input.encoding, p.input.image_size) for x in training]
-        yield from self._MoreClasses(p, all_frames)
+        yield from self._Classes(p, all_frames)
         yield "input.class_names", [kind.name for kind in p.task.classes]
         yield from self._Weights(p, all_frames)
         examples = catalogue.Set(p.input.split).Sample(kitti_layout.SAMPLE_SIZE)
@@ -82,11 +82,19 @@ class Pillars(SingleTaskModelParams):
                 for number, kind in enumerate(p.task.classes):
                     yield f"task.classes[{number}].z", round(ground + kind.size[2] / 2, 2)
 
-    def _MoreClasses(self, p: Any, frames: Sequence[Frame]) -> Iterator[tuple[str, Any]]:
+    def _Classes(self, p: Any, frames: Sequence[Frame]) -> Iterator[tuple[str, Any]]:
         """Gives each added type its median box, and the thresholds of the class most like it."""
+        kept, wanted = list(p.task.classes), p.task.more_classes
+        is_open = wanted is None and origins.Assignment(self.Task(), "classes") is None
+        if is_open and not kitti_layout.AreKittisOwn(frames):
+            wanted = list(grid_ranges.BoxesByClass(frames, kitti_layout.Types(frames)))
+            labelled = [kind for kind in kept if kind.name.lower() in map(str.lower, wanted)]
+            # An override of a class goes by its place in the list, so then none may move.
+            if wanted and kept == self.Task().classes:
+                kept = labelled
         known = {kind.name.lower() for kind in p.task.classes}
-        names = [name for name in p.task.more_classes if name.lower() not in known]
-        if not names or not known:
+        names = [name for name in wanted or () if name.lower() not in known]
+        if not known or not (names or len(kept) < len(known)):
             return
         boxes, added = grid_ranges.BoxesByClass(frames, names), []
         for name in names:
@@ -99,7 +107,7 @@ class Pillars(SingleTaskModelParams):
             gaps = [np.abs(np.log(np.divide(kind.size, size))).sum() for kind in p.task.classes]
             closest = p.task.classes[int(np.argmin(gaps))]
             added.append(closest.Copy().Set(name=name, size=tuple(size), z=z, weight=1.0))
-        yield "task.classes", [*p.task.classes, *added]
+        yield "task.classes", [*kept, *added]
 
     def _Weights(self, p: Any, frames: Sequence[Frame]) -> Iterator[tuple[str, Any]]:
         """Makes a rare class, with its frames repeated, count about as much as the commonest."""
