@@ -17,7 +17,7 @@ from PIL import Image
 from lingo.core.data.catalogue import Examples
 from lingo.tasks.image import pictures
 
-_FEWEST_IN_CLASS, _MOST_IN_CLASS, _MOST_CLASSES, _MOST_IN_ALL = 3, 40, 150, 1200
+_MOST_IN_CLASS, _MOST_CLASSES, _MOST_IN_ALL = 40, 150, 1200
 _RELIABLE = 8  # A class of fewer pictures says little about its own mean and variance.
 _CLEAR, _SAFE, _FAINT = 3.0, 4.0, 1.5  # Distances between classes, in standard deviations.
 _TINY = 1e-3
@@ -50,8 +50,8 @@ class Cues:
         members = collections.defaultdict(list)
         for index, example in enumerate(examples):
             members[example.label].append(index)
-        classes = [own for _, own in sorted(members.items()) if len(own) >= _FEWEST_IN_CLASS]
-        classes.sort(key=lambda own: len(own) < _RELIABLE)
+        classes = [own for _, own in sorted(members.items())]
+        classes.sort(key=lambda own: -min(len(own), _RELIABLE))
         classes = classes[:_MOST_CLASSES] if len(classes) > 1 else []
         size = min(_MOST_IN_CLASS, _MOST_IN_ALL // max(len(classes), 1))
         self._samples = [examples.Take(own).Sample(size) for own in classes]
@@ -197,10 +197,13 @@ def _LevelsOf(pixels: np.ndarray) -> np.ndarray:
 def _Distances(classes: Sequence[np.ndarray], noise: float = _TINY) -> np.ndarray:
     """`[classes, classes, cues]`, in standard deviations, if each cue had this much noise too."""
     means = np.stack([cues.mean(axis=0) for cues in classes])
-    variances = np.stack([cues.var(axis=0, ddof=1) for cues in classes])
+    variances = np.stack([cues.var(axis=0, ddof=min(len(cues) - 1, 1)) for cues in classes])
     # A few pictures may be alike by chance, so a small class varies at least as the usual one does.
     counts = np.array([len(cues) for cues in classes])
-    pooled = np.average(variances, axis=0, weights=counts - 1)
+    if counts.max() > 1:
+        pooled = np.average(variances, axis=0, weights=counts - 1)
+    else:  # Nothing shows how a class varies, so any difference may be what tells two apart.
+        pooled = np.zeros(means.shape[1])
     variances = np.where(counts[:, None] < _RELIABLE, np.maximum(variances, pooled), variances)
     variances += noise**2 + _TINY**2
     return np.asarray(

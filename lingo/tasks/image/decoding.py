@@ -74,6 +74,8 @@ def WithPixels(
     A large photograph may have been scaled down, to no less than twice `side`.
     """
     is_old = options.reading_version == 1
+    if not is_old:
+        encoded = shapes.Checked(encoded, ~_IsAnimation(encoded), pictures.ANIMATION_FAULT)
 
     def Ordinary() -> tf.Tensor:
         pixels = tf.case(
@@ -215,6 +217,26 @@ def _Bmp(encoded: tf.Tensor) -> tf.Tensor:
         return tf.gather(tf.reshape(table, [256, 4])[:, 2::-1], tf.cast(pixels[..., 0], tf.int32))
 
     return tf.cond(tf.equal(tf.shape(pixels)[2], 1), LookUp, lambda: pixels[..., :3])
+
+
+def _IsAnimation(encoded: tf.Tensor) -> tf.Tensor:
+    def Png() -> tf.Tensor:
+        # The chunk acTL comes before the pixels. It has 8 bytes, and starts with the frames' count.
+        parts = _Split(_Split(encoded, b"IDAT")[0], b"\0\0\0\x08acTL")
+        count = tf.reduce_sum(_Bytes(parts[-1], 2, 2) * [256, 1])
+        return (tf.size(parts) > 1) & (count > 1)
+
+    def Webp() -> tf.Tensor:
+        is_extended = _StartsWith(encoded, b"RIFF") & tf.equal(_Bytes(encoded, 15, 1)[0], ord("X"))
+        return is_extended & (_Bytes(encoded, 20, 1)[0] & 2 > 0)
+
+    return tf.case(
+        [
+            (_StartsWith(encoded, b"GIF"), lambda: tf.shape(tf.io.decode_gif(encoded))[0] > 1),
+            (_StartsWith(encoded, b"\x89PNG"), Png),
+        ],
+        default=Webp,
+    )
 
 
 def _FirstFrame(encoded: tf.Tensor) -> tf.Tensor:

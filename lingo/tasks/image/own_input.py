@@ -8,7 +8,7 @@ import functools
 import hashlib
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,7 +23,7 @@ from lingo.core.data.readers import Problems
 from lingo.core.params import Count, NonNegative, ParamsError, Positive, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 from lingo.core.runtime import tf_errors
-from lingo.tasks.image import decoding, depth, layouts, pictures
+from lingo.tasks.image import copies, decoding, depth, layouts, pictures
 from lingo.tasks.image.augmentation import Augmentation
 
 __all__ = ["PictureInput"]
@@ -55,7 +55,7 @@ class PictureInput(ClassInput):
         reading_version: Literal[1, 2] = 2
         """1 is for older runs. It keeps the top 8 bits of a deep picture, lays a GIF on black and
         all else on white, leaves WebP unturned and a deep TIFF uninverted, takes the first of a
-        TIFF's pages, and reads no columns of ids and no `is_valid`."""
+        TIFF's pages and of an animation, and reads no columns of ids and no `is_valid`."""
         adapt_to_labels: bool = True
         """Lets the model choose a larger shape, padding and less augmentation, where the classes
         differ in what those would lose."""
@@ -107,6 +107,10 @@ class PictureInput(ClassInput):
         facts, pixels = pictures.Inspect(example.path, params.reading_version)
         # Decoders differ in their last bit, so a run knows a picture by its file's bytes.
         return Inspection(pixels, facts, FileDigest(example.files[0]))
+
+    @classmethod
+    def FindCopies(cls, examples: Iterable[Example]) -> Iterable[tuple[int, int]]:
+        return copies.Find(list(examples))
 
     @functools.cached_property
     def _listed(self) -> list[Example]:

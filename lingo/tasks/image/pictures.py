@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import hashlib
 import io
@@ -27,6 +28,11 @@ MAX_FILE_BYTES = 1 << 30
 NEARLY_WHITE = 224
 """A transparent picture with nothing darker than this would vanish on white."""
 
+ANIMATION_FAULT = (
+    "it is an animation, and the model reads one picture. Save each frame, or the one that counts, "
+    "as a file of its own."
+)
+
 _ORIENTATION = 0x0112  # EXIF's tag.
 _PURPOSE, _WIDTH, _HEIGHT = 254, 256, 257  # TIFF's tags, as are the next three.
 _BITS, _PHOTOMETRIC, _PLANAR = 258, 262, 284
@@ -34,9 +40,11 @@ _WHITE_IS_ZERO, _IN_PLANES = 0, 2  # Values of the last two.
 _REDUCED_OR_MASK = 0b101  # The bits of a page's purpose that say that it only serves another.
 _NOISE = 8.0  # The spread of values, of 255, in a photograph of the dark or a scan of a blank page.
 _DRAFT_SIDE = 512  # A photograph is checked at no less than this, which is several times faster.
+_THUMBNAIL = (8, 8)
 
 # Not all that Pillow knows: some of its other formats run programs.
 _FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP", "TIFF", "PPM", "AVIF", "JPEG2000")
+_LOSSY_FORMATS = ("JPEG", "MPO", "GIF", "WEBP", "AVIF", "HEIF", "JPEG2000")
 _SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".gif", ".bmp", ".webp", ".tif", ".tiff"),
     *(".pbm", ".pgm", ".ppm", ".pnm", ".pfm", ".heic", ".heif", ".hif", ".avif", ".jp2"),
@@ -60,6 +68,10 @@ class Facts(NamedTuple):
     """The first three, as a run with `input.reading_version` 1 took them from the header."""
     spread: float
     """The most that any of its channels varies, on the scale of its own values."""
+    is_lossy: bool
+    """Whether its format may have changed its pixels."""
+    thumbnail: str
+    """A few grey levels in Base64, by which copies are found."""
 
     @property
     def aspect_ratio(self) -> float:
@@ -106,7 +118,30 @@ def Inspect(path: Path, reading_version: int = 2) -> tuple[Facts, bytes]:
         spread = max(float(channel.max()) - float(channel.min()) for channel in channels)
         digest = hashlib.sha256(repr(pixels.shape[1::-1]).encode() + pixels.tobytes()).digest()
         has_colour = _HasColour(pixels)
-        return Facts(height, width, has_colour, is_native, levels, in_version_1, spread), digest
+        facts = (height, width, has_colour, is_native, levels, in_version_1, spread)
+        grey = _Grey(image, values).resize(_THUMBNAIL, Image.Resampling.BICUBIC)
+        thumbnail = base64.b64encode(grey.tobytes()).decode()
+        return Facts(*facts, image.format in _LOSSY_FORMATS, thumbnail), digest
+
+
+def Grey(path: Path, side: int) -> Image.Image:
+    """A picture in 8 bits of grey. A large photograph may have been scaled down towards `side`."""
+    with _Opened(path) as image:
+        image.draft(None, (side, side))
+        return _Grey(image, _DeepValues(path, image))
+
+
+def _Grey(image: Image.Image, deep_values: np.ndarray | None) -> Image.Image:
+    """Upright and on white. A deep picture goes from its own lowest to its highest value."""
+    if deep_values is not None:
+        values = deep_values[..., :3].mean(axis=2, dtype=np.float32)
+        values -= values.min()
+        return Image.fromarray((values * (255 / (values.max() or 1))).astype(np.uint8))
+    upright = ImageOps.exif_transpose(image)
+    if upright.has_transparency_data:
+        paper = Image.new("RGBA", upright.size, "white")
+        upright = Image.alpha_composite(paper, upright.convert("RGBA"))
+    return (upright if upright.mode in ("L", "RGB") else upright.convert("RGB")).convert("L")
 
 
 def Read(path: Path, reading_version: int = 2) -> bytes:
@@ -161,8 +196,12 @@ def Preview(
 
 
 def _RefuseFurtherPages(path: Path, image: Any, reading_version: int) -> None:
-    """Refuses a TIFF of several pictures. Thumbnails, masks and a pyramid's levels are none."""
-    if image.format != "TIFF" or reading_version == 1:
+    """Refuses a file of several pictures. Thumbnails, masks and a pyramid's levels are none."""
+    if reading_version == 1:
+        return
+    if image.format in ("GIF", "PNG", "WEBP", "AVIF") and image.is_animated:
+        raise DataError(f"{path}: {ANIMATION_FAULT}")
+    if image.format != "TIFF":
         return
     first = image.tag_v2
     for page in _FurtherPages(path, first.next):

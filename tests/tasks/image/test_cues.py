@@ -121,7 +121,7 @@ def _WriteUnequalClasses(folder, draw, counts):
     return folder
 
 
-@pytest.mark.parametrize("rare", [3, 7])
+@pytest.mark.parametrize("rare", [1, 2, 3, 7])
 def test_a_rare_class_keeps_its_proportions(tmp_path, rare):
     def Crop(label, random):
         return _Noisy(np.full([12, 24 if label == 2 else 12], 100), random)
@@ -130,14 +130,23 @@ def test_a_rare_class_keeps_its_proportions(tmp_path, rare):
     assert p.input.keep_proportions
 
 
-def test_small_classes_that_differ_by_chance_change_nothing(tmp_path):
+@pytest.mark.parametrize("counts", [[1, 1], [20, 1], [2, 2]])
+def test_classes_of_one_or_two_pictures_are_measured(tmp_path, counts):
+    def Lit(label, random):
+        return _Disc(random, level=180 + 20 * label)
+
+    assert "brightness" in _Zeroed(made_up.Proposed(_WriteUnequalClasses(tmp_path, Lit, counts)))
+
+
+@pytest.mark.parametrize("counts", [[3] * 40, [1, 2, 20] * 10])
+def test_small_classes_that_differ_by_chance_change_nothing(tmp_path, counts):
     def Anything(label, random):
         disc = _Disc(
             random, *random.uniform(-6, 6, 2), random.uniform(4, 8), random.uniform(90, 220)
         )
         return disc[: random.integers(20, 33), : random.integers(20, 33)]
 
-    p = made_up.Proposed(_WriteUnequalClasses(tmp_path, Anything, [3] * 40))
+    p = made_up.Proposed(_WriteUnequalClasses(tmp_path, Anything, counts))
     assert not _Zeroed(p) and not p.input.keep_proportions
 
 

@@ -97,10 +97,13 @@ def test_a_test_set_may_be_folders_beside_a_training_table(tmp_path):
     assert _Sets(tmp_path)["test"] == {"test/b/3.png": "b"}
 
 
-def test_classes_that_differ_only_in_case_are_pointed_out(tmp_path, caplog):
+def test_classes_that_differ_only_in_case_are_refused_unless_named_or_letters(tmp_path):
     _Write(tmp_path, {"1.png": PNG, "train.csv": "path,label\n1.png,cat\n2.png,Cat"})
-    assert _Proposed(_Write(tmp_path, ["2.png"])).class_names == ["Cat", "cat"]
-    assert "different classes: 'Cat' and 'cat'" in caplog.text
+    with pytest.raises(DataError, match="has the classes 'Cat' and 'cat'"):
+        _Proposed(_Write(tmp_path, ["2.png"]))
+    assert made_up.Proposed(tmp_path, class_names=["Cat", "cat"]).task.softmax.num_classes == 2
+    _Write(tmp_path, {"train.csv": "path,label\n1.png,a\n2.png,A"})
+    assert _Proposed(tmp_path).class_names == ["A", "a"]
 
 
 @pytest.mark.parametrize("is_absolute", [False, True])

@@ -193,12 +193,19 @@ def test_sixteen_bits_are_scaled_and_not_clipped(tmp_path, kind):
     np.testing.assert_array_equal(DECODE(pictures.Read(tmp_path / "deep"))[..., 1], RGB[..., 0])
 
 
-@pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG"])
-def test_an_animation_gives_its_first_frame(tmp_path, kind):
+@pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG", "AVIF"])
+def test_an_animation_is_refused_except_by_an_older_run(tmp_path, kind):
     first = _InMode("RGB")
     data = _Bytes(first, kind, save_all=True, append_images=[ImageOps.invert(first)])
-    (tmp_path / "film").write_bytes(data)
-    assert np.abs(DECODE(pictures.Read(tmp_path / "film")) - _AsShown(data)).max() <= 2
+    (path := tmp_path / "film").write_bytes(data)
+    for read in (pictures.Inspect, pictures.Read):
+        with pytest.raises(DataError, match="film: it is an animation"):
+            read(path)
+    if kind != "AVIF":  # No graph reads that.
+        with pytest.raises(tf.errors.InvalidArgumentError, match="it is an animation"):
+            DECODE(data)
+    older = _Decoder(SHAPE, reading_version=1)(pictures.Read(path, 1))
+    assert np.abs(older - _AsShown(data)).max() <= 2
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import collections
 import functools
-import logging
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
-from lingo.core.data.catalogue.examples import Example
+from lingo.core.data.catalogue.examples import Example, Normalized
 from lingo.core.data.catalogue.indexed_input import CatalogueInput
 from lingo.core.data.readers.marks import DEV
 from lingo.core.params import Probability
 from lingo.errors import DataError, Suggest
-
-_log = logging.getLogger(__name__)
 
 
 class ClassInput(CatalogueInput):
@@ -57,11 +54,8 @@ class ClassInput(CatalogueInput):
                 f"{catalogue.Source(p.input.split)} has {found}, and a "
                 f"classifier needs two. --data_dir must hold {cls.Layout(p.input)}."
             )
-        spellings: dict[str, str] = {}
-        for label in classes:
-            if (first := spellings.setdefault(label.strip().casefold(), label)) != label:
-                _log.warning("These count as different classes: %r and %r.", first, label)
-                break
+        if not (p.input.class_names or catalogue.inventory.is_format_1):
+            _CheckSpellings(classes, catalogue.Source(p.input.split))
         yield "input.class_names", classes
 
         # Accuracy hardly notices a rare class, whereas macro F1 weighs all classes alike.
@@ -95,6 +89,19 @@ class ClassInput(CatalogueInput):
         repeats = _Repeats(counts, self.params.rare_class_share)
         times = [max(repeats[name] for name in names) for names in classes]
         return np.repeat(np.arange(len(classes)), times)
+
+
+def _CheckSpellings(classes: list[str], source: str) -> None:
+    """Refuses two names that may be one class. Single letters, as `a` and `A`, are two."""
+    spellings: dict[str, str] = {}
+    for label in classes:
+        first = spellings.setdefault(Normalized(label).casefold(), label)
+        if first != label and len(label) > 1:
+            raise DataError(
+                f"{source} has the classes {first!r} and {label!r}, which differ only in how they "
+                "are written. If they are one class, spell it one way. If they are two, list all "
+                "the classes in input.class_names."
+            )
 
 
 def _Repeats(counts: Mapping[str, int], share: float) -> dict[str, int]:

@@ -123,7 +123,7 @@ def _LittleLeft(inventory: Inventory, sets: Sets) -> str:
         f"in {held}"
     )
     cure = "Hold out examples that are not trained on."
-    if len(inventory.columns["group_keys"]):
+    if inventory.has_groups:
         message += ", or are in a group with them"
         cure += " If a group may be on both sides, set input.group_columns=[]."
     return f"{message}. Leaving them out would leave little to train on. {cure}"

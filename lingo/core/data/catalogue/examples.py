@@ -141,6 +141,34 @@ class Inventory:
         self.sources: dict[str, str] = about["sources"]
         """The files of each set that the data marks, in the order of the column `marks`."""
         self.notes: list[str] = about["notes"]
+        self.has_groups = bool(len(self.columns["group_keys"]))
+        """Whether a table puts examples in groups."""
+        if not (is_format_1 or self.problems.count):
+            self._LinkCopies(task, [self.key, about["stamp"], "copies"])
+
+    def _LinkCopies(self, task: Any, key: object) -> None:
+        """Puts an example in a group that has the content of each altered copy of it as its key."""
+        contents = self.columns["contents"]
+
+        def Find() -> Iterator[dict[str, np.ndarray]]:
+            _, firsts = np.unique(contents ^ self.columns["labels"], return_index=True)
+            pairs = np.array(list(task.FindCopies(self.Read(firsts))), np.int64).reshape([-1, 2])
+            yield {"pairs": contents[firsts[pairs]]}
+
+        pairs = cache.Fetch(key, {"pairs": np.uint64}, Find)["pairs"].reshape([-1, 2])
+        others = collections.defaultdict(list)
+        for first, second in pairs.tolist():
+            others[first].append(second)
+            others[second].append(first)
+        members = np.flatnonzero(np.isin(contents, pairs)).tolist()
+        added: dict[str, list[int]] = {"group_keys": [], "group_members": []}
+        for member in members:
+            own = others[int(contents[member])]
+            added["group_keys"] += own
+            added["group_members"] += [member] * len(own)
+        for name, values in added.items() if members else ():
+            new = np.array(values, _COLUMNS[name])
+            self.columns[name] = np.concatenate([self.columns[name], new])
 
     def __len__(self) -> int:
         return len(self.columns["ends"])

@@ -98,6 +98,11 @@ class CatalogueInput(BaseInputGenerator):
         digests = b"".join(map(FileDigest, example.files))
         return Inspection(Normalized(example.text).encode("utf-8", "surrogatepass") + digests)
 
+    @classmethod
+    def FindCopies(cls, examples: Iterable[Example]) -> Iterable[tuple[int, int]]:
+        """The places of each two examples that are copies, although their `content` differs."""
+        return ()
+
     def Check(self, example: Example) -> None:
         """Raises DataError if an example does not suit these params."""
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import io
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 from lingo.core.data import arrays
 from lingo.core.data.catalogue import division
 from lingo.core.data.catalogue.division import LEFT_OUT, HoldOutParams, Sets
-from lingo.core.data.catalogue.examples import Examples, Inventory, Key
+from lingo.core.data.catalogue.examples import Example, Examples, Inventory, Key
 from lingo.core.data.readers.marks import DEV, TRAIN
 from lingo.core.params import Params, ParamsError, values
 from lingo.errors import DataError
@@ -214,10 +215,28 @@ class RunSets:
         """Data elsewhere is scored whole, or in the part that it marks for the set."""
         inventory = Inventory(p.cls, ListingParams(p), is_format_1=False)
         indices = inventory.Marked(TRAIN if list(inventory.sources) == [TRAIN] else p.split)
-        fault = _TrainedOn(inventory, indices, self.TrainedKeys())
+        trained = [self.TrainedKeys(), self._CopiesOfTraining(p.cls, inventory, indices)]
+        fault = _TrainedOn(inventory, indices, np.concatenate(trained))
         if not len(indices):
             fault = f"{inventory.location} has no {p.split} set. It must hold {p.cls.Layout(p)}."
         return Catalogue(inventory, {p.split: indices}, {p.split: fault})
+
+    def _CopiesOfTraining(self, task: Any, inventory: Inventory, indices: np.ndarray) -> np.ndarray:
+        """The contents of those examples that are altered copies of training ones.
+
+        Digests do not show these, so they are found only while the training data is in its place.
+        """
+        own, found = self._training, []
+
+        def Both() -> Iterator[Example]:
+            yield from inventory.Read(indices)
+            with contextlib.suppress(DataError):
+                yield from self.Open(own).Set(own.split)
+
+        for pair in task.FindCopies(Both()) if task is own.cls else ():
+            if min(pair) < len(indices) <= max(pair):
+                found.append(indices[min(pair)])
+        return np.asarray(inventory.columns["contents"][np.array(found, np.int64)])
 
     def _Recalled(self, inventory: Inventory, stored: StoredSets) -> Catalogue:
         """The remembered sets, found among today's examples by their digests."""

@@ -26,7 +26,9 @@ _UNREAD_SUFFIXES = (".xls", ".xlsb", ".ods")
 _ISO_DATE_FORMATS = {"yyyy-mm-dd": "%Y-%m-%d", "yyyy-mm-dd hh:mm:ss": "%Y-%m-%d %H:%M:%S"}
 _PLAIN_NUMBER_FORMAT = re.compile(r"0+(?:\.(0+))?")
 _MERGED_RANGE = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+\d+:[A-Z]+\d+)["']""")
-_BLOCK_BYTES = 1 << 20
+_HIDDEN_ROW = re.compile(rb"""<(?:\w+:)?row\b[^>]*\shidden=["'](?:1|true)["'][^>]*>""")
+_ROW_NUMBER = re.compile(rb"""\sr=["'](\d+)["']""")
+_BLOCK_BYTES, _LONGEST_TAG = 1 << 20, 1000
 
 Records = Iterator[tuple[int, dict[str, str]]]
 """The number of each row, and its cells by column name."""
@@ -105,12 +107,18 @@ def _RefuseSeveral(path: Path, headers: Sequence[_Header]) -> None:
 def _Records(
     path: Path, sheet: Any, indices: Mapping[str, int], first_row: int, problems: Problems
 ) -> Records:
-    merged_down_to = _MergedCells(path, sheet)
+    merged_down_to, hidden = _MergedCellsAndHiddenRows(path, sheet)
     merged: dict[int, tuple[int, Any]] = {}  # By column: the last row of a merged cell, and it.
     with contextlib.closing(_FormulaResults(path, sheet.title)) as results:
         for number, cells in _FilledRows(path, sheet):
             if number < first_row:
                 continue
+            if number in hidden or None in hidden:
+                where = f"row {number}" if number in hidden else "a row"
+                raise DataError(
+                    f"{path}: {where} is hidden or filtered out, so it may or may not be meant to "
+                    "count. Show all the rows, and delete those that are not to be read."
+                )
             record, faults = {}, []
             for name, index in indices.items():
                 cell = cells[index] if index < len(cells) else None
@@ -224,22 +232,29 @@ class _FormulaResults:
         self._stack.close()
 
 
-def _MergedCells(path: Path, sheet: Any) -> dict[tuple[int, int], int]:
-    """Maps the row number and column index at which each merged cell starts to its last row.
+def _MergedCellsAndHiddenRows(
+    path: Path, sheet: Any
+) -> tuple[dict[tuple[int, int], int], set[int | None]]:
+    """Searches a sheet's XML for what a streamed sheet does not tell.
 
-    A streamed sheet does not tell them, because they follow its rows, so its XML is searched.
+    Returns:
+        A map from the row number and column index at which each merged cell starts to its last row,
+        and the numbers of the hidden rows, with None for one that does not state its number.
     """
     from openpyxl.utils import range_boundaries
 
-    last_rows, tail = {}, b""
+    last_rows, hidden, tail = {}, set(), b""
     with _Reading(path), sheet._get_source() as source:
         while block := source.read(_BLOCK_BYTES):
             if b"mergeCell" in (text := tail + block):
                 for cell_range in _MERGED_RANGE.findall(text):
                     column, row, _, last_row = range_boundaries(cell_range.decode())
                     last_rows[row, column - 1] = last_row
-            tail = block[-100:]
-    return last_rows
+            if b"hidden" in text:
+                numbers = map(_ROW_NUMBER.search, _HIDDEN_ROW.findall(text))
+                hidden |= {int(number[1]) if number else None for number in numbers}
+            tail = block[-_LONGEST_TAG:]
+    return last_rows, hidden
 
 
 def _FilledRows(path: Path, sheet: Any) -> Iterator[tuple[int, Sequence[Any]]]:

@@ -155,6 +155,19 @@ def test_the_one_visible_sheet_with_the_columns_is_read(path):
     assert not HasColumns(path, [Column("text")])
 
 
+@pytest.mark.parametrize(
+    ("tag", "where"),
+    [('r="4" hidden="1"', "row 4"), ("hidden='true' r='4'", "row 4"), ('hidden="1"', "a row")],
+)
+def test_a_hidden_row_is_refused_unless_it_is_blank(path, tag, where):
+    book = Book(pets=[HEADER, PETS[0], [" "], PETS[1]])
+    book["pets"].row_dimensions[3].hidden = True
+    assert Read(path, book) == PETS
+    Rewrite(path, SHEET, '<row r="4"', f"<row {tag}")
+    with pytest.raises(DataError, match=f"{where} is hidden or filtered out"):
+        Read(path)
+
+
 def test_a_workbook_without_a_header(path):
     Book(empty=[], pets=[*PETS, [], ["c.png"]]).save(path)
     problems = Problems()

@@ -1,0 +1,86 @@
+"""Finds the pictures that are resized or recompressed copies of each other.
+
+Tiny thumbnails name the candidates, and the files themselves decide. Pictures of two classes are
+never copies here, since the little in which they differ may be what the labels depend on.
+"""
+
+from __future__ import annotations
+
+import base64
+import collections
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from PIL import Image
+
+from lingo.core import progress_bar
+from lingo.core.data.catalogue import Example
+from lingo.tasks.image import pictures
+
+_MOST_DISTANCE = 4.0  # Between thumbnails, as a root mean square in levels of 255.
+_SHARE_OF_CLASS = 0.25  # Copies lie much closer together than the pictures of their class do.
+_FEWEST_FOR_SPREAD = 5
+_MOST_COPIES = 12  # More pictures than this look alike for another reason, such as a fixed camera.
+_BLOCK = 256
+_COMPARED_SIDE = 64
+_MOST_MEAN_ERROR, _MOST_LOCAL_ERROR = 0.15, 0.8  # In standard deviations of the picture's levels.
+
+
+def Find(examples: Sequence[Example]) -> Iterator[tuple[int, int]]:
+    """The indices of each two examples that show the same picture."""
+    facts = list(map(pictures.FactsOf, examples))
+    classes = collections.defaultdict(list)
+    for index, example in enumerate(examples):
+        if facts[index].thumbnail:
+            classes[example.label].append(index)
+    candidates = []
+    for own in classes.values():
+        data = b"".join(base64.b64decode(facts[index].thumbnail) for index in own)
+        thumbnails = np.frombuffer(data, np.uint8).reshape([len(own), -1])
+        candidates += [(own[a], own[b]) for a, b in _NearPairs(thumbnails.astype(np.float32))]
+
+    @functools.lru_cache(maxsize=2 * _MOST_COPIES)
+    def Grey(index: int) -> Image.Image:
+        return pictures.Grey(examples[index].path, 2 * _COMPARED_SIDE)
+
+    for a, b in progress_bar.Track(candidates, "Looking for copies", len(candidates)):
+        # Lossless files of one size hold the very pixels that they were given.
+        may_differ = facts[a][:2] != facts[b][:2] or facts[a].is_lossy or facts[b].is_lossy
+        if may_differ and _ShowTheSame(Grey(a), Grey(b)):
+            yield a, b
+
+
+def _NearPairs(thumbnails: np.ndarray) -> list[tuple[int, int]]:
+    """The pairs among one class's `[pictures, pixels]` that are unusually close."""
+    limit, size = _MOST_DISTANCE, thumbnails.shape[1]
+    if len(thumbnails) >= _FEWEST_FOR_SPREAD:
+        limit = min(limit, _SHARE_OF_CLASS * float(np.sqrt(thumbnails.var(axis=0).mean())))
+    # Only those of about the same mean can be close, so each is compared with few others.
+    order = np.argsort(thumbnails.mean(axis=1), kind="stable")
+    rows = thumbnails[order] - 128
+    means, squares = rows.mean(axis=1), np.square(rows).sum(axis=1)
+    neighbours = {}
+    for start in range(0, len(rows), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        low, high = np.searchsorted(means, [means[start] - limit, means[block][-1] + limit])
+        distances = squares[block, None] + squares[low:high] - 2 * rows[block] @ rows[low:high].T
+        for row, is_near in enumerate(distances < size * limit**2, start):
+            if 1 < np.count_nonzero(is_near) <= _MOST_COPIES:
+                neighbours[row] = (low + np.flatnonzero(is_near)).tolist()
+    return [
+        (int(order[row]), int(order[other]))
+        for row, others in neighbours.items()
+        for other in others
+        if other > row and other in neighbours
+    ]
+
+
+def _ShowTheSame(first: Image.Image, second: Image.Image) -> bool:
+    """Whether two pictures agree everywhere, in the detail that scaling and compression keep."""
+    width, height = np.clip(np.minimum(first.size, second.size) // 2, 1, _COMPARED_SIDE).tolist()
+    scaled = (x.resize((width, height), Image.Resampling.BICUBIC) for x in (first, second))
+    a, b = (np.asarray(x, np.float32) for x in scaled)
+    errors, contrast = np.abs(a - b), min(a.std(), b.std())
+    is_close = np.sqrt(np.square(errors).mean()) < _MOST_MEAN_ERROR * contrast
+    return bool(is_close and errors.max() < _MOST_LOCAL_ERROR * contrast)
