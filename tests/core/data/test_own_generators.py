@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from lingo.core import base_input_generator
+from lingo.core.data.generators import own
 from lingo.errors import UserError
 
 ARRAYS = {"id": np.arange(10), "x": np.arange(20).reshape(10, 2) / 2, "word": list("abcdefghij")}
@@ -80,6 +81,7 @@ def test_arrays_keep_their_names_and_types():
         (Arrays, {"x": []}, "at least one"),
         (Arrays, ([1], [2]), "must return a dict"),
         (Dataset, lambda rows: rows.repeat(), "Leave out its repeat"),
+        (Dataset, lambda rows: rows.batch(2), "Leave out its batch"),
         (Dataset, lambda rows: rows.take(0), "has no examples"),
         (Dataset, lambda rows: rows.enumerate(), "Dataset of dicts"),
     ],
@@ -93,3 +95,10 @@ def test_data_that_cannot_be_batched_is_refused(make, given, message):
 def test_a_column_named_weight_is_data_like_any_other(column):
     generator = Arrays({"id": np.arange(4), "weight": column})
     assert generator.CountExamples(generator.GetPreprocessedInputBatch()) == 4
+
+
+def test_examples_of_several_lengths_are_not_taken_apart_as_batches():
+    texts = tf.data.Dataset.range(1, 7).map(lambda n: {"ids": tf.range(n)})
+    with pytest.raises(UserError, match="could be batches, or examples of several lengths"):
+        own.InputFor(texts, "train_data")
+    assert own.InputFor(texts.padded_batch(4, {"ids": [6]}), "train_data").batch_size == 4

@@ -65,6 +65,11 @@ def test_batch_norm_can_keep_to_its_replica():
     np.testing.assert_allclose(outputs, [[-1], [1]], atol=1e-3)
 
 
+def test_batch_norm_that_cannot_span_the_replicas_is_refused(toy):
+    with pytest.raises(UserError, match="cannot take its statistics over all the replicas"):
+        Train(toy.Params(6).Set(normalize=True, jit_compile=True), 2)
+
+
 def test_a_loss_scale_is_the_same_on_every_replica(toy):
     p = toy.Params().Set(fprop_dtype=tf.float16)
     toy.rows.y *= 100  # Which overflows the first scales.

@@ -19,6 +19,7 @@ from lingo.errors import DataError
 
 _SHUFFLE_BYTES = 512 << 20
 _BYTES_BESIDE_A_TENSOR = 256
+_PROBED_BATCHES = 8
 
 
 class BaseDatasetInput(BaseInputGenerator):
@@ -43,6 +44,7 @@ class BaseDatasetInput(BaseInputGenerator):
             raise ParamsError(f"{where} must return a tf.data.Dataset of dicts, not {examples}.")
         if tf.get_static_value(examples.cardinality()) == tf.data.INFINITE_CARDINALITY:
             raise ParamsError(f"{where} must end. Leave out its repeat().")
+        self._CheckNotBatched(examples)
         examples = examples.take(p.num_samples or -1)
 
         @tf.autograph.experimental.do_not_convert
@@ -52,6 +54,18 @@ class BaseDatasetInput(BaseInputGenerator):
 
         stream = order.Stretches(Epoch, position, 1 if once else None).prefetch(2)
         return order.RequireAny(examples, stream, f"{where} has no examples.")
+
+    def _CheckNotBatched(self, examples: tf.data.Dataset) -> None:
+        """Only in batches of one can examples have any length."""
+        specs = tf.nest.flatten(examples.element_spec)
+        is_open = [isinstance(x, tf.TensorSpec) and x.shape.rank and not x.shape[0] for x in specs]
+        if all(is_open) and self.params.batch_size > 1:
+            raise ParamsError(
+                f"{type(self).__name__}.Examples must give single examples, but its fields all "
+                "start with an axis of unknown size, as those of batches do. Leave out its "
+                "batch(). If they are examples, pad them to one shape, and state that with "
+                "tf.ensure_shape."
+            )
 
 
 class BaseArrayInput(BaseInputGenerator):
@@ -151,6 +165,9 @@ class GivenDataset(BaseDatasetInput):
 
         return _GivenData(self.params).map(lambda fields: tf.nest.map_structure(Narrowed, fields))
 
+    def _CheckNotBatched(self, examples: tf.data.Dataset) -> None:
+        """`InputFor` has taken any batches apart."""
+
     def Fingerprint(self) -> str:
         """It reads all the examples. Their order does not count, nor values that are random."""
         examples = self.Examples()
@@ -184,8 +201,7 @@ def InputFor(data: Any, name: str) -> BaseInputGenerator.Params:
         _Fields(data.element_spec, f"Each element of {name}")
         params = GivenDataset.Params()
         if _IsBatched(data, name):
-            for first in data.take(1).as_numpy_iterator():
-                params.batch_size = len(tf.nest.flatten(first)[0])
+            params.batch_size = _BatchSize(data, name) or params.batch_size
             data = data.unbatch()
         if name == "train_data" and data.cardinality() != tf.data.INFINITE_CARDINALITY:
             params.shuffle_buffer_size = max(params.shuffle_buffer_size, _CountThatFits(data))
@@ -230,6 +246,21 @@ def _IsBatched(data: tf.data.Dataset, name: str) -> bool:
             f"add .unbatch().batch({size}). If it is one example, add .batch(32)."
         )
     return not fixed
+
+
+def _BatchSize(data: tf.data.Dataset, name: str) -> int:
+    """That of the first element. Raises DataError if the sizes are not those of `batch(n)`."""
+    first = data.take(_PROBED_BATCHES)
+    elements = [[field.shape[0] for field in tf.nest.flatten(element)] for element in first]
+    sizes = [own[0] for own in elements]
+    are_full = len(set(sizes[:-1])) <= 1 and sizes[-1:] <= sizes[:1]
+    if not are_full or any(len(set(own)) > 1 for own in elements):
+        raise DataError(
+            f"The elements of {name} could be batches, or examples of several lengths: their "
+            "fields all start with an axis whose size varies. If they are batches, add "
+            ".unbatch().batch(32). If they are examples, pad them to one length and add .batch(32)."
+        )
+    return int(sizes[0]) if sizes else 0
 
 
 def _CountThatFits(examples: tf.data.Dataset) -> int:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import logging
 import math
 from typing import Any
 
@@ -18,21 +16,11 @@ from lingo.core.layers import spatial
 from lingo.core.params import ParamsError, Probability, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
-_log = logging.getLogger(__name__)
-
 _EPSILON = 1e-3
 _FLOPS_PER_ELEMENT = 10
 
 Moments = tuple[tf.Tensor, tf.Tensor]
 """The mean and the biased variance of each channel."""
-
-
-@functools.cache
-def _WarnOfOwnStatistics() -> None:
-    _log.warning(
-        "Batch norm within a loop or jit_compile takes each replica's own statistics, so the "
-        "result depends on the number of replicas."
-    )
 
 
 class BatchNormLayer(BaseLayer):
@@ -176,8 +164,13 @@ class BatchNormLayer(BaseLayer):
         if not (self.params.enable_cross_replica_sum_on_tpu and replicas.HasPeers()):
             return False
         if not replicas.CanSum():
-            _WarnOfOwnStatistics()
-        return replicas.CanSum()
+            raise ParamsError(
+                "batch norm within a loop, a pipeline or jit_compile cannot take its statistics "
+                "over all the replicas. Use one replica or another norm, or turn jit_compile off. "
+                "With enable_cross_replica_sum_on_tpu=False each replica takes its own statistics, "
+                "and the result depends on their number."
+            )
+        return True
 
     def _ScaleAndShift(self, theta: NestedMap, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
         p = self.params

@@ -42,7 +42,11 @@ def TokenLoss(p: Options, logits: tf.Tensor, tgt: NestedMap) -> tuple[Metrics, t
     cells, tokens = tf.cast(tf.size(counts), dtype), tf.reduce_sum(counts)
     size = cells if p.use_tgt_labels_size_as_loss_denominator else tokens
     # The loss has weight 1, as in Lingvo. Replicas each have their part of that.
-    weight = tf.math.divide_no_nan(size, replicas.Sum(size)) if replicas.CanSum() else 1.0
+    weight: tf.Tensor | float = 1.0
+    if replicas.CanSum() or (replicas.HasPeers() and p.loss_denominator):
+        weight = tf.math.divide_no_nan(size, replicas.Sum(size))
+    elif replicas.HasPeers():  # Under jit_compile they cannot meet, but their ratios are the same.
+        weight = size
     denominator = p.loss_denominator * weight if p.loss_denominator else size
 
     def Mean(values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | float]:

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from lingo.core import gshard_builder, py_utils
+from lingo.core.devices import replicas
 from lingo.core.model.gshard import options
 from lingo.core.nested_map import NestedMap
 from lingo.errors import UserError
@@ -173,3 +174,17 @@ def test_bfloat16_is_close(tiny, packed, settings):
 def test_refuses(tiny, settings, message):
     with pytest.raises(UserError, match=message):
         tiny(**settings).Instantiate()
+
+
+def test_replicas_that_cannot_meet_still_count_by_their_tokens(tiny, packed):
+    def Loss(rows, **settings):
+        p = tiny(use_tgt_labels_size_as_loss_denominator=False, random_seed=1, **settings)
+        batch = packed.Transform(lambda x: x[rows])
+        return np.float32(p.Instantiate().FPropDefaultTheta(batch)[0]["loss"])
+
+    whole, _ = Loss(slice(2))
+    with replicas.Entered(replicas.Replica(replicas.Share(0, 1, 2), pytest.fail, graph=None)):
+        losses, weights = np.transpose([Loss(slice(row, row + 1)) for row in range(2)])
+        with pytest.raises(UserError, match="does not work within"):
+            Loss(slice(1), loss_denominator=18)
+    assert np.average(losses, weights=weights) == pytest.approx(whole, rel=1e-5)
