@@ -68,7 +68,8 @@ def Choose(setup: Setup, *, as_recorded: bool) -> Experiment:
     kept = [old for old in earlier if not any(overrides.Replaces(s, old, params) for s in new)]
     in_force = kept + new
     if users_own := [setting for setting in in_force if setting.origin != DERIVED]:
-        _log.info("Overrides: %s", "; ".join(map(_Brief, users_own)))
+        shown = map(overrides.Brief, overrides.InForce(users_own, params))
+        _log.info("Overrides: %s", "; ".join(shown))
 
     if stored and any(setting.key == _PRETRAINED for setting in new):
         _CheckSamePretrained(stored, params.Get(_PRETRAINED))
@@ -208,8 +209,13 @@ class Experiment:
         )
 
     def ToRecord(self, data: dict[str, str], held_out: dict[str, str]) -> Record:
-        pairs = [pair for setting in self.overrides for pair in overrides.AsText(setting)]
-        derived = [setting.key for setting in self.overrides if setting.origin == DERIVED]
+        pairs: list[tuple[str, str]] = []
+        is_derived: dict[str, bool] = {}
+        for setting in self.overrides:
+            for key, value in overrides.AsText(setting):
+                pairs.append((key, value))
+                is_derived[key] = setting.origin == DERIVED
+        derived = [key for key in is_derived if is_derived[key]]
         setup = self.setup
         return Record(setup.name, setup.imports, pairs, setup.seed, data, held_out, derived)
 
@@ -335,7 +341,14 @@ def _Rebuild(params: Any, recorded: list[Setting], stored: list[Setting]) -> Non
         text.Load(params, [setting])
     today = settings.Split(params.ToText())
     text.Load(params, stored)
-    if changes := settings.Compare(today, settings.Split(params.ToText())):
+    # A record sets a list item by item, so it cannot say that the list was made shorter.
+    lists = tuple(f"{x.key.partition('[')[0]}[" for x in recorded if "[" in x.key)
+    changes = {
+        key: (default, own)
+        for key, (default, own) in settings.Compare(today, settings.Split(params.ToText())).items()
+        if own is not None or not key.startswith(lists)
+    }
+    if changes:
         shown = settings.Describe(changes)
         _log.warning("The model's code has changed. Using the run's own params:\n%s", shown)
 
@@ -366,8 +379,3 @@ def _AdoptFiles(params: Any, given: list[Setting]) -> list[Setting]:
         adopted.append(settings.Typed(key, reference, DERIVED))
         text.Override(params, adopted[-1])
     return overrides.InForce(given + adopted, params) if adopted else given
-
-
-def _Brief(setting: Setting) -> str:
-    """A value, such as a list of class names, may fill pages. `params.txt` has it all."""
-    return str(setting) if len(setting.text) <= 200 else f"{setting.key} : {setting.text[:60]}..."

@@ -43,6 +43,13 @@ class StoredRun:
         self.overrides = [setting for setting in recorded if setting.key not in left_out]
         self.params = [line for line in lines if line.key not in left_out]
 
+    def UsersOwn(self, today: list[Setting]) -> list[Setting]:
+        """The recorded overrides that a user gave. `today` are those of this command."""
+        if self._record.derived is None:  # It does not say, but lingo's own have been made again.
+            made_again = {setting.key for setting in today}
+            return [setting for setting in self.overrides if setting.key not in made_again]
+        return [setting for setting in self.overrides if setting.origin != DERIVED]
+
     def KeepBehaviour(self, params: Params, given: list[Setting]) -> list[Setting]:
         """Sets each param that the run is older than to what lingo did before it had that param.
 

@@ -56,6 +56,11 @@ def AsText(setting: Setting) -> list[tuple[str, str]]:
     return [(key, lines[key]) for key in dict.fromkeys(order)]
 
 
+def Brief(setting: Setting) -> str:
+    """A value, such as a list of class names, may fill pages. `params.txt` has it all."""
+    return str(setting) if len(setting.text) <= 200 else f"{setting.key} : {setting.text[:60]}..."
+
+
 def _ShortSettings(
     config: RunConfig, defaults: Any, recipe: BaseModelParams | None
 ) -> Iterator[Setting]:

@@ -11,6 +11,8 @@ from lingo.errors import UserError
 
 _RESET = "reset_trainer"
 _SOURCES = ("init_from_checkpoint_override", "init_from_checkpoint_rules")
+PARAMS = (*_SOURCES, _RESET)
+"""Those of `train` that say how a run starts, and have no effect once it has."""
 
 
 def OwnNetwork(run: RunFolder, params: Any) -> Path | None:
@@ -27,7 +29,7 @@ def OwnNetwork(run: RunFolder, params: Any) -> Path | None:
     before = {x.key: x.text for x in run.ReadParams()} if run.ReadRecord() else {}
     new = [
         name
-        for name in (*_SOURCES, _RESET)
+        for name in PARAMS
         if train.Get(name)
         and before.get(params._Home(f"train.{name}")) != values.Format(train.Get(name))
     ]

@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from lingo import datasets
 from lingo.core.model import schedule
 from lingo.core.model.models import BaseModel
 from lingo.core.params import settings
-from lingo.core.params.settings import Changes
+from lingo.core.params.settings import Changes, Setting
 from lingo.core.runtime import analysis, checkpointer, engines, files, run_folder, selection
 from lingo.core.runtime.evaluation import HeldOutJob
 from lingo.core.runtime.hooks import Session
@@ -20,7 +21,16 @@ from lingo.core.runtime.loop import Trainer
 from lingo.core.runtime.run_folder import Record, RunFolder
 from lingo.core.runtime.signals import Interrupted
 from lingo.errors import UserError
-from lingo.runs import data_sets, experiment, messages, older_runs, scoring, starting, workers
+from lingo.runs import (
+    data_sets,
+    experiment,
+    messages,
+    older_runs,
+    overrides,
+    scoring,
+    starting,
+    workers,
+)
 from lingo.runs.experiment import Experiment
 from lingo.runs.startup import Setup
 
@@ -81,6 +91,8 @@ def Train(
     if start_from == folder.path:
         _log.info("The run so far is now in %s.", folder.Archive())
     else:
+        if earlier and trainer.resumed_from and config.model is not None:
+            _CheckNoOverrideIsLost(chosen, folder, earlier, changes, trainer.start_step)
         _AnnounceChanges(chosen, changes, trainer.start_step)
 
     def Store() -> None:
@@ -142,6 +154,41 @@ def _Changes(chosen: Experiment, folder: RunFolder, earlier: Record) -> Changes:
         stored = older_runs.StoredRun(folder, earlier, chosen.params).params
     changes = settings.Compare(stored, settings.Split(chosen.params.ToText()))
     return {key: pair for key, pair in changes.items() if not (is_older and None in pair)}
+
+
+def _CheckNoOverrideIsLost(
+    chosen: Experiment, folder: RunFolder, earlier: Record, changes: Changes, step: int
+) -> None:
+    """A command with `--model` that lacks an override of the run may mean to drop it, or not."""
+    assert chosen.recipe is not None
+    params, sets = chosen.params, datasets.GetDatasets(chosen.recipe)
+    length = params._Home("train.max_steps")
+    changed = [Setting(key, "", "") for key in changes]
+    given = [setting for setting in chosen.overrides if setting.origin != overrides.DERIVED]
+
+    def Matters(setting: Setting) -> bool:
+        key = params._Home(setting.key)
+        if overrides.HeldOutSet(setting, params, sets):  # params.txt has no held-out input.
+            return True
+        if key == length:  # A run that got that far may be extended.
+            return key in changes and step < int(changes[key][0] or 0)
+        is_of_training = key.startswith(length.removesuffix("max_steps"))
+        if is_of_training and (step >= params.train.max_steps or key.endswith(starting.PARAMS)):
+            return False
+        return any(overrides.Replaces(setting, x, params) for x in changed)
+
+    lost = [
+        setting
+        for setting in older_runs.StoredRun(folder, earlier, params).UsersOwn(chosen.overrides)
+        if not any(overrides.Replaces(new, setting, params) for new in given) and Matters(setting)
+    ]
+    if lost:
+        raise UserError(
+            f"{folder} was trained with overrides that this command lacks: "
+            f"{'; '.join(map(overrides.Brief, overrides.InForce(lost, params)))}\n"
+            "To go on with them, repeat them or leave out --model. To change one, give its new "
+            "value."
+        )
 
 
 def _ScoringJobs(

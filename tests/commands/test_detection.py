@@ -127,3 +127,16 @@ def test_onnx_finds_the_fault_of_each_scan_in_a_batch(data, export):
     scores, faults = session.run(["scores", "fault"], feeds)
     assert faults.tolist() == [0, 0, 1, 3, 4] and np.isnan(scores[2:]).all()
     np.testing.assert_allclose(scores[1], scores[0], atol=1e-5, equal_nan=False)
+
+
+def test_a_run_keeps_the_classes_of_its_labels_and_does_not_call_them_overrides(new_run, tmp_path):
+    data = made_up.Write(tmp_path / "vans", frames=2)
+    for path in data.glob("training/label_2/*.txt"):
+        path.write_text(path.read_text().replace("Car ", "Van ").replace("Cyclist", "Pedestrian"))
+    run = new_run("car.kitti.PillarsTiny")
+    run(SMALL, f"--data_dir={data}", "--max_steps=0", "--job=trainer")
+    for _ in range(2):  # The first resume writes the record anew.
+        outcome = run.As(None)("--job=trainer").Says("Overrides: ")
+        assert "task.classes" not in outcome.err and "has changed" not in outcome.err
+    shown = run.As(None)("--mode=inspect_params").out
+    assert "input.class_names : ['Pedestrian', 'Van']" in shown and "classes[2]" not in shown

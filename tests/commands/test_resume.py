@@ -106,7 +106,7 @@ def test_lingvo_style_input_trains_evaluates_and_says_that_it_starts_over(new_ru
     run("--max_steps=4", "train.eval_interval_steps:2")
     assert run.Column("id", "eval_test") == [4.5, 4.5]
     assert run.Column("num_samples", "eval_test") == [10, 10]
-    run().Says("LingvoInput has no input position")
+    run("train.eval_interval_steps:2").Says("LingvoInput has no input position")
     assert run.Column("id") == [1.5, 5.5, 8.5, 1.5, 1.5, 5.5]
 
 
@@ -215,6 +215,19 @@ def test_a_finished_run_keeps_the_record_of_how_it_was_trained(new_run):
     run("--job=trainer").Says("0.25 -> 0.05", "not recorded", "already finished")
     run.As(None)("--max_steps=7", "--job=trainer")
     assert run.Column("learning_rate") == [0.25] * 7
+
+
+def test_a_command_that_lacks_an_override_of_the_run_is_refused(new_run, toy):
+    run, rate = new_run(), "train.learning_rate:0.25"
+    toy.Spy.ACTIONS["IterationFinished", 2] = lambda _: signal.raise_signal(signal.SIGTERM)
+    run(rate, "test.num_samples:3", "--max_steps=4", "--job=trainer", status=143)
+    before = run.Contents()
+    refusal = run("--job=trainer", status=2).err.partition("this command lacks")[2]
+    assert all(x in refusal for x in ("rate : 0.25", "test.num_samples : 3", "max_steps : 4"))
+    assert run.Contents() == before
+    run(rate, "test.num_samples:3", "--max_steps=4", "--job=trainer")
+    run("task.train.learning_rate:0.05", "test.num_samples:0", "--job=trainer")
+    assert run.Column("learning_rate") == pytest.approx([0.25] * 4 + [0.05] * 2)
 
 
 def test_keeps_the_last_few_and_the_best(new_run):

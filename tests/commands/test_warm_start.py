@@ -27,6 +27,21 @@ def test_starts_from_a_file_or_a_folders_newest(finished, new_run, location, ste
     assert Equal(run.Tensors(), source.Tensors(step)) == BODY + HEAD
 
 
+def test_every_kind_of_start_takes_a_runs_best_checkpoint(finished, new_run, tmp_path):
+    source = finished().CopyTo(tmp_path)
+    (source.path / "train/best_checkpoint").write_text("ckpt-00000002\n")
+    assert not Equal(source.Tensors(2), source.Tensors(6))
+    best = source.Tensors(2)
+    for run, words in [
+        (new_run(), [f"--init_from={source.path}"]),
+        (new_run(), [f"--init_from={source.path}", "--reset_trainer"]),
+        (new_run(), [Rules(source, ([("(.*)", "%s")], []))]),
+        (source, ["--reset_trainer"]),
+    ]:
+        run(*words, *AT_ONCE)
+        assert Equal(run.Tensors(), best) == BODY + HEAD
+
+
 def test_takes_the_trainers_state_too(finished, new_run):
     source, run = finished(), new_run()
     run(f"--init_from={source.Prefix(2)}", "--max_steps=4")

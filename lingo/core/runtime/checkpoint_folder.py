@@ -50,7 +50,8 @@ class CheckpointFolder:
         try:
             return self.Prefix(step), bundles.Read(self.Prefix(step), wanted)
         except bundles.DamagedCheckpointError as error:
-            raise type(error)(f"{error}\n--checkpoint=last or a step chooses another.") from None
+            cure = "--checkpoint=last or a step chooses another. For a warm start, name its path."
+            raise type(error)(f"{error}\n{cure}") from None
 
     def ReadNewest(
         self, wanted: bundles.Wanted = None, *, set_aside: bool

@@ -38,7 +38,7 @@ def WarmStart(model: BaseModel, source: Path | None = None) -> Arrays:
     loaded: set[str] = set()
     carried: Arrays = {}
     if location:
-        prefix, tensors = checkpoint_folder.ReadFrom(location, "last")
+        prefix, tensors = checkpoint_folder.ReadFrom(location, "best")
         if p.reset_trainer:
             loaded |= _LoadNetwork(model, prefix, lora.Merged(tensors))
         else:
@@ -134,7 +134,7 @@ def _LoadNetwork(model: BaseModel, prefix: Path, tensors: Arrays) -> set[str]:
 def _LoadByRules(
     model: BaseModel, location: str, renames: Sequence[tuple[str, str]], exclusions: Sequence[str]
 ) -> set[str]:
-    prefix, tensors = checkpoint_folder.ReadFrom(location, "last")
+    prefix, tensors = checkpoint_folder.ReadFrom(location, "best")
     tensors = lora.Merged(tensors)
     matcher = NameMatcher(model, prefix, tensors)
     variables, values, idle = {}, {}, dict(renames)
