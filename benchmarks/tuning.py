@@ -6,9 +6,9 @@ PYTHON has torch, transformers, peft and sacrebleu. PEER is the script that has 
 and `generate`. DATA holds the E2E corpus's `devset.csv` and `testset_w_refs.csv`. The model must be
 in the hub's local cache. `--rows` tries the whole on so few rows, which gives no useful figure.
 
-Each side tunes on 1,200 rows of `devset.csv`, and answers every third prompt of the test set. The
-jobs run one after another, each in a process of its own. It prints one line of JSON, and exits
-with 1 if lingo misses one of the marks in `Missed`.
+Each side tunes on 1,200 rows of `devset.csv`, and answers every third prompt of the test set.
+transformers answers them again with lingo's export. The jobs run one after another, each in a
+process of its own. It prints one line of JSON, and exits with 1 if lingo misses a mark in `Missed`.
 """
 
 from __future__ import annotations
@@ -41,6 +41,25 @@ random.sample = lambda items, count: sample(items, min(count, len(items)))
 random.seed(0)
 torch.manual_seed(0)
 print(json.dumps(peer[job]()))
+"""
+
+_ASK_EXPORT = """
+import json, sys, transformers
+scratch, most = sys.argv[1:]
+folder = f"{scratch}/run/export/huggingface"
+tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
+model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+ours, different = json.load(open(f"{scratch}/replies.json")), 0
+for start in range(0, len(ours), 32):
+    prompts, replies = zip(*ours[start : start + 32])
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    batch = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_dict=True, return_tensors="pt"
+    )
+    ids = model.generate(**batch, max_new_tokens=int(most))[:, batch["input_ids"].shape[1] :]
+    theirs = tokenizer.batch_decode(ids, skip_special_tokens=True)
+    different += sum(one != other for one, other in zip(replies, theirs))
+print(json.dumps({"different_replies": different}))
 """
 
 
@@ -90,6 +109,8 @@ def Reply(given: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     inputs = WriteLines(scratch / "asked.jsonl", [{"prompt": text} for text in asked])
     run = lingo.Load(scratch / "run", overrides={"task.decode.max_steps": _REPLY_TOKENS})
     replies = [line["continuation"] for line in run.Predict(inputs)]
+    (scratch / "replies.json").write_text(json.dumps(list(zip(asked, replies, strict=True))))
+    run.Export("huggingface")
     most = max(len(references[text]) for text in asked)
     padded = [[*references[text], *[None] * most][:most] for text in asked]
     streams: Any = list(zip(*padded, strict=True))
@@ -121,6 +142,7 @@ def Missed(ours: dict[str, Any], peer: dict[str, Any]) -> list[str]:
     marks = {
         "54 BLEU": ours["bleu"] >= 54,
         "a step 1.25 times as fast": 1.25 * ours["mean_step_ms"] <= peer["mean_step_ms"],
+        "the same replies from the export": not ours["different_replies"],
         "no more memory": ours["peak_mb"] <= peer["peak_mb"],
         "1.5 times the tokens": ours["tokens_per_second"] >= 1.5 * peer["tokens_per_second"],
     }
@@ -143,11 +165,12 @@ def main() -> int:
         tuned, replied, generated = (
             Measure(sys.executable, *sys.argv, "--job", name, scratch) for name in _JOBS
         )
+        exported = Measure(given.python, "-c", _ASK_EXPORT, scratch, _REPLY_TOKENS)
     chat, peer_generated = (
         Measure(given.python, "-c", _PEER, given.peer, job, given.model, given.data, given.rows)
         for job in ("chat", "generate")
     )
-    ours = generated | replied | tuned
+    ours = exported | generated | replied | tuned
     # The peer tunes and replies in one process, so these figures are for both.
     ours["seconds"] += replied["seconds"]
     ours["cpu_seconds"] += replied["cpu_seconds"]
