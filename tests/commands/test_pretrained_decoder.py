@@ -11,8 +11,10 @@ import pytest
 import lingo
 from lingo import model_registry
 from lingo.core import pretrained
+from lingo.core.data.readers import table
 from lingo.core.devices import memory
-from lingo.tasks.lm.pretrained import handler
+from lingo.tasks.lm.pretrained import conversations, handler
+from lingo.tasks.lm.pretrained.input_generator import TuningInput
 from tests.core.pretrained import tiny_models
 from tests.core.pretrained.chats import Turns
 
@@ -178,12 +180,53 @@ def test_every_bad_conversation_is_named_by_its_line(new_run, tmp_path):
     Refused(Turns("this", "the cat " * 70)).Says("line 2: the conversation has 1", "context is 128")
 
 
-def test_a_conversation_with_tools_is_refused(new_run, tmp_path):
-    rows = [{"messages": Turns("the", "cat"), "tools": tools} for tools in ([], [{"name": "a"}])]
-    outcome = new_run(MODEL)(
-        PUBLISHED, f"--data_dir={WriteLines(tmp_path / 'a.jsonl', rows)}", status=2
-    )
-    outcome.Says("line 2: the conversation has tools")
+ASKED, SAID = Turns("the\n\ncat", "sat")
+PARTS = [{"type": "text", "text": text} for text in ("s", "at")]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {
+            "conversations": [
+                {"from": "human", "value": "the\n\ncat"},
+                {"from": "gpt", "value": "sat"},
+            ]
+        },
+        {"messages": [ASKED, {"role": "assistant", "content": PARTS, "train": True}]},
+        {"prompt": [ASKED], "completion": [SAID], "label": True},
+        {"instruction": "the", "input": "cat", "output": "sat", "text": "A title"},
+    ],
+)
+def test_the_usual_layouts_hold_the_same_conversation(tmp_path, row):
+    path = WriteLines(tmp_path / "chats.jsonl", [row])
+    p = TuningInput.Params(name="input", data_dir=str(path), conversations=True, dev_share=0)
+    assert conversations.AreIn(p)
+    assert list(map(conversations.TurnsOfExample, p.Instantiate().examples)) == [[ASKED, SAID]]
+    column = conversations.PromptColumn(path, p, None)
+    (asked,) = table.ReadTable(path, conversations.WithOptional([column]))
+    assert conversations.TurnsOfRow(asked, [column])[0] == ASKED
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([{"messages": [ASKED, SAID], "tools": [{"name": "a"}]}], "line 1: .* has tools"),
+        ([{"messages": [ASKED, {**SAID, "loss_mask": 0}]}], "line 1: turn 2 has a loss_mask"),
+        ([{"prompt": "a", "completion": "b", "label": False}], "line 1: its label is false"),
+        ([{"prompt": str([ASKED]), "completion": str([SAID])}], "line 1: .* saved as text"),
+        (
+            [{"messages": [ASKED, SAID]}, {"prompt": "a", "completion": "b"}],
+            "0.jsonl has messages, but .*1.jsonl has prompt and completion",
+        ),
+    ],
+)
+def test_what_would_not_be_heeded_is_refused(tmp_path, rows, message):
+    for number, row in enumerate(rows):
+        WriteLines(tmp_path / f"{number}.jsonl", [row])
+    p = TuningInput.Params(name="input", data_dir=str(tmp_path), conversations=True)
+    with pytest.raises(ValueError, match=message):
+        list(p.Instantiate().examples)
 
 
 def Untrained(tmp_path, folder, rows):

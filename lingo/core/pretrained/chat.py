@@ -18,7 +18,7 @@ Turn = Mapping[str, str]
 
 _WITHOUT_TEMPLATE = (
     "{% if messages | map(attribute='role') | join(' ') not in ['user', 'user assistant'] %}"
-    "{{ raise_exception('the model has none, so it takes only one prompt and its completion. "
+    "{{ raise_exception('it was not made for chat, and takes only one prompt and its completion. "
     "Choose a chat model, whose name often ends in Instruct') }}{% endif %}"
     "{{ START + messages[0].content + '\\n' }}"
     "{% if messages[1:] %}{{ messages[1].content + END }}{% endif %}"

@@ -197,6 +197,8 @@ def ParamsOf(folder: Path) -> HubTokenizer.Params:
         settings["chat_template"] = text_files.ReadText(folder / CHAT_TEMPLATE)
     if path.is_file():
         content = assets.Read(str(path))
+        if settings.get("legacy") is False and "Llama" in str(settings.get("tokenizer_class")):
+            content = _WithoutLegacySpaces(content, path)
     else:
         path, settings = folder / word_pieces.VOCAB, word_pieces.SPECIAL_TOKENS | settings
         fields = config.Config(settings, folder / TOKENIZER_CONFIG)
@@ -207,6 +209,17 @@ def ParamsOf(folder: Path) -> HubTokenizer.Params:
         tokenizer_config=assets.Put(TOKENIZER_CONFIG, json.dumps(settings, indent=2).encode()),
         end_ids=_EndIds(folder),
     )
+
+
+def _WithoutLegacySpaces(content: bytes, path: Path) -> bytes:
+    """Older files of Llama's put a space after each special token, even if their config says no."""
+    spec = config.ReadJson(path, content)
+    steps = (spec.get("normalizer") or {}).get("normalizers", [])
+    if [step.get("type") for step in steps] != ["Prepend", "Replace"]:
+        return content
+    spaces = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": "first"}
+    spec |= {"normalizer": None, "pre_tokenizer": spaces | {"split": False}}
+    return json.dumps(spec).encode()
 
 
 def _WithTokensOf(settings: config.Config, path: Path, content: bytes) -> bytes:

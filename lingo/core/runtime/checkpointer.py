@@ -196,6 +196,11 @@ def CheckAssets(
         is_vocabulary = checkpoint_names.IsVocabulary(key)
         if is_vocabulary and any_vocabulary:
             continue
+        if key in changed and key.endswith(".pretrained_config"):
+            raise UserError(
+                f"{prefix} is of another pretrained model. Add --pretrained with the one that it "
+                "began from, which is task.pretrained in its run's control/params.txt."
+            )
         if key in changed:
             raise UserError(
                 f"{key} does not match {prefix}, which was trained with another vocabulary or "

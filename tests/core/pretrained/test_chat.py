@@ -108,7 +108,7 @@ def test_a_model_without_a_template_takes_a_prompt_and_its_completion():
     assert tokenizer.Decode(ids) == f"<|endoftext|>the\ncat{END}"
     assert Answers(tokenizer, ids, is_answer) == [f"cat{END}"]
     assert template.Prompt(Turns("the")) == ids[: is_answer.index(True)]
-    with pytest.raises(DataError, match="the model has none"):
+    with pytest.raises(DataError, match="not made for chat"):
         template.Example(Turns("a", "b", "c", "d"))
 
 

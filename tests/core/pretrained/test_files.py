@@ -141,6 +141,25 @@ def test_a_model_that_cannot_fit_is_refused_with_the_figure(tmp_path, monkeypatc
         RequireMemory("Llama", 8 * 10**9, train)
 
 
+def test_an_older_file_of_llamas_heeds_legacy_false(tmp_path):
+    folder, text = tiny_models.Copy("mistral", tmp_path), "the<|im_end|>cat"
+    expected = Tokenizer(folder).Encode(text)  # This file is of the newer kind.
+
+    def Change(name, **fields):
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | fields))
+
+    steps = [
+        {"type": "Prepend", "prepend": "\u2581"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"},
+    ]
+    Change(
+        "tokenizer.json", pre_tokenizer=None, normalizer={"type": "Sequence", "normalizers": steps}
+    )
+    assert Tokenizer(folder).Encode(text) != expected
+    Change("tokenizer_config.json", tokenizer_class="LlamaTokenizer", legacy=False)
+    assert Tokenizer(folder).Encode(text) == expected
+
+
 def test_an_added_token_beyond_the_embedding_is_left_out(tmp_path):
     rows = Tokenizer(tiny_models.Folder("llama")).vocab_size
     folder = tiny_models.Copy("llama", tmp_path, vocab_size=rows)

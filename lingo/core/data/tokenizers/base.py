@@ -145,7 +145,8 @@ class BaseTokenizer(BaseLayer):
                 return list(spelling)
 
         special = {"unk_id": self.unk_id, "sos_id": self.sos_id, "eos_id": self.eos_id}
-        return {"tokens": [*map(Spelt, self._spellings)], "lead": self._Lead().decode(), **special}
+        spelling = {"tokens": [*map(Spelt, self._spellings)], "lead": self._Lead().decode()}
+        return {**spelling, **special, "end_ids": self.end_ids}
 
     @functools.cached_property
     def _spellings(self) -> list[bytes]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,20 @@ from lingo.core.data.readers import Column, Row, folders, table
 from lingo.core.pretrained.chat import Turn
 from lingo.errors import DataError
 
-MESSAGES = Column("messages", holds_json=True)
+MESSAGES = Column("messages", ("conversations", "conversation"), holds_json=True)
+_INSTRUCTION = Column("instruction", keeps_spaces=True)
+_OUTPUT = Column("output", ("response",), keeps_spaces=True)
+_INPUT = Column("input", ("context",), optional=True, may_be_blank=True, keeps_spaces=True)
 _SYSTEM = Column("system", optional=True, may_be_blank=True, keeps_spaces=True)
 _TOOLS = Column("tools", optional=True, may_be_blank=True, holds_json=True)
-OPTIONAL_COLUMNS = (_SYSTEM, _TOOLS)
+_LABEL = Column("label", optional=True, may_be_blank=True, holds_json=True)
 
-_ROLES = ("system", "user", "assistant")
-_UNREAD_FIELDS = ("tool_calls", "function_call", "reasoning_content", "thinking")
+_ROLES = {"system": "system", "user": "user", "assistant": "assistant"}
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_UNREAD_FIELDS = ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
 """Parts of a turn that the model would not be shown, although they change what it should learn."""
+_WEIGHT_FIELDS = ("weight", "train", "loss", "loss_mask")
+_TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]""")
 
 
 def AreIn(p: Any) -> bool:
@@ -32,18 +39,13 @@ def AreIn(p: Any) -> bool:
 
 def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
     """Each conversation up to its last answer, which is the label. The text is JSON of the rest."""
-    p = listing.params
-    columns = next(filter(None, (_ColumnsOf(path, p) for path in listing.files)), _PairColumns(p))
-    for origin, row in listing.Rows([*columns, *OPTIONAL_COLUMNS]):
+    columns = _CommonColumns(listing.files, listing.params)
+    for origin, row in listing.Rows(WithOptional(columns)):
         with listing.CollectingFaults():
             turns = TurnsOfRow(row, columns)
             while turns and turns[-1]["role"] != "assistant":
                 turns.pop()
-            if len(turns) < 2:
-                raise DataError(
-                    f"{row.where}: the conversation has no answer to learn from. It needs a turn "
-                    "of the role assistant, after at least one other."
-                )
+            _CheckAnswers(row, columns, turns)
             before = json.dumps(turns[:-1], ensure_ascii=False)
             yield origin, Example(text=before, label=turns[-1]["content"])
 
@@ -52,70 +54,128 @@ def TurnsOfExample(example: Example) -> list[Turn]:
     return [*json.loads(example.text), {"role": "assistant", "content": example.label}]
 
 
+def PromptColumn(path: Path, p: Any, encoding: str | None) -> Column:
+    """The column of a table that holds what the model is to reply to."""
+    wanted = Column(p.prompt_column, fallbacks=("prompt",), keeps_spaces=True)
+    choices = [MESSAGES, wanted, Column(p.prompt_column, holds_json=True), _INSTRUCTION]
+    return next((x for x in choices if table.HasColumns(path, [x], encoding=encoding)), wanted)
+
+
+def WithOptional(columns: list[Column]) -> list[Column]:
+    """Those columns, and the others that bear on the conversations in them."""
+    optional = [_SYSTEM, _TOOLS, _LABEL]
+    if columns[0].name == _INSTRUCTION.name:
+        optional.append(_INPUT)
+    names = {column.name for column in columns}
+    return [*columns, *(column for column in optional if column.name not in names)]
+
+
 def TurnsOfRow(row: Row, columns: list[Column]) -> list[Turn]:
-    """The conversation in a row, whose `columns` are `MESSAGES`, or a prompt and any completion."""
-    turns: list[Turn] = []
-    if system := row.cells.get(_SYSTEM.name):
-        turns.append({"role": "system", "content": system})
+    """The conversation in a row, whose `columns` hold turns, or a prompt and any completion."""
     try:
-        if columns == [MESSAGES]:
-            if row.cells.get(_TOOLS.name, "") not in ("", "[]"):
-                raise DataError(
-                    "the conversation has tools, which the model would not be shown. Describe "
-                    "them in its system turn, and remove the field."
-                )
-            messages = _ParseMessages(row.cells[MESSAGES.name])
-            has_system = any(turn["role"] == "system" for turn in messages)
-            return messages if has_system else turns + messages
-        for role, column in zip(("user", "assistant"), columns, strict=False):
-            turn = {"role": role, "content": row.cells[column.name]}
-            turns.append(_CheckedTurn(turn, f"the {column.name}"))
-        return turns
+        turns = _ListedTurns(row, columns) if columns[0].holds_json else _Pair(row, columns)
     except DataError as error:
         raise DataError(f"{row.where}: {error}") from None
+    system = row.cells.get(_SYSTEM.name)
+    if system and not any(turn["role"] == "system" for turn in turns):
+        turns.insert(0, {"role": "system", "content": system})
+    return turns
 
 
-def _PairColumns(p: Any) -> list[Column]:
-    return [Column(name, keeps_spaces=True) for name in (p.prompt_column, p.completion_column)]
+def _Layouts(p: Any) -> list[list[Column]]:
+    """The columns in which a table may have conversations, the likeliest first."""
+    names = p.prompt_column, p.completion_column
+    texts = [Column(name, keeps_spaces=True) for name in names]
+    lists = [Column(name, holds_json=True) for name in names]
+    return [[MESSAGES], texts, lists, [_INSTRUCTION, _OUTPUT]]
 
 
 def _ColumnsOf(path: Path, p: Any) -> list[Column]:
     """The columns in which a file has conversations. There are none if it is of another kind."""
     with contextlib.suppress(DataError):  # The listing names the faults of the files that it reads.
         if table.HoldsRows(path, encoding=p.encoding):
-            for columns in ([MESSAGES], _PairColumns(p)):
+            for columns in _Layouts(p):
                 if table.HasColumns(path, columns, encoding=p.encoding):
                     return columns
     return []
 
 
-def _ParseMessages(cell: str) -> list[Turn]:
-    try:
-        messages = json.loads(cell)
-    except (ValueError, RecursionError):
-        messages = None
-    if not isinstance(messages, list) or not all(isinstance(x, dict) for x in messages):
+def _CommonColumns(files: Iterable[Path], p: Any) -> list[Column]:
+    found = {tuple(columns): path for path in files if (columns := _ColumnsOf(path, p))}
+    if len(found) > 1:
+        each = (f"{path} has {' and '.join(x.name for x in own)}" for own, path in found.items())
+        raise DataError(f"{', but '.join(each)}. Save all the conversations in one of these forms.")
+    return list(next(iter(found), _Layouts(p)[1]))
+
+
+def _CheckAnswers(row: Row, columns: list[Column], turns: list[Turn]) -> None:
+    if len(turns) < 2:
         raise DataError(
-            'messages must be a list of turns such as {"role": "user", "content": "Hi"}.'
+            f"{row.where}: the conversation has no answer to learn from. It needs a turn of the "
+            "role assistant, after at least one other."
         )
-    return [_CheckedTurn(turn, f"turn {number}") for number, turn in enumerate(messages, 1)]
+    for number, turn in enumerate(turns, 1):
+        if turn["role"] == "assistant" and not turn["content"].strip():
+            raise DataError(f"{row.where}: turn {number} is an empty answer.")
+    if _LABEL in WithOptional(columns) and row.cells.get(_LABEL.name, "").lower() == "false":
+        raise DataError(
+            f"{row.where}: its label is false, as for an answer to avoid, but every answer is "
+            "learned. Remove the row, or the label."
+        )
+
+
+def _Pair(row: Row, columns: list[Column]) -> list[Turn]:
+    texts = [row.cells[column.name] for column in columns]
+    if _TURNS_AS_TEXT.match(texts[0]):
+        raise DataError(
+            f"the {columns[0].name} is a list of turns that was saved as text. Save the table as "
+            "JSON Lines, with lists in every row or in none."
+        )
+    if _INPUT in WithOptional(columns) and (more := row.cells.get(_INPUT.name, "")).strip():
+        texts[0] += f"\n\n{more}"
+    roles = zip(("user", "assistant"), texts, strict=False)
+    return [{"role": role, "content": text} for role, text in roles]
+
+
+def _ListedTurns(row: Row, columns: list[Column]) -> list[Turn]:
+    if row.cells.get(_TOOLS.name, "") not in ("", "[]"):
+        raise DataError(
+            "the conversation has tools, which the model would not be shown. Describe them in its "
+            "system turn, and remove the field."
+        )
+    turns = []
+    for column in columns:
+        try:
+            listed = json.loads(row.cells[column.name])
+        except (ValueError, RecursionError):
+            listed = None
+        if not isinstance(listed, list) or not all(isinstance(x, dict) for x in listed):
+            example = '{"role": "user", "content": "Hi"}'
+            raise DataError(f"{column.name} must be a list of turns such as {example}.")
+        turns += listed
+    return [_CheckedTurn(turn, f"turn {number}") for number, turn in enumerate(turns, 1)]
 
 
 def _CheckedTurn(turn: dict[str, Any], name: str) -> Turn:
-    role, content = turn.get("role"), turn.get("content")
-    if role not in _ROLES:
-        found = "no role" if role is None else f"the role {role!r:.40}"
+    given, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
+    if not (role := (_ROLES | _SHAREGPT_ROLES).get(str(given))):
+        found = "no role" if given is None else f"the role {given!r:.40}"
         raise DataError(f"{name} has {found}. Give it one of {', '.join(_ROLES)}.")
     for field in filter(turn.get, _UNREAD_FIELDS):
         raise DataError(
             f"{name} has {field}, but only its content is read. Write it into that, or remove it."
         )
-    if str(turn.get("weight")) not in ("None", "1", "1.0"):
-        raise DataError(f"{name} has a weight, but all answers count alike. Remove it.")
+    for field in _WEIGHT_FIELDS:
+        if role == "assistant" and str(turn.get(field)) not in ("None", "True", "1", "1.0"):
+            raise DataError(f"{name} has a {field}, but all answers count alike. Remove it.")
+    if isinstance(content, list) and all(map(_IsTextPart, content)):
+        content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise DataError(f"{name} needs a content that is text.")
-    if role == "assistant" and not content.strip():
-        raise DataError(f"{name} is an empty answer.")
     if content.encode(errors="replace").decode() != content:
         raise DataError(f"{name} has an escape for half a character. The text was cut; mend it.")
     return {"role": role, "content": content}
+
+
+def _IsTextPart(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str

@@ -93,11 +93,9 @@ class Replier(prompts.Continuer):
     def Read(self, path: Path) -> Iterator[tuple[str, prompts.Prompt]]:
         if not table.HoldsRows(path, encoding=self.encoding):
             return super().Read(path)
-        if table.HasColumns(path, [conversations.MESSAGES], encoding=self.encoding):
-            return self._ReadConversations(path, conversations.MESSAGES)
-        if not self._params.conversations:
+        column = conversations.PromptColumn(path, self._params, self.encoding)
+        if not (self._params.conversations or column.holds_json):
             return super().Read(path)
-        column = Column(self._params.prompt_column, ("prompt",), keeps_spaces=True)
         return self._ReadConversations(path, column)
 
     def ReadPrompt(self, text: str) -> prompts.Prompt:
@@ -107,7 +105,7 @@ class Replier(prompts.Continuer):
     def _ReadConversations(
         self, path: Path, column: Column
     ) -> Iterator[tuple[str, prompts.Prompt]]:
-        problems, wanted = Problems(), [column, *conversations.OPTIONAL_COLUMNS]
+        problems, wanted = Problems(), conversations.WithOptional([column])
         for row in table.ReadTable(path, wanted, problems, encoding=self.encoding):
             try:
                 turns = conversations.TurnsOfRow(row, [column])

@@ -122,7 +122,9 @@ class TuningInput(CorpusInput):
         if not self.params.conversations:
             return super()._Size()
         tokens, answers = (int(self._counts[name].sum()) for name in ("tokens", "answers"))
-        return f"{len(self.examples):,} conversations of {tokens:,} tokens ({answers:,} in answers)"
+        return (
+            f"{len(self.examples):,} conversation(s) of {tokens:,} tokens ({answers:,} in answers)"
+        )
 
     # Conversations.
 
