@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -40,42 +38,10 @@ def BeamSearch(problem: search.Problem, num_hyps: int, length_normalization: flo
         best=best,
     )
 
-    def Search(part: search.Problem, beams: NestedMap, max_active: int | tf.Tensor) -> NestedMap:
-        step = functools.partial(_Step, part, num_hyps, length_normalization)
-        return search.Loop(step, beams, max_active)
+    def StepOf(part: search.Problem) -> search.Body:
+        return functools.partial(_Step, part, num_hyps, length_normalization)
 
-    if problem.step_for and not isinstance(batch, int):  # A fixed batch size must stay fixed.
-        return _DroppingFinished(problem, start, Search)
-    return NestedMap(Search(problem, start, 0).best)
-
-
-def _DroppingFinished(
-    problem: search.Problem, start: NestedMap, run: Callable[..., NestedMap]
-) -> NestedMap:
-    """Searches in stages, each until a quarter of its prompts are finished and can be dropped."""
-
-    def Stage(prompts: tf.Tensor, beams: NestedMap, best: NestedMap) -> list[Any]:
-        beams = run(problem.Only(prompts), beams, tf.size(prompts) * 3 // 4)
-        best = tf.nest.map_structure(
-            lambda of_all, own: tf.tensor_scatter_nd_update(of_all, prompts[:, None], own),
-            best,
-            beams.best,
-        )
-        kept = tf.cast(tf.where(beams.active)[:, 0], tf.int32)
-        rows = tf.reshape(kept[:, None] * problem.width + tf.range(problem.width), [-1])
-        state = search.MapRows(
-            lambda x: tf.gather(x, rows, axis=problem.row_axis), beams.pop("state")
-        )
-        beams = search.MapRows(lambda x: tf.gather(x, kept), beams)
-        return [tf.gather(prompts, kept), NestedMap(beams, state=state), best]
-
-    *_, best = tf.while_loop(
-        lambda prompts, beams, best: tf.reduce_any(beams.active),
-        Stage,
-        [tf.range(problem.batch), NestedMap(start, t=tf.constant(0)), start.best],
-        parallel_iterations=1,
-    )
-    return NestedMap(best)
+    return search.Solve(problem, StepOf, start)
 
 
 def _Step(

@@ -122,7 +122,7 @@ class Decoder:
             seed: A scalar or `[batch]` of integers, which vary the samples as the param does.
             row_axis: The axis of the rows in `state`.
             step_for: `step_for(prompts)` gives `step` for just the prompts with these numbers. With
-                it, a beam search on a batch of open size spends no more work on finished prompts.
+                it, a search on a batch of open size spends no more work on finished prompts.
 
         Returns:
             `ids`, `[batch, num_hyps, steps]`: the new tokens without the end of sequence, then

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 import tensorflow as tf
 
@@ -46,35 +47,37 @@ def Sample(
     problem: search.Problem, sampler: Sampler, keys: tf.Tensor, length_normalization: float
 ) -> NestedMap:
     """`width` continuations of each prompt, from `[batch]` keys: see `PromptKeys`."""
-    shape = [problem.batch, problem.width]
-    keys = tf.reshape(_Mix(keys[:, None], tf.range(problem.width)), [-1])
-
-    def Body(old: NestedMap) -> NestedMap:
-        log_probs, state = problem.Advance(old.last_ids, old.state, old.t)
-        picked = sampler.Pick(log_probs, keys, old.t)
-        gain = tf.reshape(tf.gather(log_probs, picked, batch_dims=1), shape)
-        ids = tf.reshape(picked, shape)
-        ends = old.active & problem.IsEos(ids)
-        grows = old.active & ~ends
-        hyps = NestedMap(
-            old.hyps,
-            ids=problem.Write(old.hyps.ids, tf.where(grows, ids, 0), old.t),
-            lengths=old.hyps.lengths + tf.cast(grows, tf.int32),
-            ended=old.hyps.ended | ends,
-            log_probs=old.hyps.log_probs + tf.where(old.active, gain, 0.0),
-        )
-        active = grows & (old.t + 1 < problem.limits[:, None])
-        return NestedMap(active=active, last_ids=ids, state=state, hyps=hyps)
-
     start = NestedMap(
-        active=tf.tile(problem.limits[:, None] > 0, [1, problem.width]),
+        active=problem.limits > 0,
+        row_keys=_Mix(keys[:, None], tf.range(problem.width)),
         last_ids=tf.tile(problem.last_ids[:, None], [1, problem.width]),
         state=problem.state,
-        hyps=problem.Empty(problem.width),
+        best=problem.Empty(problem.width),
     )
-    hyps = search.Loop(Body, start).hyps
+    hyps = search.Solve(problem, lambda part: functools.partial(_Step, part, sampler), start)
     tokens = hyps.lengths + tf.cast(hyps.ended, tf.int32)
     return NestedMap(hyps, scores=search.Score(hyps.log_probs, tokens, length_normalization))
+
+
+def _Step(problem: search.Problem, sampler: Sampler, old: NestedMap) -> NestedMap:
+    """The continuations after one more token."""
+    shape = [problem.batch, problem.width]
+    log_probs, state = problem.Advance(old.last_ids, old.state, old.t)
+    picked = sampler.Pick(log_probs, tf.reshape(old.row_keys, [-1]), old.t)
+    gain = tf.reshape(tf.gather(log_probs, picked, batch_dims=1), shape)
+    ids = tf.reshape(picked, shape)
+    is_open = old.active[:, None] & ~old.best.ended
+    ends = is_open & problem.IsEos(ids)
+    grows = is_open & ~ends
+    hyps = NestedMap(
+        old.best,
+        ids=problem.Write(old.best.ids, tf.where(grows, ids, 0), old.t),
+        lengths=old.best.lengths + tf.cast(grows, tf.int32),
+        ended=old.best.ended | ends,
+        log_probs=old.best.log_probs + tf.where(is_open, gain, 0.0),
+    )
+    active = tf.reduce_any(grows, 1) & (old.t + 1 < problem.limits)
+    return NestedMap(active=active, row_keys=old.row_keys, last_ids=ids, state=state, best=hyps)
 
 
 def PromptKeys(prompts: tf.Tensor, lengths: tf.Tensor, *seeds: int | tf.Tensor) -> tf.Tensor:

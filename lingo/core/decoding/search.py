@@ -13,6 +13,8 @@ from lingo.core.params.nested_map import NestedMap
 
 Step = Callable[[tf.Tensor, Any, tf.Tensor], tuple[tf.Tensor, Any]]
 """Ids `[rows]`, the state and positions `[rows]`, to logits `[rows, vocab]` and the next state."""
+Body = Callable[[NestedMap], NestedMap]
+"""Takes all that a search keeps from one step to the next."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,19 +102,51 @@ def MapRows(fn: Callable[[tf.Tensor], tf.Tensor], tree: Any) -> Any:
     return tf.nest.map_structure(lambda x: x if x.shape.rank == 0 else fn(x), tensors)
 
 
-def Loop(
-    body: Callable[[NestedMap], NestedMap], start: NestedMap, max_active: int | tf.Tensor = 0
-) -> NestedMap:
+def Solve(problem: Problem, body_of: Callable[[Problem], Body], start: NestedMap) -> NestedMap:
+    """Takes steps until no prompt is active, and returns what is then in `best`.
+
+    Args:
+        problem: If it has `step_for`, the steps come in stages, each until a quarter of its
+            prompts are finished and can be dropped.
+        body_of: Gives the step for a problem, or for a part of it.
+        start: The model's `state`, and with a row for each prompt: `active`, `best`, any others.
+    """
+    if not problem.step_for or isinstance(problem.batch, int):  # A fixed size must stay fixed.
+        return NestedMap(_Loop(body_of(problem), start).best)
+
+    def Stage(prompts: tf.Tensor, search: NestedMap, best: NestedMap) -> list[Any]:
+        search = _Loop(body_of(problem.Only(prompts)), search, tf.size(prompts) * 3 // 4)
+        best = tf.nest.map_structure(
+            lambda of_all, own: tf.tensor_scatter_nd_update(of_all, prompts[:, None], own),
+            best,
+            search.best,
+        )
+        kept = tf.cast(tf.where(search.active)[:, 0], tf.int32)
+        rows = tf.reshape(kept[:, None] * problem.width + tf.range(problem.width), [-1])
+        state = MapRows(lambda x: tf.gather(x, rows, axis=problem.row_axis), search.pop("state"))
+        search = MapRows(lambda x: tf.gather(x, kept), search)
+        return [tf.gather(prompts, kept), NestedMap(search, state=state), best]
+
+    *_, best = tf.while_loop(
+        lambda prompts, search, best: tf.reduce_any(search.active),
+        Stage,
+        [tf.range(problem.batch), NestedMap(start, t=tf.constant(0)), start.best],
+        parallel_iterations=1,
+    )
+    return NestedMap(best)
+
+
+def _Loop(body: Body, start: NestedMap, max_active: int | tf.Tensor = 0) -> NestedMap:
     """Applies `body`, counting on in `t`, until at most `max_active` are `active`."""
 
-    def Body(old: NestedMap) -> list[NestedMap]:
+    def Next(old: NestedMap) -> list[NestedMap]:
         new = NestedMap(body(old), t=old.t + 1)
         return [tf.nest.map_structure(_ShapedLike, old, new)]
 
     # One step at a time: a later step that held a cache would force this one to copy it.
     [end] = tf.while_loop(
         lambda old: tf.reduce_sum(tf.cast(old.active, tf.int32)) > max_active,
-        Body,
+        Next,
         [NestedMap(start, t=start.get("t", tf.constant(0)))],
         parallel_iterations=1,
     )

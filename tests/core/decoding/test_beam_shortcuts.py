@@ -19,10 +19,14 @@ def test_top_k_by_blocks_is_a_stable_sort(size, levels):
     np.testing.assert_array_equal(top, np.take_along_axis(values, expected, 1))
 
 
-def test_dropping_finished_prompts_saves_work_and_changes_nothing():
+@pytest.mark.parametrize(
+    "settings",
+    [{"strategy": "beam", "beam_size": 3}, {"strategy": "sample", "temperature": 3.0}],
+)
+def test_dropping_finished_prompts_saves_work_and_changes_nothing(settings):
     random = np.random.default_rng(0)
     tables = tf.constant(2 * random.normal(size=(12, 7, 7)), tf.float32)  # One for each prompt.
-    decoder = decoding.Decoder.Params(strategy="beam", beam_size=3, num_hyps=2).Instantiate()
+    decoder = decoding.Decoder.Params(**settings, num_hyps=2).Instantiate()
     rows_seen = tf.Variable(0)
 
     def StepFor(prompts):
