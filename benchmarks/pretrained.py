@@ -26,8 +26,13 @@ from huggingface_hub import constants
 
 import lingo
 from benchmarks.measuring import Measure
+from lingo.tasks.asr.scoring import Scorer
+from lingo.tasks.asr.transcripts import WithoutCaseOrPunctuation
 
 Figures = dict[str, Any]
+
+WHISPER, WHISPER_TINY = "asr.pretrained.Whisper", "openai/whisper-tiny"
+DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
 class Job(NamedTuple):
@@ -39,6 +44,8 @@ class Job(NamedTuple):
     """Takes that data and the run's folder, and returns the score."""
     marks: Callable[[Figures, Figures], dict[str, bool]]
     """Takes lingo's figures and the peer's, and says of each mark whether it is met."""
+    baseline: Callable[[Path, Path], Figures] | None = None
+    """As `run`, for what to compare with if the peer has no such job. It is not timed."""
 
 
 def UnpackPhotos(data: Path, scratch: Path) -> Path:
@@ -71,8 +78,64 @@ def IntentsMarks(ours: Figures, peer: Figures) -> dict[str, bool]:
     }
 
 
+def PublishedWer(recordings: dict[Path, str], logdir: Path, **overrides: Any) -> Figures:
+    """What whisper-tiny gets wrong of these transcripts, with case and punctuation set aside."""
+    run = lingo.Load(logdir, model=WHISPER, pretrained=WHISPER_TINY, overrides=overrides)
+    scorer = Scorer()
+    for line, truth in zip(run.Predict(list(recordings)), recordings.values(), strict=True):
+        scorer.Add(line["input"], truth, WithoutCaseOrPunctuation(line["text"]))
+    return {"wer": scorer.Figures()["wer"]}
+
+
+def Transcribe(data: Path, logdir: Path) -> Figures:
+    rows = (line.split("\t") for line in (data / "transcripts.tsv").read_text().splitlines())
+    return PublishedWer({data / f"{key}.flac": text for key, text in rows}, logdir)
+
+
+def TranscribeMarks(ours: Figures, peer: Figures) -> dict[str, bool]:
+    return {
+        "within half a point": ours["wer"] <= peer["wer"] + 0.005,
+        "1.25 times as fast": 1.25 * ours["seconds"] <= peer["seconds"],
+    }
+
+
+def UnpackDigits(data: Path, scratch: Path) -> Path:
+    """The last of the six speakers is the test set."""
+    with tarfile.open(data / "speech/fsdd.tar.gz") as archive:
+        archive.extractall(scratch, filter="data")
+    tables = {"train": ["path,text,speaker"], "test": ["path,text,speaker"]}
+    for path in sorted(scratch.glob("recordings/*.wav")):
+        digit, speaker, _ = path.stem.split("_")
+        row = f"recordings/{path.name},{DIGITS[int(digit)]},{speaker}"
+        tables["test" if speaker == "yweweler" else "train"].append(row)
+    for split, rows in tables.items():
+        (scratch / f"{split}.csv").write_text("\n".join(rows) + "\n")
+    return scratch
+
+
+def Digits(data: Path, logdir: Path) -> Figures:
+    run = lingo.Train(WHISPER, pretrained=WHISPER_TINY, data_dir=data, logdir=logdir)
+    return {"wer": run.result["decoder_test"]["normalized_wer"]}
+
+
+def DigitsBefore(data: Path, logdir: Path) -> Figures:
+    """It is told the language, which a single word does not show."""
+    rows = (line.split(",") for line in (data / "test.csv").read_text().splitlines()[1:])
+    recordings = {data / path: text for path, text, _ in rows}
+    return PublishedWer(recordings, logdir, **{"task.language": "en"})
+
+
+def DigitsMarks(ours: Figures, before: Figures) -> dict[str, bool]:
+    return {
+        "half the word errors": ours["wer"] <= before["wer"] / 2,
+        "in 15 minutes": ours["seconds"] <= 15 * 60,
+    }
+
+
 JOBS = {
     "intents": Job(lambda data, _: data / "intents", Intents, IntentsMarks),
+    "digits": Job(UnpackDigits, Digits, DigitsMarks, DigitsBefore),
+    "transcribe": Job(lambda data, _: data / "speech/librispeech", Transcribe, TranscribeMarks),
     "photos": Job(UnpackPhotos, Photos, PhotosMarks),
 }
 
@@ -99,7 +162,10 @@ def main() -> int:
         os.environ["HF_HUB_CACHE"] = constants.HF_HUB_CACHE  # It would move with the next.
         os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")
         ours = Measure(sys.executable, *sys.argv, "--ours", data, logdir)
-        peer = Measure(given.python, given.peer, given.job)
+        if job.baseline:
+            peer = job.baseline(data, scratch / "baseline")
+        else:
+            peer = Measure(given.python, given.peer, given.job)
     missed = [mark for mark, is_met in job.marks(ours, peer).items() if not is_met]
     print(json.dumps({"lingo": ours, "peer": peer, "missed": missed}))
     return int(bool(missed))

@@ -36,7 +36,7 @@ _registered: dict[str, type] = {}
 _with_onednn = {
     *("image.mnist.LeNet5", "image.mnist.Gan", "test.MnistV2", "bench.LeNet5", "bench.Transformer"),
     *("car.kitti.Pillars", "car.kitti.PillarsTiny", "lm.gpt2.Small"),
-    *("mt.own.Transformer", "mt.multi30k.Transformer"),
+    *("mt.own.Transformer", "mt.multi30k.Transformer", "asr.pretrained.Whisper"),
     *("volume.own.UNet", "volume.hippocampus.UNet", "volume.hippocampus.DeepMedic"),
 }
 """lingo's own stand here, since this must be known before their import brings in TensorFlow."""

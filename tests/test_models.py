@@ -28,6 +28,7 @@ WRITERS = {
     "asr.fsdd.*": speech.WriteDigits,
     "asr.librispeech.*": speech.WriteLibriSpeech,
     "asr.own.*": speech.Write,
+    "asr.pretrained.*": speech.Write,
     "car.*": scans.Write,
     "image.own.*": pictures.Write,
     "lm.wikitext2.*": text.WriteWikiText,
@@ -67,6 +68,8 @@ def test_it_takes_a_step(name, tmp_path):
         overrides.append(f"task.pretrained:{tiny_models.Folder('gemma3')}")
     if name.startswith("text."):
         overrides.append(f"task.pretrained:{labelled.TINY / 'distilbert'}")
+    if name.startswith("asr.pretrained."):
+        overrides.append(f"task.pretrained:{tiny_models.Folder('whisper')}")
     flags = [f"--model_params_override={text}" for text in overrides if text]
     if (write := Entry(WRITERS, name)) is not None:
         (data := tmp_path / "data").mkdir()

@@ -28,6 +28,7 @@ from tests.tasks.volume import made_up as volumes
 STACK = "task.encoder.transformer_stack"
 SMALLER = {
     "asr.own.Conformer": "task.encoder.num_layers:1",
+    "asr.pretrained.Whisper": "task.pretrained:whisper; task.decode.max_steps:4",
     "car.kitti.PillarsTiny": "task.backbone.stage_layers:[1,1]; task.num_pictures:0",
     "image.mnist.LeNet5": "input.num_samples:256",
     "image.own.Classifier": "task.extract.stage_dims:[8]",
@@ -53,6 +54,7 @@ JOURNEYS = {
     "gshard": ["gshard.md"],
     "translation": ["translation.md"],
     "speech": ["speech.md"],
+    "whisper": ["whisper.md"],
     "detection": ["detection.md"],
     "volumes": ["volumes.md"],
     "clusters": ["remote-input.md", "tpu.md"],
@@ -80,7 +82,9 @@ def Shortened(flags):
         return flags
     more = [f"--model_params_override={SMALLER[args.model]}"] if args.model in SMALLER else []
     if args.pretrained:
-        more.append("--pretrained=llama")
+        more.append(
+            "--pretrained=whisper" if "whisper" in args.pretrained else "--pretrained=llama"
+        )
     trains = args.mode in ("sync", "sweep", "benchmark", "profile") and args.max_steps != "0"
     if trains and (args.model or args.max_steps):
         more.append(f"--max_steps={2 if args.model else 3}")
@@ -216,6 +220,16 @@ def test_speech(follow):
     speech.Write(Folder("calls"))
     speech.Save(Folder("new_calls") / "a.wav", speech.Speak("ab"))
     assert follow("speech")[1]["input"].endswith("a.wav")
+
+
+def test_whisper(follow):
+    speech.Write(Folder("calls"))
+    tiny_models.Copy("whisper", Path("whisper"))
+    speech.Save(Folder("talks") / "a.wav", speech.Voice())
+    first, french, before, tuned, *_, exported = follow("whisper")
+    assert Path(first["output"]).read_text("utf-8").startswith("1\n") and french["language"] == "fr"
+    assert "normalized_wer" in before["decoder_test"] and tuned["step"] == 2
+    assert Path(exported["huggingface"]["adapter"]).is_dir()
 
 
 def test_detection(follow):

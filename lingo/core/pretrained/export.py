@@ -46,6 +46,8 @@ class ModelToExport:
     """That model's `ConfigAsset()`, if the run kept it."""
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """What takes the place of that config's fields, such as `id2label`."""
+    why_no_adapter: str = ""
+    """Why LoRA's changes alone would not make this network of the published one, if so."""
 
 
 class Change(NamedTuple):
@@ -103,6 +105,8 @@ class Exporter:
         """Writes the change to each weight, by its name. All have one rank and one scale."""
         if not (source := self._model.source):
             raise NoAdapterError("the run did not start from a published model")
+        if self._model.why_no_adapter:
+            raise NoAdapterError(self._model.why_no_adapter)
         tensors, modules = {}, []
         for name, change in changes.items():
             for module, down, up in self._Factors(name, change):

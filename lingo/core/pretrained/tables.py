@@ -61,6 +61,8 @@ class Part(enum.Enum):
     """It must."""
     BELOW_HEAD = enum.auto()
     """It belongs to a layer that serves only the head, and is read only if the head is."""
+    FIRST_ROWS = enum.auto()
+    """It must, and the variable may take only its first rows, as those of fewer positions."""
     HEAD = enum.auto()
     """The tensor has a row for each class. It is read only if it has all of the task's classes."""
 

@@ -50,7 +50,7 @@ class PublishedWeights(Mapping[str, np.ndarray]):
         for entry, weight in Rows(architecture, network):
             stored = [self._StoredNames(name, entry) for name in entry.theirs]
             unused.difference_update(*stored)
-            if entry.part is not Part.BODY and not head_rows:
+            if entry.part in (Part.BELOW_HEAD, Part.HEAD) and not head_rows:
                 continue
             if weight is None:
                 self._ShapeMismatch(f"it has no {entry.ours} for {entry.theirs[0]}")
@@ -58,6 +58,9 @@ class PublishedWeights(Mapping[str, np.ndarray]):
             shapes = entry.layout.Shapes(weight.variable.shape.as_list())
             if entry.part is Part.HEAD:
                 shapes = [(head_size, *shape[1:]) for shape in shapes]
+            if entry.part is Part.FIRST_ROWS and stored[0]:
+                rows = max(files.Shape(stored[0][0])[:1], shapes[0][:1])
+                shapes = [(*rows, *shape[1:]) for shape in shapes]
             for name, spellings, shape in zip(entry.theirs, stored, shapes, strict=True):
                 self._CheckStored(name, spellings, shape)
         if pattern := architecture.NOT_WEIGHTS:
@@ -72,6 +75,8 @@ class PublishedWeights(Mapping[str, np.ndarray]):
     def __getitem__(self, name: str) -> np.ndarray:
         entry, variable = self._rows[name]
         value = entry.layout.read(*(self._Read(theirs, entry) for theirs in entry.theirs))
+        if entry.part is Part.FIRST_ROWS:
+            value = value[: variable.shape[0]]
         value = np.ascontiguousarray(value, variable.dtype.as_numpy_dtype)
         return value.reshape(self.Shape(name))
 

@@ -50,6 +50,17 @@ def Characters(transcript: str) -> str:
     return _SPACE_BESIDE_UNSPACED.sub("", Normalize(_INVISIBLE.sub("", transcript)))
 
 
+def WithoutCaseOrPunctuation(transcript: str) -> str:
+    """In lower case, with a space for each sign of punctuation but an apostrophe within a word.
+
+    >>> WithoutCaseOrPunctuation("'Well-known,' isn\\u2019t it?")
+    "well known isn't it"
+    """
+    folded = unicodedata.normalize("NFKC", transcript).casefold().replace("\u2019", "'")
+    kept = (" " if unicodedata.category(c)[0] == "P" and c != "'" else c for c in folded)
+    return " ".join(filter(None, (word.strip("'") for word in "".join(kept).split())))
+
+
 def Read(
     path: Path, problems: Problems, separator: str = "\t", *, encoding: str | None = None
 ) -> Iterator[tuple[int, str, str]]:

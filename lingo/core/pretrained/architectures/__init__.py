@@ -9,6 +9,7 @@ from lingo.core.pretrained.architectures.mistral import Mistral
 from lingo.core.pretrained.architectures.qwen2 import Qwen2
 from lingo.core.pretrained.architectures.qwen3 import Qwen3
 from lingo.core.pretrained.architectures.roberta import Roberta, XlmRoberta
+from lingo.core.pretrained.architectures.whisper import Whisper
 
 __all__ = [
     "Bert",
@@ -21,5 +22,6 @@ __all__ = [
     "Qwen2",
     "Qwen3",
     "Roberta",
+    "Whisper",
     "XlmRoberta",
 ]

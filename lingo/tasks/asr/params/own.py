@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,8 @@ from lingo.tasks.asr.input_generator import SpeechInput
 from lingo.tasks.asr.model import AsrModel
 from lingo.tasks.asr.params.base import Recognizer
 
+_log = logging.getLogger(__name__)
+
 
 @model_registry.RegisterSingleTaskModel
 class Conformer(Recognizer):
@@ -26,6 +29,8 @@ class Conformer(Recognizer):
     """The fewest steps that the data is given."""
     BATCH_SECONDS = 20
     """About how much audio a batch has."""
+    LITTLE_HOURS = 10
+    """With less audio than this, it points to the pretrained model."""
 
     def Train(self) -> SpeechInput.Params:
         bounds = [50, 100, 200, 300, 450, 650, 1000, 1400, 2000, 6000]
@@ -63,5 +68,10 @@ class Conformer(Recognizer):
         yield "input.sample_rate", 16000 if is_wideband else 8000
         # More audio is given more steps, but fewer passes: 80 over 5 minutes, 8 over 10 hours.
         seconds = sum(own.seconds for own in facts)
+        if seconds < 3600 * self.LITTLE_HOURS:
+            _log.info(
+                "With so little speech, a model that has heard other voices and words will likely "
+                "do better: --model=asr.pretrained.Whisper takes the same data."
+            )
         steps = max(int(round(1500 * math.sqrt(seconds) / self.BATCH_SECONDS, -1)), self.STEPS)
         yield "task.train.max_steps", steps

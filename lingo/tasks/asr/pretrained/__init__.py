@@ -1,0 +1,1 @@
+"""Whisper, as it was published or tuned on the user's recordings."""

@@ -1,0 +1,135 @@
+"""Transcribes recordings of any length for `--mode=predict`, with times and subtitles."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lingo.core import progress_bar
+from lingo.core.model.predict_handler import OutputFile, RunSubgraph
+from lingo.tasks.asr import audio, transcripts
+from lingo.tasks.asr.handler import AudioHandler, CutAtPauses
+from lingo.tasks.asr.pretrained import subtitles, timing
+from lingo.tasks.asr.pretrained.features import RATE
+from lingo.tasks.asr.pretrained.tokenizer import WhisperTokenizer
+
+READ_SECONDS = 600
+"""A longer recording is read in blocks of this length, so memory does not grow with it."""
+PART_SECONDS = 120
+"""The most of one recording that is transcribed at once."""
+
+
+class _LongRecording(NamedTuple):
+    path: Path
+    seconds: float
+
+
+class _Window(NamedTuple):
+    """What was heard in one."""
+
+    words: list[timing.Word]
+    language: int
+    log_prob: float
+    truncated: bool
+
+
+class TimedTranscripts(AudioHandler):
+    """Gives each recording's `text` and `language`, and its `pieces`, which are its subtitles.
+
+    Args:
+        tokens: The model's tokenizer.
+        language: Its place among the tokenizer's languages, or `DETECT`.
+        batch_size: How many recordings to transcribe at once.
+        max_seconds: How much of one fits in memory, if that is less than `PART_SECONDS`.
+    """
+
+    output_files = "optional"
+
+    def __init__(
+        self, tokens: WhisperTokenizer, language: int, batch_size: int, max_seconds: float
+    ) -> None:
+        super().__init__(RATE, min(max_seconds, PART_SECONDS))
+        self._tokens, self._language = tokens, language
+        self.batch_size, self.batch_length = batch_size, 2 * self._longest
+
+    def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
+        if (seconds := audio.Seconds(path)) > READ_SECONDS:
+            return [(str(path), _LongRecording(path, seconds))]
+        return super().Read(path)
+
+    def Length(self, example: Any) -> int:
+        is_long = isinstance(example, _LongRecording)
+        return round(example.seconds * RATE) if is_long else len(example)
+
+    def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
+        if max(map(self.Length, examples)) <= self._longest:
+            found = self._Windows(examples, run, self._language)
+        else:
+            found = [self._WindowsOfLong(example, run) for example in examples]
+        return map(self._Line, found)
+
+    def _WindowsOfLong(self, example: Any, run: RunSubgraph) -> list[_Window]:
+        """Transcribes part after part, in the language of the first that has speech."""
+        windows: list[_Window] = []
+        start, minutes = 0, self.Length(example) / (60 * RATE)
+        activity = f"Transcribing the parts of {minutes:,.0f} minutes of audio"
+        for part in progress_bar.Track(_Parts(example, self._longest), activity):
+            language = windows[0].language if windows else self._language
+            windows += self._Windows([part], run, language, start)[0]
+            start += len(part)
+        return windows
+
+    def _Windows(
+        self, recordings: Sequence[np.ndarray], run: RunSubgraph, language: int, offset: int = 0
+    ) -> list[list[_Window]]:
+        """The windows of each recording. Their times count from `offset` samples before it."""
+        samples, lengths = audio.Stack(recordings)
+        found = run(
+            "aligned", samples=samples, lengths=lengths, languages=[language] * len(lengths)
+        )
+        windows: list[list[_Window]] = [[] for _ in recordings]
+        for number, row in enumerate(found["rows"]):
+            own = {name: values[number] for name, values in found.items()}
+            words = timing.Words(
+                [self._tokens.spellings[token] for token in own["ids"][: own["lengths"]]],
+                own["alignment"],
+                recordings[row][own["starts"] : own["ends"]],
+                (offset + int(own["starts"])) / RATE,
+            )
+            if words:
+                log_prob = float(own["log_probs"])
+                windows[row].append(_Window(words, own["languages"], log_prob, not own["ended"]))
+        return windows
+
+    def _Line(self, windows: Sequence[_Window]) -> dict[str, Any]:
+        cues = [cue for window in windows for cue in subtitles.Cues(window.words)]
+        texts = ("".join(word.text for word in window.words) for window in windows)
+        line = {
+            "text": transcripts.Normalize(" ".join(texts)),
+            "language": list(self._tokens.languages)[windows[0].language] if windows else "",
+            "log_prob": sum(window.log_prob for window in windows),
+            "pieces": [cue._asdict() for cue in cues],
+            "output": OutputFile(".srt", functools.partial(subtitles.WriteSrt, cues)),
+            "vtt": OutputFile(".vtt", functools.partial(subtitles.WriteVtt, cues)),
+        }
+        return line | ({"truncated": True} if any(x.truncated for x in windows) else {})
+
+
+def _Parts(example: np.ndarray | _LongRecording, longest: int) -> Iterator[np.ndarray]:
+    """A recording in consecutive parts of at most so many samples, which end in pauses."""
+    rest = np.zeros(0, np.float32)
+    for block in _Blocks(example) if isinstance(example, _LongRecording) else [example]:
+        *parts, rest = CutAtPauses(np.concatenate([rest, block]), longest, RATE // 2)
+        yield from parts
+    yield rest
+
+
+def _Blocks(recording: _LongRecording) -> Iterator[np.ndarray]:
+    # The last block runs to the end, and takes along a remainder of less than a second.
+    starts = range(0, int(recording.seconds), READ_SECONDS)
+    for start, end in zip(starts, [*starts[1:], None], strict=True):
+        yield audio.Resample(*audio.Decode(recording.path, audio.Segment(start, end)), RATE)

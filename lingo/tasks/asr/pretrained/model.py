@@ -1,0 +1,321 @@
+"""The task of transcribing with Whisper, and of tuning it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from lingo.core import decoding, pretrained
+from lingo.core.data.generators import BaseInputGenerator
+from lingo.core.data.readers.marks import TRAIN
+from lingo.core.model.metrics import BaseMetric, Metrics
+from lingo.core.model.serving_functions import ServingFunction, Stepwise, Tensors
+from lingo.core.params import Count, ParamsError, Probability
+from lingo.core.params.nested_map import NestedMap
+from lingo.tasks.asr import serving, transcripts
+from lingo.tasks.asr.metrics import WerMetric
+from lingo.tasks.asr.pretrained import features, handler, settings, windows
+from lingo.tasks.asr.pretrained.input_generator import WhisperInput
+from lingo.tasks.asr.pretrained.network import RecordingsPerBatch, WhisperNetwork, WindowsThatFit
+from lingo.tasks.asr.pretrained.tokenizer import WhisperTokenizer
+from lingo.tasks.asr.pretrained.transcriber import DETECT, Transcriber
+from lingo.tasks.asr.segmenter import SpeechSegmenter
+
+__all__ = ["WhisperModel"]
+
+_DOUBTFUL_LOG_PROB = -1.0  # For each token. Both thresholds are those of Radford et al.
+_ABOUT_A_WINDOW = ("rows", "starts", "ends", "languages", "no_speech_probs")
+
+
+class WhisperModel(pretrained.PretrainedTask):
+    """A published Whisper on a `WhisperInput`. The loss is the cross-entropy of each token."""
+
+    KIND = pretrained.SPEECH_RECOGNIZER
+
+    class Params(pretrained.PretrainedTask.Params):
+        pretrained: str = "openai/whisper-small"
+        network: WhisperNetwork.Params = WhisperNetwork.Params()
+        """The layers, which the model's config describes."""
+        language: str | None = None
+        """What is spoken, as `fr` or `French`. None detects it in each recording."""
+        segmenter: SpeechSegmenter.Params = SpeechSegmenter.Params(longest_pause=5.0)
+        """Finds the speech, and the pauses at which to cut a long recording."""
+        decode: decoding.Decoder.Params = decoding.Decoder.Params(max_steps=448)
+        """The search for each window's text."""
+        no_speech_threshold: Probability = 0.6
+        """A doubtful text is dropped if the model gives "no speech" more than this probability."""
+        alignment_heads: list[tuple[Count, Count]] = []
+        """The layer and number of each of the decoder's heads whose attention gives the times.
+
+        If there are none, all those of the later half of the layers do.
+        """
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        p, stack = self.params, self.params.network.decoder.stack
+        if any(a >= stack.num_layers or b >= stack.num_atten_heads for a, b in p.alignment_heads):
+            raise ParamsError(
+                f"alignment_heads is {p.alignment_heads}, but the decoder has {stack.num_layers} "
+                f"layers of {stack.num_atten_heads} heads, which count from 0."
+            )
+        if p.decode.num_hyps > 1:
+            raise ParamsError("decode.num_hyps must be 1, since a recording gets one transcript.")
+        self.CreateChild("network", p.network)
+        self._seconds = p.network.encoder.seconds
+        longest = min(p.segmenter.longest_piece, float(self._seconds))
+        segmenter = p.segmenter.Copy().Set(sample_rate=features.RATE, longest_piece=longest)
+        self.CreateChild("segmenter", segmenter)
+        self.search = p.decode.Instantiate()
+
+    @property
+    def tokens(self) -> WhisperTokenizer:
+        self.RequireFiles()
+        tokenizer: WhisperTokenizer = self.input_generator.tokenizer
+        return tokenizer
+
+    @property
+    def language_code(self) -> str | None:
+        """That of `language`, or None if it is to be detected."""
+        language = self.params.language
+        return self.tokens.LanguageCode(language) if language else None
+
+    def _Transcriber(self, theta: NestedMap) -> Transcriber:
+        return Transcriber(self.network, theta.network, self.tokens)
+
+    def CheckData(self, generator: BaseInputGenerator) -> None:
+        if not isinstance(generator, WhisperInput):
+            return
+        generator.Catalogue(generator.params)  # Without data, say so before asking for the model.
+        if generator.params.sample_rate != features.RATE:
+            raise ParamsError(f"input.sample_rate must be {features.RATE}, as Whisper hears that.")
+        _ = self.language_code
+        if generator.params.split == TRAIN and self.params.train.max_steps:
+            generator.CheckFits(self._seconds, self._Transcriber(self.theta).max_tokens - 1)
+        self.CreateDecoderMetrics()  # A missing library would otherwise show only after training.
+
+    # Tuning.
+
+    def ComputePredictions(self, theta: NestedMap, input_batch: NestedMap) -> NestedMap:
+        """Encodes `samples`, `[batch, time]` from -1 to 1 and filled up with zeros."""
+        return NestedMap(encoded=self._Transcriber(theta).Encode(input_batch.samples))
+
+    def ComputeLoss(
+        self, theta: NestedMap, predictions: NestedMap, input_batch: NestedMap
+    ) -> tuple[Metrics, Mapping[str, tf.Tensor]]:
+        transcriber, encoded = self._Transcriber(theta), predictions.encoded
+        if (language := self._FixedLanguage()) == DETECT:
+            probs, _ = transcriber.Listen(transcriber.PackSource(tf.stop_gradient(encoded)))
+            languages = tf.argmax(probs, 1, tf.int32)
+        else:
+            languages = tf.fill(tf.shape(input_batch.lengths), language)
+        text, lengths = input_batch.labels[:, : transcriber.max_tokens], input_batch.label_lengths
+        ids = tf.concat([transcriber.Prompts(languages), text], 1)
+        decoder, weights = self.network.decoder, theta.network.decoder
+        outputs = decoder.FProp(weights, ids, encoded)[:, transcriber.prompt_length - 1 :]
+
+        places, ends = tf.range(tf.shape(outputs)[1]), lengths[:, None]
+        labels = tf.where(places < ends, tf.pad(text, [[0, 0], [0, 1]]), self.tokens.eos_id)
+        # A row that is too long, as a held-out or an augmented one may be, has no loss.
+        fits = input_batch.lengths <= tf.cast((self._seconds + 0.1) * features.RATE, tf.int32)
+        counts = (places <= ends) & (ends < transcriber.max_tokens) & fits[:, None]
+        xent = decoder.softmax.FProp(weights.softmax, outputs, tf.cast(counts, tf.float32), labels)
+        per_example = {"loss": tf.reduce_sum(xent.per_example_xent, 1)}
+        return {"loss": (xent.avg_xent, xent.total_weight)}, per_example
+
+    # Transcribing.
+
+    def _FixedLanguage(self) -> int:
+        """The language's place among the tokenizer's, or DETECT."""
+        codes = list(self.tokens.languages)
+        code = self.language_code or (codes[0] if len(codes) == 1 else None)
+        return codes.index(code) if code else DETECT
+
+    def _Hear(
+        self,
+        transcriber: Transcriber,
+        samples: tf.Tensor,
+        lengths: tf.Tensor,
+        languages: tf.Tensor | None = None,
+    ) -> tuple[NestedMap, NestedMap]:
+        """The windows of a batch, each with its language, and what the decoder attends to.
+
+        The layers need a row. So if there is no speech, there is one empty window of row 0.
+        """
+        heard = windows.Cut(self.segmenter, samples, lengths, self._seconds * features.RATE)
+        filler = [0, tf.maximum(1 - tf.size(heard.rows), 0)]
+        heard = heard.Transform(lambda x: tf.pad(x, [filler] + [[0, 0]] * (x.shape.rank - 1)))
+        source = transcriber.PackSource(transcriber.Encode(heard.samples))
+        probs, heard.no_speech_probs = transcriber.Listen(source)
+        # A recording has one language, on which each window votes by its length.
+        heard.sizes = heard.ends - heard.starts
+        votes = probs * tf.cast(heard.sizes, tf.float32)[:, None]
+        votes = tf.math.unsorted_segment_sum(votes, heard.rows, tf.size(lengths))
+        if languages is None:
+            languages = tf.fill(tf.shape(lengths), self._FixedLanguage())
+        chosen = tf.where(tf.equal(languages, DETECT), tf.argmax(votes, 1, tf.int32), languages)
+        heard.languages = tf.gather(chosen, heard.rows)
+        return heard, source
+
+    def _TranscribeWindows(
+        self,
+        theta: NestedMap,
+        samples: tf.Tensor,
+        lengths: tf.Tensor,
+        languages: tf.Tensor | None = None,
+        aligns: bool = False,
+    ) -> NestedMap:
+        """For each window with text: what `_Hear` and the search give, and if it `aligns`, that."""
+        p, transcriber = self.params, self._Transcriber(theta)
+        heard, source = self._Hear(transcriber, samples, lengths, languages)
+        prompts = transcriber.Prompts(heard.languages)
+        found = transcriber.Search(self.search, prompts, source, heard.sizes)
+        if aligns:
+            heads = p.alignment_heads or _LaterHeads(p.network.decoder.stack)
+            found.alignment = transcriber.Alignment(prompts, found, source, heard.sizes, heads)
+        is_doubtful = found.log_probs < _DOUBTFUL_LOG_PROB * tf.cast(found.lengths + 1, tf.float32)
+        is_noise = is_doubtful & (heard.no_speech_probs > p.no_speech_threshold)
+        has_text = (heard.sizes > 0) & (found.lengths > 0) & ~is_noise
+        del heard["samples"]
+        return NestedMap(heard, **found).Transform(lambda x: tf.boolean_mask(x, has_text))
+
+    def Transcribe(self, theta: NestedMap, samples: tf.Tensor, lengths: tf.Tensor) -> NestedMap:
+        """Transcribes `[batch, time]` samples at 16 kHz, of `[batch]` lengths, window by window.
+
+        Returns:
+            As `[batch]`: each recording's `text`, `language` and `log_prob`, and whether the text
+            was `truncated` at a limit. As `[batch, pieces]`, for each window: `piece_texts`, and
+            the seconds of `piece_starts` and `piece_ends`, of which `num_pieces` are not padding.
+        """
+        found = self._TranscribeWindows(theta, samples, lengths)
+
+        def ByRow(values: tf.Tensor) -> tf.RaggedTensor:
+            return tf.RaggedTensor.from_value_rowids(
+                values, found.rows, tf.size(lengths), validate=False
+            )
+
+        texts = ByRow(tf.strings.strip(self.tokens.IdsToStrings(found.ids, found.lengths)))
+        codes = ByRow(tf.gather(list(self.tokens.languages), found.languages))
+        starts, ends = (tf.cast(x, tf.float32) / features.RATE for x in (found.starts, found.ends))
+        return NestedMap(
+            text=tf.strings.reduce_join(texts, 1, separator=" "),
+            language=codes.to_tensor(shape=[None, 1])[:, 0],
+            log_prob=tf.reduce_sum(ByRow(found.log_probs), 1),
+            truncated=tf.reduce_any(ByRow(~found.ended), 1),
+            num_pieces=texts.row_lengths(),
+            piece_texts=texts.to_tensor(),
+            piece_starts=ByRow(starts).to_tensor(),
+            piece_ends=ByRow(ends).to_tensor(),
+        )
+
+    # Scoring.
+
+    def DecodeWithTheta(self, theta: NestedMap, input_batch: NestedMap) -> NestedMap:
+        found = self.Transcribe(theta, input_batch.samples, input_batch.lengths)
+        wholes = {key: found[key] for key in ("text", "language", "log_prob", "truncated")}
+        return NestedMap(wholes, name=input_batch.sample_ids, truth=input_batch.transcripts)
+
+    def MainMetric(self) -> tuple[str, str]:
+        return "decoder", "wer"
+
+    def DecodingWork(self) -> float:
+        return 0.6  # The encoder, which runs once, is most of it.
+
+    def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
+        plain = WerMetric().WithTheOtherFigures()
+        normalized = {f"normalized_{name}": plain[name] for name in ("wer", "cer")}
+        # The reports of the later metric take the place of those of the earlier.
+        return normalized | WerMetric().WithTheOtherFigures()
+
+    def PostProcessDecodeOut(
+        self, decode_out: NestedMap, metrics: Mapping[str, Any]
+    ) -> list[tuple[Any, Any]]:
+        predictions = []
+        for row, log_prob in enumerate(decode_out.log_prob):
+            fields = {key: decode_out[key][row].decode() for key in ("text", "truth", "language")}
+            fields["text"] = transcripts.Normalize(fields["text"])
+            name, pair = decode_out.name[row].decode(), (fields["truth"], fields["text"])
+            metrics["wer"].Update(name, *pair)
+            metrics["normalized_wer"].Update(name, *map(transcripts.WithoutCaseOrPunctuation, pair))
+            fields["log_prob"] = log_prob
+            if decode_out.truncated[row]:
+                fields["truncated"] = True
+            predictions.append((name, fields))
+        return predictions
+
+    # Serving.
+
+    def ServingFunctions(self) -> dict[str, ServingFunction]:
+        _ = self.tokens, self.language_code  # Either may be refused, which needs no tracing.
+        example = functools.partial(serving.ExampleSamples, features.RATE)
+        feeds = {**serving.SAMPLES, "languages": tf.TensorSpec([None], tf.int32)}
+        return {
+            "samples": ServingFunction(self.TranscribeSamples, serving.SAMPLES, example),
+            "aligned": ServingFunction(self._AlignedTokens, feeds, exported=False),
+            **Stepwise(self._Prefill, self._Step, serving.SAMPLES, example),
+        }
+
+    def ServingMetadata(self) -> dict[str, Any]:
+        return {
+            "sample_rate": features.RATE,
+            "window_seconds": self._seconds,
+            "max_tokens": self._Transcriber(self.theta).max_tokens,
+            "languages": list(self.tokens.languages),
+            "no_speech_threshold": self.params.no_speech_threshold,
+            **self.tokens.Metadata(),
+        }
+
+    def CreatePredictHandler(self) -> handler.TimedTranscripts:
+        p, segmenter = self.params, self.segmenter.params
+        # At worst, there is a window for each pause and a word.
+        seconds = WindowsThatFit(p.network) * (segmenter.longest_pause + 0.5)
+        sizes = RecordingsPerBatch(p.network), max(seconds, 2 * segmenter.longest_piece)
+        return handler.TimedTranscripts(self.tokens, self._FixedLanguage(), *sizes)
+
+    def TranscribeSamples(self, samples: tf.Tensor, lengths: tf.Tensor) -> Tensors:
+        """`Transcribe` with the task's own weights."""
+        return dict(self.Transcribe(self.theta, samples, lengths))
+
+    def _AlignedTokens(
+        self, samples: tf.Tensor, lengths: tf.Tensor, languages: tf.Tensor
+    ) -> Tensors:
+        """Each window's tokens and their `alignment`, of which `predict` makes timed text."""
+        return dict(self._TranscribeWindows(self.theta, samples, lengths, languages, aligns=True))
+
+    def _Prefill(self, samples: tf.Tensor, lengths: tf.Tensor) -> tuple[tf.Tensor, NestedMap]:
+        """For each window, the first token's logits, and a state with its place and language."""
+        transcriber = self._Transcriber(self.theta)
+        heard, source = self._Hear(transcriber, samples, lengths)
+        logits, cache = transcriber.Prefill(transcriber.Prompts(heard.languages), source)
+        positions = tf.fill(tf.shape(heard.rows), transcriber.prompt_length)
+        about = {name: heard[name] for name in _ABOUT_A_WINDOW}
+        return logits, NestedMap(about, source=source, cache=cache, positions=positions)
+
+    def _Step(self, ids: tf.Tensor, state: NestedMap) -> tuple[tf.Tensor, NestedMap]:
+        transcriber = self._Transcriber(self.theta)
+        logits, cache = transcriber.Step(ids, state.source, state.cache, state.positions)
+        return logits, NestedMap(state, cache=cache, positions=state.positions + 1)
+
+    def HuggingFaceFiles(self) -> Mapping[str, bytes]:
+        return settings.Files(self.params, self.tokens, self.language_code)
+
+    def HuggingFaceFields(self) -> Mapping[str, Any]:
+        # Older configs hold generation settings too, which tuning may have changed.
+        stale = dict.fromkeys(["forced_decoder_ids", "suppress_tokens", "begin_suppress_tokens"])
+        return {**stale, "max_source_positions": self._seconds * features.POSITIONS_PER_SECOND}
+
+    def HuggingFaceModel(self) -> pretrained.ModelToExport:
+        model = super().HuggingFaceModel()
+        if settings.PublishedSeconds(self.params) == self._seconds:
+            return model
+        reason = f"the run's window of {self._seconds} s is shorter than the published model's"
+        return dataclasses.replace(model, why_no_adapter=reason)
+
+
+def _LaterHeads(stack: Any) -> list[tuple[int, int]]:
+    """All the heads of the later half of a stack's layers."""
+    layers = range(stack.num_layers // 2, stack.num_layers)
+    return [(layer, head) for layer in layers for head in range(stack.num_atten_heads)]

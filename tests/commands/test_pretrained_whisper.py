@@ -1,0 +1,208 @@
+"""asr.pretrained.Whisper on tiny random models: as they are, and tuned."""
+
+import json
+import shutil
+
+import numpy as np
+import onnxruntime
+import pytest
+import tensorflow as tf
+
+import lingo
+from lingo.core.pretrained import tensor_files
+from lingo.tasks.asr import audio, transcripts
+from lingo.tasks.asr.pretrained import handler
+from tests.core.pretrained import tiny_models
+from tests.tasks.asr import made_up
+
+MODEL = "asr.pretrained.Whisper"
+WHISPER = tiny_models.Folder("whisper")
+RATE = 16000
+WORDS = {"cat": 0.2, "(this)": 0.7}
+"""The seconds of each word. The published model is not allowed to write a bracket."""
+
+
+def Published(tmp_path, folder=WHISPER, **task):
+    overrides = {f"task.{key}": value for key, value in task.items()}
+    return lingo.Load(tmp_path / "none", model=MODEL, pretrained=folder, overrides=overrides)
+
+
+def Text(run, ids):
+    return transcripts.Normalize(run.task.tokens.Decode(ids))
+
+
+def WriteTable(path, rows):
+    """Each row is the samples of a recording, and its text."""
+    lines = ["path,text"]
+    for number, (samples, text) in enumerate(rows):
+        made_up.Save(path.with_name(f"{path.stem}_{number}.wav"), samples, RATE)
+        lines.append(f'{path.stem}_{number}.wav,"{text}"')
+    path.write_text("\n".join(lines) + "\n", "utf-8")
+    return path
+
+
+def Say(word, take):
+    sound = made_up.Voice(WORDS[word], RATE)
+    return sound + np.random.default_rng(take).normal(0, 1e-4, len(sound))
+
+
+@pytest.mark.parametrize("name", ["whisper", "whisper_en"])
+def test_the_published_model_writes_what_transformers_does(tmp_path, name):
+    folder, expected = tiny_models.Folder(name), tiny_models.Expected(name)
+    run = Published(tmp_path, folder)
+    hiss = np.random.default_rng(0).normal(0, 0.01, 2 * RATE)
+    *silent, line = run.Predict(folder / "sound.wav", arrays=[np.zeros(RATE), hiss])
+    assert line["text"] == Text(run, expected["greedy"]) and line["truncated"]
+    language = run.task.tokens.Decode([expected["language"]]) if "language" in expected else "en"
+    assert line["language"] == language.strip("<|>")
+    assert [(x["text"], x["pieces"]) for x in silent] == [("", [])] * 2
+    assert run.Predict(arrays=[np.zeros(1)])[0]["text"] == ""
+    assert not run.logdir.exists()
+
+
+def test_a_language_that_is_set_or_published_goes_into_the_prompt(tmp_path):
+    expected, folder = tiny_models.Expected("whisper"), tiny_models.Copy("whisper", tmp_path / "m")
+    path = folder / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"language": "chinese"}))
+    samples = audio.Read(folder / "sound.wav", RATE)[None]
+    texts = set()
+    for code, run in (
+        ("zh", Published(tmp_path, folder)),
+        ("fr", Published(tmp_path, language="fr")),
+    ):
+        found = run.task.Transcribe(run.task.theta, samples, tf.constant([samples.shape[1]]))
+        texts.add(text := transcripts.Normalize(found.text[0].numpy().decode()))
+        assert (found.language[0], text) == (code.encode(), Text(run, expected[f"greedy_{code}"]))
+    assert len(texts) == 2
+
+
+def test_a_doubtful_text_is_dropped_if_the_model_hears_no_speech(tmp_path):
+    task = Published(tmp_path, no_speech_threshold=0.0).task
+    samples = audio.Read(WHISPER / "sound.wav", RATE)[None]
+    assert task.Transcribe(task.theta, samples, tf.constant([samples.shape[1]])).text[0] == b""
+
+
+def test_no_steps_score_it_as_written_and_without_case_or_punctuation(new_run, tmp_path):
+    sound = audio.Read(WHISPER / "sound.wav", RATE)
+    text = Text(Published(tmp_path), tiny_models.Expected("whisper")["greedy"])
+    WriteTable(tmp_path / "data/train.csv", [(Say("cat", 0), "cat")])
+    WriteTable(tmp_path / "data/test.csv", [(sound, f"{text.upper()} !")])
+    flags = f"--pretrained={WHISPER}", f"--data_dir={tmp_path / 'data'}", "--max_steps=0"
+    figures = new_run(MODEL)(*flags).result["decoder_test"]
+    assert figures["wer"] > 0 and figures["normalized_wer"] == figures["normalized_cer"] == 0
+
+
+def test_what_cannot_be_learnt_is_named_by_its_line(new_run, tmp_path):
+    rows = [(Say("cat", 0), "cat"), (np.tile(Say("cat", 1), 24), "cat"), (Say("cat", 2), "x " * 20)]
+    data = f"--data_dir={WriteTable(tmp_path / 'train.csv', rows)}"
+    new_run(MODEL)(f"--pretrained={WHISPER}", data, "task.language:en", status=2).Says(
+        "line 3", "lasts 4.80 s, and the model hears 4 at once", "line 4", "writes 19"
+    )
+    llama = f"--pretrained={tiny_models.Folder('llama')}"
+    new_run(MODEL)(llama, data, status=2).Says("use --model=lm.pretrained.Decoder")
+    outcome = new_run("asr.own.Conformer")(data, "--mode=inspect_params")
+    outcome.Says(f"--model={MODEL} takes the same data")
+
+
+def test_the_published_weights_come_back_from_the_export(tmp_path):
+    path = Published(tmp_path).Export("huggingface")["huggingface"]["path"]
+    ours, theirs = (tensor_files.TensorFiles(x) for x in (tmp_path / path, WHISPER))
+    assert set(ours) == set(theirs)
+    for name in theirs:
+        np.testing.assert_array_equal(ours[name], theirs[name])
+
+
+@pytest.fixture(scope="module")
+def tuned(new_run, tmp_path_factory):
+    """A run on enough short clips to get a shorter window. Its published files are gone."""
+    folder = tmp_path_factory.mktemp("whisper")
+    published = tiny_models.Copy("whisper", folder / "published")
+    rows = [(Say(word, take), word) for take in range(100) for word in WORDS]
+    WriteTable(folder / "data/train.csv", rows)
+    run = new_run(MODEL)
+    flags = [f"--pretrained={published}", f"--data_dir={folder / 'data'}", "--job=trainer"]
+    flags += ["train.lora.rank:4", "train.lora.also_train:softmax|conv", "train.learning_rate:0.03"]
+    flags += ["train.save_interval_steps:45", "input.dev_share:0"]
+    assert run(*flags).result["step"] == 100
+    shutil.rmtree(published)
+    return run
+
+
+@pytest.fixture(scope="module")
+def sentence():
+    """Longer than a window: its samples, and the time and text of each word."""
+    words = {1.0: "cat", 2.5: "(this)", 4.0: "(this)", 9.0: "cat"}
+    samples = np.zeros(10 * RATE, np.float32)
+    for start, word in words.items():
+        sound = Say(word, 500)
+        samples[round(start * RATE) :][: len(sound)] = sound
+    return samples, words
+
+
+def test_a_tuned_run_resumes_exactly(tuned, tmp_path):
+    resumed = tuned.CopyTo(tmp_path).As(None)
+    for path in resumed.path.glob("train/ckpt-00000100.*"):
+        path.unlink()
+    assert resumed("--job=trainer").result["start_step"] == 90
+    resumed.AssertSameAs(tuned)
+
+
+def test_a_run_that_starts_from_it_keeps_its_window(tuned, new_run, tmp_path):
+    data = WriteTable(tmp_path / "train.csv", [(Say("cat", 0), "cat")])
+    flags = f"--pretrained={WHISPER}", f"--data_dir={data}", f"--init_from={tuned.path}"
+    outcome = new_run(MODEL)(*flags, "task.language:en", "--mode=inspect_params")
+    assert "task.network.encoder.seconds : 3\n" in outcome.out
+
+
+def test_a_long_recording_gets_times_and_subtitles(tuned, sentence, tmp_path, monkeypatch):
+    samples, words = sentence
+    run, path = lingo.Load(tuned.path), made_up.Save(tmp_path / "talk.flac", samples, RATE)
+    (line,) = run.Predict(path, output_dir=tmp_path / "out")
+    assert line["text"] == " ".join(words.values()) and "truncated" not in line
+    assert [piece["text"] for piece in line["pieces"]] == list(words.values())
+    for piece, start in zip(line["pieces"], words, strict=True):
+        assert start - 0.6 <= piece["start"] <= piece["end"] <= start + 0.9
+    assert (tmp_path / "out/talk.srt").read_text().count("-->") == len(words)
+    assert (tmp_path / "out/talk.vtt").read_text().startswith("WEBVTT")
+
+    monkeypatch.setattr(handler, "READ_SECONDS", 4)
+    monkeypatch.setattr(handler, "PART_SECONDS", 7)
+    (in_parts,) = run.Predict(path)
+    assert in_parts["text"] == line["text"]
+    assert in_parts["pieces"][-1] == pytest.approx(line["pieces"][-1], abs=0.021)
+
+
+def test_the_exports_give_the_same_text(tuned, sentence, tmp_path):
+    samples, words = sentence
+    run = lingo.Load(tuned.CopyTo(tmp_path).path)
+    feeds = {"samples": samples[None], "lengths": np.int32([len(samples)])}
+    run.Export("onnx")
+    export = run.logdir / "export"
+    saved = tf.saved_model.load(str(export / "saved_model"))
+    assert saved.signatures["samples"](**feeds)["text"][0] == " ".join(words.values())
+
+    def Call(file, given):
+        session = onnxruntime.InferenceSession(export / file)
+        fetches = session.run(None, {x.name: given[x.name] for x in session.get_inputs()})
+        names = (x.name.removeprefix("next_") for x in session.get_outputs())
+        return given | dict(zip(names, fetches, strict=True))
+
+    about, state = json.loads((export / "model.json").read_text()), Call("model.onnx", feeds)
+    texts, is_open = [""] * len(words), True
+    for _ in range(about["max_tokens"] - 1):
+        ids = np.int32(state["logits"].argmax(1))
+        is_open &= ids != about["eos_id"]
+        for row in np.flatnonzero(is_open):
+            texts[row] += about["tokens"][ids[row]]
+        state = Call("model.step.onnx", state | {"ids": ids})
+    assert texts == [f" {word}" for word in words.values()]
+
+    report = run.Export("huggingface")["huggingface"]
+    assert "adapter" not in report
+    again = Published(tmp_path, report["path"]).task
+    assert again.params.network.encoder.seconds == 3
+    assert again.language_code == run.task.language_code is not None
+    clip = Say("(this)", 501)[None].astype(np.float32)
+    ours, theirs = (x.Transcribe(x.theta, clip, tf.shape(clip)[1:]) for x in (run.task, again))
+    assert ours.text[0] == theirs.text[0] == "(this)"
+    np.testing.assert_allclose(ours.log_prob, theirs.log_prob, atol=1e-4)
