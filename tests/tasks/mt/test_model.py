@@ -116,6 +116,16 @@ def test_the_search_scores_as_the_full_pass_whatever_the_batch():
     assert alone.topk_decoded.numpy().tolist() == found.topk_decoded[1:2].tolist()
 
 
+def test_greedy_decoding_of_an_open_batch_gives_the_same():
+    task = Task(max_length_ratio=1, max_length_extra=1, **{"decode.strategy": "greedy"})
+    source = Batch(SOURCES, SOURCES).src.Transform(tf.convert_to_tensor)
+    specs = source.Transform(lambda x: tf.TensorSpec([None] * x.shape.rank, x.dtype))
+    traced = tf.function(lambda x: task.Translate(task.theta, x), [specs], autograph=False)
+    np.testing.assert_array_equal(
+        traced(source).topk_ids, task.Translate(task.theta, source).topk_ids
+    )
+
+
 def test_one_table_serves_three_ways_under_lingvos_name():
     task = Task()
     tables = [w.name for w in task.Weights() if 259 in w.variable.shape]
