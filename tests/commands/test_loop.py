@@ -106,7 +106,7 @@ def test_divergence_after_a_save_can_be_resumed_from(finished, new_run):
     run = new_run("toy.OwnDataset")
     run("task.trap.example:9", status=1).Says("at step 3", run.Prefix(2))
     assert all(np.isfinite(value).all() for value in run.Tensors().values())
-    run()
+    run("task.trap.example:-1")
     run.AssertSameAs(finished("toy.OwnDataset"))
 
 
