@@ -23,6 +23,7 @@ from tests.tasks.image import made_up as pictures
 from tests.tasks.lm import made_up as text
 from tests.tasks.lm.gpt2 import made_up as gpt2
 from tests.tasks.mt import made_up as pairs
+from tests.tasks.text import made_up as labelled
 from tests.tasks.volume import made_up as volumes
 
 STACK = "task.encoder.transformer_stack"
@@ -37,6 +38,7 @@ SMALLER = {
     "lm.pretrained.Decoder": "task.pretrained:llama; task.decode.max_steps:4",
     "lm.shakespeare.Pipelined": "task.lm.stack.num_layers:2; train.optimizer.adam_variables:.",
     "mt.own.Transformer": f"{STACK}.num_transformer_layers:1; task.decoder.num_trans_layers:1",
+    "text.pretrained.Classifier": "task.pretrained:encoder",
     "volume.own.UNet": "task.network.dims:[4,4]",
 }
 """The models of other names are small enough. Those of the user's train as long as they say."""
@@ -51,6 +53,7 @@ JOURNEYS = {
     "speed": ["performance.md"],
     "text": ["text.md", "pipelining.md"],
     "pretrained": ["pretrained.md", "decoding.md"],
+    "text classification": ["text-classification.md"],
     "gshard": ["gshard.md"],
     "translation": ["translation.md"],
     "speech": ["speech.md"],
@@ -82,9 +85,8 @@ def Shortened(flags):
         return flags
     more = [f"--model_params_override={SMALLER[args.model]}"] if args.model in SMALLER else []
     if args.pretrained:
-        more.append(
-            "--pretrained=whisper" if "whisper" in args.pretrained else "--pretrained=llama"
-        )
+        folders = {"asr": "whisper", "lm": "llama", "text": "encoder"}
+        more.append(f"--pretrained={folders[args.model.partition('.')[0]]}")
     trains = args.mode in ("sync", "sweep", "benchmark", "profile") and args.max_steps != "0"
     if trains and (args.model or args.max_steps):
         more.append(f"--max_steps={2 if args.model else 3}")
@@ -198,6 +200,14 @@ def test_pretrained(follow):
     _, asked, before, tuned, _, replied, _, full, lora, *_ = results
     assert "continuation" in asked.keys() & replied.keys() and before["eval_dev"]["log_pplx"] > 0
     assert tuned["step"] == full["step"] == lora["step"] == 2
+
+
+def test_text_classification(follow):
+    labelled.Copy("distilbert", Path("encoder"))
+    Path("tickets.csv").write_text(pages.Block("text-classification.md", "text,label"))
+    _, line, exported, published, _ = follow("text classification")
+    assert line["label"] in ("delivery", "billing") and exported["onnx"]["error"] < 1e-5
+    assert published["label"] in ("NO", "MAYBE", "YES")
 
 
 def test_gshard(follow):

@@ -17,7 +17,7 @@ from lingo.core.data.catalogue.examples import KeyOfParams, Normalized
 from lingo.core.data.catalogue.indexed_input import Gatherer
 from lingo.core.data.length_batches import LengthBatches
 from lingo.core.data.readers import Column, Row, table
-from lingo.core.params import Size
+from lingo.core.params import Size, UnusedParams
 from lingo.core.pretrained import HubTokenizer
 from lingo.errors import DataError
 
@@ -50,6 +50,11 @@ class TextInput(LabelInput):
         """In its place, a column for each class, which holds 1 or 0."""
         form: Literal["row", "pair", "file"] | None = None
         """What an example is, and so an input of `predict`. It follows the data."""
+
+        def _UnusedParams(self) -> UnusedParams:
+            yield from super()._UnusedParams()
+            if self.label_columns:
+                yield ["label_column"], "input.label_columns takes its place."
 
     NOUN = "texts"
     LISTING_PARAMS = ("text_column", "pair_column", "label_column", "label_columns")
@@ -134,7 +139,8 @@ def TextColumns(p: Any) -> list[Column]:
     """The columns of the text and of any second one. Those that the user names have no synonyms."""
     first = (*_FIRST_OF_PAIR, *_OTHER_TEXTS) if p.text_column == "text" else ()
     second = _SECOND_OF_PAIR if p.pair_column == "text_pair" else ()
-    return [Column(p.text_column, first), Column(p.pair_column, second, optional=bool(second))]
+    others = tuple(name for name in second if name != p.text_column)
+    return [Column(p.text_column, first), Column(p.pair_column, others, optional=bool(second))]
 
 
 def TextOfRow(row: Row, p: Any) -> str:

@@ -130,3 +130,8 @@ def test_integers_start_constant():
     assert Initial(WeightInit.Constant(2), dtype=tf.int32, shape=[2]).tolist() == [2, 2]
     with pytest.raises(hyperparams.ParamsError, match="layer/w is int32"):
         Initial(WeightInit.Gaussian(), dtype=tf.int32)
+
+
+def test_identity_is_a_scaled_diagonal():
+    layer = Holder.Params(name="holder", params_init=WeightInit.Identity(SCALE)).Instantiate()
+    np.testing.assert_allclose(layer.vars.w, SCALE * np.eye(3, 4), rtol=1e-6)

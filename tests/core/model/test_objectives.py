@@ -61,9 +61,9 @@ def Table(folder, labels):
     return folder / "points.csv"
 
 
-def Proposed(folder, labels):
+def Proposed(folder, labels, **settings):
     p = Model().Model()
-    p.input = Model().Train().Set(data_dir=str(Table(folder, labels)), dev_share=0.0)
+    p.input = Model().Train().Set(data_dir=str(Table(folder, labels)), dev_share=0.0, **settings)
     for key, value in Points.ProposeClasses(p):
         p.Set(**{key: value})
     return p.input
@@ -91,12 +91,17 @@ def test_the_kind_of_the_labels_follows_from_them(tmp_path, labels, kind, classe
     ("labels", "fault"),
     [
         (["1.5", "2", "n/a", "4"], "line 4: its label 'n/a' is not a number"),
+        (["3,5", "4", "2,25"], "'3,5' could be a number or two classes"),
         (["a", "", "b"], "line 3: its label is empty"),
     ],
 )
 def test_a_bad_label_is_named(tmp_path, labels, fault):
     with pytest.raises(DataError, match=fault):
         Proposed(tmp_path, labels).Instantiate().CheckAll()
+
+
+def test_labels_that_are_said_to_be_several_are_cut_at_any_mark(tmp_path):
+    assert Proposed(tmp_path, ["3,5", "5,7"], label_kind="classes").class_names == ["3", "5", "7"]
 
 
 def test_an_example_is_repeated_as_its_rarest_class_needs(tmp_path):

@@ -56,9 +56,15 @@ class LabelInput(class_input.ClassInput):
         # The kind decides how a dev set is held out, so it is found before there are any sets.
         inventory = Inventory(cls, run_sets.ListingParams(p.input), is_format_1=False)
         counts = collections.Counter(x.label for x in inventory.Read(inventory.Marked(TRAIN)))
-        separator = p.input.label_separator or _Separator(counts)
+        is_told = p.input.label_kind == "classes" or bool(p.input.label_separator)
+        separator = p.input.label_separator or _Separator(counts, is_told)
         yield "input.label_kind", "classes" if separator else _Kind(counts)
         if p.input.label_kind == "classes":
+            if not is_told and (doubtful := _WithDecimalComma(counts)):
+                raise DataError(
+                    f"In {p.input.data_dir}, the label {doubtful!r} could be a number or two "
+                    "classes. Write numbers with a point, or set input.label_kind=classes."
+                )
             yield "input.label_separator", separator
         if p.input.label_kind != "number":
             yield from super().ProposeClasses(p)
@@ -162,19 +168,27 @@ def _List(label: str) -> list[str] | None:
     return items if all(isinstance(item, str) for item in items) else None
 
 
-def _Separator(labels: Collection[str]) -> str:
-    """A mark that joins classes which also stand alone, as in `a|b` beside `a` and `b`."""
+def _WithDecimalComma(labels: Collection[str]) -> str:
+    """A label such as `3,5`, if all of them could be numbers in a language that writes them so."""
+    if not all(_IsNumber(label.replace(",", ".")) for label in labels if label):
+        return ""
+    return next((label for label in labels if "," in label), "")
+
+
+def _Separator(labels: Collection[str], has_several: bool) -> str:
+    """A mark that joins classes. Unless a label `has_several`, those must also stand alone."""
+    labels = {label for label in labels if _List(label) is None}
     for mark in _SEPARATORS:
         for label in labels:
             parts = [part.strip() for part in label.split(mark)]
-            if len(parts) > 1 and all(part and part in labels for part in parts):
+            if len(parts) > 1 and (has_several or all(x and x in labels for x in parts)):
                 return mark
     return ""
 
 
 def _Kind(counts: collections.Counter[str]) -> LabelKind:
     """Whole numbers name classes, unless they are so many that few examples share one."""
-    if any(_List(label) is not None for label in counts):
+    if _WithDecimalComma(counts) or any(_List(label) is not None for label in counts):
         return "classes"
     numbers = {label: count for label, count in counts.items() if _IsNumber(label)}
     if 2 * sum(numbers.values()) <= counts.total() or 2 * len(numbers) <= len(counts):
