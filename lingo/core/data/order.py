@@ -48,7 +48,7 @@ def WithRareClassesRepeated(classes: Sequence[Set[Hashable]], share: float) -> n
 
 
 def Shuffle(
-    dataset: tf.data.Dataset, buffer_size: int, seed: int, number: tf.Tensor
+    dataset: tf.data.Dataset, buffer_size: int | tf.Tensor, seed: int, number: tf.Tensor
 ) -> tf.data.Dataset:
     """As `dataset.shuffle`, whose order would also depend on TensorFlow's global seed."""
     shuffled = tf.raw_ops.ShuffleDataset(

@@ -64,6 +64,14 @@ def test_a_buffer_of_one_keeps_the_order_and_ragged_examples_pass():
     assert Read(generator, 1)[0][0] == [0, 1, 2, 3]
 
 
+def test_a_sorted_dataset_is_shuffled_whole_if_it_fits():
+    def FirstIds(**params):
+        rows = tf.data.Dataset.from_tensor_slices({"id": np.arange(1000)})
+        return Read(Dataset(lambda _: rows, shuffle_buffer_size=10, **params), 1)[0][0]
+
+    assert max(FirstIds(shuffle_megabytes=0)) < 14 <= max(FirstIds())
+
+
 def test_arrays_keep_their_names_and_types():
     batch = Arrays().GetPreprocessedInputBatch()
     assert (batch.id.dtype, batch.x.dtype) == (tf.int64, tf.float32)

@@ -13,11 +13,10 @@ import tensorflow as tf
 
 from lingo.core.data import order
 from lingo.core.data.generators.base import BaseInputGenerator
-from lingo.core.params import ParamsError, Size
+from lingo.core.params import Count, ParamsError, Size
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
 
-_SHUFFLE_BYTES = 512 << 20
 _BYTES_BESIDE_A_TENSOR = 256
 _PROBED_BATCHES = 8
 
@@ -31,7 +30,11 @@ class BaseDatasetInput(BaseInputGenerator):
     class Params(BaseInputGenerator.Params):
         batch_size: Size = 0
         shuffle_buffer_size: Size = 10000
-        """How many examples are held for shuffling. 1 keeps their order."""
+        """The fewest examples that are held for shuffling. 1 keeps their order."""
+        shuffle_megabytes: Count = 512
+        """More are held, up to this size, since the examples may be sorted."""
+
+        _IN_OLDER_RUNS = {"shuffle_megabytes": 0}
 
     def Examples(self) -> tf.data.Dataset:
         """One pass over the data, as dicts of tensors, in an order that is always the same."""
@@ -46,10 +49,12 @@ class BaseDatasetInput(BaseInputGenerator):
             raise ParamsError(f"{where} must end. Leave out its repeat().")
         self._CheckNotBatched(examples)
         examples = examples.take(p.num_samples or -1)
+        size = tf.constant(1 if once else p.shuffle_buffer_size, tf.int64)
+        if not once and p.shuffle_buffer_size > 1:
+            size = tf.maximum(size, _CountThatFits(examples, p.shuffle_megabytes << 20))
 
         @tf.autograph.experimental.do_not_convert
         def Epoch(number: tf.Tensor) -> tf.data.Dataset:
-            size = 1 if once else p.shuffle_buffer_size
             return order.Shuffle(examples, size, self._seed, number).batch(p.batch_size)
 
         stream = order.Stretches(Epoch, position, 1 if once else None).prefetch(2)
@@ -203,8 +208,6 @@ def InputFor(data: Any, name: str) -> BaseInputGenerator.Params:
         if _IsBatched(data, name):
             params.batch_size = _BatchSize(data, name) or params.batch_size
             data = data.unbatch()
-        if name == "train_data" and data.cardinality() != tf.data.INFINITE_CARDINALITY:
-            params.shuffle_buffer_size = max(params.shuffle_buffer_size, _CountThatFits(data))
         is_pair = isinstance(data.element_spec, tuple)
         params._data = data.map(lambda *pair: _Fields(pair, name)) if is_pair else data
         specs = NestedMap.FromNestedDict(params._data.element_spec).FlattenItems()
@@ -263,16 +266,17 @@ def _BatchSize(data: tf.data.Dataset, name: str) -> int:
     return int(sizes[0]) if sizes else 0
 
 
-def _CountThatFits(examples: tf.data.Dataset) -> int:
-    """How many of the examples fit in the memory for shuffling, since they may be sorted."""
+def _CountThatFits(examples: tf.data.Dataset, most_bytes: int) -> tf.Tensor:
+    """How many of the first examples fit in so much memory."""
 
     def Size(fields: Any) -> tf.Tensor:
-        sizes = [tf.strings.length(tf.io.serialize_tensor(x)) for x in tf.nest.flatten(fields)]
+        tensors = tf.nest.flatten(fields, expand_composites=True)
+        sizes = [tf.strings.length(tf.io.serialize_tensor(x)) for x in tensors]
         return tf.cast(tf.add_n(sizes), tf.int64) + len(sizes) * _BYTES_BESIDE_A_TENSOR
 
     totals = examples.scan(np.int64(0), lambda total, fields: (total + Size(fields), total))
-    fitting = totals.take_while(lambda total: total < _SHUFFLE_BYTES)
-    return int(fitting.reduce(np.int64(0), lambda count, _: count + 1))
+    fitting = totals.take_while(lambda total: total < most_bytes)
+    return fitting.reduce(np.int64(0), lambda count, _: count + 1)
 
 
 def _Fields(data: Any, name: str) -> Mapping[str, Any]:
