@@ -112,13 +112,14 @@ class Bert(Architecture):
         if p.head_input == "first":
             return {}, {}
         width, inner, names = p.stack.mdl_dim, p.stack.hidden_dim, self.LAYER_NAMES
-        same = np.eye(width)
+        same: np.ndarray = np.eye(width)
         weights = dict(zip(names.attention, [0 * same, 0 * same, same, 2**20 * same], strict=True))
         weights[names.attention_norm] = np.ones(width)
         weights[names.feed_forward[0]] = np.zeros([inner, width])
         weights[names.feed_forward[1]] = np.zeros([width, inner])
         weights[names.feed_forward_norm] = np.full(width, np.sqrt(1 + p.ln_tpl.epsilon))
-        layer, tensors = f"{self.PREFIX}{self.LAYERS}.{p.stack.num_layers}", {}
+        layer = f"{self.PREFIX}{self.LAYERS}.{p.stack.num_layers}"
+        tensors: dict[str, np.ndarray] = {}
         for name, weight in weights.items():
             tensors[f"{layer}.{name}.weight"] = weight.astype(np.float32)
             tensors[f"{layer}.{name}.bias"] = np.zeros(len(weight), np.float32)
