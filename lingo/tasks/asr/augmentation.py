@@ -1,6 +1,8 @@
-"""Changes to training audio that imitate other ways of recording it. No TensorFlow."""
+"""Changes to training audio that imitate other ways of speaking and recording. No TensorFlow."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,6 +12,10 @@ NARROW_RATES = (8000, 11025)
 """Those of telephones and of old recordings."""
 
 _SIGNAL_TO_NOISE = (20.0, 45.0)  # In decibels.
+_MOST_OVERDRIVE = 45.0  # In decibels. Little but the signs of the samples is left then.
+# In seconds. Words that run together overlap at their faint ends.
+_TIGHT_GAPS, _LOOSE_GAPS = (-0.1, 0.0), (0.0, 0.25)
+_FRAMES_PER_SECOND = 50
 
 
 def Narrow(samples: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
@@ -18,6 +24,42 @@ def Narrow(samples: np.ndarray, rate: int, random: np.random.Generator) -> np.nd
         return samples
     narrow = lower[random.integers(len(lower))]
     return audio.Resample(audio.Resample(samples, rate, narrow), narrow, rate)[: len(samples)]
+
+
+def Clip(samples: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """The samples as if they were recorded at too high a gain, but at their own level."""
+    limit = np.abs(samples).max() / 10 ** (random.uniform(0, _MOST_OVERDRIVE) / 20)
+    clipped = samples.clip(-limit, limit)
+    return np.asarray(clipped * (samples.std() / (clipped.std() or 1)), np.float32)
+
+
+def Join(parts: Sequence[np.ndarray], rate: int, random: np.random.Generator) -> np.ndarray:
+    """Utterances one after another, with anything from no gap between them to a pause.
+
+    A gap is measured between their sounds. Their silent ends overlap, so nothing is cut away.
+    """
+    starts, end = [], 0
+    for part in parts:
+        first, last = _Sound(part, rate)
+        gap = round(rate * random.uniform(*(_TIGHT_GAPS if random.integers(2) else _LOOSE_GAPS)))
+        starts.append(end + max(gap, (first - last) // 4) - first)
+        end = starts[-1] + last
+    placed = [(start - min(starts), part) for start, part in zip(starts, parts, strict=True)]
+    joined = np.zeros(max(start + len(part) for start, part in placed), np.float32)
+    for start, part in placed:
+        joined[start : start + len(part)] += part - part.mean()
+    return joined
+
+
+def _Sound(samples: np.ndarray, rate: int) -> tuple[int, int]:
+    """The start and the end of what stands out from the quietest moment of a recording."""
+    step = rate // _FRAMES_PER_SECOND
+    if len(samples) < step:
+        return 0, len(samples)
+    power = samples[: len(samples) // step * step].reshape([-1, step]).var(1)
+    least = np.clip(4 * np.quantile(power, 0.1), power.max() * 1e-6, power.max() / 100)
+    loud = np.flatnonzero(power >= least)
+    return int(loud[0]) * step, (int(loud[-1]) + 1) * step
 
 
 def AddNoise(samples: np.ndarray, most_extra: int, random: np.random.Generator) -> np.ndarray:

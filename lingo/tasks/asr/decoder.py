@@ -42,10 +42,9 @@ class BaseDecoder(BaseLayer):
         """The fewest encoded frames from which these labels can be learnt."""
         return 1
 
-    @property
-    def frames_per_token(self) -> float:
-        """So many encoded frames for each token are enough for any labels."""
-        return 0.0
+    def FramesNeededByBatch(self, labels: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+        """`FramesNeeded` within the graph, for `[batch, tokens]` labels of `[batch]` lengths."""
+        return tf.ones_like(lengths)
 
     def NamedAxes(self, tokens: list[str]) -> list[NamedAxis]:
         """The axes of its weights that are indexed by these tokens, of which each id has one."""
@@ -92,9 +91,11 @@ class CtcDecoder(BaseDecoder):
         blanks = sum(a == b for a, b in itertools.pairwise(labels))
         return max(-(-(len(labels) + blanks) // self.params.outputs_per_frame), 1)
 
-    @property
-    def frames_per_token(self) -> float:
-        return 2 / self.params.outputs_per_frame  # A repeated token needs a blank before it.
+    def FramesNeededByBatch(self, labels: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+        is_real = tf.sequence_mask(lengths, tf.shape(labels)[1])[:, 1:]
+        is_repeat = is_real & tf.equal(labels[:, 1:], labels[:, :-1])
+        outputs = lengths + tf.reduce_sum(tf.cast(is_repeat, tf.int32), 1)
+        return tf.maximum(-(-outputs // self.params.outputs_per_frame), 1)
 
     def NamedAxes(self, tokens: list[str]) -> list[NamedAxis]:
         outputs = [*tokens, "<blank>"] * self.params.outputs_per_frame

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -13,14 +14,26 @@ from lingo.core.data import tokenizers
 from lingo.core.data.catalogue import CatalogueInput, Example, HoldOut, Inspection, Listing
 from lingo.core.params import Count, ParamsError, Probability, Size, UnusedParams
 from lingo.errors import DataError
-from lingo.tasks.asr import audio, augmentation, layouts, segments, transcripts
+from lingo.tasks.asr import audio, augmentation, layouts, nonspeech, segments, transcripts
 from lingo.tasks.asr.buckets import Buckets
 
 __all__ = ["SpeechInput"]
 
+JOINED_SECONDS = 5.0
+"""Utterances are joined up to about this length. Longer ones have several words already."""
+
 _LENGTHS_PER_SECOND = 25  # Batches come in few lengths, since kernels are prepared for each.
-# Noise may make an utterance longer by so many seconds, and longer than its bucket by so many.
-_NOISE_SECONDS, _NOISE_BEYOND_BUCKET = 0.4, 0.08
+# Noise may make a row longer by so many seconds, and longer than its batch by so many.
+_NOISE_SECONDS, _NOISE_BEYOND_BATCH = 0.4, 0.08
+_LEVEL_JITTER = 8.0  # In decibels. Sounds that are joined differ in level by about so much.
+_NEWER_SHARES = (
+    "rare_class_share",
+    "narrowband_share",
+    "noisy_share",
+    "clipped_share",
+    "nonspeech_share",
+    "joined_share",
+)
 _LAYOUTS = {
     "table": (layouts.ListTables, "train.csv, with the columns path and text"),
     "fsdd": (
@@ -44,6 +57,14 @@ def ReadSamples(example: Example, rate: int) -> np.ndarray:
     """An utterance's audio, which may be a segment of its file, as `audio.Read` gives it."""
     segment = audio.Segment(*example.facts["segment"])
     return audio.Resample(*audio.Decode(example.path, segment), rate)
+
+
+class _Row(NamedTuple):
+    """An utterance on its way into a batch."""
+
+    samples: np.ndarray
+    text: str
+    name: str
 
 
 class SpeechInput(CatalogueInput):
@@ -70,18 +91,34 @@ class SpeechInput(CatalogueInput):
         dev_share: Probability = 0.0
         cache_megabytes: Count = 512
         """So much of a set's audio stays in memory once it is read."""
+        rare_class_share: Probability = 0.4
+        """Each pass of training repeats a transcript's recordings as many whole times as fit in
+        this share of the commonest transcript's. 0 reads every recording once."""
         narrowband_share: Probability = 0.2
         """How often a training utterance is given only the bandwidth of a recording at 8 or 11
         kHz, so that the network also understands those."""
         noisy_share: Probability = 0.25
         """How often one is given background noise, which starts before it and ends after it."""
 
-        _IN_OLDER_RUNS = {"narrowband_share": 0.0, "noisy_share": 0.0}
+        clipped_share: Probability = 0.15
+        """How often one is clipped, lightly or heavily."""
+        nonspeech_share: Probability = 0.15
+        """How often one is replaced by made-up bangs, beeps, music or noise, with a blank
+        transcript, so that the network gives no text for those."""
+        joined_share: Probability = 0.5
+        """In how many of the training batches short utterances are joined, so that the network
+        learns where one ends and the next begins."""
+        most_joined: Size = 6
+        """The most utterances that are joined into one."""
+
+        _IN_OLDER_RUNS = dict.fromkeys(_NEWER_SHARES, 0.0)
         _UNSUPPORTED = {"cur_iter_in_seed": False}
 
         def _UnusedParams(self) -> UnusedParams:
             if self.batch_size:
                 yield ["bucket_batch_limit"], "input.batch_size takes its place. Make that 0."
+            if not self.joined_share:
+                yield ["most_joined"], "nothing is joined. Set input.joined_share."
 
     NOUN = "utterances"
     LISTING_PARAMS = ("layout",)
@@ -163,17 +200,28 @@ class SpeechInput(CatalogueInput):
             f"{words:,} words in all, read at {self.params.sample_rate:,} Hz"
         ) + (f". {blank:,} have a blank transcript, and so stand for silence" if blank else "")
 
+    def TrainingPass(self) -> np.ndarray:
+        """The indices of the utterances, with those of rare transcripts several times."""
+        texts = [example.label for example in self.examples]
+        counts = collections.Counter(texts)
+        wanted = self.params.rare_class_share * max(counts.values())
+        # A transcript that occurs once is a sentence or a misspelling, and no class. So none is
+        # repeated more times than it has recordings.
+        repeats = [np.clip(int(wanted / counts[text]), 1, counts[text]) for text in texts]
+        return np.repeat(np.arange(len(texts)), repeats)
+
     def Order(self, position: int, once: bool) -> tf.data.Dataset:
-        lengths = [100 * FactsOf(example).seconds for example in self.examples]
+        members = np.arange(len(self.examples)) if once else self.TrainingPass()
+        lengths = np.array([100 * FactsOf(example).seconds for example in self.examples])[members]
         bounds = self.params.bucket_upper_bound
-        buckets = Buckets(lengths, bounds, self.infeed_bucket_batch_limit, self._seed)
+        buckets = Buckets(lengths.tolist(), bounds, self.infeed_bucket_batch_limit, self._seed)
         one_pass = buckets.OnePass() if once else []
         stride = self._splits  # So that a position means about the same for any number of them.
 
         def Indices(number: np.int64) -> np.ndarray:
             if once:
                 return one_pass[number]
-            indices = buckets.Batch(int(number))
+            indices = members[buckets.Batch(int(number))]
             return np.resize(indices, max(len(indices), self._splits))  # So that no split idles.
 
         def Batch(number: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -194,17 +242,26 @@ class SpeechInput(CatalogueInput):
         }
 
     def Load(self, example: Example, number: int, once: bool) -> Mapping[str, Any]:
-        samples, labels = self._Samples(example), self.tokenizer.Encode(example.label)
-        if not once:
-            samples = self._Augment(samples, FactsOf(example), number)
-        filler = -len(samples) % (self.params.sample_rate // _LENGTHS_PER_SECOND)
+        # Batches differ in size, so their numbers overlap, and the digest tells them apart.
+        seed = None if once else [self._seed, number % 2**64, *FactsOf(example).digest]
+        return {"row": _Row(self._Samples(example), example.label, example.name), "seed": seed}
+
+    def Collate(self, loaded: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+        rows = [fields["row"] for fields in loaded]
+        if seed := loaded[0]["seed"]:
+            rows = self._Augment(rows, np.random.default_rng(seed))
+        return super().Collate([self._Fields(row) for row in rows])
+
+    def _Fields(self, row: _Row) -> dict[str, Any]:
+        labels = self.tokenizer.Encode(row.text)
+        filler = -len(row.samples) % (self.params.sample_rate // _LENGTHS_PER_SECOND)
         return {
-            "samples": np.pad(samples, (0, filler)),
-            "lengths": len(samples),
+            "samples": np.pad(row.samples, (0, filler)),
+            "lengths": len(row.samples),
             "labels": labels,
             "label_lengths": len(labels),
-            "sample_ids": example.name,
-            "transcripts": example.label,
+            "sample_ids": row.name,
+            "transcripts": row.text,
         }
 
     def _Samples(self, example: Example) -> np.ndarray:
@@ -220,17 +277,49 @@ class SpeechInput(CatalogueInput):
             self._cache_bytes += samples.nbytes
         return samples
 
-    def _Augment(self, samples: np.ndarray, facts: audio.Facts, number: int) -> np.ndarray:
+    def _Augment(self, rows: list[_Row], random: np.random.Generator) -> list[_Row]:
+        """A training batch, changed to teach what its recordings alone would not."""
+        p, rate = self.params, self.params.sample_rate
+        if random.uniform() < p.joined_share:
+            rows = self._Join(rows, random)
+        width = max(len(row.samples) for row in rows) + int(_NOISE_BEYOND_BATCH * rate)
+        changed = []
+        for row in rows:
+            samples, text, name = self._PerhapsNonspeech(row, random)
+            if random.uniform() < p.clipped_share:
+                samples = augmentation.Clip(samples, random)
+            if random.uniform() < p.noisy_share:
+                extra = min(width - len(samples), int(_NOISE_SECONDS * rate))
+                samples = augmentation.AddNoise(samples, extra, random)
+            if random.uniform() < p.narrowband_share:
+                samples = augmentation.Narrow(samples, rate, random)
+            changed.append(_Row(samples, text, name))
+        return changed
+
+    def _Join(self, rows: list[_Row], random: np.random.Generator) -> list[_Row]:
+        """The same utterances in fewer rows. Those of like level, often one voice's, share one."""
         p = self.params
-        # Batches differ in size, so their numbers overlap, and the digest tells them apart.
-        random = np.random.default_rng([self._seed, number % 2**64, *facts.digest])
-        if random.uniform() < p.noisy_share:
-            bound = next(x for x in p.bucket_upper_bound if x / 100 >= facts.seconds) / 100
-            extra = min(bound + _NOISE_BEYOND_BUCKET - facts.seconds, _NOISE_SECONDS)
-            samples = augmentation.AddNoise(samples, int(extra * p.sample_rate), random)
-        if random.uniform() < p.narrowband_share:
-            samples = augmentation.Narrow(samples, p.sample_rate, random)
-        return samples
+        fitting = int(JOINED_SECONDS * p.sample_rate / max(len(row.samples) for row in rows))
+        most = min(p.most_joined, fitting, len(rows) // self._splits)
+        if most < 2:
+            return rows
+        levels = 20 * np.log10([row.samples.std() + 1e-9 for row in rows])
+        by_level = np.argsort(random.normal(levels, _LEVEL_JITTER))
+        count, joined = -(-len(rows) // random.integers(2, most + 1)), []
+        for group in np.array_split(by_level, count):
+            parts = [self._PerhapsNonspeech(rows[n], random) for n in random.permutation(group)]
+            sounds, texts, names = zip(*parts, strict=True)
+            samples = augmentation.Join(sounds, p.sample_rate, random)
+            joined.append(_Row(samples, transcripts.Join(texts), "+".join(names)))
+        return joined
+
+    def _PerhapsNonspeech(self, row: _Row, random: np.random.Generator) -> _Row:
+        """The row, or now and then another sound of its length and about its level."""
+        if random.uniform() >= self.params.nonspeech_share:
+            return row
+        sound = nonspeech.Generate(len(row.samples), self.params.sample_rate, random)
+        level = row.samples.std() * 10 ** (random.normal(0, _LEVEL_JITTER) / 20)
+        return _Row(np.asarray(level * sound, np.float32), "", "nonspeech")
 
     _SAMPLED_EVENLY_IN_FORMAT_1 = True
 

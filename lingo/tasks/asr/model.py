@@ -31,13 +31,13 @@ from lingo.tasks.asr.segmenter import SpeechSegmenter
 
 __all__ = ["AsrModel"]
 
-_ABOUT_A_PIECE = ("rows", "starts", "ends", *serving.REFUSALS)
+_ABOUT_A_PIECE = ("rows", "starts", "ends")
 _SEGMENTER_FIGURES = (
     "quietest_level",
+    "fixed_level",
     "speech_range",
     "longest_pause",
     "longest_piece",
-    "deepest_dip",
 )
 _FRONTEND_FIGURES = (
     *("frame_size_ms", "frame_step_ms", "num_bins", "lower_edge_hertz", "upper_edge_hertz"),
@@ -121,23 +121,37 @@ class AsrModel(BaseTask):
 
     def ComputePredictions(self, theta: NestedMap, input_batch: NestedMap) -> NestedMap:
         """Encodes `samples`, `[batch, time]` from -1 to 1, of `[batch]` `lengths`."""
-        tokens = input_batch.get("label_lengths", tf.zeros_like(input_batch.lengths))
-        return self._Encode(theta, *self._Trim(theta, input_batch, tokens))
+        samples, lengths = input_batch.samples, input_batch.lengths
+        if "labels" not in input_batch:
+            return self._Encode(theta, *self._Trim(theta, samples, lengths))
+        # Trimming or joining utterances may leave too few frames for the labels. The padding is
+        # for the worst labels of this shape, so that it does not depend on their values.
+        labels = input_batch.labels
+        enough = self._SamplesNeeded(labels, input_batch.label_lengths)
+        most = self._SamplesNeeded(
+            tf.zeros([1, tf.shape(labels)[1]], tf.int32), tf.shape(labels)[1:]
+        )
+        samples = tf.pad(samples, [[0, 0], [0, tf.maximum(most[0] - tf.shape(samples)[1], 0)]])
+        return self._Encode(theta, *self._Trim(theta, samples, lengths, enough))
+
+    def _SamplesNeeded(self, labels: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+        """`[batch]`: the fewest from which each row's labels can be learnt."""
+        p, frames = self.frontend.params, self.decoder.FramesNeededByBatch(labels, lengths)
+        steps = (frames - 1) * self.encoder.stride * p.frame_stride + p.stack_right_context
+        return steps * self.frontend.window_frame_step + self.frontend.window_frame_size
 
     def _Trim(
-        self, theta: NestedMap, batch: NestedMap, tokens: tf.Tensor
+        self,
+        theta: NestedMap,
+        samples: tf.Tensor,
+        lengths: tf.Tensor,
+        min_lengths: tf.Tensor | int = 0,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The `samples` and `lengths` of the speech, with room for so many tokens in each row."""
+        """As `SpeechSegmenter.FProp`. Without a segmenter, each recording stays whole."""
         if not self.params.segmenter:
-            return batch.samples, batch.lengths
-        p, step = self.frontend.params, self.frontend.window_frame_step
-        frames = tf.math.ceil(self.decoder.frames_per_token * tf.cast(tokens, tf.float32))
-        steps = tf.cast(frames, tf.int32) * self.encoder.stride * p.frame_stride
-        enough = (steps + p.stack_right_context) * step + self.frontend.window_frame_size
-        # `CheckData` has made sure that the whole recording is long enough.
-        min_lengths = tf.minimum(enough, batch.lengths)
+            return samples, tf.maximum(lengths, min_lengths)
         trimmed: tuple[tf.Tensor, tf.Tensor] = self.segmenter.FProp(
-            theta.segmenter, batch.samples, batch.lengths, min_lengths
+            theta.segmenter, samples, lengths, min_lengths
         )
         return trimmed
 
@@ -166,10 +180,9 @@ class AsrModel(BaseTask):
         """Transcribes a batch of recordings, piece by piece.
 
         Returns:
-            As `[batch]`: each one's `text` and `log_probs`, whether the text was `truncated` at
-            the decoder's limit, and whether a piece `is_run_on` or `is_clipped`. As
-            `[batch, pieces]`: `piece_texts`, and the seconds of `piece_starts` and `piece_ends`,
-            of which `num_pieces` are not padding.
+            As `[batch]`: each one's `text` and `log_probs`, and whether the text was `truncated`
+            at the decoder's limit. As `[batch, pieces]`: `piece_texts`, and the seconds of
+            `piece_starts` and `piece_ends`, of which `num_pieces` are not padding.
         """
         pieces = self._Cut(samples, lengths)
         found = self._DecodePieces(theta, pieces)
@@ -186,8 +199,6 @@ class AsrModel(BaseTask):
             text=tf.strings.reduce_join(spoken, 1, separator=self.params.piece_separator),
             log_probs=tf.reduce_sum(ByRow(found.log_probs), 1),
             truncated=tf.reduce_any(ByRow(found.truncated), 1),
-            is_run_on=tf.reduce_any(ByRow(pieces.is_run_on), 1),
-            is_clipped=tf.reduce_any(ByRow(pieces.is_clipped), 1),
             num_pieces=texts.row_lengths(),
             piece_texts=texts.to_tensor(),
             piece_starts=ByRow(starts).to_tensor(),
@@ -205,18 +216,14 @@ class AsrModel(BaseTask):
             rows=tf.range(tf.size(lengths)),
             starts=tf.zeros_like(lengths),
             ends=lengths,
-            is_run_on=tf.zeros_like(lengths, tf.bool),
-            is_clipped=tf.zeros_like(lengths, tf.bool),
         )
 
     def _EncodePieces(self, theta: NestedMap, pieces: NestedMap) -> NestedMap:
         """The encoder's output. If there are no pieces it has an empty row, which layers need."""
         filler = [0, tf.maximum(1 - tf.size(pieces.lengths), 0)]
-        batch = NestedMap(
-            samples=tf.pad(pieces.samples, [filler, [0, 0]]),
-            lengths=tf.pad(pieces.lengths, [filler]),
+        samples, lengths = self._Trim(
+            theta, tf.pad(pieces.samples, [filler, [0, 0]]), tf.pad(pieces.lengths, [filler])
         )
-        samples, lengths = self._Trim(theta, batch, tf.zeros_like(batch.lengths))
         # With a frame of padding after it, the longest row ends as it would in any other batch,
         # and the layers have a frame even if every row is shorter than a window.
         spare = max(self.frontend.window_frame_size, self.frontend.window_frame_step)
@@ -286,7 +293,6 @@ class AsrModel(BaseTask):
             "sample_rate": self._rate,
             "lowest_rate": p.lowest_rate,
             "piece_separator": p.piece_separator,
-            "refusals": serving.REFUSALS,
             "frontend": {name: p.frontend.Get(name) for name in _FRONTEND_FIGURES},
             **tokenizer.Metadata(),
             **self.decoder.Metadata(),
@@ -302,8 +308,8 @@ class AsrModel(BaseTask):
         return handler.AudioHandler(self._rate, seconds, p.lowest_rate, p.piece_separator)
 
     def TranscribeSamples(self, samples: tf.Tensor, lengths: tf.Tensor) -> Tensors:
-        """`Transcribe`, which fails for speech that the network could only guess at."""
-        fetches = serving.UnlessRefused(self.Transcribe(self.theta, samples, lengths))
+        """`Transcribe`, with the names that the exports give its results."""
+        fetches = dict(self.Transcribe(self.theta, samples, lengths))
         fetches["log_prob"] = fetches.pop("log_probs")
         return fetches
 
@@ -318,7 +324,7 @@ class AsrModel(BaseTask):
         return {name: values[0] for name, values in fetches.items()}
 
     def ScoreFrames(self, samples: tf.Tensor, lengths: tf.Tensor) -> Tensors:
-        """For each piece, its place and its marks, and CTC's `log_probs` of its `num_frames`."""
+        """For each piece, its place, and CTC's `log_probs` of its `num_frames`."""
         theta, pieces = self.theta, self._Cut(samples, lengths)
         logits, frames = self.decoder.Logits(theta.decoder, self._EncodePieces(theta, pieces))
         count = tf.size(pieces.lengths)
@@ -326,7 +332,7 @@ class AsrModel(BaseTask):
         return scores | {name: pieces[name] for name in _ABOUT_A_PIECE}
 
     def _Prefill(self, samples: tf.Tensor, lengths: tf.Tensor) -> tuple[tf.Tensor, NestedMap]:
-        """For each piece, the speller's first logits, and a state with its place and its marks."""
+        """For each piece, the speller's first logits, and a state with its place."""
         theta, pieces = self.theta, self._Cut(samples, lengths)
         logits, state = self.decoder.Prefill(theta.decoder, self._EncodePieces(theta, pieces))
         return logits, NestedMap(state, **{name: pieces[name] for name in _ABOUT_A_PIECE})

@@ -10,24 +10,22 @@ import tensorflow as tf
 from lingo.core.base.layer import BaseLayer
 from lingo.core.params import NonNegative, Positive, Size
 from lingo.core.params.nested_map import NestedMap
-from lingo.tasks.asr import acoustics
-from lingo.tasks.asr.acoustics import FRAMES_PER_SECOND, MaxAround, MeanAround, MinAround, Power
 
 __all__ = ["SpeechSegmenter"]
 
+_FRAMES_PER_SECOND = 100
 # These are numbers of frames.
 _SMOOTHING = 5  # A frame's power is the mean of so many.
-_WORD = 13  # The shortest, and also the shortest beep that is cut out of speech.
+_SYLLABLE = 7  # What stays loud for less than this is a click.
+_WORD = 13  # The shortest.
 _GAP = 10  # The least between two sounds whose levels are judged apart.
 _PAUSE = 21  # The least that shows the background noise.
 _LONGER_THAN_A_VOWEL = 91
 _REACH = 25  # So far from a syllable, a weak sound may be a consonant of the same word.
 _MARGIN = 2  # Kept on each side of the speech.
 _CONTEXT = 50  # The most of a pause that a piece takes along, to show its background noise.
-_SENTENCE = 300  # Pieces that may be this long lose little when they are cut within speech.
 
-_LENGTH_TOLERANCE = 1.2  # A slow speaker may take this many times as long as any in training.
-_USUAL_LENGTH = 0.7  # Few training utterances last over this share of the longest.
+_VOWEL_HERTZ = 1500  # A vowel's energy is centred below this, and a hiss's above.
 _LEVEL = 0.05  # The root mean square that speech is brought to.
 # Fainter than any part of speech, it makes digital silence and a quiet room look alike.
 _NOISE_FLOOR = np.random.RandomState(0).normal(0, _LEVEL / 1000, 4001).astype(np.float32)
@@ -41,11 +39,20 @@ class _Spans(NamedTuple):
     ends: tf.Tensor
 
 
+class _Frames(NamedTuple):
+    """What is known of each frame of a batch, as `[batch, frames]`."""
+
+    power: tf.Tensor
+    is_speech: tf.Tensor
+    is_vowel: tf.Tensor
+
+
 class SpeechSegmenter(BaseLayer):
     """Trims the silence around speech, evens out its level, and cuts long recordings at pauses.
 
-    Speech is what rises above the steady background for the length of a syllable, unless it is a
-    beep or a bang. `samples` are `[batch, time]`, and `lengths` `[batch]`.
+    Whatever rises above the steady background for the length of a syllable counts as speech here.
+    It is for the network to tell a word from a bang. `samples` are `[batch, time]`, and `lengths`
+    `[batch]`.
     """
 
     class Params(BaseLayer.Params):
@@ -55,24 +62,19 @@ class SpeechSegmenter(BaseLayer):
         quietest_level: float = -40.0
         """That of the quietest training speech, in decibels. A sound below it must stand further
         out from its background to count as speech, and one far below it never does."""
-        speech_range: Positive = 35.0
-        """What is more decibels than this below an utterance's peak is no part of it."""
+        fixed_level: float | None = None
+        """Keeps differences in loudness: every recording gets the gain that speech of this level,
+        in decibels, needs. None brings each to the same level."""
+        speech_range: Positive = 30.0
+        """A voice that is more decibels than this below its neighbours is a piece of its own."""
         longest_pause: NonNegative = 2.0
         """A recording is cut at each pause that lasts more seconds than this."""
         longest_piece: Positive = 30.0
         """Speech that lasts more seconds than this is cut at its shorter pauses too."""
-        deepest_dip: Positive = 22.0
-        """If `longest_piece` is under 3 s, speech whose level falls by more decibels than this
-        between two syllables is taken for several utterances. Long speech may dip less."""
-        drops_noises: bool = True
-        """Leaves out the pieces that are beeps or bangs."""
-        refuses_clipping: bool = True
-        """Marks the pieces that are heavily clipped, which are then refused."""
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
-        self._step = round(self.params.sample_rate / FRAMES_PER_SECOND)
-        self._longest = max(round(self.params.longest_piece * FRAMES_PER_SECOND), 1)
+        self._step = round(self.params.sample_rate / _FRAMES_PER_SECOND)
 
     def FProp(
         self,
@@ -85,7 +87,7 @@ class SpeechSegmenter(BaseLayer):
 
         A row without speech stays whole. None becomes shorter than its `min_lengths`.
         """
-        power, is_speech = self._FindSpeech(self._Framed(samples, lengths), lengths)
+        power, is_speech, _ = self._Analyse(samples, lengths)
         frames = tf.range(tf.shape(power)[1])
         is_kept = tf.where(
             tf.reduce_any(is_speech, 1, keepdims=True),
@@ -99,11 +101,13 @@ class SpeechSegmenter(BaseLayer):
         speech = _Slices(
             self._Centred(samples, lengths), lengths, (first - _MARGIN) * self._step, width=width
         )
-        # Each frame counts by its power, so that pauses and background noise count for little.
-        weights = tf.math.divide_no_nan(power, self._Sum(power))
-        level = tf.sqrt(self._Sum(weights * power))
+        if (fixed_level := self.params.fixed_level) is None:
+            # Each frame counts by its power, so that pauses and background noise count for little.
+            level = self._Sum(tf.math.divide_no_nan(power, self._Sum(power)) * power)
+        else:
+            level = _Power(fixed_level)
         floor = tf.gather(_NOISE_FLOOR, tf.range(width) % len(_NOISE_FLOOR))
-        speech = speech * (_LEVEL / tf.maximum(level, 1e-9)) + floor
+        speech = speech * (_LEVEL / tf.maximum(tf.sqrt(level), 1e-9)) + floor
         return speech * tf.sequence_mask(new_lengths, width, speech.dtype), new_lengths
 
     def Cut(self, samples: tf.Tensor, lengths: tf.Tensor) -> NestedMap:
@@ -111,117 +115,50 @@ class SpeechSegmenter(BaseLayer):
 
         Returns:
             For each piece in order: its `samples` and `lengths`; the row that it is from, in
-            `rows`; the samples of that row at which its speech `starts` and `ends`; whether it
-            `is_clipped`; and whether it `is_run_on`, which means that it has several utterances
-            with no pause to cut at.
+            `rows`; and the samples of that row at which its speech `starts` and `ends`.
         """
         p = self.params
-        framed = self._Framed(samples, lengths)
-        analysis = acoustics.Analyse(framed)
-        is_voice = analysis.is_voiced & ~analysis.is_tone
-        power, is_speech = self._FindSpeech(framed, lengths, is_voice)
-        # Clipping can make speech as steady as a hum, so a row with none is looked at as a whole.
-        seems_silent = ~tf.reduce_any(is_speech, 1)
-        is_real = tf.range(tf.shape(power)[1]) * self._step < tf.maximum(lengths, 1)[:, None]
-        is_candidate = is_speech | (seems_silent[:, None] & is_real)
-        spans, is_in_run = self._Divide(analysis, power, is_candidate, is_voice)
-        pieces = self._Pieces(samples, lengths, spans)
-        pieces.is_run_on = self._IsRunOn(analysis, spans, is_in_run)
-        pieces.is_clipped = acoustics.IsClipped(pieces.samples) & p.refuses_clipping
-
-        sounds = acoustics.Select(analysis, *spans)
-        is_noise = acoustics.IsNoise(sounds)
-        is_heard = ~tf.gather(seems_silent, spans.rows) & ~(is_noise & p.drops_noises)
-        is_hidden_speech = ~is_noise & (pieces.is_clipped | acoustics.IsVoice(sounds))
-        is_kept = is_heard | is_hidden_speech
-        kept = pieces.Transform(lambda values: tf.boolean_mask(values, is_kept))
-        kept.samples = kept.samples[:, : tf.reduce_max(tf.pad(kept.lengths, [[0, 1]]))]
-        return kept
-
-    def _Divide(
-        self,
-        analysis: acoustics.Frames,
-        power: tf.Tensor,
-        is_speech: tf.Tensor,
-        is_voice: tf.Tensor,
-    ) -> tuple[_Spans, tf.Tensor]:
-        """Groups the frames of speech into spans, and says which were cut from a run of words."""
-        p = self.params
-        places = tf.cast(tf.where(is_speech), tf.int32)
+        analysis = self._Analyse(samples, lengths)
+        # A silent row keeps its first frame until the end, since not every op takes empty inputs.
+        is_silent = ~tf.reduce_any(analysis.is_speech, 1)
+        is_spare = is_silent[:, None] & tf.equal(tf.range(tf.shape(analysis.power)[1]), 0)
+        places = tf.cast(tf.where(analysis.is_speech | is_spare), tf.int32)
         # From here on there is one entry for each frame of speech, row after row.
         rows, frames = places[:, 0], places[:, 1]
-        opens_row = tf.not_equal(rows, _Previous(rows, -1))
         pauses = frames - _Previous(frames, 0) - 1
-        is_first = opens_row | (pauses > round(p.longest_pause * FRAMES_PER_SECOND))
-        is_first = _SplitOffFaintVoices(
-            is_first,
-            pauses,
-            tf.gather_nd(_Sustained(power), places),
-            tf.gather_nd(is_voice, places),
-            Power(5 - p.speech_range),
+        is_first = tf.not_equal(rows, _Previous(rows, -1))
+        is_first |= pauses > round(p.longest_pause * _FRAMES_PER_SECOND)
+        is_faint = _VoiceShares(analysis, places, is_first, pauses) < _Power(-p.speech_range)
+        is_first |= tf.math.logical_xor(is_faint, _Previous(is_faint, False))
+        longest = max(round(p.longest_piece * _FRAMES_PER_SECOND), 1)
+        power = tf.gather_nd(analysis.power, places)
+        is_first = _SplitLongPieces(is_first, frames, pauses, power, longest)
+        spans = _Spans(rows[is_first], frames[is_first], frames[_Next(is_first, True)] + 1)
+        is_kept = ~tf.gather(is_silent, spans.rows)
+        pieces = self._Pieces(samples, lengths, spans).Transform(
+            lambda values: tf.boolean_mask(values, is_kept)
         )
-        if p.drops_noises:
-            is_beep = tf.gather_nd(_FindBeeps(analysis.is_mechanical & is_speech), places)
-            is_first |= tf.math.logical_xor(is_beep, _Previous(is_beep, False))
-
-        def Spans(is_first: tf.Tensor) -> _Spans:
-            return _Spans(rows[is_first], frames[is_first], frames[_Next(is_first, True)] + 1)
-
-        if self._longest >= _SENTENCE:
-            power = tf.gather_nd(power, places)
-            is_first = _SplitLongPieces(is_first, frames, pauses, power, self._longest)
-            is_in_run = tf.zeros_like(is_first)
-        else:  # A run of words is cut at every clear pause.
-            is_in_run = tf.gather(self._IsRunOn(analysis, Spans(is_first)), _Numbers(is_first))
-            is_clear = pauses > round(p.longest_pause * FRAMES_PER_SECOND) // 2
-            is_first |= is_in_run & is_clear
-        return Spans(is_first), is_in_run[is_first]
+        pieces.samples = pieces.samples[:, : tf.reduce_max(tf.pad(pieces.lengths, [[0, 1]]))]
+        return pieces
 
     def Measure(self, samples: tf.Tensor) -> NestedMap:
         """Describes the speech in one recording, `[time]`, in the units of the params.
 
         Returns:
-            Its `level`, its longest `pause`, its deepest `dip`, whether it `is_noise` or
-            `is_clipped`, and its `length`, which is 0 if there is no speech. If trimming would cut
-            off a faint voice, `lost_voice` is how far that is below the level, and else 0.
+            Its `level`, the `range` from that down to its faintest voice, its longest `pause`,
+            and its `length`, which is 0 if there is no speech.
         """
-        framed = self._Framed(samples[None], tf.shape(samples))
-        power, is_speech = self._FindSpeech(framed, tf.shape(samples))
-        frames = tf.cast(tf.where(is_speech[0])[:, 0], tf.int32)
-        start, end = tf.reduce_sum(frames[:1]), tf.reduce_sum(frames[-1:] + 1)
-        analysis = acoustics.Analyse(framed)
-        speech = acoustics.Select(analysis, tf.constant([0]), start[None], end[None])
-        _, is_any_speech = self._FindSpeech(framed, tf.shape(samples), analysis.is_voiced)
-        places = tf.range(tf.shape(power)[1])
-        is_lost = (is_any_speech & analysis.is_voiced)[0] & ((places < start) | (places >= end))
-        levels = 10 * tf.math.log(_Sustained(power)[0]) / np.log(10)
-        level, has_lost_word = tf.reduce_max(levels), tf.math.count_nonzero(is_lost) >= _WORD
+        analysis = self._Analyse(samples[None], tf.shape(samples))
+        places = tf.cast(tf.where(analysis.is_speech), tf.int32)
+        frames = places[:, 1]
+        pauses = frames - _Previous(frames, 0) - 1
+        is_first = tf.equal(tf.range(tf.size(frames)), 0)
         return NestedMap(
-            level=level,
-            lost_voice=tf.where(has_lost_word, level - tf.reduce_max(levels[is_lost]), 0.0),
-            pause=tf.maximum(tf.reduce_max(frames[1:] - frames[:-1] - 1), 0) / FRAMES_PER_SECOND,
-            dip=acoustics.DeepestDip(speech)[0],
-            is_noise=acoustics.IsNoise(speech)[0],
-            is_clipped=acoustics.IsClipped(samples[None])[0],
-            length=(end - start) / FRAMES_PER_SECOND,
+            level=_Decibels(tf.reduce_max(_Sustained(analysis.power))),
+            range=-_Decibels(tf.reduce_min(_VoiceShares(analysis, places, is_first, pauses))),
+            pause=tf.maximum(tf.reduce_max(pauses[1:]), 0) / _FRAMES_PER_SECOND,
+            length=tf.reduce_sum(frames[-1:] + 1 - frames[:1]) / _FRAMES_PER_SECOND,
         )
-
-    def _IsRunOn(
-        self, analysis: acoustics.Frames, spans: _Spans, is_in_run: tf.Tensor | bool = False
-    ) -> tf.Tensor:
-        """Whether each span has more than one utterance, to judge by those of training.
-
-        Less evidence is needed for a span that `is_in_run`: that was cut from a quick run of words.
-        """
-        lengths = spans.ends - spans.starts
-        is_too_long = lengths > round(_LENGTH_TOLERANCE * self._longest)
-        if self._longest >= _SENTENCE:
-            return is_too_long
-        dips = acoustics.DeepestDip(acoustics.Select(analysis, *spans))
-        seconds = tf.cast(lengths, tf.float32) / FRAMES_PER_SECOND
-        p = self.params
-        limits = tf.where(is_in_run, 0.6 * p.deepest_dip, p.deepest_dip)
-        return is_too_long | (WeightedDips(dips, seconds, p.longest_piece) > limits)
 
     def _Pieces(self, samples: tf.Tensor, lengths: tf.Tensor, spans: _Spans) -> NestedMap:
         """Each span's place, and its samples. Neighbours share the pause between them."""
@@ -259,74 +196,56 @@ class SpeechSegmenter(BaseLayer):
         framed = tf.pad(self._Centred(samples, lengths), [[0, 0], [0, spare]])
         return tf.reshape(framed, [tf.shape(samples)[0], count, self._step])
 
-    def _FindSpeech(
-        self, framed: tf.Tensor, lengths: tf.Tensor, is_voice: tf.Tensor | None = None
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The power of each frame, and whether it is speech. Both are `[batch, frames]`.
-
-        A row is taken for one utterance, so what is far below its peak is not speech. For rows
-        that may have many, pass the frames that sound like a voice, as `is_voice`.
-        """
+    def _Analyse(self, samples: tf.Tensor, lengths: tf.Tensor) -> _Frames:
+        """Finds the speech, by the same rule for a training utterance and a new recording."""
+        p, framed = self.params, self._Framed(samples, lengths)
         is_real = tf.range(tf.shape(framed)[1]) * self._step < lengths[:, None]
         # The samples alone would give too much weight to rumble, and their slopes alone to hiss.
-        slopes = framed[..., 1:] - framed[..., :-1]
-        own = tf.math.reduce_std(framed, 2) * tf.math.reduce_std(slopes, 2)
-        power = tf.where(is_real, MeanAround(own, _SMOOTHING), 0)
+        spread = tf.math.reduce_std(framed, 2)
+        slope = tf.math.reduce_std(framed[..., 1:] - framed[..., :-1], 2)
+        own = spread * slope
+        power = tf.where(is_real, _MeanAround(own, _SMOOTHING), 0)
 
         sustained = _Sustained(power)
         peak = tf.reduce_max(sustained, 1, keepdims=True)
-        background = _Background(power, peak, is_voice)
-        quietest = Power(self.params.quietest_level)
-        contrast = tf.where(peak < quietest, Power(10), Power(4))
-        inaudible = min(quietest * Power(-40), Power(-85))
-        drowned = peak * Power(-self.params.speech_range)
-        least = tf.maximum(tf.maximum(background * contrast, drowned), inaudible)
-        nearby = MaxAround(sustained, 2 * _REACH + 1)
-        is_audible = tf.minimum(own, power) > background * Power(3)
-        is_sound = is_audible & (tf.minimum(own, power) > nearby * Power(-40))
-        is_near_syllable = nearby > least
-        if is_voice is not None:
-            # A faint word rises from what precedes it, whereas an echo only fades.
-            trough = acoustics.Delayed(MinAround(power, _REACH), _REACH // 2)
-            floor = tf.maximum(tf.maximum(background, trough) * Power(10), inaudible)
-            rises = tf.cast(MinAround(power, _WORD) > floor, tf.float32)
-            is_sound |= is_audible & (MaxAround(rises, _WORD) > 0)
-            is_near_syllable |= MaxAround(rises, 2 * _REACH + 1) > 0
-        return power, is_sound & is_near_syllable
+        background = _Background(power, peak, own > 0)
+        quietest = _Power(p.quietest_level)
+        inaudible = min(quietest * _Power(-40), _Power(-85))
+        contrast = tf.where(peak < quietest, _Power(10), _Power(4))
+        least = tf.maximum(tf.maximum(background * contrast, peak * _Power(-35)), inaudible)
+        nearby = _MaxAround(sustained, 2 * _REACH + 1)
+        is_near_syllable = (nearby > least) & (tf.minimum(own, power) > nearby * _Power(-40))
+        # What lasts as long as a word may be one, however loud the rest is.
+        lasting = _MaxAround(_MinAround(power, _WORD), 2 * _REACH + 1)
+        is_near_word = lasting > tf.maximum(background * _Power(10), inaudible)
+        is_audible = tf.minimum(own, power) > tf.maximum(background * _Power(3), inaudible / 10)
+        is_low = slope < spread * 2 * np.sin(np.pi * min(_VOWEL_HERTZ / p.sample_rate, 0.5))
+        return _Frames(
+            power=power,
+            is_speech=is_audible & (is_near_syllable | is_near_word),
+            is_vowel=_MinAround(tf.cast(is_low, power.dtype), _SMOOTHING) > 0,
+        )
 
 
-def WeightedDips(dips: tf.Tensor, seconds: tf.Tensor, longest_piece: float) -> tf.Tensor:
-    """Counts a dip for more in unusually long speech, which is less likely to be one utterance."""
-    return dips * tf.maximum(seconds / (_USUAL_LENGTH * longest_piece), 1) ** 3
-
-
-def _Background(power: tf.Tensor, peak: tf.Tensor, is_voice: tf.Tensor | None) -> tf.Tensor:
+def _Background(power: tf.Tensor, peak: tf.Tensor, is_recorded: tf.Tensor) -> tf.Tensor:
     """`[batch, 1]`: the power that each row's steady noise stays below, or 0 if it shows none."""
 
-    def Quietest(values: tf.Tensor, is_candidate: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_min(tf.where(is_candidate, values, 1e30), 1, keepdims=True)
+    def QuietestSteady(width: int) -> tf.Tensor:
+        highest = _MaxAround(power, width)
+        is_steady = highest < _MinAround(power, width) * _Power(6)
+        return tf.reduce_min(tf.where(is_steady, highest, 1e30), 1, keepdims=True)
 
-    def QuietestSteady(width: int, is_candidate: tf.Tensor | bool = True) -> tf.Tensor:
-        highest = MaxAround(power, width)
-        return Quietest(highest, (highest < MinAround(power, width) * Power(6)) & is_candidate)
-
-    # A vowel is steady too, but it is loud, and it neither lasts long nor fills the recording.
-    is_unvoiced = (
-        True if is_voice is None else MeanAround(tf.cast(is_voice, tf.float32), _PAUSE) < 0.5
+    # A vowel is steady too, but it is loud, and it does not last long.
+    brief, lasting = QuietestSteady(_PAUSE), QuietestSteady(_LONGER_THAN_A_VOWEL)
+    found = tf.where(brief < peak * _Power(-10), brief, lasting)
+    # So is a faint word, but something is fainter still. Zeros at the ends are only padding.
+    marks = tf.cast(is_recorded, power.dtype)
+    is_within = (tf.cumsum(marks, 1) > 0) & (tf.cumsum(marks, 1, reverse=True) > 0)
+    fainter, as_faint = (
+        tf.math.count_nonzero(is_within & (power <= limit), 1, keepdims=True)
+        for limit in (found * _Power(-10), found)
     )
-    brief, lasting = QuietestSteady(_PAUSE, is_unvoiced), QuietestSteady(_LONGER_THAN_A_VOWEL)
-    found = tf.where(brief < peak * Power(-10), brief, lasting)
-    trough = Quietest(power, MinAround(power, _SMOOTHING) > 0)
-    found = tf.where(tf.reduce_max(power, 1, keepdims=True) < trough * Power(4), peak, found)
-    # Little of a recording can be fainter than its background, apart from zeros at its ends.
-    is_within = (tf.cumsum(power, 1) > 0) & (tf.cumsum(power, 1, reverse=True) > 0)
-    fainter = tf.math.count_nonzero(is_within & (power < found * Power(-6)), 1, keepdims=True)
-    return tf.where(4 * fainter < tf.math.count_nonzero(is_within, 1, keepdims=True), found, 0)
-
-
-def _FindBeeps(is_mechanical: tf.Tensor) -> tf.Tensor:
-    """The frames of the long, steady tones, with the few at each end that show a click."""
-    return MaxAround(MinAround(tf.cast(is_mechanical, tf.float32), _WORD), _WORD + 8) > 0
+    return tf.where(10 * fainter < as_faint, found, 0)
 
 
 def _Numbers(is_first: tf.Tensor) -> tf.Tensor:
@@ -339,19 +258,21 @@ def _Greatest(values: tf.Tensor, is_first: tf.Tensor) -> tf.Tensor:
     return tf.gather(tf.math.segment_max(values, _Numbers(is_first)), _Numbers(is_first))
 
 
-def _SplitOffFaintVoices(
-    is_first: tf.Tensor, pauses: tf.Tensor, sustained: tf.Tensor, is_voice: tf.Tensor, share: float
+def _VoiceShares(
+    analysis: _Frames, places: tf.Tensor, is_first: tf.Tensor, pauses: tf.Tensor
 ) -> tf.Tensor:
-    """Cuts around a voice with under this share of its piece's power. A piece has one level."""
+    """For each frame of speech, the peak power of its voice over that of its piece."""
+    sustained = tf.gather_nd(_Sustained(analysis.power), places)
+    vowels = tf.cast(tf.gather_nd(analysis.is_vowel, places), tf.float32)
     opens_sound = is_first | (pauses >= _GAP)
     order = tf.cumsum(tf.ones_like(sustained))
     sizes = _Greatest(order, opens_sound) + _Greatest(-order, opens_sound) + 1
-    has_voice = (_Greatest(tf.cast(is_voice, tf.float32), opens_sound) > 0) & (sizes >= _WORD)
+    has_voice = (_Greatest(vowels, opens_sound) > 0) & (sizes >= _WORD)
     # A sound with no voice, such as a word's last consonant, goes with the one before it.
     opens_sound = is_first | (opens_sound & has_voice)
-    is_faint = _Greatest(sustained, opens_sound) < _Greatest(sustained, is_first) * share
-    is_faint &= _Greatest(tf.cast(has_voice, tf.float32), opens_sound) > 0
-    return is_first | tf.math.logical_xor(is_faint, _Previous(is_faint, False))
+    peaks = _Greatest(sustained, opens_sound)
+    is_voice = (_Greatest(tf.cast(has_voice, tf.float32), opens_sound) > 0) & (peaks > 0)
+    return tf.where(is_voice, peaks / _Greatest(sustained, is_first), 1.0)
 
 
 def _SplitLongPieces(
@@ -393,7 +314,30 @@ def _Slices(
 
 def _Sustained(power: tf.Tensor) -> tf.Tensor:
     """The power that lasts for a syllable around each frame, which leaves out clicks."""
-    return MinAround(power, acoustics.SYLLABLE)
+    return _MinAround(power, _SYLLABLE)
+
+
+def _MaxAround(x: tf.Tensor, width: int) -> tf.Tensor:
+    """The greatest in a window around each of `[batch, frames]`, with zeros beyond the ends."""
+    padded = tf.pad(x, [[0, 0], [width // 2, width // 2]])
+    return tf.nn.max_pool1d(padded[..., None], width, 1, "VALID")[..., 0]
+
+
+def _MinAround(x: tf.Tensor, width: int) -> tf.Tensor:
+    return -_MaxAround(-x, width)
+
+
+def _MeanAround(x: tf.Tensor, width: int) -> tf.Tensor:
+    padded = tf.pad(x, [[0, 0], [width // 2, width // 2]])
+    return tf.add_n([padded[:, n : n + 1 - width or None] for n in range(width)]) / width
+
+
+def _Power(decibels: float) -> float:
+    return float(10 ** (decibels / 10))
+
+
+def _Decibels(power: tf.Tensor) -> tf.Tensor:
+    return 10 / np.log(10) * tf.math.log(power)
 
 
 def _Previous(x: tf.Tensor, first: int) -> tf.Tensor:

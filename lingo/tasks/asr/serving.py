@@ -1,39 +1,18 @@
-"""What a recogniser's serving functions need beside the network: feeds, WAV files and refusals."""
+"""What a recogniser's serving functions need beside the network: feeds and WAV files."""
 
 from __future__ import annotations
 
 import io
 import wave
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from lingo.core.base import shapes
 from lingo.tasks.asr import audio
 
 SAMPLES = {"samples": tf.TensorSpec([None, None]), "lengths": tf.TensorSpec([None], tf.int32)}
 """The feeds of a batch of recordings."""
-
-REFUSALS = {
-    "is_clipped": "it is heavily clipped, unlike the training recordings. Record it at a lower "
-    "level, or train on audio like it.",
-    "is_run_on": "it has speech that goes on without a pause, and seems to be more than one of "
-    "the short utterances that this model was trained on. Leave a pause after each, or train on "
-    "longer ones.",
-}
-"""The segmenter's marks on speech that the network could only guess at, and what each means."""
-
-
-def UnlessRefused(found: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-    """The tensors other than the marks of `REFUSALS`. If a mark is set, computing them fails."""
-    checks = [
-        shapes.Checked(found[mark], ~tf.reduce_any(found[mark]), message)
-        for mark, message in REFUSALS.items()
-    ]
-    with tf.control_dependencies(checks):
-        return {name: tf.identity(x) for name, x in found.items() if name not in REFUSALS}
 
 
 def DecodeWav(wav: tf.Tensor, rate: int) -> tf.Tensor:

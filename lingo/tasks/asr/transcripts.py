@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lingo.core.data.readers import text
@@ -59,6 +59,19 @@ def WithoutCaseOrPunctuation(transcript: str) -> str:
     folded = unicodedata.normalize("NFKC", transcript).casefold().replace("\u2019", "'")
     kept = (" " if unicodedata.category(c)[0] == "P" and c != "'" else c for c in folded)
     return " ".join(filter(None, (word.strip("'") for word in "".join(kept).split())))
+
+
+def Join(texts: Iterable[str]) -> str:
+    """Transcripts one after another, with a space between them unless their script has none.
+
+    >>> Join(["one", "", "two"]), Join(["你好", "再见"])
+    ('one two', '你好再见')
+    """
+    joined = ""
+    for own in filter(None, texts):
+        needs_space = joined and not re.fullmatch(f"[{_UNSPACED}]{{2}}", joined[-1] + own[0])
+        joined += f" {own}" if needs_space else own
+    return joined
 
 
 def Read(

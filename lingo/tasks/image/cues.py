@@ -6,7 +6,6 @@ tells two classes apart if their means differ by several standard deviations.
 
 from __future__ import annotations
 
-import collections
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -14,11 +13,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from lingo.core.data.catalogue import Examples
+from lingo.core.data.catalogue import Examples, class_cues
+from lingo.core.data.catalogue.class_cues import Distances
 from lingo.tasks.image import pictures
 
-_MOST_IN_CLASS, _MOST_CLASSES, _MOST_IN_ALL = 40, 150, 1200
-_RELIABLE = 8  # A class of fewer pictures says little about its own mean and variance.
 _CLEAR, _SAFE, _FAINT = 3.0, 4.0, 1.5  # Distances between classes, in standard deviations.
 _TINY = 1e-3
 
@@ -47,19 +45,9 @@ class Cues:
     """
 
     def __init__(self, examples: Examples, value_range: tuple[float, float] | None) -> None:
-        members = collections.defaultdict(list)
-        for index, example in enumerate(examples):
-            members[example.label].append(index)
-        classes = [own for _, own in sorted(members.items())]
-        classes.sort(key=lambda own: -min(len(own), _RELIABLE))
-        classes = classes[:_MOST_CLASSES] if len(classes) > 1 else []
-        size = min(_MOST_IN_CLASS, _MOST_IN_ALL // max(len(classes), 1))
-        self._samples = [examples.Take(own).Sample(size) for own in classes]
+        self._samples = class_cues.SampleClasses(examples)
+        self._doubt = class_cues.Doubt(self._samples)
         self._examples, self._value_range = examples, value_range
-
-        # `[classes, classes]`: a small class must be further off, by two standard errors.
-        errors = np.array([1 / len(x) if len(x) < _RELIABLE else 0 for x in self._samples])
-        self._doubt = 2 * np.sqrt(errors[:, None] + errors)
 
     def NeedProportions(self) -> bool:
         """Whether the ratio of a picture's width to its height tells classes apart."""
@@ -69,13 +57,13 @@ class Cues:
             np.log([[pictures.FactsOf(x).aspect_ratio] for x in sample]) for sample in self._samples
         ]
         # Ratios within a few percent of each other count as the same.
-        return bool((_Distances(ratios, noise=0.03)[..., 0] >= _CLEAR + self._doubt).any())
+        return bool((Distances(ratios, noise=0.03)[..., 0] >= _CLEAR + self._doubt).any())
 
     def SmallestShape(self, shapes: Sequence[Shape]) -> Shape:
         """The first of some growing shapes that loses no fine detail that tells classes apart."""
         if len(shapes) == 1 or not self._samples:
             return shapes[0]
-        distances = [_Distances(_Select(cues, _GENERAL)) for cues in self._Measured(shapes)]
+        distances = [Distances(_Select(cues, _GENERAL)) for cues in self._Measured(shapes)]
         detail = slice(len(_NAMES), len(_NAMES) + len(_DETAIL))
         is_told_by_detail = distances[-1][..., detail].max(axis=2) >= _SAFE + self._doubt
         for shape, own in zip(shapes, distances, strict=True):
@@ -98,7 +86,7 @@ class Cues:
         harmful = []
         for param, (largest, names) in changes.items():
             own = _Select(cues, names)
-            before, after = _Distances(own), _Distances(own, noise=largest / math.sqrt(3))
+            before, after = Distances(own), Distances(own, noise=largest / math.sqrt(3))
             if self._MixesUp(before, after):
                 harmful.append(param)
         if "shift" in harmful or self._NeedBorder(cues):
@@ -112,7 +100,7 @@ class Cues:
     def _NeedBorder(self, cues: Sequence[np.ndarray]) -> bool:
         """Whether classes differ near the border, and much less in the middle."""
         with_border, middle = (
-            _Distances(_Select(cues, names), noise=0.03).max(axis=2, keepdims=True)
+            Distances(_Select(cues, names), noise=0.03).max(axis=2, keepdims=True)
             for names in (_WITH_BORDER, _MIDDLE)
         )
         return self._MixesUp(with_border, middle)
@@ -120,10 +108,10 @@ class Cues:
     def _NeedDiagonals(self, cues: Sequence[np.ndarray]) -> bool:
         """Whether classes differ in which diagonal their detail follows. Mirroring swaps them."""
         slants = [np.diff(x) for x in _Select(cues, ("falling_diagonal", "rising_diagonal"))]
-        return self._MixesUp(_Distances(slants), _Distances([np.abs(x) for x in slants]))
+        return self._MixesUp(Distances(slants), Distances([np.abs(x) for x in slants]))
 
     def _MixesUp(self, before: np.ndarray, after: np.ndarray) -> bool:
-        """Whether a change brings distinct classes close, given `_Distances` before and after."""
+        """Whether a change brings distinct classes close, given `Distances` before and after."""
         were_distinct = before >= _CLEAR + self._doubt[..., None]
         return bool((were_distinct & (after < np.minimum(_SAFE, 0.7 * before))).any())
 
@@ -192,20 +180,3 @@ def _LevelsOf(pixels: np.ndarray) -> np.ndarray:
     offsets = pixels - np.median(pixels, axis=1, keepdims=True)
     levels = [offsets.max(), -offsets.min(), max(pixels.mean(), 0), offsets.std()]
     return np.asarray(np.log1p(levels))
-
-
-def _Distances(classes: Sequence[np.ndarray], noise: float = _TINY) -> np.ndarray:
-    """`[classes, classes, cues]`, in standard deviations, if each cue had this much noise too."""
-    means = np.stack([cues.mean(axis=0) for cues in classes])
-    variances = np.stack([cues.var(axis=0, ddof=min(len(cues) - 1, 1)) for cues in classes])
-    # A few pictures may be alike by chance, so a small class varies at least as the usual one does.
-    counts = np.array([len(cues) for cues in classes])
-    if counts.max() > 1:
-        pooled = np.average(variances, axis=0, weights=counts - 1)
-    else:  # Nothing shows how a class varies, so any difference may be what tells two apart.
-        pooled = np.zeros(means.shape[1])
-    variances = np.where(counts[:, None] < _RELIABLE, np.maximum(variances, pooled), variances)
-    variances += noise**2 + _TINY**2
-    return np.asarray(
-        np.abs(means[:, None] - means) / np.sqrt((variances[:, None] + variances) / 2)
-    )

@@ -6,6 +6,10 @@ import soundfile
 
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 SENTENCES = ["a cab", "be bad", "ace", "add a bee", "dab", "cede a deed"]
+UNCHANGED = {
+    f"{kind}_share": 0.0 for kind in ("narrowband", "noisy", "clipped", "nonspeech", "joined")
+}
+"""With these params, an input trains on its recordings as they are."""
 
 
 def Speak(text, rate=8000, seconds_a_letter=0.08, take=0):

@@ -79,6 +79,9 @@ def test_a_wide_beam_finds_the_likeliest_text(ctc):
 def test_a_repeated_label_needs_a_blank_between(ctc):
     texts = [[], [0, 1], [0, 0], [0, 1, 1], [1, 1, 1]]
     assert [ctc[0].FramesNeeded(text) for text in texts] == [1, 1, 2, 2, 3]
+    labels = tf.ragged.constant(texts, tf.int32)
+    found = ctc[0].FramesNeededByBatch(labels.to_tensor(), tf.cast(labels.row_lengths(), tf.int32))
+    assert found.numpy().tolist() == [1, 1, 2, 2, 3]
 
 
 def Spell(**settings):

@@ -1,3 +1,6 @@
+import collections
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,6 +9,7 @@ from hypothesis import strategies as st
 from lingo.core import cluster_factory
 from lingo.core.hyperparams import ParamsError
 from lingo.errors import DataError
+from lingo.tasks.asr import augmentation, nonspeech
 from lingo.tasks.asr.buckets import Buckets
 from lingo.tasks.asr.input_generator import SpeechInput
 from tests.tasks.asr import made_up
@@ -58,6 +62,7 @@ def test_one_pass_has_the_recordings_and_their_labels(p):
 
 
 def test_resuming_anywhere_with_or_without_the_cache(p):
+    p.Set(joined_share=0.7, nonspeech_share=0.3, clipped_share=0.5, bucket_batch_limit=[2, 4])
     whole = Batches(p)
     resumed = Batches(p.Set(cache_megabytes=0), position=whole[6][0], count=3)
     np.testing.assert_equal(resumed, whole[7:])
@@ -66,7 +71,7 @@ def test_resuming_anywhere_with_or_without_the_cache(p):
 def test_wideband_training_also_hears_narrow_bands(tmp_path):
     made_up.Save(tmp_path / "a.wav", np.random.default_rng(0).normal(0, 0.1, 3200), 16000)
     (tmp_path / "train.csv").write_text("path,text\na.wav,a\n")
-    p = SpeechInput.Params(data_dir=str(tmp_path), narrowband_share=0.5, noisy_share=0.0)
+    p = SpeechInput.Params(data_dir=str(tmp_path), **made_up.UNCHANGED).Set(narrowband_share=0.5)
 
     def HasTreble(batches):
         spectra = [np.abs(np.fft.rfft(x.samples[0] * np.hanning(3200))) for _, x in batches]
@@ -78,12 +83,86 @@ def test_wideband_training_also_hears_narrow_bands(tmp_path):
     assert all(HasTreble(Batches(p.Set(narrowband_share=1.0), once=True)))
 
 
+def TrainingRows(folder, **params):
+    """The samples and the text of each row of 30 batches."""
+    p = SpeechInput.Params(data_dir=str(folder), sample_rate=8000, **made_up.UNCHANGED | params)
+    return [
+        (samples[:length], text.decode())
+        for _, batch in Batches(p, count=30)
+        for samples, length, text in zip(
+            batch.samples, batch.lengths, batch.transcripts, strict=True
+        )
+    ]
+
+
+@pytest.mark.parametrize(("letters", "separator"), [("abcd", " "), ("一二三四", "")])
+def test_joined_utterances_have_their_transcripts_in_order(tmp_path, letters, separator):
+    pitches = dict(zip(letters, (500, 1000, 1500, 2000), strict=True))
+    for hertz in pitches.values():
+        tone = 0.3 * np.sin(2 * np.pi * hertz * np.arange(3200) / 8000)
+        made_up.Save(tmp_path / f"{hertz}.wav", np.pad(tone, 2400))
+    table = "".join(f"{hertz}.wav,{letter}\n" for letter, hertz in pitches.items())
+    (tmp_path / "train.csv").write_text(f"path,text\n{table}", "utf-8")
+    counts, gaps = [], []
+    for samples, text in TrainingRows(tmp_path, joined_share=0.5, most_joined=2):
+        spectra = np.abs(np.fft.rfft(samples[: len(samples) // 80 * 80].reshape([-1, 80])))
+        times = {x: np.flatnonzero(spectra[:, hertz // 100] > 6) for x, hertz in pitches.items()}
+        heard = sorted((x for x in letters if len(times[x])), key=lambda x: times[x][0])
+        assert text == separator.join(heard)
+        counts.append(len(heard))
+        gaps += [times[b][0] - times[a][-1] for a, b in itertools.pairwise(heard)]
+    assert set(counts) == {1, 2} and sum(counts) == 30 * 4
+    assert min(gaps) < 0 and 15 < max(gaps) < 30  # In hundredths of a second.
+
+
+@given(st.lists(st.integers(1, 3000), min_size=1, max_size=4), st.integers(0, 99))
+def test_joining_cuts_nothing_away(lengths, seed):
+    random = np.random.default_rng(seed)
+    parts = [np.zeros(n) for n in lengths]
+    parts[0] = random.normal(size=lengths[0]) * np.geomspace(1, 1e-3, lengths[0])
+    parts[0] -= parts[0].mean()
+    joined = augmentation.Join(parts, 8000, random)
+    assert np.sum(np.abs(joined)) == pytest.approx(np.sum(np.abs(parts[0])), rel=1e-5)
+
+
+def test_training_has_clipped_speech_and_other_sounds_without_text(tmp_path):
+    speech = made_up.Voice()
+    made_up.Save(tmp_path / "a.wav", speech, subtype="FLOAT")
+    (tmp_path / "train.csv").write_text("path,text\na.wav,a\n")
+    rows = TrainingRows(tmp_path, nonspeech_share=0.5)
+    assert 7 < sum(not text for _, text in rows) < 23
+    for samples, text in rows:
+        assert (abs(np.corrcoef(samples, speech)[0, 1]) > 0.5) == (text == "a")
+    rows = [samples for samples, _ in TrainingRows(tmp_path, clipped_share=1.0)]
+    flat_shares = [np.mean(np.abs(x) == np.abs(x).max()) for x in rows]
+    assert min(flat_shares) < 0.05 and max(flat_shares) > 0.8
+    np.testing.assert_allclose(np.std(rows, axis=1), speech.std(), rtol=1e-4)
+
+
+@given(st.integers(1, 20000), st.sampled_from([1000, 8000, 44100]), st.integers(0, 2**32))
+def test_a_made_up_sound_has_any_length_and_one_level(length, rate, seed):
+    sound = nonspeech.Generate(length, rate, np.random.default_rng(seed))
+    assert sound.shape == (length,)
+    assert sound.std() == pytest.approx(1) or sound.std() == 0
+
+
+def test_a_rare_word_is_repeated_but_a_lone_transcript_is_not(tmp_path):
+    texts = ["a"] * 40 + ["b"] * 4 + ["c"]
+    for n, text in enumerate(texts):
+        made_up.Save(tmp_path / f"{n}.wav", made_up.Speak(text, take=n))
+    table = "".join(f"{n}.wav,{text}\n" for n, text in enumerate(texts))
+    (tmp_path / "train.csv").write_text(f"path,text\n{table}")
+    for share, rare in ((0.4, 16), (0.0, 4)):
+        rows = TrainingRows(tmp_path, rare_class_share=share, batch_size=99)
+        found = collections.Counter(text for _, text in rows)
+        assert found == {"a": 30 * 40, "b": 30 * rare, "c": 30}
+
+
 def test_training_adds_noise_that_outlasts_the_speech(tmp_path):
     speech = made_up.Speak("abc")
     made_up.Save(tmp_path / "a.wav", speech, subtype="FLOAT")
     (tmp_path / "train.csv").write_text("path,text\na.wav,a\n")
-    p = SpeechInput.Params(data_dir=str(tmp_path), sample_rate=8000, noisy_share=0.5)
-    rows = [batch.samples[0, : batch.lengths[0]] for _, batch in Batches(p, count=30)]
+    rows = [samples for samples, _ in TrainingRows(tmp_path, noisy_share=0.5)]
     noisy = [row for row in rows if len(row) > len(speech)]
     assert 7 < len(noisy) < 23
     for row in noisy:

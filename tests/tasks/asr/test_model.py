@@ -21,10 +21,10 @@ from lingo.tasks.asr import audio, handler
 from tests.docs import pages
 from tests.tasks.asr import made_up
 
-NETWORK = "task.encoder.num_layers=1;task.encoder.conv_channels=[4,4];task.encoder.model_dim=16"
+NETWORK = "task.encoder.num_layers=1;task.encoder.conv_channels=[4,4];task.encoder.model_dim=32"
 OWN = f"""--model_params_override={NETWORK};task.encoder.hidden_dim=16;task.frontend.num_bins=12
-    task.augmenter.freq_mask_max_bins=2;task.train.learning_rate=0.02;input.batch_size=6
-    input.bucket_upper_bound=[100];task.train.lr_schedule.total_steps=200
+    task.augmenter.freq_mask_max_bins=2;task.train.learning_rate=0.01;input.batch_size=6
+    input.bucket_upper_bound=[100];task.train.lr_schedule.total_steps=500
     task.encoder.dropout_prob=0;task.augmenter.time_mask_count=0
     task.train.optimizer.adam_variables='var'
 """
@@ -33,7 +33,6 @@ OWN = f"""--model_params_override={NETWORK};task.encoder.hidden_dim=16;task.fron
 def Tiny(name, data=None):
     p = model_registry.GetParams(name, "Test")
     p.input.data_dir = data and str(data)
-    p.task.segmenter.Set(drops_noises=False, refuses_clipping=False)  # The speech is made of beeps.
     p.task.encoder.Set(num_layers=1, conv_channels=[2, 2], model_dim=8)
     if "decode" in p.task.decoder:
         p.task.decoder.Set(rnn_dim=8, atten_dim=4).decode.max_steps = 5
@@ -81,7 +80,8 @@ def test_the_loss_is_the_same_on_one_and_two_splits(tmp_path):
         p.task.input, p.input = p.input, None
         p = p.task
         p.input.cur_iter_in_seed = False
-        p.input.Set(bucket_upper_bound=[100], bucket_batch_limit=[2 * 2 / splits], noisy_share=0.0)
+        p.input.Set(bucket_upper_bound=[100], bucket_batch_limit=[2 * 2 / splits])
+        p.input.Set(**made_up.UNCHANGED)
         with tf.Graph().as_default(), tf.compat.v1.Session() as sess:
             tf.random.set_seed(1)
             with cluster_factory.ForTestingWorker(gpus=splits, do_eval=True):
@@ -133,18 +133,20 @@ def test_what_follows_from_the_data(tmp_path):
         p.Get(owner).Set(**{name: value})
         proposed[name] = value
     assert (proposed["piece_separator"], proposed["lowest_rate"]) == ("", 8000)
-    assert proposed["longest_piece"] == pytest.approx(0.4 + 0.4 + 0.4, abs=0.03)
+    assert proposed["longest_piece"] == 5  # Training joins six, or as many as fit in that.
     assert proposed["longest_pause"] == pytest.approx(1.5 * 0.4, abs=0.06)
     assert -25 < proposed["quietest_level"] < -15  # The tones have a mean square of -18 dB.
-    assert proposed["drops_noises"] is False
-    assert proposed["deepest_dip"] > 22  # The level falls to nothing between two letters.
+    assert "fixed_level" not in proposed
 
 
-def test_trimming_leaves_enough_frames_for_the_labels():
-    samples = np.concatenate([np.zeros(8000), made_up.Speak("ab"), np.zeros(8000)])
-    batch = NestedMap(samples=tf.constant([samples], tf.float32), lengths=tf.constant([17280]))
+@pytest.mark.parametrize(("silence", "has_segmenter"), [(8000, True), (0, True), (0, False)])
+def test_trimming_or_joining_leaves_enough_frames_for_the_labels(silence, has_segmenter):
+    samples = np.float32(np.pad(made_up.Speak("ab"), silence))
+    batch = NestedMap(samples=tf.constant(samples[None]), lengths=tf.constant([len(samples)]))
     batch.update(labels=tf.fill([1, 20], 5), label_lengths=tf.constant([20]))
-    task = Tiny("asr.fsdd.ConformerCtc").Instantiate().GetTask()
+    p = Tiny("asr.fsdd.ConformerCtc")
+    p.task.segmenter = p.task.segmenter if has_segmenter else None
+    task = p.Instantiate().GetTask()
     metrics, _ = task.ComputeLoss(task.theta, task.ComputePredictions(task.theta, batch), batch)
     assert 0 < metrics["loss"][0] < 100
 
@@ -163,7 +165,7 @@ def folder(tmp_path_factory):
     """Holds `data`, and a `run` that has learnt it and has a checkpoint shortly before its end."""
     folder = tmp_path_factory.mktemp("speech")
     flags = [f"--data_dir={made_up.Write(folder / 'data')}", f"--logdir={folder / 'run'}", OWN]
-    flags += ["--max_steps=200", "--model_params_override=task.train.save_interval_steps=195"]
+    flags += ["--max_steps=500", "--model_params_override=task.train.save_interval_steps=495"]
     [result], _ = Main("--model=asr.own.Conformer", "--job=trainer,decoder_test", *flags)
     (folder / "result.json").write_text(json.dumps(result))
     return folder
@@ -181,9 +183,9 @@ def test_it_learns_and_reports(folder, capsys):
 
 def test_it_resumes_exactly(folder, tmp_path):
     run = shutil.copytree(folder / "run", tmp_path / "run")
-    for file in (run / "train").glob("ckpt-00000200.*"):
+    for file in (run / "train").glob("ckpt-00000500.*"):
         file.unlink()
-    assert Main(f"--logdir={run}", "--job=trainer")[0][0]["start_step"] == 195
+    assert Main(f"--logdir={run}", "--job=trainer")[0][0]["start_step"] == 495
     ours, theirs = (tf.train.load_checkpoint(str(x / "train")) for x in (run, folder / "run"))
     for name in theirs.get_variable_to_shape_map():
         np.testing.assert_array_equal(ours.get_tensor(name), theirs.get_tensor(name), name)
@@ -207,20 +209,25 @@ def test_it_predicts_from_any_recording_or_refuses_it(folder, tmp_path):
     made_up.Save(tmp_path / "twice.wav", Twice())
     (tmp_path / "empty.wav").touch()
     made_up.Save(tmp_path / "narrow.wav", speech[::2], 4000)
-    made_up.Save(tmp_path / "breathless.wav", np.tile(speech, 3))
+    # Too short a gap to cut at. With none, these tones would be the letters of one word.
+    pair = [made_up.Speak("dab"), np.zeros(1200), made_up.Speak("ace")]
+    made_up.Save(tmp_path / "breathless.wav", np.concatenate(pair))
+    made_up.Save(tmp_path / "clipped.wav", np.clip(speech * 5, -1, 1))
+    time = np.arange(4000) / 8000
+    made_up.Save(tmp_path / "bell.wav", np.exp(-9 * time) * np.sin(5e3 * time + np.sin(7e3 * time)))
     lines, err = Main(
         f"--logdir={folder / 'run'}", "--mode=predict", f"--inputs={tmp_path}", status=2
     )
     assert {Path(line["input"]).stem: line["text"] for line in lines} == {
-        **dict.fromkeys(["fast", "quiet", "scaled", "memo"], "add a bee"),
-        **dict.fromkeys(["short", "hiss"], ""),
+        **dict.fromkeys(["fast", "quiet", "scaled", "memo", "clipped"], "add a bee"),
+        **dict.fromkeys(["short", "hiss", "bell"], ""),
+        "breathless": "dab ace",
         "twice": "be bad ace",
     }
     times = [(piece["start"], piece["end"]) for piece in lines[-1]["pieces"]]
     np.testing.assert_allclose(times, [(1, 1.48), (2.48, 2.72)], atol=0.03)
     assert "empty.wav: it is empty" in err
     assert "narrow.wav: at 4,000 Hz it lacks the high frequencies" in err
-    assert "breathless.wav: it has speech that goes on without a pause" in err
 
 
 @pytest.fixture(scope="module")
@@ -245,8 +252,7 @@ def test_the_manuals_script_needs_no_tensorflow(run, tmp_path):
     session = onnxruntime.InferenceSession(run / "export/model.onnx")
     rows = [np.tile(made_up.Speak("add a bee"), 3), np.zeros(99), Twice()]
     feeds = dict(zip(["samples", "lengths"], audio.Stack([*map(np.float32, rows)]), strict=True))
-    found = [x.tolist() for x in session.run(["rows", "is_run_on"], feeds)]
-    assert found == [[0, 2, 2], [True, False, False]]
+    assert session.run(["rows"], feeds)[0].tolist() == [0, 2, 2]
 
 
 def test_the_spellers_steps_give_what_its_search_does():
@@ -311,6 +317,22 @@ def test_training_keeps_a_faint_word_that_the_transcripts_have(tmp_path):
     samples = np.float32(np.pad(both, 800))[None]
     _, [length] = task.segmenter.FPropDefaultTheta(samples, tf.constant([samples.size]))
     assert length >= len(both)
+    assert len(task.segmenter.Cut(samples, tf.constant([samples.size])).rows) == 1
+
+
+@pytest.mark.parametrize("is_same_sound", [True, False])
+def test_loudness_is_kept_if_nothing_else_tells_transcripts_apart(tmp_path, is_same_sound):
+    random, rows = np.random.default_rng(0), []
+    for _ in range(8):
+        loud, soft = (
+            made_up.Voice(random.uniform(0.3, 0.5)) * random.uniform(0.5, 1) for _ in "ab"
+        )
+        soft = soft if is_same_sound else soft[::-1]
+        rows += [(loud, "loud", "a"), (soft / 10, "soft", "a")]
+    task, voice = Derived(tmp_path, rows), np.float32(made_up.Voice())
+    (loud, soft), _ = task.segmenter.FPropDefaultTheta(*audio.Stack([voice, voice / 10]))
+    assert np.std(loud) / np.std(soft) == pytest.approx(10 if is_same_sound else 1, rel=0.01)
+    assert task.input.tokenizer.Decode(task.input.tokenizer.Encode("loud soft")) == "loud soft"
 
 
 def test_a_letter_of_one_speaker_is_not_held_out(tmp_path):

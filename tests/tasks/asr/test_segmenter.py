@@ -30,9 +30,7 @@ def Batch(rows):
 
 
 def Make(**params):
-    """As for a model that was trained on `made_up.Speak`, whose letters are beeps."""
-    tones = {"drops_noises": False, "refuses_clipping": False, "deepest_dip": 300.0}
-    return SpeechSegmenter.Params(sample_rate=RATE, **tones | params).Instantiate()
+    return SpeechSegmenter.Params(sample_rate=RATE, **params).Instantiate()
 
 
 def CutWords(*rows, **params):
@@ -100,51 +98,37 @@ def test_an_echo_and_a_faint_click_are_no_pieces():
     assert len(CutWords(Join(np.convolve(VOICE, room), 0.5, Noise(0.06, 1e-3), 0.5)).rows) == 1
 
 
-def test_beeps_and_bangs_are_dropped_but_a_voice_and_a_whisper_are_kept():
-    decay = np.exp(-np.arange(RATE // 2) / 400)
-    beeps = [Sine(1000, 0.1), Sine(770, 0.3) + Sine(1336, 0.3), np.sign(Sine(200, 0.5))]
-    beeps += [Join(Sine(600, 0.2), Sine(900, 0.2)), np.sin(np.linspace(30, 60, 3000) ** 2)]
-    bangs = [Noise(0.3, 0.2), Noise(0.5, 0.2) * decay, Noise(0.5, 0.2, 0.95) * decay]
-    rows = [Join(0.5, x, 0.5) for x in (VOICE, made_up.Voice(whispered=True), *beeps, *bangs)]
-    rows = [row + Noise(len(row) / RATE, 3e-4) for row in rows]
-    assert CutWords(*rows).rows.tolist() == [0, 1]
-    assert CutWords(*rows, drops_noises=False).rows.tolist() == list(range(len(rows)))
+@settings(max_examples=25)
+@given(
+    decibels=st.integers(10, 55),
+    seconds=st.sampled_from([0.2, 0.4, 1.2]),
+    gap=st.sampled_from([0.1, 0.5]),
+    margin=st.sampled_from([0, 0.1, 1]),
+    noise=st.sampled_from([0, 1e-5]),
+    order=st.sampled_from([1, -1]),
+)
+def test_a_faint_word_that_is_a_steady_tone_is_kept(decibels, seconds, gap, margin, noise, order):
+    tone = Sine(700, seconds) * 10 ** (-decibels / 20)
+    recording = Join(*[margin, VOICE, gap, tone, margin][::order])
+    recording += Noise(len(recording) / RATE, noise)
+    spoken = 0.3 + gap + seconds
+    assert len(Trimmed(recording)[0]) / RATE >= spoken
+    found = Times(recording)
+    np.testing.assert_allclose([found[0, 1], found[-1, 2]], [margin, margin + spoken], atol=0.03)
 
 
-@pytest.mark.parametrize("pause", [0, 0.5])
-def test_a_beep_is_cut_off_the_word_that_follows_it(pause):
-    pieces = CutWords(Join(0.2, Sine(1000, 0.5), pause, VOICE, 0.2))
-    np.testing.assert_allclose(pieces.starts / RATE, [0.7 + pause], atol=0.05)
+def test_a_word_that_clipping_has_made_steady_is_kept():
+    np.testing.assert_allclose(Times(np.clip(VOICE * 1e4, -1, 1)), [[0, 0, 0.3]], atol=0.02)
 
 
-def test_clipping_is_marked_at_any_level_and_after_resampling():
-    clipped = np.clip(VOICE * 20, -1, 1)
-    resampled = audio.Resample(np.clip(made_up.Voice(rate=44100) * 40, -1, 1), 44100, RATE)
-    rows = [
-        VOICE * 2,
-        clipped,
-        Join(0.5, clipped / 10, 0.5),
-        resampled,
-        np.clip(VOICE * 1e4, -1, 1),
-    ]
-    assert CutWords(*rows).is_clipped.tolist() == [False, True, True, True, True]
-    assert not CutWords(*rows, refuses_clipping=False).is_clipped.any()
-
-
-def test_words_with_no_pause_between_them_are_marked_by_the_dip_at_their_join():
-    def Twice(seconds, decibels):
-        word = made_up.Voice(seconds)
-        return Join(word, VOICE[800:1400] * 10 ** (-decibels / 20), word)
-
-    slow = made_up.Voice(1)
-    rows = [Twice(0.22, 40), Twice(0.22, 12), Twice(0.45, 12), slow, made_up.Voice(1.2)]
-    assert CutWords(*rows).is_run_on.tolist() == [True, False, True, False, True]
-    assert not CutWords(rows[0], deepest_dip=60.0).is_run_on.any()
+def test_a_fixed_level_keeps_differences_in_loudness():
+    (loud, soft), _ = Make(fixed_level=-20.0).FPropDefaultTheta(*Batch([WORD, WORD / 10]))
+    assert np.std(loud) / np.std(soft) == pytest.approx(10, rel=1e-3)
 
 
 def test_silence_has_no_pieces():
     hum = 0.01 * np.sin(2 * np.pi * 50 * np.arange(RATE) / RATE)
-    noises = [Noise(2, 1e-4), Noise(0.2, 0.001), Noise(3, 0.05, 0.9), hum]
+    noises = [Noise(2, 1e-4), Noise(3, 0.05, 0.9), hum]
     rows = [Join(2), Join(1, np.ones(1), 1), np.full(RATE, 0.1), WORD * 1e-5, *noises]
     assert not len(Times(*rows))
 
@@ -166,14 +150,6 @@ def test_a_faint_steady_vowel_between_pauses_is_not_taken_for_the_background():
     vowel = 0.01 * np.sin(np.arange(RATE // 2))
     found = Times(Join(WORD, 0.5, vowel, 0.5, WORD), longest_pause=0.25)
     np.testing.assert_allclose(found[:, 1], [0, 0.9, 1.9], atol=0.03)
-
-
-def test_a_quick_run_of_words_is_cut_at_every_pause_or_else_is_too_long():
-    params = {"longest_pause": 0.25, "longest_piece": 1.0}
-    starts = Times(Join(*[WORD, 0.15] * 4), **params)[:, 1]
-    np.testing.assert_allclose(starts, [0, 0.55, 1.1, 1.65], atol=0.03)
-    pieces = Make(**params).Cut(*Batch([np.tile(WORD, 3)[:9000], np.tile(WORD, 4)]))
-    assert pieces.is_run_on.numpy().tolist() == [False, True]
 
 
 def test_long_speech_is_cut_at_its_longest_pause():
@@ -199,4 +175,6 @@ def test_measuring():
     for found in (loud, quiet):
         np.testing.assert_allclose([found.pause, found.length], [0.5, 1.3], atol=0.05)
     np.testing.assert_allclose(loud.level - quiet.level, 20, atol=1e-3)
+    uneven = Make().Measure(np.float32(Join(VOICE, 0.5, VOICE / 100)))
+    np.testing.assert_allclose([loud.range, uneven.range], [0, 40], atol=0.2)
     assert Make().Measure(tf.zeros([RATE])).length == 0

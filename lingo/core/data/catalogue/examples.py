@@ -15,7 +15,7 @@ import sys
 import sysconfig
 import time
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -366,10 +366,13 @@ class Examples:
         """
         return cache.Fetch([self._inventory.key, self.digest, key], dtypes, produce)
 
-    def ProposeVocabulary(self, key: str, params: Any) -> Iterator[tuple[str, str]]:
-        """As `tokenizers.Propose`, from their texts and labels. What it learns is cached."""
+    def ProposeVocabulary(
+        self, key: str, params: Any, more: Sequence[str] = ()
+    ) -> Iterator[tuple[str, str]]:
+        """As `tokenizers.Propose`, from their texts and labels and `more`. The result is cached."""
 
         def Lines() -> Iterator[str]:
+            yield from more
             for example in self.Tracked("Learning a vocabulary"):
                 if example.label:
                     yield from filter(None, [example.text, example.label])
@@ -383,7 +386,7 @@ class Examples:
                 yield {"file": np.frombuffer(assets.Read(reference), np.uint8)}
 
         absent = list(map(assets.IsAbsent, assets.References(params).values()))
-        depends_on = [key, KeyOfParams(params), absent]
+        depends_on = [key, KeyOfParams(params), absent, list(more)]
         learnt = self.Prepared(depends_on, {"about": np.uint8, "file": np.uint8}, Learn)
         if len(learnt["about"]):
             name, file_name = json.loads(learnt["about"].tobytes())

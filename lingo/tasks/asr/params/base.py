@@ -12,11 +12,11 @@ from lingo.core.data.catalogue import Examples
 from lingo.core.model import optimizer, schedule
 from lingo.core.model.model_params import SingleTaskModelParams
 from lingo.core.params.nested_map import NestedMap
-from lingo.tasks.asr import audio, augmentation, transcripts
+from lingo.tasks.asr import audio, augmentation, loudness, transcripts
 from lingo.tasks.asr.decoder import Speller
-from lingo.tasks.asr.input_generator import FactsOf, ReadSamples, SpeechInput
+from lingo.tasks.asr.input_generator import JOINED_SECONDS, FactsOf, ReadSamples, SpeechInput
 from lingo.tasks.asr.model import AsrModel
-from lingo.tasks.asr.segmenter import SpeechSegmenter, WeightedDips
+from lingo.tasks.asr.segmenter import SpeechSegmenter
 
 __all__ = ["Recognizer"]
 
@@ -24,7 +24,6 @@ _SAMPLED_UTTERANCES = 200
 _SAMPLED_SECONDS = 30  # Of each.
 _MEASURED_UTTERANCES = 1000
 _SHORTEST_PAUSE = 0.25  # In seconds. Words have gaps within them that are nearly as long.
-_RARE = 0.01  # What more of the training utterances have is neither dropped nor refused.
 _LEAST_STDDEV = 0.1  # A bin that is silent in training must not blow up on other audio.
 
 
@@ -67,7 +66,8 @@ class Recognizer(SingleTaskModelParams):
             return
         used = SpeechInput.ExamplesFor(p.input)
         yield from self._ProposeFromAudio(p, list(map(FactsOf, used)))
-        yield from used.ProposeVocabulary("input.tokenizer", p.input.tokenizer)
+        between_utterances = [" "] if p.input.joined_share else []
+        yield from used.ProposeVocabulary("input.tokenizer", p.input.tokenizer, between_utterances)
         tokenizer = p.input.tokenizer.Instantiate()
         yield "task.decoder.vocab_size", tokenizer.vocab_size
         if issubclass(p.task.decoder.cls, Speller):
@@ -96,37 +96,27 @@ def _ProposeRanges(p: Any, utterances: Examples) -> Iterator[tuple[str, Any]]:
     imitated = augmentation.NARROW_RATES if p.input.narrowband_share else ()
     yield "task.lowest_rate", min(rate, *imitated, *(FactsOf(x).rate for x in utterances))
     texts = [x.label for x in sample if x.label]
-    unspaced = sum(" " not in text and len(transcripts.Words(text)) > 1 for text in texts)
+    unspaced = sum(" " not in transcripts.Join([text, text]) for text in texts)
     if 2 * unspaced > len(texts):
         yield "task.piece_separator", ""
-    if p.task.segmenter:
-        yield from _ProposeSegmenter(p.task.segmenter, sample, rate)
-
-
-def _ProposeSegmenter(
-    defaults: SpeechSegmenter.Params, sample: Examples, rate: int
-) -> Iterator[tuple[str, Any]]:
-    # With the lowest of levels, no speech is too faint to be measured.
-    gauge = SpeechSegmenter.Params(sample_rate=rate, quietest_level=-150.0)
-    if not (measured := _Measure(gauge, sample)):
+    if not p.task.segmenter:
         return
-    lost = measured.lost_voice[(measured.lost_voice > 0) & np.isfinite(measured.lost_voice)]
-    if len(lost) > _RARE * len(measured.lost_voice):  # The transcripts have those faint words too.
-        speech_range = max(round(float(lost.max())) + 15.0, defaults.speech_range)
-        yield "task.segmenter.speech_range", speech_range
-        measured = _Measure(gauge.Set(speech_range=speech_range), sample)
-    longest = round(float(measured.length.max()), 2)
-    dips = WeightedDips(measured.dip, measured.length.astype(np.float32), longest)
-    pause, dip = (1.5 * float(np.percentile(x, 99)) for x in (measured.pause, dips))
+
+    # With the lowest of levels, no speech is too faint to be measured.
+    measured = _Measure(SpeechSegmenter.Params(sample_rate=rate, quietest_level=-150.0), sample)
+    if not measured:
+        return
+    longest, usual = float(measured.length.max()), float(np.median(measured.length))
+    if p.input.joined_share and 2 * usual < JOINED_SECONDS:
+        longest = max(longest, min(p.input.most_joined * usual, JOINED_SECONDS))
+    pause, speech_range = (float(np.percentile(x, 99)) for x in (measured.pause, measured.range))
     yield "task.segmenter.quietest_level", float(round(measured.level.min()))
-    yield "task.segmenter.longest_pause", round(max(pause, _SHORTEST_PAUSE), 2)
-    yield "task.segmenter.longest_piece", longest
-    if dip > defaults.deepest_dip:
-        yield "task.segmenter.deepest_dip", float(round(dip))
-    if measured.is_noise.mean() > _RARE:
-        yield "task.segmenter.drops_noises", False
-    if measured.is_clipped.mean() > _RARE:
-        yield "task.segmenter.refuses_clipping", False
+    yield "task.segmenter.longest_pause", round(max(1.5 * pause, _SHORTEST_PAUSE), 2)
+    yield "task.segmenter.longest_piece", round(longest, 2)
+    if speech_range + 5 > p.task.segmenter.speech_range:  # The transcripts have faint words too.
+        yield "task.segmenter.speech_range", round(speech_range) + 5.0
+    if loudness.TellsTranscriptsApart(utterances, rate):
+        yield "task.segmenter.fixed_level", float(round(np.median(measured.level)))
 
 
 def _Measure(params: SpeechSegmenter.Params, sample: Examples) -> NestedMap:

@@ -40,6 +40,18 @@ class _Digits(Recognizer):
         )
         return p
 
+    def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
+        yield from super().ProposeParams(p)
+        if not p.input.joined_share:
+            return
+        # Runs of words take longer to fit, and a mask that grew with them would hide whole words.
+        yield "task.train.max_steps", 2 * self.STEPS
+        if isinstance(p.task.augmenter, SpectrumAugmenter.Params):
+            yield "task.augmenter.use_dynamic_time_mask_max_frames", False
+            yield "task.augmenter.time_mask_max_frames", 9
+            yield "task.augmenter.time_mask_count", 12
+            yield "task.augmenter.time_masks_per_frame", 0.04
+
 
 @model_registry.RegisterSingleTaskModel
 class ConformerCtc(_Digits):
@@ -54,17 +66,16 @@ class ConformerCtc(_Digits):
         )
         return p
 
-    def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:
-        yield from super().ProposeParams(p)
-        if p.task.segmenter:  # Trimmed and levelled speech, with noise added, takes longer to fit.
-            yield "task.train.max_steps", 2 * self.STEPS
-
 
 @model_registry.RegisterSingleTaskModel
 class Las(_Digits):
     """Listen-Attend-Spell on spoken digits: --data_dir holds recordings/."""
 
     STEPS = 2000
+
+    def Train(self) -> SpeechInput.Params:
+        # Attention loses its place in a long run of words, which is therefore cut into short ones.
+        return super().Train().Set(most_joined=3)
 
     def Task(self) -> AsrModel.Params:
         p = super().Task()

@@ -14,7 +14,7 @@ from lingo.core.layers.spectrum_augmenter import SpectrumAugmenter
 from lingo.core.model import optimizer
 from lingo.tasks.asr import audio
 from lingo.tasks.asr.encoder import ConformerEncoder
-from lingo.tasks.asr.input_generator import SpeechInput
+from lingo.tasks.asr.input_generator import JOINED_SECONDS, SpeechInput
 from lingo.tasks.asr.model import AsrModel
 from lingo.tasks.asr.params.base import Recognizer
 
@@ -74,4 +74,6 @@ class Conformer(Recognizer):
                 "do better: --model=asr.pretrained.Whisper takes the same data."
             )
         steps = max(int(round(1500 * math.sqrt(seconds) / self.BATCH_SECONDS, -1)), self.STEPS)
+        if p.input.joined_share and 2 * seconds / len(facts) < JOINED_SECONDS:
+            steps *= 2  # Short utterances are joined, and runs of them take longer to fit.
         yield "task.train.max_steps", steps

@@ -5,7 +5,7 @@ from __future__ import annotations
 from lingo.core.data.catalogue import Example
 from lingo.core.data.readers import Problems
 from lingo.core.data.readers.marks import TRAIN
-from lingo.core.params import Size, UnusedParams
+from lingo.core.params import Probability, Size, UnusedParams
 from lingo.errors import DataError
 from lingo.tasks.asr.input_generator import FactsOf, SpeechInput
 from lingo.tasks.asr.pretrained.tokenizer import WhisperTokenizer
@@ -20,6 +20,11 @@ class WhisperInput(SpeechInput):
         tokenizer: WhisperTokenizer.Params = WhisperTokenizer.Params()
         bucket_upper_bound: list[Size] = [3000, 12000]
         bucket_batch_limit: list[Size] = [8, 1]
+        # These teach a network that starts from random weights what Whisper has heard already.
+        rare_class_share: Probability = 0.0
+        clipped_share: Probability = 0.0
+        nonspeech_share: Probability = 0.0
+        joined_share: Probability = 0.0
         scoring_batch_size: Size = 8
         """The most utterances in a batch of a held-out set, where each fits in a window."""
 

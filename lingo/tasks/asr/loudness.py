@@ -1,0 +1,41 @@
+"""Finds out whether transcripts depend on loudness, which evening out the level would erase."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lingo.core.data.catalogue import Examples, class_cues
+from lingo.tasks.asr.input_generator import ReadSamples
+
+_CLEAR, _FAINT = 2.0, 1.5  # Distances between transcripts, in standard deviations.
+_NOISE = 2.0  # In decibels. A smaller difference is none, however alike the recordings are.
+_FEWEST_RECORDINGS = 3  # With fewer, a transcript's level is only that of its speaker.
+_FRAMES_PER_SECOND = 40
+_BANDS, _PARTS = 10, 3
+_AUDIBLE = 0.01  # A smaller share of the power may be background noise, which betrays the level.
+
+
+def TellsTranscriptsApart(utterances: Examples, rate: int) -> bool:
+    """Whether two transcripts have recordings that differ clearly in level, and in little else."""
+    samples = class_cues.SampleClasses(utterances, _FEWEST_RECORDINGS)
+    if not samples:
+        return False
+    cues = [np.stack([_Cues(ReadSamples(x, rate), rate) for x in own]) for own in samples]
+    distances, doubt = class_cues.Distances(cues, _NOISE), class_cues.Doubt(samples)
+    by_level, by_others = distances[..., 0], distances[..., 1:].max(axis=2)
+    return bool(((by_level >= _CLEAR + doubt) & (by_others < _FAINT + doubt / 2)).any())
+
+
+def _Cues(samples: np.ndarray, rate: int) -> np.ndarray:
+    """In decibels: the level, the duration, and the shape of the spectrum in each third."""
+    size = rate // _FRAMES_PER_SECOND
+    frames = np.pad(samples - samples.mean(), (0, -len(samples) % size)).reshape([-1, size])
+    spectra = np.abs(np.fft.rfft(frames * np.hanning(size))) ** 2 + 1e-20
+    mels = np.log1p(np.fft.rfftfreq(size, 1 / rate) / 700)
+    bands = spectra @ np.eye(_BANDS)[np.minimum(mels / mels[-1] * _BANDS, _BANDS - 1).astype(int)]
+    power = bands.sum(axis=1)
+    loud = bands[power >= _AUDIBLE * power.max()]
+    parts = np.stack([x.sum(axis=0) for x in np.split(loud.repeat(_PARTS, axis=0), _PARTS)])
+    shapes = parts / parts.sum(axis=1, keepdims=True) + _AUDIBLE
+    level = np.average(power, weights=power)
+    return np.asarray(10 * np.log10([level, len(loud) ** 2, *shapes.ravel()]))

@@ -1,0 +1,106 @@
+"""Made-up sounds that are not speech, from which a network learns to give no text. No TensorFlow.
+
+A sound is a steady noise, or a row of events. An event's source, colour and envelope are drawn
+independently, so that among them are bangs, bells, beeps, sirens, chords, coughs and hum.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+_EVENT_SECONDS = (0.08, 1.5)
+_TABLE_SIZE = 1024
+
+
+def Generate(length: int, rate: int, random: np.random.Generator) -> np.ndarray:
+    """`[length]` samples whose standard deviation is about 1."""
+    sound, start = np.zeros(length), 0
+    if length > 1 and not random.integers(6):
+        sound = _Coloured(random.normal(size=length), rate, random)
+        return np.asarray(sound / sound.std())
+    while start < length:
+        size = round(rate * _LogUniform(random, *_EVENT_SECONDS))
+        if not random.integers(3):  # Else most sounds of a word's length would be cut short.
+            size = min(length - start, round(rate * _EVENT_SECONDS[1]))
+        time = np.arange(size) / rate
+        event = _Event(time, rate, random)
+        if not random.integers(3):
+            event += _LogUniform(random, 0.1, 1) * _Event(time, rate, random)
+        sound[start : start + size] += _LogUniform(random, 0.3, 1) * event[: length - start]
+        start += max(round(size * random.uniform(0.6, 1.5)), 1)
+    return np.asarray(sound / (sound.std() or 1))
+
+
+def _Event(time: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
+    make = (_Noise, _Noise, _Partials, _Notes, _Notes)[random.integers(5)]
+    event = _Coloured(make(time, rate, random), rate, random) * _Envelope(time, random)
+    return np.asarray(event / (event.std() or 1))
+
+
+def _Noise(time: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
+    """A hiss, or the rattle of irregular pulses."""
+    noise = random.normal(size=len(time))
+    if not random.integers(4):
+        noise *= random.uniform(size=len(time)) < _LogUniform(random, 20, 500) / rate
+    return noise
+
+
+def _Partials(time: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
+    """Pure tones that are no harmonics of each other, and may each die away, as a bell's do."""
+    count = random.integers(1, 8)
+    hertz = np.exp(random.uniform(np.log(60), np.log(0.47 * rate), [count, 1]))
+    decays = random.uniform(0, 25, [count, 1]) * random.integers(2)
+    tones = np.sin(2 * np.pi * hertz * _Bent(time, random)) * np.exp(-decays * time)
+    return np.asarray((random.uniform(0.2, 1, [count, 1]) * tones).sum(axis=0))
+
+
+def _Notes(time: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
+    """A note or a chord of an instrument."""
+    root, bent = _LogUniform(random, 50, 1000), _Bent(time, random)
+    semitones = [0, *random.integers(1, 17, random.integers(4))]
+    chord = np.zeros(len(time))
+    for hertz in root * 2 ** (np.array(semitones) / 12):
+        numbers = np.arange(1, min(rate / 2 / hertz, 60) + 1)
+        harmonics = random.uniform(size=len(numbers)) / numbers ** random.uniform(0, 3)
+        period = np.fft.irfft([0, *harmonics], _TABLE_SIZE)
+        chord += period[(hertz * bent * _TABLE_SIZE).astype(int) % _TABLE_SIZE]
+    return chord
+
+
+def _Bent(time: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """The time, warped so that a pitch stays, glides or has a vibrato."""
+    kind = random.integers(4)
+    if kind == 0:
+        return np.asarray(time + random.uniform(-0.4, 0.8) * time**2 / (time[-1] or 1))
+    if kind == 1:
+        speed = 2 * np.pi * random.uniform(2, 9)
+        return np.asarray(time + _LogUniform(random, 0.005, 0.2) * np.sin(speed * time) / speed)
+    return time
+
+
+def _Coloured(sound: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
+    """Through a filter with a slope and up to four resonances."""
+    size = 1 << len(sound).bit_length()
+    hertz = np.fft.rfftfreq(size, 1 / rate)
+    gains = np.full(len(hertz), _LogUniform(random, 0.01, 0.3))
+    for _ in range(random.integers(5)):
+        centre, width = _LogUniform(random, 200, rate / 2), _LogUniform(random, 15, 400)
+        gains += random.uniform(0.2, 1) / np.hypot(1, (hertz - centre) / width)
+    gains *= (1 + hertz / 300) ** random.uniform(-2, 1)
+    return np.fft.irfft(np.fft.rfft(sound, size) * gains)[: len(sound)]
+
+
+def _Envelope(time: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """It rises at once or slowly, then holds or dies away, and may waver."""
+    seconds = time[-1] + 1e-3
+    attack, release = (seconds * _LogUniform(random, 0.002, 0.6) for _ in range(2))
+    envelope = np.minimum(time / attack, 1) * np.minimum((seconds - time) / release, 1)
+    if random.integers(3):
+        envelope *= np.exp(-random.uniform(0, 8) * time / seconds)
+    if not random.integers(4):
+        envelope *= 1 + random.uniform() * np.sin(2 * np.pi * _LogUniform(random, 3, 60) * time)
+    return np.asarray(envelope)
+
+
+def _LogUniform(random: np.random.Generator, low: float, high: float) -> float:
+    return float(low * (high / low) ** random.uniform())
