@@ -35,8 +35,8 @@ _C = TypeVar("_C", bound=type)
 _registered: dict[str, type] = {}
 _with_onednn = {
     *("image.mnist.LeNet5", "image.mnist.Gan", "test.MnistV2", "bench.LeNet5", "bench.Transformer"),
-    *("car.kitti.Pillars", "car.kitti.PillarsTiny", "lm.gpt2.Small"),
     *("mt.own.Transformer", "mt.multi30k.Transformer", "asr.pretrained.Whisper"),
+    *("car.kitti.Pillars", "car.kitti.PillarsTiny", "image.pretrained.Classifier", "lm.gpt2.Small"),
     *("volume.own.UNet", "volume.hippocampus.UNet", "volume.hippocampus.DeepMedic"),
 }
 """lingo's own stand here, since this must be known before their import brings in TensorFlow."""

@@ -31,6 +31,7 @@ WRITERS = {
     "asr.pretrained.*": speech.Write,
     "car.*": scans.Write,
     "image.own.*": pictures.Write,
+    "image.pretrained.*": pictures.Write,
     "lm.wikitext2.*": text.WriteWikiText,
     "lm.synthetic_packed_input.*": None,
     "lm.*": text.Write,
@@ -70,6 +71,8 @@ def test_it_takes_a_step(name, tmp_path):
         overrides.append(f"task.pretrained:{labelled.TINY / 'distilbert'}")
     if name.startswith("asr.pretrained."):
         overrides.append(f"task.pretrained:{tiny_models.Folder('whisper')}")
+    if name.startswith("image.pretrained."):
+        overrides.append(f"task.pretrained:{tiny_models.Folder('dinov2')}")
     flags = [f"--model_params_override={text}" for text in overrides if text]
     if (write := Entry(WRITERS, name)) is not None:
         (data := tmp_path / "data").mkdir()

@@ -41,6 +41,7 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
     from lingo.core.layers import pipelining as gpipe
     from lingo.core.layers import spectrum_augmenter as spectrum_augmenter
     from lingo.core.layers import spectrum_augmenter_on_device as spectrum_augmenter_on_device
+    from lingo.core.layers import vision as vision_layers
     from lingo.core.layers.attention import batch_major as batch_major_attention
     from lingo.core.layers.attention import time_major as attention
     from lingo.core.layers.attention import transformer as layers_with_attention
@@ -129,6 +130,7 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
         "test_utils",
         "tokenizers",
         "tshape",
+        "vision_layers",
     ]
 
 

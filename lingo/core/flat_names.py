@@ -56,6 +56,7 @@ HOMES = {
     "test_utils": "testing.test_utils",
     "tokenizers": "data.tokenizers",
     "tshape": "base.tshape",
+    "vision_layers": "layers.vision",
 }
 
 

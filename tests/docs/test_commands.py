@@ -33,6 +33,7 @@ SMALLER = {
     "car.kitti.PillarsTiny": "task.backbone.stage_layers:[1,1]; task.num_pictures:0",
     "image.mnist.LeNet5": "input.num_samples:256",
     "image.own.Classifier": "task.extract.stage_dims:[8]",
+    "image.pretrained.Classifier": "task.pretrained:dinov2",
     "lm.gpt2.Small": "task.pretrained:gpt2; task.decode.max_steps:4",
     "lm.own.Transformer": "task.lm.stack.num_layers:1; train.optimizer.adam_variables:.",
     "lm.pretrained.Decoder": "task.pretrained:llama; task.decode.max_steps:4",
@@ -47,6 +48,7 @@ NEEDS_OTHERS = re.compile(r"--(cluster_spec|tpu|tf_data_service_address)=|=tpu$|
 
 JOURNEYS = {
     "pictures": ["README.md", "data.md", "serving.md"],
+    "pretrained pictures": ["pictures.md"],
     "mnist": ["install.md", "command-line.md", "runs.md", "check.md", "sweeps.md", "scaling.md"],
     "first model": ["your-first-model.md"],
     "own task": ["catalogue.md"],
@@ -85,7 +87,7 @@ def Shortened(flags):
         return flags
     more = [f"--model_params_override={SMALLER[args.model]}"] if args.model in SMALLER else []
     if args.pretrained:
-        folders = {"asr": "whisper", "lm": "llama", "text": "encoder"}
+        folders = {"asr": "whisper", "image": "resnet", "lm": "llama", "text": "encoder"}
         more.append(f"--pretrained={folders[args.model.partition('.')[0]]}")
     trains = args.mode in ("sync", "sweep", "benchmark", "profile") and args.max_steps != "0"
     if trains and (args.model or args.max_steps):
@@ -144,6 +146,16 @@ def test_pictures(follow):
     for phrase in ("predictor.Predictor(", "tf.saved_model.load(", "Interpreter("):
         exec(pages.Block("serving.md", phrase), names)
     assert names["labels"][0] in (b"a", b"b")
+
+
+def test_pretrained_pictures(follow):
+    shutil.copytree(pictures.Write(Folder("pets")) / "train/a", "new_photos")
+    for name in ("dinov2", "resnet"):
+        tiny_models.Copy(name, Path(name))
+    _, asked, exported, _, published, embedded, both = follow("pretrained pictures")
+    assert asked["label"] in ("a", "b") and published["label"] in ("ant", "bee", "cat")
+    assert exported["huggingface"]["model_type"] == "dinov2"
+    assert len(embedded["embedding"]) == len(both["embedding"]) == 24
 
 
 def test_mnist(follow):

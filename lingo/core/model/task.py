@@ -83,7 +83,9 @@ class BaseTask(BaseLayer):
 
     def _FinishBuilding(self) -> None:
         super()._FinishBuilding()
-        self.unfrozen_weights = lora.Adapt(self, self.params.train.lora)
+        unfrozen = lora.Adapt(self, self.params.train.lora)
+        frozen = {weight.name for layer in self.FrozenLayers() for weight in layer.Weights()}
+        self.unfrozen_weights = [weight for weight in unfrozen if weight.name not in frozen]
         """Those that the learners choose from."""
         self.training = Training(self)
         if self.params.train.ema_decay:
@@ -170,6 +172,16 @@ class BaseTask(BaseLayer):
 
     def CheckData(self, generator: BaseInputGenerator) -> None:
         """Raises DataError, before training starts, if a set does not suit this task."""
+
+    def FrozenLayers(self) -> Sequence[BaseLayer]:
+        """The layers that no learner may train."""
+        return []
+
+    def PrepareInput(self, generator: BaseInputGenerator) -> None:
+        """Runs before training or scoring reads a set, once the task has its weights.
+
+        It is where a task has the features of its frozen layers computed.
+        """
 
     @property
     def can_decode(self) -> bool:

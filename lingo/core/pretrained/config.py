@@ -63,6 +63,14 @@ class Config:
             self.Refuse(key, "must be a whole number above 0")
         return value
 
+    def Sizes(self, key: str) -> list[int]:
+        """A list of one or more whole numbers above 0."""
+        values = self.Get(key)
+        is_list = isinstance(values, list) and values
+        if not is_list or not all(type(x) is int and 0 < x < 2**31 for x in values):
+            self.Refuse(key, "must be a list of whole numbers above 0")
+        return list(values)
+
     def Number(self, key: str, fallback: float | None = None) -> float:
         """A finite number above 0. Without a `fallback`, the field must be there."""
         value = self.Get(key, fallback)

@@ -41,6 +41,11 @@ MATRIX = Layout(lambda tensor: tensor, lambda value: [value.reshape(len(value), 
 TRANSPOSED = Layout(np.transpose, lambda value: [value.reshape(len(value), -1).T], transposes=True)
 """A published `[outputs, inputs]`, which lingo keeps as `[inputs, ...]`."""
 
+FILTERS = Layout(
+    lambda tensor: tensor.transpose(2, 3, 1, 0), lambda value: [value.transpose(3, 2, 0, 1)]
+)
+"""A convolution's `[outputs, inputs, height, width]`, which lingo keeps with the window first."""
+
 
 def SideBySide(layout: Layout, count: int) -> Layout:
     """So many tensors of one shape and `layout`, which lingo joins along its last axis."""

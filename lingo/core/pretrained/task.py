@@ -45,8 +45,13 @@ class PretrainedTask(BaseTask):
         if p.pretrained_config and tf.executing_eagerly():  # A graph allocates nothing yet.
             fields = config.ReadJson(Path(p.pretrained_config), assets.Read(p.pretrained_config))
             found, checked = architecture.Identify(fields, p.pretrained, self.KIND)
-            train = None if p.is_inference else p.train
+            train = None if p.is_inference or self.IsMostlyFrozen(p) else p.train
             model.RequireMemory(p.pretrained, found.CountWeights(checked), train)
+
+    @classmethod
+    def IsMostlyFrozen(cls, p: Any) -> bool:
+        """Whether a task with these params trains so little that it needs memory as if served."""
+        return False
 
     def HeadClasses(self) -> Sequence[str]:
         """The name of each output of the network's head, if it is a classifier."""
@@ -135,7 +140,7 @@ class PretrainedModelParams(SingleTaskModelParams):
 
     def Download(self, p: Any) -> None:
         task = p.task.cls
-        train = p.train if p.input.data_dir else None
+        train = p.train if p.input.data_dir and not task.IsMostlyFrozen(p.task) else None
         model.Download(p.task.pretrained, task.KIND, p.task.Get(task.NETWORK), train)
 
     def ProposeParams(self, p: Any) -> Iterator[tuple[str, Any]]:

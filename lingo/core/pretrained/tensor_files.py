@@ -109,7 +109,7 @@ def Write(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
 
 def WriteFile(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     """Writes one safetensors file, as PyTorch's libraries expect it."""
-    packed = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    packed = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     path.touch()
     usual_mode = path.stat().st_mode  # The library's own file could be read by its owner alone.
     try:
@@ -122,7 +122,7 @@ def WriteFile(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
 def _Shards(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
     shard, size = {}, 0
     for name, tensor in tensors:
-        shard[name] = np.ascontiguousarray(tensor)
+        shard[name] = np.asarray(tensor, order="C")
         size += tensor.nbytes
         if size >= SHARD_BYTES:
             yield shard

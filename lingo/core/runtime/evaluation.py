@@ -49,6 +49,7 @@ class _Reader:
     def Batches(self, limit: int, whole: bool, tick: Callable[[], None]) -> Iterator[Any]:
         """Each batch's outputs, as arrays. Afterwards `count` is how many examples they had."""
         with cluster_factory.SetEval(True):
+            self.task.PrepareInput(self.input)
             self.input.Seek(0, once=True)
         if not self.input.is_seekable:  # Its place is kept in its ops, so new ops start it over.
             self._run_batch = self._trace()

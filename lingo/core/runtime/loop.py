@@ -233,6 +233,8 @@ class Trainer:
                 lacking = "The checkpoint" if generator.is_seekable else type(generator).__name__
                 _log.warning("%s has no input position, so the input starts over.", lacking)
             self._positions[key] = int(state.get(_PositionKey(key), 0))
+            if model.global_step.numpy() < model.run_params.max_steps:
+                model.GetTask(key).PrepareInput(generator)
             generator.Seek(self._positions[key])
         self._is_between_steps = True
         return prefix

@@ -27,63 +27,14 @@ from lingo.tasks.image import decoding, handler
 __all__ = ["BaseClassifier", "ModelV1", "ModelV2"]
 
 
-class BaseClassifier(classifier.ClassifierTask):
-    """Features, then a softmax.
-
-    A batch has `data` `[batch, height, width, channels]`, `label` `[batch]` and perhaps `weight`
-    `[batch]`. Evaluation reports `loss`, `accuracy` and `acc5`; decoding, each example's class.
-    """
-
-    class Params(classifier.ClassifierTask.Params):
-        softmax: layers.SoftmaxLayer.Params = layers.SimpleFullSoftmax.Params()
-        """The output layer."""
-
-        _UNSUPPORTED = {"add_image_summary": True}
-
-    @abc.abstractmethod
-    def _Features(self, theta: NestedMap, images: tf.Tensor) -> tf.Tensor:
-        """`[batch, height, width, channels]` to `[batch, softmax.input_dim]`."""
-
-    def _Targets(self, labels: tf.Tensor) -> dict[str, tf.Tensor]:
-        """The softmax's `class_ids` or `class_probabilities`."""
-        return {"class_ids": labels[:, None]}
-
-    @property
-    def _reports_accuracy(self) -> bool:
-        return self.do_eval
-
-    def ComputePredictions(self, theta: NestedMap, input_batch: NestedMap) -> NestedMap:
-        """`act`, the features, and `logits` `[batch, num_classes]`."""
-        act = self._Features(theta, input_batch.data)
-        return NestedMap(act=act, logits=self.softmax.Logits(theta.softmax, act))
-
-    def ComputeLoss(
-        self, theta: NestedMap, predictions: NestedMap, input_batch: NestedMap
-    ) -> tuple[Metrics, dict[str, tf.Tensor]]:
-        labels, weights = self.LabelsAndWeights(input_batch)
-        shapes.CheckShape(labels, "label", [("batch", input_batch.data.shape[0])])
-        xent = self.softmax.XentLossFromLogits(
-            theta.softmax, predictions.logits, weights[:, None], **self._Targets(labels)
-        )[0]
-        metrics = dict.fromkeys(["loss", "log_pplx"], tensors.WeightedMean(xent, weights))
-        if self._reports_accuracy:
-            rank = _Rank(tensors.Widen(predictions.logits), labels)
-            for hit, miss, top in (("accuracy", "error", 1), ("acc5", "error5", 5)):
-                metrics[hit] = tensors.WeightedMean(rank < top, weights)
-                metrics[miss] = tensors.WeightedMean(rank >= top, weights)
-        return metrics, {"loss": xent}
+class PictureTask(classifier.ClassifierTask):
+    """The reports, serving functions and `predict` of any classifier of pictures."""
 
     def DecodeWithTheta(self, theta: NestedMap, input_batch: NestedMap) -> NestedMap:
         decoded = super().DecodeWithTheta(theta, input_batch)
         if "raw" in input_batch and input_batch.raw.shape[3:] in ([1], [3]):
             decoded.pictures = input_batch.raw
         return decoded
-
-    @functools.cached_property
-    def classes(self) -> Sequence[str | int]:
-        p = self.params
-        names = p.input.Get("class_names") if p.input and "class_names" in p.input else []
-        return names or range(p.softmax.num_classes)
 
     def CreateDecoderMetrics(self) -> dict[str, BaseMetric]:
         return classification.CreateMetrics(self.classes, "pictures")
@@ -149,6 +100,59 @@ class BaseClassifier(classifier.ClassifierTask):
                 f"To serve {self.path}, input.data_shape must be (height, width, channels)."
             )
         return shape
+
+
+class BaseClassifier(PictureTask):
+    """Features, then a softmax.
+
+    A batch has `data` `[batch, height, width, channels]`, `label` `[batch]` and perhaps `weight`
+    `[batch]`. Evaluation reports `loss`, `accuracy` and `acc5`; decoding, each example's class.
+    """
+
+    class Params(PictureTask.Params):
+        softmax: layers.SoftmaxLayer.Params = layers.SimpleFullSoftmax.Params()
+        """The output layer."""
+
+        _UNSUPPORTED = {"add_image_summary": True}
+
+    @abc.abstractmethod
+    def _Features(self, theta: NestedMap, images: tf.Tensor) -> tf.Tensor:
+        """`[batch, height, width, channels]` to `[batch, softmax.input_dim]`."""
+
+    def _Targets(self, labels: tf.Tensor) -> dict[str, tf.Tensor]:
+        """The softmax's `class_ids` or `class_probabilities`."""
+        return {"class_ids": labels[:, None]}
+
+    @property
+    def _reports_accuracy(self) -> bool:
+        return self.do_eval
+
+    def ComputePredictions(self, theta: NestedMap, input_batch: NestedMap) -> NestedMap:
+        """`act`, the features, and `logits` `[batch, num_classes]`."""
+        act = self._Features(theta, input_batch.data)
+        return NestedMap(act=act, logits=self.softmax.Logits(theta.softmax, act))
+
+    def ComputeLoss(
+        self, theta: NestedMap, predictions: NestedMap, input_batch: NestedMap
+    ) -> tuple[Metrics, dict[str, tf.Tensor]]:
+        labels, weights = self.LabelsAndWeights(input_batch)
+        shapes.CheckShape(labels, "label", [("batch", input_batch.data.shape[0])])
+        xent = self.softmax.XentLossFromLogits(
+            theta.softmax, predictions.logits, weights[:, None], **self._Targets(labels)
+        )[0]
+        metrics = dict.fromkeys(["loss", "log_pplx"], tensors.WeightedMean(xent, weights))
+        if self._reports_accuracy:
+            rank = _Rank(tensors.Widen(predictions.logits), labels)
+            for hit, miss, top in (("accuracy", "error", 1), ("acc5", "error5", 5)):
+                metrics[hit] = tensors.WeightedMean(rank < top, weights)
+                metrics[miss] = tensors.WeightedMean(rank >= top, weights)
+        return metrics, {"loss": xent}
+
+    @functools.cached_property
+    def classes(self) -> Sequence[str | int]:
+        p = self.params
+        names = p.input.Get("class_names") if p.input and "class_names" in p.input else []
+        return names or range(p.softmax.num_classes)
 
     def CheckData(self, generator: BaseInputGenerator) -> None:
         if isinstance(generator, BaseTinyDatasetInput):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from lingo.core.base import shapes
-from lingo.tasks.image import depth, pictures
+from lingo.tasks.image import depth, pictures, resampling
 
 _JPEG_RATIOS = (1, 2, 4, 8)
 _LUMA = (0.299, 0.587, 0.114)
@@ -30,6 +30,9 @@ class Options:
     needs_colour: bool = False
     flat_below: float = 0.0
     reading_version: int = 2
+    resample: resampling.Filter | None = None
+    """Scales as transformers does. This and the next are params of `PretrainedPictures`."""
+    shortest_side: int | None = None
 
 
 _DEFAULTS = Options()
@@ -49,7 +52,10 @@ def Decode(encoded: tf.Tensor, shape: Sequence[int], options: Options = _DEFAULT
 
     def Fit(pixels: tf.Tensor) -> tf.Tensor:
         pixels = _RefuseUnlike(pixels, options)
-        fitted = (_Padded if options.keep_proportions else _Resized)(pixels, [height, width])
+        if options.resample:
+            fitted = _AsPublished(pixels, (height, width), options)
+        else:
+            fitted = (_Padded if options.keep_proportions else _Resized)(pixels, [height, width])
         fitted = tf.broadcast_to(fitted, [height, width, 3])
         fitted = Grey(fitted) if channels == 1 else fitted
         if options.value_range is None:
@@ -59,19 +65,20 @@ def Decode(encoded: tf.Tensor, shape: Sequence[int], options: Options = _DEFAULT
         # A deep file that holds only 8 bits gives exactly what an 8-bit one does.
         return tf.where(depth.AreMultiples(pixels, 1), tf.round(fitted), fitted)
 
-    return tf.ensure_shape(WithPixels(encoded, Fit, max(height, width), options), shape)
+    side = None if options.resample else max(height, width)
+    return tf.ensure_shape(WithPixels(encoded, Fit, side, options), shape)
 
 
 def WithPixels(
     encoded: tf.Tensor,
     use: Callable[[tf.Tensor], tf.Tensor],
-    side: int,
+    side: int | None,
     options: Options = _DEFAULTS,
 ) -> tf.Tensor:
     """What `use` makes of a picture's pixels, once they are upright and opaque.
 
     It gets `[rows, columns, 1 or 3]` from 0 to 255, as uint8, or as float32 if the picture is deep.
-    A large photograph may have been scaled down, to no less than twice `side`.
+    Given a `side`, a large photograph may have been scaled down, to no less than twice that.
     """
     is_old = options.reading_version == 1
     if not is_old:
@@ -157,6 +164,22 @@ def _Padded(pixels: tf.Tensor, size: list[int]) -> tf.Tensor:
     return tf.pad(_Resized(pixels, inner), margins, constant_values=_PADDING)
 
 
+def _AsPublished(pixels: tf.Tensor, frame: tuple[int, int], options: Options) -> tf.Tensor:
+    """Stretched to the frame, cropped to it or padded to it, with transformers' sizes."""
+    assert options.resample
+    own, size = tf.shape(pixels)[:2], tf.constant(frame)
+    if options.keep_proportions:
+        sides = tf.cast(own, tf.float64)
+        size = tf.maximum(tf.cast(sides * tf.reduce_min(frame / sides), tf.int32), 1)
+    elif options.shortest_side:
+        sides = tf.cast(own, tf.float64)
+        size = tf.cast(options.shortest_side * sides / tf.reduce_min(sides), tf.int32)
+    is_8_bit = tf.constant(True)
+    if pixels.dtype != tf.uint8:
+        is_8_bit = tf.reduce_all(tf.equal(pixels, tf.clip_by_value(tf.round(pixels), 0, 255)))
+    return resampling.ScaleAndCrop(pixels, size, frame, options.resample, is_8_bit)
+
+
 def _Bytes(data: tf.Tensor, start: tf.Tensor | int, count: int) -> tf.Tensor:
     """Some of a string's bytes, as int32. Those past its end are 0."""
     part = tf.strings.substr(data, tf.minimum(start, tf.strings.length(data)), count)
@@ -172,12 +195,15 @@ def _Split(data: tf.Tensor, marker: bytes) -> tf.Tensor:
     return tf.raw_ops.StringSplitV2(input=data[None], sep=marker, maxsplit=1).values
 
 
-def _Jpeg(encoded: tf.Tensor, side: int) -> tf.Tensor:
+def _Jpeg(encoded: tf.Tensor, side: int | None) -> tf.Tensor:
     """A photograph decodes several times faster at a fraction of its size, which here is enough."""
-    spare = tf.reduce_min(tf.io.extract_jpeg_shape(encoded)[:2]) // (2 * side)
-    choice = tf.math.count_nonzero(spare >= _JPEG_RATIOS[1:], dtype=tf.int32)
     decode = functools.partial(tf.io.decode_jpeg, encoded, 3, dct_method="INTEGER_ACCURATE")
-    pixels = tf.switch_case(choice, [functools.partial(decode, ratio=r) for r in _JPEG_RATIOS])
+    if side is None:
+        pixels = decode()
+    else:
+        spare = tf.reduce_min(tf.io.extract_jpeg_shape(encoded)[:2]) // (2 * side)
+        choice = tf.math.count_nonzero(spare >= _JPEG_RATIOS[1:], dtype=tf.int32)
+        pixels = tf.switch_case(choice, [functools.partial(decode, ratio=r) for r in _JPEG_RATIOS])
     return _Upright(pixels, tf.strings.substr(encoded, 0, _EXIF_SEARCH_BYTES), b"Exif\0\0")
 
 

@@ -89,8 +89,8 @@ class PictureInput(ClassInput):
             raise ParamsError(f"data_shape is {p.data_shape}, but pictures have 1 or 3 channels.")
         if p.value_range and p.value_range[0] >= p.value_range[1]:
             raise ParamsError(f"value_range is {p.value_range}, but black must be below white.")
-        fields = dataclasses.fields(decoding.Options)
-        self._options = decoding.Options(**{field.name: p.Get(field.name) for field in fields})
+        names = (field.name for field in dataclasses.fields(decoding.Options))
+        self._options = decoding.Options(**{name: p.Get(name) for name in names if name in p})
         if p.augment:
             self.CreateChild("augment", p.augment)
 
@@ -118,10 +118,10 @@ class PictureInput(ClassInput):
 
     def Describe(self) -> str:
         p = self.params
-        counts = collections.Counter(example.label for example in self._listed)
+        counts = collections.Counter(example.label for example in self.examples)
         classes = [f"{name}: {counts[name]:,}" for name in p.class_names if name in counts]
         more = f" and {len(classes) - 10:,} more" if len(classes) > 10 else ""
-        sizes = sorted({tuple(example.facts[:2]) for example in self._listed}, key=math.prod)
+        sizes = sorted({tuple(example.facts[:2]) for example in self.examples}, key=math.prod)
         extremes = dict.fromkeys(f"{width}x{height}" for height, width in (sizes[0], sizes[-1]))
         height, width, channels = p.data_shape
         values = " from the values {:g} to {:g}".format(*p.value_range) if p.value_range else ""
@@ -141,8 +141,8 @@ class PictureInput(ClassInput):
 
     def _Decoder(self) -> Any:
         """A function of an example's index, which gives its pixels."""
-        paths = tf.constant([os.fsencode(x.files[0]) for x in self._listed], tf.string)
-        is_native = tf.constant([pictures.FactsOf(x).is_native for x in self._listed])
+        paths = tf.constant([os.fsencode(x.files[0]) for x in self.examples], tf.string)
+        is_native = tf.constant([pictures.FactsOf(x).is_native for x in self.examples])
         # A labelled picture is scored even if it is unlike the others, since a mistake then shows.
         options = dataclasses.replace(
             self._options, aspect_ratios=None, needs_colour=False, flat_below=0.0
@@ -163,12 +163,17 @@ class PictureInput(ClassInput):
 
         return Decode
 
+    @property
+    def _fits_in_memory(self) -> bool:
+        p = self.params
+        total = len(self.catalogue.inventory) * math.prod(p.data_shape) * self._dtype.size
+        return bool(total <= p.cache_megabytes << 20)
+
     @functools.cached_property
     def pixels(self) -> tf.Tensor | None:
         """Every picture, if they fit in memory. The first call decodes each as training will."""
         p, examples = self.params, self._listed
-        total = len(self.catalogue.inventory) * math.prod(p.data_shape) * self._dtype.size
-        fits = total <= p.cache_megabytes << 20
+        fits = self._fits_in_memory
 
         def DecodeAll() -> Iterator[dict[str, np.ndarray]]:
             indices = tf.data.Dataset.range(len(examples))
@@ -192,7 +197,7 @@ class PictureInput(ClassInput):
             return tf.constant(flat.reshape([-1, *p.data_shape])) if fits else None
 
     def Stream(self, position: int, once: bool) -> tf.data.Dataset:
-        examples, pixels = self._listed, self.pixels
+        examples, pixels = self._listed, self.pixels if self._fits_in_memory else None
         labels = tf.constant([self.class_numbers[x.label] for x in examples])
         names = tf.constant([x.name.encode("utf-8", "backslashreplace") for x in examples])
         decode = self._Decoder() if pixels is None else None

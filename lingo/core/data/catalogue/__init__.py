@@ -11,6 +11,7 @@ order in which the data passes through them:
   `label_input` adds labels that are several classes, or a number.
 
 `class_cues` measures what tells the classes apart, so that a task's defaults can keep it.
+- `frozen_features` keeps what the frozen part of a network makes of a set.
 """
 
 from lingo.core.data.catalogue.class_input import ClassInput

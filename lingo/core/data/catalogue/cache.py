@@ -6,10 +6,13 @@ import contextlib
 import functools
 import hashlib
 import json
+import math
 import os
 import shutil
 import tempfile
+import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -24,6 +27,7 @@ MAX_BYTES = 20 << 30
 MAX_DAYS = 30
 _DAY = 24 * 3600
 _COUNTS = "counts.json"
+_COMMIT_SECONDS = 5.0
 
 
 def UserFolder() -> Path:
@@ -56,8 +60,8 @@ def Fetch(
         produce: Yields values to append to the arrays, by name, so they need not fit in memory.
         is_valid: Whether arrays may be used again. New ones that may not are not kept.
     """
-    root = _Root()
-    entry = root / hashlib.sha256(ascii([key, _CodeStamp()]).encode()).hexdigest()[:32]
+    entry = _Entry(key)
+    root = entry.parent
     with contextlib.suppress(OSError, ValueError, KeyError):  # It is absent or damaged.
         if is_valid(arrays := _Open(entry, dtypes)):
             os.utime(entry / _COUNTS)
@@ -74,6 +78,74 @@ def Fetch(
         return arrays
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+class Rows:
+    """A float32 table that is kept under a key, and whose making goes on where it was cut off.
+
+    Its rows are read and not mapped, so however many a process has seen, it holds none.
+
+    Args:
+        key: As for `Fetch`.
+        shape: That of the whole table.
+        produce: Yields blocks of rows, from a given one on. That is 0, or where a block once ended.
+    """
+
+    def __init__(
+        self, key: object, shape: tuple[int, ...], produce: Callable[[int], Iterable[np.ndarray]]
+    ) -> None:
+        self.shape, self._entry = shape, _Entry([key, shape])
+        self._row_bytes = math.prod(shape[1:]) * np.float32().itemsize
+        self._lock = threading.Lock()
+        with _Writing(self._entry.parent):
+            self._entry.mkdir(exist_ok=True)
+            (self._entry / "rows").touch()
+            self._file = (self._entry / "rows").open("r+b")
+        weakref.finalize(self, self._file.close)
+        if (done := self._CountKept()) < shape[0]:
+            _Prune(self._entry.parent)
+            self._Fill(done, produce(done))
+
+    def Read(self, indices: np.ndarray) -> np.ndarray:
+        """The rows at these indices."""
+        rows = np.empty([len(indices), *self.shape[1:]], np.float32)
+        with self._lock:
+            for row, index in zip(rows, indices.tolist(), strict=True):
+                self._file.seek(index * self._row_bytes)
+                if self._file.readinto(row.data) < self._row_bytes:
+                    raise RunError(f"{self._entry} was cut short while in use. Run again.")
+        return rows
+
+    def _CountKept(self) -> int:
+        with contextlib.suppress(OSError, ValueError):  # It is absent or damaged.
+            done = int((self._entry / _COUNTS).read_text("utf-8"))
+            if 0 <= done * self._row_bytes <= self._file.seek(0, os.SEEK_END):
+                return done
+        return 0
+
+    def _Fill(self, done: int, blocks: Iterable[np.ndarray]) -> None:
+        """Another process may be at the same work. It writes the same bytes to the same places."""
+        self._file.seek(done * self._row_bytes)
+        due = time.monotonic() + _COMMIT_SECONDS
+        for block in blocks:
+            done += len(block)
+            with _Writing(self._entry.parent):
+                self._file.write(np.asarray(block, np.float32).tobytes())
+                if done == self.shape[0] or time.monotonic() >= due:
+                    self._Commit(done)
+                    due = time.monotonic() + _COMMIT_SECONDS
+
+    def _Commit(self, done: int) -> None:
+        """The count is written last, so that even after a power cut it counts only whole rows."""
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        partial = self._entry / f"{_COUNTS}.{os.getpid()}"
+        partial.write_text(str(done), "utf-8")
+        partial.replace(self._entry / _COUNTS)
+
+
+def _Entry(key: object) -> Path:
+    return _Root() / hashlib.sha256(ascii([key, _CodeStamp()]).encode()).hexdigest()[:32]
 
 
 def _Write(

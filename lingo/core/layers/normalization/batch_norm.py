@@ -183,7 +183,7 @@ class BatchNormLayer(BaseLayer):
         x = tensors.Widen(inputs)
         mean, variance = (tf.cast(moment, x.dtype) for moment in moments)
         scale, shift = self._ScaleAndShift(theta, x.dtype)
-        scale = scale * tf.math.rsqrt(variance + _EPSILON)  # It may be a variable, which has no *=.
+        scale = scale * tf.math.rsqrt(variance + self.epsilon)  # A variable has no *=.
         outputs = x * self._PerChannel(scale, x) + self._PerChannel(shift - mean * scale, x)
         return tf.cast(outputs, inputs.dtype)
 
@@ -201,7 +201,7 @@ class BatchNormLayer(BaseLayer):
             x if is_image else tf.reshape(x, image_shape),
             *self._ScaleAndShift(theta, tf.float32),
             *(tf.cast(moment, tf.float32) for moment in moments or ()),
-            epsilon=_EPSILON,
+            epsilon=self.epsilon,
             data_format="NCHW" if spatial.IsChannelsFirst(p.data_format) else "NHWC",
             is_training=moments is None,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -10,14 +11,16 @@ from typing import Any
 from lingo import model_registry
 from lingo.core.model import optimizer, schedule
 from lingo.core.model.model_params import SingleTaskModelParams
-from lingo.tasks.image import depth, pictures
+from lingo.tasks.image import pictures, ranges
 from lingo.tasks.image.augmentation import Augmentation
 from lingo.tasks.image.cues import Cues
 from lingo.tasks.image.own_classifier import PictureClassifier
 from lingo.tasks.image.own_input import PictureInput
 from lingo.tasks.image.resnet import ResNet
 
+_log = logging.getLogger(__name__)
 _SMALLEST_SIDE = 8
+_FEW_PICTURES = 5000
 
 
 @model_registry.RegisterSingleTaskModel
@@ -70,42 +73,30 @@ class Classifier(SingleTaskModelParams):
         # A larger set is given more steps, but fewer passes: 16 over 1,000 pictures, 2 over 60,000.
         examples = PictureInput.Catalogue(p.input).Set(p.input.split)
         count = min(len(examples), p.input.num_samples or math.inf)
+        if count < _FEW_PICTURES:
+            other = "--model=image.pretrained.Classifier"
+            _log.info("With only %s pictures, %s is likely to do better.", f"{count:,}", other)
         steps = round(512 * math.sqrt(count) / p.input.batch_size, -1)
         yield "task.train.max_steps", max(int(steps), self.MIN_STEPS)
 
 
 def _ProposeReading(p: PictureInput.Params, side: int) -> Iterator[tuple[str, Any]]:
     """How pictures are read and changed, and what serving must know of the training pictures."""
-    catalogue = PictureInput.Catalogue(p)
-    examples = catalogue.Set(p.split)
-    facts = list(map(pictures.FactsOf, examples))
-    # The dev pictures that are drawn from the training data must lie within its ranges too.
-    drawn = catalogue.Set("dev") if catalogue.IsDrawn("dev") and "dev" in catalogue.splits else ()
-    seen = [*facts, *map(pictures.FactsOf, drawn)]
-    if deep := [x.levels for x in seen if x.levels]:
-        value_range, least_contrast = depth.RangeOf(deep)
-        yield "input.value_range", value_range
-        if p.value_range == value_range:
-            yield "input.least_contrast", least_contrast
-
+    examples = PictureInput.Catalogue(p).Set(p.split)
+    yield from ranges.ProposeDepth(p)
     cues = Cues(examples if p.adapt_to_labels else examples.Take([]), p.value_range)
     if cues.NeedProportions():
         yield "input.keep_proportions", True
+    facts = map(pictures.FactsOf, examples)
     headers = [x.in_version_1 if p.reading_version == 1 else x[:3] for x in facts]
     heights, widths, colours = zip(*headers, strict=True)
     shapes = [_Shape(heights, widths, side * factor, p.keep_proportions) for factor in (1, 2, 4)]
     height, width = cues.SmallestShape(list(dict.fromkeys(shapes)))
     yield "input.data_shape", (height, width, 3 if any(colours) else 1)
 
-    height, width, channels = p.data_shape
-    ratios = [width / height, *(x.aspect_ratio for x in seen)]
-    yield "input.aspect_ratios", (float(f"{min(ratios):.3g}"), float(f"{max(ratios):.3g}"))
-    yield "input.needs_colour", channels == 3 and all(x.has_colour for x in seen)
-    black, white = p.value_range or (0, 255)
-    spreads = (x.spread * 255 / (white - black) if x.levels else x.spread for x in seen)
-    yield "input.flat_below", pictures.FlatBelow(spreads)
+    yield from ranges.ProposeLimits(p)
     if p.augment and p.augment.cls is Augmentation:
-        for name, value in cues.HarmfulChanges((height, width), p.augment).items():
+        for name, value in cues.HarmfulChanges(p.data_shape[:2], p.augment).items():
             yield f"input.augment.{name}", value
 
 
