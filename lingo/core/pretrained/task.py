@@ -154,3 +154,18 @@ class PretrainedModelParams(SingleTaskModelParams):
         yield from published.ProposeNetwork(f"task.{task.NETWORK}", p.task.Get(task.NETWORK))
         yield "task.pretrained_config", published.ConfigAsset()
         yield from self.ProposeFor(published, p)
+        if issubclass(task, PretrainedClassifierTask) and p.input.data_dir:
+            _CheckHasHeadToScore(published, p)
+
+
+def _CheckHasHeadToScore(published: model.PretrainedModel, p: Any) -> None:
+    """With no steps, a new head would be scored as if it were the published one."""
+    is_warm = p.train.init_from_checkpoint_override or p.train.init_from_checkpoint_rules
+    if p.train.max_steps or is_warm or published.HeadRows(p.input.class_names):
+        return
+    theirs = ", ".join(published.class_names[:8])
+    has = f"a head for other classes, such as {theirs}" if theirs else "no head"
+    raise DataError(
+        f"--max_steps=0 scores the published model, but {published.source} has {has}. Train a "
+        "head with more steps, or give your classes the names of a head's."
+    )

@@ -26,7 +26,16 @@ BETWEEN_PAIR = "\x1f"
 
 _FIRST_OF_PAIR = ("text_a", "text1", "sentence1", "premise", "question1")
 _SECOND_OF_PAIR = ("text_b", "text2", "sentence2", "hypothesis", "question2")
-_OTHER_TEXTS = ("sentence", "review", "comment", "comment_text", "content", "message", "tweet")
+_OTHER_TEXTS = (
+    "sentence",
+    "question",
+    "review",
+    "comment",
+    "comment_text",
+    "content",
+    "message",
+    "tweet",
+)
 _OTHER_LABELS = ("labels", "class", "category", "target", "intent", "sentiment", "tags")
 _MAX_PADDING = 0.3  # A small set would otherwise fall into batches of a few texts each.
 

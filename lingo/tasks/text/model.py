@@ -128,7 +128,15 @@ class _TextHandler(PredictHandler):
 
     def _Encode(self, text: str, where: str) -> Any:
         input_generator.CheckForm(text, self._params, f"{where}: it")
-        return self._task.input.Encode(text)
+        fields, length = self._task.input.Encode(text)
+        tokenizer = self._task.input.tokenizer
+        own = len(fields["input_ids"]) - len(tokenizer.prefix_ids) - len(tokenizer.suffix_ids)
+        if 2 * fields["input_ids"].count(tokenizer.unknown_id) > own:
+            raise DataError(
+                f"{where}: most of its tokens are unknown to {self._task.params.pretrained}. It "
+                "needs a model for that language."
+            )
+        return fields, length
 
     def Length(self, example: Any) -> int:
         return len(example[0]["input_ids"])

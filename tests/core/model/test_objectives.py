@@ -92,6 +92,7 @@ def test_the_kind_of_the_labels_follows_from_them(tmp_path, labels, kind, classe
     [
         (["1.5", "2", "n/a", "4"], "line 4: its label 'n/a' is not a number"),
         (["3,5", "4", "2,25"], "'3,5' could be a number or two classes"),
+        (["1.1", "1.2"] * 10, "could be numbers or the codes of classes"),
         (["a", "", "b"], "line 3: its label is empty"),
     ],
 )
@@ -107,6 +108,12 @@ def test_labels_that_are_said_to_be_several_are_cut_at_any_mark(tmp_path):
 def test_an_example_is_repeated_as_its_rarest_class_needs(tmp_path):
     generator = Proposed(tmp_path, ["['a']"] * 19 + ["['a', 'b']"]).Instantiate()
     assert np.bincount(generator.TrainingPass()).tolist() == [1] * 19 + [8]
+
+
+def test_many_rare_classes_do_not_drown_the_rest(tmp_path):
+    labels = ["['a']"] * 50 + [f"['a', 'tag {number}']" for number in range(30)]
+    generator = Proposed(tmp_path, labels).Instantiate()
+    assert len(generator.examples) < len(generator.TrainingPass()) <= 5 * len(generator.examples)
 
 
 def Trained(folder, labels):

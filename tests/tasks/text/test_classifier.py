@@ -118,6 +118,10 @@ def test_no_steps_score_the_published_head_on_files(tmp_path):
     loss = np.mean(np.logaddexp(*logits.T) - logits.diagonal())
     assert run.result["eval_test"]["loss"] == pytest.approx(loss, rel=1e-4)
     assert "1 of them are over 25 tokens, and are cut" in run.task.input.Summary()
+    with pytest.raises(DataError, match="most of its tokens are unknown"):
+        run.Predict(prompts="猫が好き")
+    with pytest.raises(DataError, match="has a head for other classes"):
+        Train(Table(tmp_path / "a.csv", [("cat", 0), ("dog", 1)]), tmp_path / "other", max_steps=0)
     (tmp_path / "new.txt").write_text("The\ncat")
     [line] = run.Predict(tmp_path / "new.txt")
     assert line["probability"] == pytest.approx(1 / (1 + np.exp(-np.ptp(logits[0]))), rel=1e-4)
@@ -132,6 +136,12 @@ def test_a_pass_has_each_text_once_in_batches_of_like_length(tmp_path):
     masks = [batch["attention_mask"] for batch in batches]
     assert max(mask.size for mask in masks) <= 300 and max(map(len, masks)) == 32
     assert sum(mask.sum() for mask in masks) > 0.9 * sum(mask.size for mask in masks)
+
+
+def test_a_question_beside_a_sentence_is_not_dropped(tmp_path):
+    rows = [("cat", "dog", "a"), ("dog", "cat", "b")]
+    with pytest.raises(DataError, match="could each be the text"):
+        Derived(Table(tmp_path / "texts.csv", rows, ("question", "sentence", "label")))
 
 
 def test_columns_may_have_any_names_and_json_may_have_lists(tmp_path):

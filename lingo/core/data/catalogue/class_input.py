@@ -16,6 +16,9 @@ from lingo.core.data.readers.marks import DEV
 from lingo.core.params import Probability
 from lingo.errors import DataError, Suggest
 
+_MOST_GROWTH = 5
+"""Repeats make a pass of training at most so many times as long."""
+
 
 class ClassInput(CatalogueInput):
     """A `CatalogueInput` whose labels are classes."""
@@ -87,7 +90,9 @@ class ClassInput(CatalogueInput):
         classes = [self.ClassesOf(x.label, self.params) or [""] for x in self.examples]
         counts = collections.Counter(name for names in classes for name in names)
         repeats = _Repeats(counts, self.params.rare_class_share)
-        times = [max(repeats[name] for name in names) for names in classes]
+        times = np.array([max(repeats[name] for name in names) for names in classes])
+        while times.sum() > _MOST_GROWTH * len(times):  # Many rare classes would drown the rest.
+            times = np.minimum(times, times.max() // 2)
         return np.repeat(np.arange(len(classes)), times)
 
 

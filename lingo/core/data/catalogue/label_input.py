@@ -28,6 +28,7 @@ _PYTHON_LIST = re.compile(rf"\[(?:{_ITEM},?)*\]")
 _SEPARATORS = "|;,"
 _LARGEST_NUMBER = 1e18  # Its square must fit in a float32.
 _FEWEST_WHOLE_NUMBERS = 20
+_MOST_CODES, _EXAMPLES_FOR_A_CODE = 50, 5
 
 
 class LabelInput(class_input.ClassInput):
@@ -56,6 +57,7 @@ class LabelInput(class_input.ClassInput):
         # The kind decides how a dev set is held out, so it is found before there are any sets.
         inventory = Inventory(cls, run_sets.ListingParams(p.input), is_format_1=False)
         counts = collections.Counter(x.label for x in inventory.Read(inventory.Marked(TRAIN)))
+        may_be_codes = p.input.label_kind != "number" and _MayBeCodes(counts)
         is_told = p.input.label_kind == "classes" or bool(p.input.label_separator)
         separator = p.input.label_separator or _Separator(counts, is_told)
         yield "input.label_kind", "classes" if separator else _Kind(counts)
@@ -69,6 +71,11 @@ class LabelInput(class_input.ClassInput):
         if p.input.label_kind != "number":
             yield from super().ProposeClasses(p)
             return
+        if may_be_codes:
+            raise DataError(
+                f"In {p.input.data_dir}, the few labels such as {next(iter(counts))!r} could be "
+                "numbers or the codes of classes. Set input.label_kind to number or to class."
+            )
         spread = float(np.std(cls._Numbers(p.input)))
         if not spread:
             raise DataError(f"Every label in {p.input.data_dir} is the same number.")
@@ -184,6 +191,11 @@ def _Separator(labels: Collection[str], has_several: bool) -> str:
             if len(parts) > 1 and (has_several or all(x and x in labels for x in parts)):
                 return mark
     return ""
+
+
+def _MayBeCodes(counts: collections.Counter[str]) -> bool:
+    """Whether labels recur as the names of classes do, should they look like numbers."""
+    return counts.total() >= _EXAMPLES_FOR_A_CODE * len(counts) and len(counts) <= _MOST_CODES
 
 
 def _Kind(counts: collections.Counter[str]) -> LabelKind:
