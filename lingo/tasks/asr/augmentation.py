@@ -11,7 +11,7 @@ from lingo.tasks.asr import audio
 NARROW_RATES = (8000, 11025)
 """Those of telephones and of old recordings."""
 
-_SIGNAL_TO_NOISE = (20.0, 45.0)  # In decibels.
+_SIGNAL_TO_NOISE = (8.0, 45.0)  # In decibels.
 _MOST_OVERDRIVE = 45.0  # In decibels. Little but the signs of the samples is left then.
 # In seconds. Words that run together overlap at their faint ends.
 _TIGHT_GAPS, _LOOSE_GAPS = (-0.1, 0.0), (0.0, 0.25)

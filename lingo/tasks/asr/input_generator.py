@@ -26,6 +26,8 @@ _LENGTHS_PER_SECOND = 25  # Batches come in few lengths, since kernels are prepa
 # Noise may make a row longer by so many seconds, and longer than its batch by so many.
 _NOISE_SECONDS, _NOISE_BEYOND_BATCH = 0.4, 0.08
 _LEVEL_JITTER = 8.0  # In decibels. Sounds that are joined differ in level by about so much.
+_MOST_QUIETER = 25.0  # In decibels. The segmenter makes a yet quieter voice a piece of its own.
+_MOST_LONE_SHARE = 0.1
 _NEWER_SHARES = (
     "rare_class_share",
     "narrowband_share",
@@ -33,6 +35,7 @@ _NEWER_SHARES = (
     "clipped_share",
     "nonspeech_share",
     "joined_share",
+    "quieter_share",
 )
 _LAYOUTS = {
     "table": (layouts.ListTables, "train.csv, with the columns path and text"),
@@ -108,6 +111,8 @@ class SpeechInput(CatalogueInput):
         joined_share: Probability = 0.5
         """In how many of the training batches short utterances are joined, so that the network
         learns where one ends and the next begins."""
+        quieter_share: Probability = 0.2
+        """How often one that is joined is made quieter than the others."""
         most_joined: Size = 6
         """The most utterances that are joined into one."""
 
@@ -118,7 +123,7 @@ class SpeechInput(CatalogueInput):
             if self.batch_size:
                 yield ["bucket_batch_limit"], "input.batch_size takes its place. Make that 0."
             if not self.joined_share:
-                yield ["most_joined"], "nothing is joined. Set input.joined_share."
+                yield ["most_joined", "quieter_share"], "nothing is joined. Set input.joined_share."
 
     NOUN = "utterances"
     LISTING_PARAMS = ("layout",)
@@ -205,8 +210,9 @@ class SpeechInput(CatalogueInput):
         texts = [example.label for example in self.examples]
         counts = collections.Counter(texts)
         wanted = self.params.rare_class_share * max(counts.values())
-        # A transcript that occurs once is a sentence or a misspelling, and no class. So none is
-        # repeated more times than it has recordings.
+        if sum(count == 1 for count in counts.values()) > _MOST_LONE_SHARE * len(texts):
+            return np.arange(len(texts))  # These are sentences, and not a set of commands.
+        # One that occurs once is then a misspelling, so none is repeated more times than it occurs.
         repeats = [np.clip(int(wanted / counts[text]), 1, counts[text]) for text in texts]
         return np.repeat(np.arange(len(texts)), repeats)
 
@@ -309,7 +315,10 @@ class SpeechInput(CatalogueInput):
         for group in np.array_split(by_level, count):
             parts = [self._PerhapsNonspeech(rows[n], random) for n in random.permutation(group)]
             sounds, texts, names = zip(*parts, strict=True)
-            samples = augmentation.Join(sounds, p.sample_rate, random)
+            is_quieter = random.uniform(size=len(sounds)) < p.quieter_share
+            gains = 10 ** (-random.uniform(0, _MOST_QUIETER, len(sounds)) * is_quieter / 20)
+            scaled = [sound * gain for sound, gain in zip(sounds, gains.tolist(), strict=True)]
+            samples = augmentation.Join(scaled, p.sample_rate, random)
             joined.append(_Row(samples, transcripts.Join(texts), "+".join(names)))
         return joined
 

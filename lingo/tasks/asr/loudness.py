@@ -23,7 +23,11 @@ def TellsTranscriptsApart(utterances: Examples, rate: int) -> bool:
     cues = [np.stack([_Cues(ReadSamples(x, rate), rate) for x in own]) for own in samples]
     distances, doubt = class_cues.Distances(cues, _NOISE), class_cues.Doubt(samples)
     by_level, by_others = distances[..., 0], distances[..., 1:].max(axis=2)
-    return bool(((by_level >= _CLEAR + doubt) & (by_others < _FAINT + doubt / 2)).any())
+    # A word that only a quiet speaker says lies within the range of the others, who say all.
+    low, high = np.transpose([np.percentile(own[:, 0], [5, 95]) for own in cues])
+    are_apart = (high[:, None] < low) | (low[:, None] > high)
+    differ_in_level = are_apart & (by_level >= _CLEAR + doubt)
+    return bool((differ_in_level & (by_others < _FAINT + doubt / 2)).any())
 
 
 def _Cues(samples: np.ndarray, rate: int) -> np.ndarray:

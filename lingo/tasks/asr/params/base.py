@@ -117,6 +117,8 @@ def _ProposeRanges(p: Any, utterances: Examples) -> Iterator[tuple[str, Any]]:
         yield "task.segmenter.speech_range", round(speech_range) + 5.0
     if loudness.TellsTranscriptsApart(utterances, rate):
         yield "task.segmenter.fixed_level", float(round(np.median(measured.level)))
+        if p.input.joined_share:
+            yield "input.quieter_share", 0.0
 
 
 def _Measure(params: SpeechSegmenter.Params, sample: Examples) -> NestedMap:
