@@ -78,7 +78,9 @@ def _NearPairs(thumbnails: np.ndarray) -> list[tuple[int, int]]:
 
 def _ShowTheSame(first: Image.Image, second: Image.Image) -> bool:
     """Whether two pictures agree everywhere, in the detail that scaling and compression keep."""
-    width, height = np.clip(np.minimum(first.size, second.size) // 2, 1, _COMPARED_SIDE).tolist()
+    # Resizing loses the finest detail, in which alone two tiny pictures may differ.
+    size = np.minimum(first.size, second.size) // (1 if first.size == second.size else 2)
+    width, height = np.clip(size, 1, _COMPARED_SIDE).tolist()
     scaled = (x.resize((width, height), Image.Resampling.BICUBIC) for x in (first, second))
     a, b = (np.asarray(x, np.float32) for x in scaled)
     errors, contrast = np.abs(a - b), min(a.std(), b.std())

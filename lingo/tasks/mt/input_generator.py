@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -13,7 +14,7 @@ import tensorflow as tf
 from lingo.core.base import shapes
 from lingo.core.data import order, packing, tokenizers, unicode_text
 from lingo.core.data.catalogue import CatalogueInput, Example, Examples, HoldOut
-from lingo.core.data.catalogue.examples import KeyOfParams
+from lingo.core.data.catalogue.examples import KeyOfParams, Normalized
 from lingo.core.data.catalogue.indexed_input import Gatherer
 from lingo.core.data.readers.problems import Problems
 from lingo.core.data.tokenizers import ops
@@ -216,11 +217,16 @@ class BasePairInput(CatalogueInput):
 
         most = p.most_sentences if p.split_pairs and p.split == "train" else 0
 
+        others = (split for split in self.catalogue.splits if most and split != "train")
+        held_out = {Normalized(x.text) for split in others for x in self.catalogue.Set(split)}
+
         def Encode() -> Iterator[dict[str, Any]]:
             pairs = examples.Tracked("Tokenising pairs")
             while block := [(x.text, x.label) for x in itertools.islice(pairs, 1000)]:
                 fates, rows, longest = [], [], 0
                 for parts in sentences.SplitPairs(block, most):
+                    if len(parts) > 1:  # The catalogue compared only the whole paragraph.
+                        parts = [part for part in parts if Normalized(part[0]) not in held_out]
                     encoded = [self._Encode(text) for part in parts for text in part]
                     if not parts:
                         fates.append(_UNALIGNED)
@@ -234,7 +240,9 @@ class BasePairInput(CatalogueInput):
                 yield {"fates": fates, "lengths": lengths, "ids": ids, "longest": [longest]}
 
         dtypes = {"ids": np.int32, "lengths": np.int32, "fates": np.uint8, "longest": np.int64}
-        found = examples.Prepared([KeyOfParams(p.tokenizer), p.max_length, most], dtypes, Encode)
+        digest = hashlib.sha256("\n".join(sorted(held_out)).encode()).hexdigest()
+        key = [KeyOfParams(p.tokenizer), p.max_length, most, digest]
+        found = examples.Prepared(key, dtypes, Encode)
         too_long, unaligned, fitting = (
             examples.Take(np.flatnonzero(found["fates"] == fate))
             for fate in (_TOO_LONG, _UNALIGNED, _FITS)

@@ -7,7 +7,8 @@ import soundfile
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 SENTENCES = ["a cab", "be bad", "ace", "add a bee", "dab", "cede a deed"]
 UNCHANGED = {
-    f"{kind}_share": 0.0 for kind in ("narrowband", "noisy", "clipped", "nonspeech", "joined")
+    f"{kind}_share": 0.0
+    for kind in ("narrowband", "noisy", "clipped", "nonspeech", "joined", "quieter")
 }
 """With these params, an input trains on its recordings as they are."""
 

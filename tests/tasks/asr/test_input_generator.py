@@ -115,6 +115,20 @@ def test_joined_utterances_have_their_transcripts_in_order(tmp_path, letters, se
     assert min(gaps) < 0 and 15 < max(gaps) < 30  # In hundredths of a second.
 
 
+def test_a_joined_utterance_may_be_made_quieter(tmp_path):
+    for hertz in (500, 2000):
+        tone = 0.3 * np.sin(2 * np.pi * hertz * np.arange(3200) / 8000)
+        made_up.Save(tmp_path / f"{hertz}.wav", np.pad(tone, 2400))
+    (tmp_path / "train.csv").write_text("path,text\n500.wav,a\n2000.wav,b\n")
+
+    def WidestGap(share):
+        rows = TrainingRows(tmp_path, joined_share=1.0, quieter_share=share)
+        bands = (np.array_split(np.abs(np.fft.rfft(samples)) ** 2, 4)[:3] for samples, _ in rows)
+        return max(abs(10 * np.log10(a.sum() / (b.sum() + c.sum()))) for a, b, c in bands)
+
+    assert WidestGap(0.0) < 1 and 15 < WidestGap(0.5) < 26
+
+
 @given(st.lists(st.integers(1, 3000), min_size=1, max_size=4), st.integers(0, 99))
 def test_joining_cuts_nothing_away(lengths, seed):
     random = np.random.default_rng(seed)
@@ -156,6 +170,11 @@ def test_a_rare_word_is_repeated_but_a_lone_transcript_is_not(tmp_path):
         rows = TrainingRows(tmp_path, rare_class_share=share, batch_size=99)
         found = collections.Counter(text for _, text in rows)
         assert found == {"a": 30 * 40, "b": 30 * rare, "c": 30}
+    sentences = "".join(
+        f"{n}.wav,{text if n > 9 else 'd' * (n + 1)}\n" for n, text in enumerate(texts)
+    )
+    (tmp_path / "train.csv").write_text(f"path,text\n{sentences}")
+    assert len(TrainingRows(tmp_path, rare_class_share=0.4, batch_size=99)) == 30 * len(texts)
 
 
 def test_training_adds_noise_that_outlasts_the_speech(tmp_path):

@@ -6,6 +6,7 @@ from PIL import Image
 
 from lingo.core.data.catalogue import run_sets
 from lingo.errors import DataError
+from lingo.tasks.image import copies
 from lingo.tasks.image.own_input import PictureInput
 from tests.tasks import catalogues
 
@@ -72,3 +73,12 @@ def test_the_pictures_of_a_fixed_camera_are_no_copies(tmp_path, count):
         noisy = np.clip(random.normal(_Scene(number % 2), 3), 0, 255).astype(np.uint8)
         _Save(tmp_path / f"{split}/{'ab'[number % 2]}/{number}.jpg", Image.fromarray(noisy))
     assert len(catalogues.Sets(PictureInput, tmp_path)["train"]) == count
+
+
+def test_tiny_pictures_that_differ_in_fine_detail_are_no_copies():
+    stroke = np.zeros([28, 28], np.uint8)
+    stroke[4:24, 12:15] = 255
+    other = stroke.copy()
+    other[10, 15] = 120
+    first, second = Image.fromarray(stroke), Image.fromarray(other)
+    assert copies._ShowTheSame(first, first) and not copies._ShowTheSame(first, second)

@@ -104,6 +104,9 @@ def test_rare_paragraphs_are_trained_on_as_prediction_reads_them(tmp_path):
     assert Trained(p) == set(zip(predicted, ["Eins.", "Zwei."], strict=True))
     assert "Left out 1 more, as " in p.Instantiate().Summary()
     assert Trained(p.Copy().Set(split_pairs=False)) == set(pairs[-2:])
+    (tmp_path / "test.tsv").write_text("It is fast.\tZwei.\n")
+    (tmp_path / "a.tsv").rename(tmp_path / "train.tsv")
+    assert Trained(p) == {("A dog runs.", "Eins.")}
 
 
 def test_an_older_run_keeps_its_limits(tmp_path):
