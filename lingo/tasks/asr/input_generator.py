@@ -23,8 +23,8 @@ JOINED_SECONDS = 5.0
 """Utterances are joined up to about this length. Longer ones have several words already."""
 
 _LENGTHS_PER_SECOND = 25  # Batches come in few lengths, since kernels are prepared for each.
-# Noise may make a row longer by so many seconds, and longer than its batch by so many.
-_NOISE_SECONDS, _NOISE_BEYOND_BATCH = 0.4, 0.08
+# Noise may make a row longer by so many seconds, and longer than its bucket by so many.
+_NOISE_SECONDS, _NOISE_BEYOND_BUCKET = 0.4, 0.08
 _LEVEL_JITTER = 8.0  # In decibels. Sounds that are joined differ in level by about so much.
 _MOST_QUIETER = 25.0  # In decibels. The segmenter makes a yet quieter voice a piece of its own.
 _MOST_LONE_SHARE = 0.1
@@ -288,7 +288,10 @@ class SpeechInput(CatalogueInput):
         p, rate = self.params, self.params.sample_rate
         if random.uniform() < p.joined_share:
             rows = self._Join(rows, random)
-        width = max(len(row.samples) for row in rows) + int(_NOISE_BEYOND_BATCH * rate)
+        longest = max(len(row.samples) for row in rows)
+        bounds = (bound * rate // 100 for bound in p.bucket_upper_bound)
+        width = next((x for x in bounds if x >= longest), longest)
+        width += int(_NOISE_BEYOND_BUCKET * rate)
         changed = []
         for row in rows:
             samples, text, name = self._PerhapsNonspeech(row, random)
