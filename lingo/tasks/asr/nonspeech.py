@@ -32,9 +32,26 @@ def Generate(length: int, rate: int, random: np.random.Generator) -> np.ndarray:
 
 
 def _Event(time: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
+    if not random.integers(6):
+        return _Cough(time, rate, random)
     make = (_Noise, _Noise, _Partials, _Notes, _Notes)[random.integers(5)]
     event = _Coloured(make(time, rate, random), rate, random) * _Envelope(time, random)
     return np.asarray(event / (event.std() or 1))
+
+
+def _Cough(time: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
+    """A burst of air and a fading breath, perhaps with a rough voice at its end, from a mouth."""
+    seconds, length = time[-1] + 1e-3, len(time)
+    burst = np.exp(-time / _LogUniform(random, 0.015, 0.08))
+    breath = random.uniform(0.1, 0.5) * np.exp(-random.uniform(1, 5) * time / seconds)
+    pulses = random.uniform(size=length) < random.uniform(100, 400) / rate
+    voice = random.uniform(0, 4) * pulses * np.sin(np.pi * (time / seconds) ** 2) ** 2
+    source = random.normal(size=length) * (burst + breath) + voice
+    hertz = np.fft.rfftfreq(2 * length, 1 / rate)
+    formants = random.uniform([300, 1000, 2000], [900, 2000, 3400])
+    gains = sum(1 / (1 + 1j * (hertz - x) / random.uniform(40, 200)) for x in formants)
+    cough = np.fft.irfft(np.fft.rfft(source, 2 * length) * gains)[:length]
+    return np.asarray(cough / (cough.std() or 1))
 
 
 def _Noise(time: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
