@@ -157,6 +157,12 @@ def test_a_published_head_that_has_the_classes_is_scored_as_it_is(tmp_path):
     assert list((tmp_path / "run").glob("decoder_*/mistakes-*.png"))
 
 
+def test_a_published_head_of_several_labels_is_refused(tmp_path, new_run):
+    folder = tiny_models.Copy("resnet", tmp_path, problem_type="multi_label_classification")
+    flags = f"--pretrained={folder}", "--mode=predict", f"--inputs={PICTURES}"
+    new_run(MODEL)(*flags, status=2).Says("gives a number or several labels")
+
+
 def test_augmented_pictures_pass_through_the_frozen_layers_at_each_step(data, new_run):
     flags = [f"--pretrained={DINO}", f"--data_dir={data}", "--max_steps=2", "--job=trainer"]
     plain, changed = new_run(MODEL), new_run(MODEL)

@@ -10,6 +10,7 @@ from lingo import model_registry
 from lingo.core import pretrained
 from lingo.core.layers.vision import VisionTransformer
 from lingo.core.model import schedule
+from lingo.errors import DataError
 from lingo.tasks.image import pictures, ranges
 from lingo.tasks.image.cues import Cues
 from lingo.tasks.image.pretrained import (
@@ -73,6 +74,11 @@ class Classifier(pretrained.PretrainedModelParams):
             yield "input.class_names", published.class_names
         yield "task.network.num_classes", len(p.input.class_names)
         has_new_head = bool(p.input.data_dir) and not published.HeadRows(p.input.class_names)
+        if published.label_kind != "class" and published.class_names and not has_new_head:
+            raise DataError(
+                f"The head of {published.source} gives a number or several labels, and this model "
+                "gives one class for each picture. Train a head with classes of your own."
+            )
         yield from _ProposeReading(p.input, processor.Read(published), has_new_head)
 
     def _ProposeTraining(self, p: Any) -> Iterator[tuple[str, Any]]:
