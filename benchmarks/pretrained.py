@@ -18,7 +18,7 @@ import os
 import sys
 import tarfile
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,18 +78,24 @@ def IntentsMarks(ours: Figures, peer: Figures) -> dict[str, bool]:
     }
 
 
-def PublishedWer(recordings: dict[Path, str], logdir: Path, **overrides: Any) -> Figures:
-    """What whisper-tiny gets wrong of these transcripts, with case and punctuation set aside."""
+def PublishedWer(
+    recordings: dict[Path, str], logdir: Path, spellings: Mapping[str, str], **overrides: Any
+) -> Figures:
+    """What whisper-tiny gets wrong of these transcripts, with case and punctuation set aside.
+
+    Each of its words that is in `spellings` counts as the word that is given there.
+    """
     run = lingo.Load(logdir, model=WHISPER, pretrained=WHISPER_TINY, overrides=overrides)
     scorer = Scorer()
     for line, truth in zip(run.Predict(list(recordings)), recordings.values(), strict=True):
-        scorer.Add(line["input"], truth, WithoutCaseOrPunctuation(line["text"]))
+        words = WithoutCaseOrPunctuation(line["text"]).split()
+        scorer.Add(line["input"], truth, " ".join(spellings.get(word, word) for word in words))
     return {"wer": scorer.Figures()["wer"]}
 
 
 def Transcribe(data: Path, logdir: Path) -> Figures:
     rows = (line.split("\t") for line in (data / "transcripts.tsv").read_text().splitlines())
-    return PublishedWer({data / f"{key}.flac": text for key, text in rows}, logdir)
+    return PublishedWer({data / f"{key}.flac": text for key, text in rows}, logdir, {})
 
 
 def TranscribeMarks(ours: Figures, peer: Figures) -> dict[str, bool]:
@@ -119,10 +125,11 @@ def Digits(data: Path, logdir: Path) -> Figures:
 
 
 def DigitsBefore(data: Path, logdir: Path) -> Figures:
-    """It is told the language, which a single word does not show."""
+    """It is told the language, which a single word does not show, and may write 7 for seven."""
     rows = (line.split(",") for line in (data / "test.csv").read_text().splitlines()[1:])
     recordings = {data / path: text for path, text, _ in rows}
-    return PublishedWer(recordings, logdir, **{"task.language": "en"})
+    spellings = {str(number): word for number, word in enumerate(DIGITS)}
+    return PublishedWer(recordings, logdir, spellings, **{"task.language": "en"})
 
 
 def DigitsMarks(ours: Figures, before: Figures) -> dict[str, bool]:

@@ -10,8 +10,10 @@ import tensorflow as tf
 
 import lingo
 from lingo.core.pretrained import tensor_files
+from lingo.errors import DataError
 from lingo.tasks.asr import audio, transcripts
-from lingo.tasks.asr.pretrained import handler
+from lingo.tasks.asr.pretrained import handler, windows
+from lingo.tasks.asr.pretrained.transcriber import DETECT, Transcriber
 from tests.core.pretrained import tiny_models
 from tests.tasks.asr import made_up
 
@@ -74,6 +76,85 @@ def test_a_language_that_is_set_or_published_goes_into_the_prompt(tmp_path):
         texts.add(text := transcripts.Normalize(found.text[0].numpy().decode()))
         assert (found.language[0], text) == (code.encode(), Text(run, expected[f"greedy_{code}"]))
     assert len(texts) == 2
+
+
+def test_a_forced_prompt_gives_the_language_as_in_transformers(tmp_path):
+    folder, tokens = tiny_models.Copy("whisper", tmp_path / "m"), Published(tmp_path).task.tokens
+
+    def Language(generation, config, **others):
+        for name, forced in (("generation_config.json", generation), ("config.json", config)):
+            ids = forced and [[n, tokens.TokenId(f"<|{x}|>")] for n, x in enumerate(forced, 1)]
+            fields = json.loads((WHISPER / name).read_text()) | {"language": None, "task": None}
+            (folder / name).write_text(json.dumps(fields | {"forced_decoder_ids": ids} | others))
+        return Published(tmp_path, folder).task.language_code
+
+    english = ["en", "transcribe"]
+    assert Language(["fr", "transcribe"], english) == "fr"
+    assert Language(["left open", "transcribe"], english) is None
+    assert Language(None, english) == "en"
+    assert Language(english, english, task="transcribe") is None
+    with pytest.raises(DataError, match=r"forced_decoder_ids.*translate"):
+        Language(["fr", "translate"], None)
+
+
+def test_most_of_a_long_recording_decides_its_language(tmp_path):
+    """The greeting is quiet, and the rest is loud."""
+    tokens, asked = Published(tmp_path).task.tokens, []
+
+    def Aligned(_, samples, lengths, languages):
+        asked.append(language := languages[0])
+        if language == DETECT:
+            language = int(np.abs(samples).max() > 0.1)
+        window = {"rows": 0, "starts": 0, "ends": lengths[0], "languages": language, "lengths": 1}
+        window |= {"ids": tokens.EncodePlain("ab"[language]), "log_probs": 0.0, "ended": True}
+        window["alignment"] = np.ones((2, 201))
+        return {name: np.array([value]) for name, value in window.items()}
+
+    samples = np.random.default_rng(0).uniform(-0.5, 0.5, 14 * RATE).astype(np.float32)
+    samples[: 4 * RATE] *= 0.1
+    (line,) = handler.TimedTranscripts(tokens, DETECT, 1, 4).Predict([samples], Aligned)
+    assert line["language"] == list(tokens.languages)[1]
+    assert line["text"].split() == ["b"] * asked.count(DETECT) and asked.count(1) == 1
+
+
+def test_noise_does_not_vote_on_the_language(tmp_path, monkeypatch):
+    task = Published(tmp_path).task
+    heard = tf.one_hot([0, 1], len(task.tokens.languages)), tf.constant([0.9, 0.1])
+    monkeypatch.setattr(Transcriber, "Listen", lambda *_: heard)
+    samples = np.float32([*Say("(this)", 0), *np.zeros(6 * RATE), *Say("cat", 0)])[None]
+    found = task.Transcribe(task.theta, samples, tf.shape(samples)[1:])
+    assert found.language[0] == list(task.tokens.languages)[1]
+
+
+def test_a_window_with_too_much_text_is_halved_at_a_pause(tmp_path, monkeypatch):
+    """A random model's text never ends."""
+    monkeypatch.setattr(windows, "LONG_SECONDS", 2)
+    run, word = Published(tmp_path, language="fr"), Say("(this)", 0)
+    first = np.concatenate([word, word, np.zeros(RATE // 4)])
+    short, long = run.Predict(arrays=[word, np.concatenate([first, word, word])])
+    samples = np.float32(np.concatenate([first, word, word]))[None]
+    found = run.task.Transcribe(run.task.theta, samples, tf.shape(samples)[1:])
+    (start, cut), (end, _) = found.piece_starts[0].numpy(), found.piece_ends[0].numpy()
+    assert start == 0 and 1.4 < cut == end < 1.65
+    halves = run.Predict(arrays=np.split(samples[0], [round(float(cut) * RATE)]))
+    assert long["text"] == " ".join(x["text"] for x in halves) != short["text"]
+    assert long["pieces"][-1]["end"] > cut
+
+
+@pytest.mark.parametrize("others", [0, 3])
+def test_tuning_fixes_a_language_only_if_there_is_no_other(new_run, tmp_path, monkeypatch, others):
+    def Listen(_, samples):
+        """The language of most of the samples, which is the second where they are loud."""
+        return tf.one_hot([int(np.mean(samples > 0.3) > 0.5)], 2), None
+
+    for name in ("Encode", "PackSource"):
+        monkeypatch.setattr(Transcriber, name, lambda _, samples: samples)
+    monkeypatch.setattr(Transcriber, "Listen", Listen)
+    sound = 0.1 * np.sin(np.arange(3 * RATE) / 10)
+    rows = [(sound + n / 1000 + 0.5 * (n < others), "cat") for n in range(30)]
+    flags = f"--pretrained={WHISPER}", f"--data_dir={WriteTable(tmp_path / 'train.csv', rows)}"
+    outcome = new_run(MODEL)(*flags, "input.dev_share:0", "--mode=inspect_params")
+    assert ("task.language : NoneType\n" in outcome.out) == bool(others)
 
 
 def test_a_doubtful_text_is_dropped_if_the_model_hears_no_speech(tmp_path):

@@ -21,6 +21,9 @@ from lingo.tasks.asr.pretrained.model import WhisperModel
 from lingo.tasks.asr.pretrained.transcriber import Transcriber
 
 _SHORTEST_WINDOW, _SHORTEST_PAUSE = 3, 0.4  # In seconds.
+_SECONDS_TO_SHOW_A_LANGUAGE = 2.5
+_SINGLE_SAMPLES = 60  # They miss a language that a tenth of the set is in once in 500 times.
+_JOINED_SAMPLES, _JOINED_SECONDS = 4, 8
 _SMALL = {
     "d_model": 768,
     **dict.fromkeys(["encoder_layers", "decoder_layers"], 12),
@@ -74,7 +77,7 @@ class Whisper(pretrained.PretrainedModelParams):
         self, published: pretrained.PretrainedModel, p: Any
     ) -> Iterator[tuple[str, Any]]:
         yield from published.ProposeTokenizer("input.tokenizer")
-        yield from settings.Propose(published, p.task)
+        yield from settings.Propose(published, p)
         if not p.input.data_dir:
             return
         utterances = WhisperInput.ExamplesFor(p.input)
@@ -143,24 +146,35 @@ def _DetectLanguage(
     published: pretrained.PretrainedModel, p: Any, utterances: Examples
 ) -> str | None:
     """The language of the training set, or None if samples of it differ."""
-    samples, seconds_each = 4, 8  # Clips are joined, since a word or two show no language.
-    windows = [np.zeros(0, np.float32)]
-    spread = utterances.Sample(200)
-    for utterance in spread.Take(np.random.RandomState(0).permutation(len(spread))):
-        if len(windows[-1]) >= seconds_each * RATE:
-            if len(windows) == samples:
-                break
-            windows.append(windows[0][:0])
-        if utterance.label:
-            windows[-1] = np.concatenate([windows[-1], ReadSamples(utterance, RATE)])
     layers = published.Configure(network.WhisperNetwork.Params(is_eval=True)).Instantiate()
     weights = published.Weights(layers)
     for weight in layers.Weights():
         weight.variable.assign(weights[weight.name])
     tokens = p.input.tokenizer.Instantiate()
     transcriber, found = Transcriber(layers, layers.theta, tokens), set()
-    # A last, short sample would count as much as the others.
-    for window in [x for x in windows if len(x) >= seconds_each * RATE] or windows:
+    for window in _LanguageSamples(utterances, p.task.network.encoder.seconds):
         probs, _ = transcriber.Listen(transcriber.PackSource(transcriber.Encode(window[None])))
         found.add(list(tokens.languages)[int(np.argmax(probs))])
-    return found.pop() if len(found) == 1 else None
+        if len(found) > 1:
+            return None
+    return found.pop() if found else None
+
+
+def _LanguageSamples(utterances: Examples, window_seconds: int) -> Iterator[np.ndarray]:
+    """Recordings in a random order. Each stands alone if it can, or the commoner language wins."""
+    spread = utterances.Sample(200)
+    shuffled = spread.Take(np.random.RandomState(0).permutation(len(spread)))
+    spoken = [one for one in shuffled if one.label]
+    alone = [one for one in spoken if FactsOf(one).seconds >= _SECONDS_TO_SHOW_A_LANGUAGE]
+    for utterance in alone[:_SINGLE_SAMPLES]:
+        yield ReadSamples(utterance, RATE)[: window_seconds * RATE]
+    # A word or two show no language, so such clips are joined.
+    joined, count = np.zeros(0, np.float32), 0
+    for utterance in spoken:
+        if count < _JOINED_SAMPLES and FactsOf(utterance).seconds < _SECONDS_TO_SHOW_A_LANGUAGE:
+            joined = np.concatenate([joined, ReadSamples(utterance, RATE)])
+            if len(joined) >= _JOINED_SECONDS * RATE:
+                yield joined
+                joined, count = joined[:0], count + 1
+    if len(joined) and not (alone or count):  # Otherwise it would count as much as a full sample.
+        yield joined

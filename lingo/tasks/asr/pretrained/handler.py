@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -33,6 +34,7 @@ class _Window(NamedTuple):
 
     words: list[timing.Word]
     language: int
+    size: int
     log_prob: float
     truncated: bool
 
@@ -73,15 +75,22 @@ class TimedTranscripts(AudioHandler):
         return map(self._Line, found)
 
     def _WindowsOfLong(self, example: Any, run: RunSubgraph) -> list[_Window]:
-        """Transcribes part after part, in the language of the first that has speech."""
-        windows: list[_Window] = []
-        start, minutes = 0, self.Length(example) / (60 * RATE)
+        """Transcribes part after part, and again those that were not in the prevailing language."""
+        minutes = self.Length(example) / (60 * RATE)
         activity = f"Transcribing the parts of {minutes:,.0f} minutes of audio"
-        for part in progress_bar.Track(_Parts(example, self._longest), activity):
-            language = windows[0].language if windows else self._language
-            windows += self._Windows([part], run, language, start)[0]
-            start += len(part)
-        return windows
+        found: dict[int, list[_Window]] = {}
+        votes: collections.Counter[int] = collections.Counter()
+        for start, part in progress_bar.Track(_Parts(example, self._longest), activity):
+            (found[start],) = self._Windows([part], run, self._language, start)
+            for window in found[start]:
+                votes[window.language] += window.size
+        if len(votes) > 1:
+            language = max(votes, key=votes.__getitem__)
+            activity = "Transcribing some parts again, in the language of the rest"
+            for start, part in progress_bar.Track(_Parts(example, self._longest), activity):
+                if any(window.language != language for window in found[start]):
+                    (found[start],) = self._Windows([part], run, language, start)
+        return [window for windows in found.values() for window in windows]
 
     def _Windows(
         self, recordings: Sequence[np.ndarray], run: RunSubgraph, language: int, offset: int = 0
@@ -101,8 +110,9 @@ class TimedTranscripts(AudioHandler):
                 (offset + int(own["starts"])) / RATE,
             )
             if words:
-                log_prob = float(own["log_probs"])
-                windows[row].append(_Window(words, own["languages"], log_prob, not own["ended"]))
+                language, size = int(own["languages"]), int(own["ends"] - own["starts"])
+                log_prob, truncated = float(own["log_probs"]), not own["ended"]
+                windows[row].append(_Window(words, language, size, log_prob, truncated))
         return windows
 
     def _Line(self, windows: Sequence[_Window]) -> dict[str, Any]:
@@ -119,13 +129,15 @@ class TimedTranscripts(AudioHandler):
         return line | ({"truncated": True} if any(x.truncated for x in windows) else {})
 
 
-def _Parts(example: np.ndarray | _LongRecording, longest: int) -> Iterator[np.ndarray]:
-    """A recording in consecutive parts of at most so many samples, which end in pauses."""
-    rest = np.zeros(0, np.float32)
+def _Parts(example: np.ndarray | _LongRecording, longest: int) -> Iterator[tuple[int, np.ndarray]]:
+    """The start and the samples of consecutive parts, which end in pauses and are not longer."""
+    start, rest = 0, np.zeros(0, np.float32)
     for block in _Blocks(example) if isinstance(example, _LongRecording) else [example]:
         *parts, rest = CutAtPauses(np.concatenate([rest, block]), longest, RATE // 2)
-        yield from parts
-    yield rest
+        for part in parts:
+            yield start, part
+            start += len(part)
+    yield start, rest
 
 
 def _Blocks(recording: _LongRecording) -> Iterator[np.ndarray]:

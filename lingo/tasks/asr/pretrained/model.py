@@ -135,11 +135,7 @@ class WhisperModel(pretrained.PretrainedTask):
         return codes.index(code) if code else DETECT
 
     def _Hear(
-        self,
-        transcriber: Transcriber,
-        samples: tf.Tensor,
-        lengths: tf.Tensor,
-        languages: tf.Tensor | None = None,
+        self, transcriber: Transcriber, samples: tf.Tensor, lengths: tf.Tensor, languages: tf.Tensor
     ) -> tuple[NestedMap, NestedMap]:
         """The windows of a batch, each with its language, and what the decoder attends to.
 
@@ -150,12 +146,12 @@ class WhisperModel(pretrained.PretrainedTask):
         heard = heard.Transform(lambda x: tf.pad(x, [filler] + [[0, 0]] * (x.shape.rank - 1)))
         source = transcriber.PackSource(transcriber.Encode(heard.samples))
         probs, heard.no_speech_probs = transcriber.Listen(source)
-        # A recording has one language, on which each window votes by its length.
+        # A recording has one language, on which each window votes by its length. One that may be
+        # dropped as noise counts only where there is no other.
         heard.sizes = heard.ends - heard.starts
-        votes = probs * tf.cast(heard.sizes, tf.float32)[:, None]
+        shares = tf.where(heard.no_speech_probs > self.params.no_speech_threshold, 1e-6, 1.0)
+        votes = probs * (shares * tf.cast(heard.sizes, tf.float32))[:, None]
         votes = tf.math.unsorted_segment_sum(votes, heard.rows, tf.size(lengths))
-        if languages is None:
-            languages = tf.fill(tf.shape(lengths), self._FixedLanguage())
         chosen = tf.where(tf.equal(languages, DETECT), tf.argmax(votes, 1, tf.int32), languages)
         heard.languages = tf.gather(chosen, heard.rows)
         return heard, source
@@ -168,9 +164,42 @@ class WhisperModel(pretrained.PretrainedTask):
         languages: tf.Tensor | None = None,
         aligns: bool = False,
     ) -> NestedMap:
-        """For each window with text: what `_Hear` and the search give, and if it `aligns`, that."""
+        """For each window with text, in order: its place, its language and what the search gives.
+
+        If it `aligns`, there is the `alignment` too.
+        """
+        if languages is None:
+            languages = tf.fill(tf.shape(lengths), self._FixedLanguage())
+        pending = {"samples": samples, "lengths": lengths, "languages": languages}
+        pending |= {"rows": tf.range(tf.size(lengths)), "starts": tf.zeros_like(lengths)}
+        found = dict.fromkeys(["rows", "starts", "ends", "languages", "lengths"], _Empty(tf.int32))
+        found |= {"log_probs": _Empty(tf.float32), "ended": _Empty(tf.bool)}
+        found |= {"ids": _Empty(tf.int32, rank=2)}
+        found |= {"alignment": _Empty(tf.float32, rank=3)} if aligns else {}
+
+        def Next(pending: Tensors, found: Tensors) -> tuple[Tensors, Tensors]:
+            halves, new = self._TranscribeOnce(theta, NestedMap(pending), aligns)
+            return dict(halves), {name: _Concat(old, new[name]) for name, old in found.items()}
+
+        state = tf.nest.map_structure(tf.convert_to_tensor, (pending, found))
+        shapes = tf.nest.map_structure(lambda x: tf.TensorShape([None] * x.shape.rank), state)
+        _, found = tf.while_loop(
+            lambda pending, _: tf.size(pending["rows"]) > 0, Next, state, shapes
+        )
+        order = tf.argsort(found["rows"] * tf.shape(samples)[1] + found["starts"])
+        return NestedMap(found).Transform(lambda x: tf.gather(x, order))
+
+    def _TranscribeOnce(
+        self, theta: NestedMap, parts: NestedMap, aligns: bool
+    ) -> tuple[NestedMap, NestedMap]:
+        """Transcribes `parts` of recordings, which lie at their `rows` and `starts`.
+
+        Returns:
+            As such parts, the halves of the windows whose text did not fit in the model's context.
+            Then the other windows that have text.
+        """
         p, transcriber = self.params, self._Transcriber(theta)
-        heard, source = self._Hear(transcriber, samples, lengths, languages)
+        heard, source = self._Hear(transcriber, parts.samples, parts.lengths, parts.languages)
         prompts = transcriber.Prompts(heard.languages)
         found = transcriber.Search(self.search, prompts, source, heard.sizes)
         if aligns:
@@ -179,8 +208,16 @@ class WhisperModel(pretrained.PretrainedTask):
         is_doubtful = found.log_probs < _DOUBTFUL_LOG_PROB * tf.cast(found.lengths + 1, tf.float32)
         is_noise = is_doubtful & (heard.no_speech_probs > p.no_speech_threshold)
         has_text = (heard.sizes > 0) & (found.lengths > 0) & ~is_noise
-        del heard["samples"]
-        return NestedMap(heard, **found).Transform(lambda x: tf.boolean_mask(x, has_text))
+        overflows = has_text & ~found.ended & (heard.sizes > windows.LONG_SECONDS * features.RATE)
+
+        found.rows, found.languages = tf.gather(parts.rows, heard.rows), heard.languages
+        found.starts = tf.gather(parts.starts, heard.rows) + heard.starts
+        found.ends = found.starts + heard.sizes
+        halves = windows.Halve(heard.samples, heard.sizes, overflows)
+        halves.starts += tf.gather(found.starts, halves.rows)
+        halves.languages = tf.gather(found.languages, halves.rows)
+        halves.rows = tf.gather(found.rows, halves.rows)
+        return halves, found.Transform(lambda x: tf.boolean_mask(x, has_text & ~overflows))
 
     def Transcribe(self, theta: NestedMap, samples: tf.Tensor, lengths: tf.Tensor) -> NestedMap:
         """Transcribes `[batch, time]` samples at 16 kHz, of `[batch]` lengths, window by window.
@@ -288,7 +325,8 @@ class WhisperModel(pretrained.PretrainedTask):
     def _Prefill(self, samples: tf.Tensor, lengths: tf.Tensor) -> tuple[tf.Tensor, NestedMap]:
         """For each window, the first token's logits, and a state with its place and language."""
         transcriber = self._Transcriber(self.theta)
-        heard, source = self._Hear(transcriber, samples, lengths)
+        languages = tf.fill(tf.shape(lengths), self._FixedLanguage())
+        heard, source = self._Hear(transcriber, samples, lengths, languages)
         logits, cache = transcriber.Prefill(transcriber.Prompts(heard.languages), source)
         positions = tf.fill(tf.shape(heard.rows), transcriber.prompt_length)
         about = {name: heard[name] for name in _ABOUT_A_WINDOW}
@@ -313,6 +351,19 @@ class WhisperModel(pretrained.PretrainedTask):
             return model
         reason = f"the run's window of {self._seconds} s is shorter than the published model's"
         return dataclasses.replace(model, why_no_adapter=reason)
+
+
+def _Empty(dtype: tf.DType, rank: int = 1) -> tf.Tensor:
+    return tf.zeros([0] * rank, dtype)
+
+
+def _Concat(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    """The rows of both. Along the other axes, the smaller is filled up with zeros."""
+    shape, padded = tf.maximum(tf.shape(first), tf.shape(second)), []
+    for x in (first, second):
+        spare = [[0, shape[axis] - tf.shape(x)[axis]] for axis in range(1, first.shape.rank)]
+        padded.append(tf.pad(x, [[0, 0], *spare]) if spare else x)
+    return tf.concat(padded, 0)
 
 
 def _LaterHeads(stack: Any) -> list[tuple[int, int]]:

@@ -15,6 +15,7 @@ from lingo.tasks.asr.pretrained.tokenizer import WhisperTokenizer
 
 PREPROCESSOR = "preprocessor_config.json"
 _SMALLEST_MULTILINGUAL_VOCABULARY = 51865
+_FORCED = "forced_decoder_ids"
 
 
 def Propose(published: pretrained.PretrainedModel, p: Any) -> Iterator[tuple[str, Any]]:
@@ -26,7 +27,7 @@ def Propose(published: pretrained.PretrainedModel, p: Any) -> Iterator[tuple[str
     fields = pretrained.Config(values, path) if values else published.config
     fields.Require("task", "transcribe")
     if fields.Get("is_multilingual") is None:
-        is_multilingual = p.network.decoder.vocab_size >= _SMALLEST_MULTILINGUAL_VOCABULARY
+        is_multilingual = p.task.network.decoder.vocab_size >= _SMALLEST_MULTILINGUAL_VOCABULARY
     else:
         is_multilingual = fields.Flag("is_multilingual")
     yield "input.tokenizer.multilingual", is_multilingual
@@ -34,11 +35,16 @@ def Propose(published: pretrained.PretrainedModel, p: Any) -> Iterator[tuple[str
     yield "input.tokenizer.first_suppressed_ids", _Ids(fields, "begin_suppress_tokens")
     if language := fields.Get("language"):
         yield "task.language", str(language)
+    elif is_multilingual and not fields.Get("task"):
+        # OpenAI's config.json forces English, and its generation config leaves the language open.
+        forcing = published.config if fields.Get(_FORCED) is None else fields
+        if language := _ForcedLanguage(forcing, p):
+            yield "task.language", language
     heads = fields.Get("alignment_heads", [])
     if not isinstance(heads, list) or not all(_AreIds(x) and len(x) == 2 for x in heads):
         fields.Refuse("alignment_heads", "must be a list of pairs, each a layer and a head")
     # A distilled model may still list the heads of its teacher, which had more layers.
-    stack = p.network.decoder.stack
+    stack = p.task.network.decoder.stack
     if all(layer < stack.num_layers and head < stack.num_atten_heads for layer, head in heads):
         yield "task.alignment_heads", [tuple(pair) for pair in heads]
 
@@ -104,6 +110,20 @@ def _CheckPreprocessor(published: pretrained.PretrainedModel) -> None:
     seconds = published.config.Size("max_source_positions") // features.POSITIONS_PER_SECOND
     for key, value in _Features(published.config.Size("num_mel_bins"), seconds).items():
         fields.Require(key, value)
+
+
+def _ForcedLanguage(fields: pretrained.Config, p: Any) -> str | None:
+    """The code of the language in the prompt that a model forces, if there is one."""
+    pairs = fields.Get(_FORCED, [])
+    if not isinstance(pairs, list) or not all(isinstance(x, list) and len(x) == 2 for x in pairs):
+        fields.Refuse(_FORCED, "must be a list of pairs, each a position and an id")
+    ids = [token for _, token in pairs if token is not None]
+    if not ids:
+        return None
+    tokens: WhisperTokenizer = p.input.tokenizer.Instantiate()
+    if tokens.TokenId("<|translate|>") in ids:
+        fields.Refuse(_FORCED, "sets the model to translate, and lingo only transcribes")
+    return next((code for code, token in tokens.languages.items() if token in ids), None)
 
 
 def _Ids(fields: pretrained.Config, key: str) -> list[int]:

@@ -18,8 +18,8 @@ from lingo.tasks.asr.pretrained.tokenizer import WhisperTokenizer
 DETECT = -1
 """Stands for a language that is to be detected."""
 
-# No script takes more tokens than this, so a text that goes on is repeating itself.
-_TOKENS_PER_SECOND, _SPARE_TOKENS = 30, 20
+# Scripts such as Telugu take about 30 tokens a second. A text far beyond that is repeating itself.
+_TOKENS_PER_SECOND, _SPARE_TOKENS = 50, 20
 
 
 class Transcriber:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import tensorflow as tf
 
 from lingo.core.params.nested_map import NestedMap
@@ -9,6 +11,10 @@ from lingo.tasks.asr.pretrained.features import RATE
 from lingo.tasks.asr.segmenter import SpeechSegmenter
 
 _CONTEXT = RATE // 2  # The most of a pause that a window takes along on each side.
+_FRAME, _PAUSE_FRAMES = RATE // 100, 21
+
+LONG_SECONDS = 8
+"""The text of a longer window may have more tokens than the model can write at once."""
 
 
 def Cut(segmenter: SpeechSegmenter, samples: tf.Tensor, lengths: tf.Tensor, size: int) -> NestedMap:
@@ -37,11 +43,37 @@ def Cut(segmenter: SpeechSegmenter, samples: tf.Tensor, lengths: tf.Tensor, size
     starts = tf.where(is_whole, 0, starts - tf.minimum(before, context))
     ends = tf.where(is_whole, row_lengths, ends + tf.minimum(after, context))
 
-    width = tf.reduce_max(tf.concat([ends - starts, [1]], 0))
-    times = starts[:, None] + tf.range(tf.minimum(width, size))
-    places = tf.where(times < ends[:, None], 1 + rows[:, None] * tf.shape(samples)[1] + times, 0)
-    gathered = tf.gather(tf.pad(tf.reshape(samples, [-1]), [[1, 0]]), places)
+    gathered = _Gather(samples, rows, starts, tf.minimum(ends, starts + size))
     return NestedMap(samples=gathered, rows=rows, starts=starts, ends=ends)
+
+
+def Halve(samples: tf.Tensor, lengths: tf.Tensor, is_chosen: tf.Tensor) -> NestedMap:
+    """Cuts the chosen rows of `[batch, time]` samples at the quietest moment of their middle third.
+
+    Returns:
+        For each half in order: its `samples` and `lengths`, its `rows`, and where it `starts`.
+    """
+    padded = tf.pad(samples, [[0, 0], [0, -tf.shape(samples)[1] % _FRAME]])
+    power = tf.math.reduce_variance(tf.reshape(padded, [tf.size(lengths), -1, _FRAME]), 2)
+    power = tf.nn.avg_pool1d(power[..., None], _PAUSE_FRAMES, 1, "SAME")[..., 0]
+    times, third = _FRAME * tf.range(tf.shape(power)[1]), lengths[:, None] // 3
+    is_inner = (third <= times) & (times <= 2 * third)
+    cuts = _FRAME * tf.argmin(tf.where(is_inner, power, math.inf), 1, tf.int32)
+
+    def ByHalf(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(tf.boolean_mask(tf.stack([first, second], 1), is_chosen), [-1])
+
+    numbers = tf.range(tf.size(lengths))
+    rows, starts, ends = ByHalf(numbers, numbers), ByHalf(0 * cuts, cuts), ByHalf(cuts, lengths)
+    gathered = _Gather(samples, rows, starts, ends)
+    return NestedMap(samples=gathered, lengths=ends - starts, rows=rows, starts=starts)
+
+
+def _Gather(samples: tf.Tensor, rows: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
+    """Those stretches of the rows, filled up with zeros."""
+    times = starts[:, None] + tf.range(tf.reduce_max(tf.concat([ends - starts, [1]], 0)))
+    places = tf.where(times < ends[:, None], 1 + rows[:, None] * tf.shape(samples)[1] + times, 0)
+    return tf.gather(tf.pad(tf.reshape(samples, [-1]), [[1, 0]]), places)
 
 
 def _Group(pieces: NestedMap, p: SpeechSegmenter.Params, size: int) -> tf.Tensor:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from lingo import model_registry
 from lingo.core import pretrained
 from lingo.core.params import ParamsError
+from lingo.core.params.nested_map import NestedMap
 from lingo.core.pretrained import tensor_files
 from lingo.errors import DataError
 from lingo.tasks.asr import audio
@@ -88,6 +89,7 @@ def test_long_windows_are_encoded_one_at_a_time_with_the_same_result():
         ("preprocessor_config.json", "feature_size", 128),
         ("preprocessor_config.json", "dither", 0.1),
         ("generation_config.json", "task", "translate"),
+        ("generation_config.json", "forced_decoder_ids", [1]),
         ("generation_config.json", "suppress_tokens", ["a"]),
         ("generation_config.json", "alignment_heads", [[1]]),
     ],
@@ -99,7 +101,7 @@ def test_what_would_change_the_result_and_is_not_followed_is_refused(tmp_path, f
     with pytest.raises(DataError, match=f"/{file}: {field} is"):
         model = Open(tmp_path)
         model.Configure(task.network)
-        list(settings.Propose(model, task))
+        list(settings.Propose(model, NestedMap(task=task)))
 
 
 def test_a_transcript_starts_with_a_space_unless_its_script_has_none():
