@@ -198,7 +198,10 @@ def tuned(new_run, tmp_path_factory):
     """A run on enough short clips to get a shorter window. Its published files are gone."""
     folder = tmp_path_factory.mktemp("whisper")
     published = tiny_models.Copy("whisper", folder / "published")
-    rows = [(Say(word, take), word) for take in range(100) for word in WORDS]
+    # A window of a long recording has up to half a second before its word. A real model has heard
+    # words at any place, and a random one must learn that.
+    pauses = {take: (take % 6 * RATE // 10, 0) for take in range(100)}
+    rows = [(np.pad(Say(word, take), pauses[take]), word) for take in pauses for word in WORDS]
     WriteTable(folder / "data/train.csv", rows)
     run = new_run(MODEL)
     flags = [f"--pretrained={published}", f"--data_dir={folder / 'data'}", "--job=trainer"]
