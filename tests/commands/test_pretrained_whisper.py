@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -9,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import lingo
+from benchmarks import pretrained as benchmark
 from lingo.core.pretrained import tensor_files
 from lingo.errors import DataError
 from lingo.tasks.asr import audio, transcripts
@@ -171,6 +173,13 @@ def test_no_steps_score_it_as_written_and_without_case_or_punctuation(new_run, t
     flags = f"--pretrained={WHISPER}", f"--data_dir={tmp_path / 'data'}", "--max_steps=0"
     figures = new_run(MODEL)(*flags).result["decoder_test"]
     assert figures["wer"] > 0 and figures["normalized_wer"] == figures["normalized_cer"] == 0
+
+
+def test_the_benchmark_takes_a_numeral_for_its_word(tmp_path):
+    (tmp_path / "test.csv").write_text("path,text,speaker\na.wav,seven,x\nb.wav,two,x\n")
+    with mock.patch.object(lingo, "Load") as load:
+        load().Predict.return_value = [{"input": "a", "text": "7."}, {"input": "b", "text": "3"}]
+        assert benchmark.DigitsBefore(tmp_path, tmp_path) == {"wer": 0.5}
 
 
 def test_what_cannot_be_learnt_is_named_by_its_line(new_run, tmp_path):
