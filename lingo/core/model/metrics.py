@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -105,3 +105,14 @@ class AverageMetric(BaseMetric):
     @property
     def value(self) -> float:
         return self.total_value / self.total_weight if self.total_weight else 0.0
+
+
+class DerivedMetric(BaseMetric):
+    """A figure that another metric has the counts for."""
+
+    def __init__(self, compute: Callable[[], float]) -> None:
+        self._compute = compute
+
+    @property
+    def value(self) -> float:
+        return self._compute()

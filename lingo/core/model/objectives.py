@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import tensorflow as tf
 from lingo.core import tables
 from lingo.core.base import shapes
 from lingo.core.model import classification
-from lingo.core.model.metrics import AverageMetric, BaseMetric
+from lingo.core.model.metrics import AverageMetric, BaseMetric, DerivedMetric
 from lingo.core.model.serving_functions import Tensors
 from lingo.core.params.nested_map import NestedMap
 
@@ -121,7 +121,11 @@ class SeveralClasses(Objective):
 
     def CreateMetrics(self, noun: str) -> dict[str, BaseMetric]:
         macro = _MacroF1(self.classes, noun)
-        return {"accuracy": AverageMetric(), "macro_f1": macro, "micro_f1": _Figure(macro.MicroF1)}
+        return {
+            "accuracy": AverageMetric(),
+            "macro_f1": macro,
+            "micro_f1": DerivedMetric(macro.MicroF1),
+        }
 
     def Score(self, decoded: NestedMap, metrics: Mapping[str, Any]) -> Predictions:
         predictions = []
@@ -161,7 +165,11 @@ class Number(Objective):
 
     def CreateMetrics(self, noun: str) -> dict[str, BaseMetric]:
         errors = _Errors()
-        return {"rmse": errors, "mae": _Figure(errors.Absolute), "pearson": _Figure(errors.Pearson)}
+        return {
+            "rmse": errors,
+            "mae": DerivedMetric(errors.Absolute),
+            "pearson": DerivedMetric(errors.Pearson),
+        }
 
     def Score(self, decoded: NestedMap, metrics: Mapping[str, Any]) -> Predictions:
         predictions = []
@@ -171,17 +179,6 @@ class Number(Objective):
             result = {"value": value, "truth": truth, "loss": decoded.losses[row]}
             predictions.append((decoded.ids[row], result))
         return predictions
-
-
-class _Figure(BaseMetric):
-    """A figure that another metric has the counts for."""
-
-    def __init__(self, compute: Callable[[], float]) -> None:
-        self._compute = compute
-
-    @property
-    def value(self) -> float:
-        return self._compute()
 
 
 class _MacroF1(BaseMetric):

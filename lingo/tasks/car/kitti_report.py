@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lingo.core.model.metrics import AverageMetric, BaseMetric
+from lingo.core.model.metrics import AverageMetric, BaseMetric, DerivedMetric
 from lingo.tasks.car import birds_eye, geometry, kitti_protocol, kitti_scores, plots
 from lingo.tasks.car.kitti_ap_metric import KITTIAPMetrics
 from lingo.tasks.car.kitti_files import Objects
@@ -19,15 +19,6 @@ from lingo.tasks.car.prediction import Detections
 
 MAIN_METRIC = "mean_ap"
 _FOUND_IOU = 0.5
-
-
-class _Figure(BaseMetric):
-    def __init__(self, compute: Callable[[], float]) -> None:
-        self._compute = compute
-
-    @property
-    def value(self) -> float:
-        return self._compute()
 
 
 class KittiReport(BaseMetric):
@@ -65,7 +56,7 @@ class KittiReport(BaseMetric):
     def Metrics(self) -> dict[str, BaseMetric]:
         """This, and the figures that go with it in a run's result."""
         keys = [f"{name}/{view}/moderate/r40" for name in self._names for view in ("bev", "3d")]
-        figures = {key: _Figure(functools.partial(self._Figure, key)) for key in keys}
+        figures = {key: DerivedMetric(functools.partial(self._Figure, key)) for key in keys}
         return {MAIN_METRIC: self, **figures, **self._shares}
 
     def Update(self, scan: bytes, found: Detections) -> str:
@@ -85,7 +76,9 @@ class KittiReport(BaseMetric):
     @property
     def value(self) -> float:
         names = [name for name in self._names if self._scores.objects[f"{name}/moderate"]]
-        return float(np.mean([self._Figure(f"{name}/3d/moderate/r40") for name in names] or np.nan))
+        return float(
+            np.mean([self.DerivedMetric(f"{name}/3d/moderate/r40") for name in names] or np.nan)
+        )
 
     def Reports(self) -> dict[str, str | np.ndarray]:
         return {
@@ -103,7 +96,7 @@ class KittiReport(BaseMetric):
         results = [results for _, results in self._frames.values()]
         return kitti_scores.Score(labels, results, self._names)
 
-    def _Figure(self, key: str) -> float:
+    def DerivedMetric(self, key: str) -> float:
         return self._scores.Figures()[key]
 
     def _UpdateShares(self, labels: Objects, results: Objects) -> None:
