@@ -76,9 +76,7 @@ class KittiReport(BaseMetric):
     @property
     def value(self) -> float:
         names = [name for name in self._names if self._scores.objects[f"{name}/moderate"]]
-        return float(
-            np.mean([self.DerivedMetric(f"{name}/3d/moderate/r40") for name in names] or np.nan)
-        )
+        return float(np.mean([self._Figure(f"{name}/3d/moderate/r40") for name in names] or np.nan))
 
     def Reports(self) -> dict[str, str | np.ndarray]:
         return {
@@ -96,7 +94,7 @@ class KittiReport(BaseMetric):
         results = [results for _, results in self._frames.values()]
         return kitti_scores.Score(labels, results, self._names)
 
-    def DerivedMetric(self, key: str) -> float:
+    def _Figure(self, key: str) -> float:
         return self._scores.Figures()[key]
 
     def _UpdateShares(self, labels: Objects, results: Objects) -> None:
