@@ -8,6 +8,7 @@ import pytest
 
 from lingo.core.data.catalogue import run_sets
 from tests.tasks.numbered import TASKS
+from tests.tasks.text.made_up import TINY
 
 FORMAT_1 = Path(__file__).with_name("own_runs_format_1")
 DETECTOR = (
@@ -19,13 +20,16 @@ NUMBERS = range(52)
 
 
 def Command(task):
-    """That of a tiny model, which stops before its first step."""
+    """That of a tiny model, which stops as soon as it can."""
     if task == "car":
         words = DETECTOR
+    elif task == "text":
+        words = "--model=text.pretrained.Classifier", f"--pretrained={TINY / 'roberta'}"
     else:
         recorded = json.loads((FORMAT_1 / task / "recorded.json").read_text("utf-8"))["command"]
         words = [word for word in recorded if not word.startswith(("--data_dir", "--max_steps"))]
-    return [*words, "--max_steps=0", "--job=trainer,evaler_dev", "input.dev_share:0.2"]
+    steps = 1 if task == "text" else 0  # A new head is not scored until it has been trained.
+    return [*words, f"--max_steps={steps}", "--job=trainer,evaler_dev", "input.dev_share:0.2"]
 
 
 @pytest.fixture(scope="module", params=TASKS)

@@ -217,8 +217,8 @@ class BasePairInput(CatalogueInput):
 
         most = p.most_sentences if p.split_pairs and p.split == "train" else 0
 
-        others = (split for split in self.catalogue.splits if most and split != "train")
-        held_out = {Normalized(x.text) for split in others for x in self.catalogue.Set(split)}
+        others = self.catalogue.Others(p.split) if most else []
+        held_out = {Normalized(example.text) for other in others for example in other}
 
         def Encode() -> Iterator[dict[str, Any]]:
             pairs = examples.Tracked("Tokenising pairs")
