@@ -35,6 +35,8 @@ from lingo.runs.experiment import Experiment
 from lingo.runs.startup import Setup
 
 _log = logging.getLogger(__name__)
+_HARMLESS = (*starting.PARAMS, "async_checkpointing", "summary_interval_steps")
+"""The params of `train` that a resumed run may drop with no change to what it learns or keeps."""
 _NOT_THE_NETWORK = {"train", "eval", "input", "cluster"}
 
 
@@ -173,7 +175,7 @@ def _CheckNoOverrideIsLost(
         if key == length:  # A run that got that far may be extended.
             return key in changes and step < int(changes[key][0] or 0)
         is_of_training = key.startswith(length.removesuffix("max_steps"))
-        if is_of_training and (step >= params.train.max_steps or key.endswith(starting.PARAMS)):
+        if is_of_training and (step >= params.train.max_steps or key.endswith(_HARMLESS)):
             return False
         return any(overrides.Replaces(setting, x, params) for x in changed)
 

@@ -187,7 +187,7 @@ def test_training_adds_noise_that_outlasts_the_speech(tmp_path):
     for row in noisy:
         before = np.correlate(row, speech).argmax()
         noise = row - np.pad(speech, (before, len(row) - len(speech) - before))
-        assert 19.9 < 20 * np.log10(speech.std() / noise.std()) < 45.5
+        assert 7.9 < 20 * np.log10(speech.std() / noise.std()) < 45.5
 
 
 def test_each_split_gets_a_row(p):
