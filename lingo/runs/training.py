@@ -35,8 +35,14 @@ from lingo.runs.experiment import Experiment
 from lingo.runs.startup import Setup
 
 _log = logging.getLogger(__name__)
-_HARMLESS = (*starting.PARAMS, "async_checkpointing", "summary_interval_steps")
-"""The params of `train` that a resumed run may drop with no change to what it learns or keeps."""
+_HARMLESS = (
+    *starting.PARAMS,
+    "async_checkpointing",
+    "summary_interval_steps",
+    "save_interval_steps",
+    "save_interval_seconds",
+)
+"""The params of `train` that a resumed run may drop with no change to what it learns."""
 _NOT_THE_NETWORK = {"train", "eval", "input", "cluster"}
 
 
