@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from lingo.core.base.layer import BaseLayer
+from lingo.core.model import named_axes
 from lingo.core.model.classifier import ClassifierTask
 from lingo.core.model.model_params import SingleTaskModelParams
 from lingo.core.model.task import BaseTask
@@ -111,6 +112,10 @@ class PretrainedClassifierTask(ClassifierTask, PretrainedTask):
     def HeadClasses(self) -> Sequence[str]:
         return list(self.input.params.class_names)
 
+    def NamedAxes(self) -> list[named_axes.NamedAxis]:
+        classes = self.HeadClasses()
+        return named_axes.Of(self.network.head, "classes", classes) if classes else []
+
     def HuggingFaceFields(self) -> Mapping[str, Any]:
         return {**super().HuggingFaceFields(), "problem_type": self.objective.PROBLEM_TYPE}
 
@@ -133,6 +138,15 @@ class PretrainedClassifierTask(ClassifierTask, PretrainedTask):
 
 class PretrainedModelParams(SingleTaskModelParams):
     """A registered model whose `Task()` is a `PretrainedTask`, with its default model's sizes."""
+
+    def Train(self) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not implement Train().")
+
+    def Dev(self) -> Any:
+        return self.Train().Set(split="dev")
+
+    def Test(self) -> Any:
+        return self.Train().Set(split="test")
 
     def ProposeFor(self, published: model.PretrainedModel, p: Any) -> Iterator[tuple[str, Any]]:
         """As `ProposeParams`, once the network's params are those of the `published` model."""

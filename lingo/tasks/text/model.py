@@ -11,7 +11,6 @@ import tensorflow as tf
 from lingo.core import pretrained
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.data.readers import table, text
-from lingo.core.model import named_axes
 from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
 from lingo.core.model.serving_functions import ServingFunction
 from lingo.core.params import ParamsError
@@ -73,10 +72,6 @@ class TextClassifier(pretrained.PretrainedClassifierTask):
                     f"{self.params.pretrained}. Choose a model for your language, such as "
                     "--pretrained=sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
                 )
-
-    def NamedAxes(self) -> list[named_axes.NamedAxis]:
-        classes = self.HeadClasses()
-        return named_axes.Of(self.network.head, "classes", classes) if classes else []
 
     def ServingFunctions(self) -> Mapping[str, ServingFunction]:
         self.RequireFiles()

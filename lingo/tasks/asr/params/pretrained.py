@@ -55,12 +55,6 @@ class Whisper(pretrained.PretrainedModelParams):
     def Train(self) -> WhisperInput.Params:
         return WhisperInput.Params(dev_share=0.1)
 
-    def Dev(self) -> WhisperInput.Params:
-        return self.Train().Set(split="dev")
-
-    def Test(self) -> WhisperInput.Params:
-        return self.Train().Set(split="test")
-
     def Task(self) -> WhisperModel.Params:
         p, whisper = WhisperModel.Params(name="whisper"), pretrained.architectures.Whisper()
         whisper.Configure(pretrained.Config(_SMALL, p.pretrained, whisper.DEFAULTS), p.network)

@@ -39,12 +39,6 @@ class Classifier(pretrained.PretrainedModelParams):
     def Train(self) -> PretrainedPictures.Params:
         return PretrainedPictures.Params()
 
-    def Dev(self) -> PretrainedPictures.Params:
-        return self.Train().Set(split="dev")
-
-    def Test(self) -> PretrainedPictures.Params:
-        return self.Train().Set(split="test")
-
     def Task(self) -> PretrainedClassifier.Params:
         p = PretrainedClassifier.Params(name="classifier")
         p.network.encoder = VisionTransformer.Params(

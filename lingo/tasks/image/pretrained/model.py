@@ -19,7 +19,6 @@ from lingo.core.data.catalogue.frozen_features import FrozenFeatures
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.layers.dense import FCLayer
 from lingo.core.layers.vision import PictureEncoder
-from lingo.core.model import named_axes
 from lingo.core.model.metrics import Metrics
 from lingo.core.model.serving_functions import ServingFunction
 from lingo.core.params import REQUIRED, Count, NonNegative, ParamsError
@@ -149,10 +148,6 @@ class PretrainedClassifier(PictureTask, pretrained.PretrainedClassifierTask):
         loss, weight = metrics["loss"]
         loss += self.params.head_penalty * mean_square * tf.nn.l2_loss(w)
         return {**metrics, "loss": (loss, weight)}, per_example
-
-    def NamedAxes(self) -> list[named_axes.NamedAxis]:
-        classes = self.HeadClasses()
-        return named_axes.Of(self.network.head, "classes", classes) if classes else []
 
     def PostProcessDecodeOut(
         self, decode_out: NestedMap, metrics: Mapping[str, Any]

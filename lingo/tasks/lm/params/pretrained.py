@@ -37,12 +37,6 @@ class Decoder(pretrained.PretrainedModelParams):
     def Train(self) -> TuningInput.Params:
         return TuningInput.Params()
 
-    def Dev(self) -> TuningInput.Params:
-        return self.Train().Set(split="dev")
-
-    def Test(self) -> TuningInput.Params:
-        return self.Train().Set(split="test")
-
     def Task(self) -> PretrainedLm.Params:
         p = PretrainedLm.Params(name="decoder", lm=pretrained.DefaultDecoder(DecoderLm.Params()))
         p.lm.softmax.Set(chunk_size=256, skip_unweighted=True)

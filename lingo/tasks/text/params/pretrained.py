@@ -29,12 +29,6 @@ class Classifier(pretrained.PretrainedModelParams):
     def Train(self) -> TextInput.Params:
         return TextInput.Params()
 
-    def Dev(self) -> TextInput.Params:
-        return self.Train().Set(split="dev")
-
-    def Test(self) -> TextInput.Params:
-        return self.Train().Set(split="test")
-
     def Task(self) -> TextClassifier.Params:
         p, bert = TextClassifier.Params(name="classifier"), architectures.Bert()
         bert.Configure(pretrained.Config(_DEFAULT_SIZES, p.pretrained, bert.DEFAULTS), p.network)
