@@ -21,7 +21,6 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
     from lingo.core import layers as layers
     from lingo.core import params as hyperparams
     from lingo.core import pretrained as pretrained
-    from lingo.core import py_utils as py_utils
     from lingo.core.base import layer as base_layer
     from lingo.core.base import tshape as tshape
     from lingo.core.data import catalogue as catalogue
@@ -50,6 +49,7 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
     from lingo.core.layers.recurrent import rnn_layers as rnn_layers
     from lingo.core.layers.recurrent import scan as recurrent
     from lingo.core.layers.softmax import entmax as entmax
+    from lingo.core.lingvo import py_utils as py_utils
     from lingo.core.model import base_model as base_model
     from lingo.core.model import classification as classification
     from lingo.core.model import classifier as classifier

@@ -42,7 +42,7 @@ HOMES = {
     "predict_handler": "model.predict_handler",
     "predictor": "serving.predictor",
     "pretrained": "pretrained",
-    "py_utils": "py_utils",
+    "py_utils": "lingvo.py_utils",
     "readers": "data.readers",
     "recurrent": "layers.recurrent.scan",
     "replicas": "devices.replicas",

@@ -99,7 +99,7 @@ def test_precision_reaches_each_task(new_run):
         ("train.learning_rate", ["expected key:value"]),
         ("task.body.output_dim:9", ["task.body.output_dim has no effect"]),
         ("train.lora.alpha:99", ["train.lora.alpha has no effect", "Set train.lora.rank"]),
-        ("train.tpu_steps_per_loop:5", ["tpu_steps_per_loop"]),
+        ("train.enqueue_max_steps:5", ["enqueue_max_steps"]),
         ("task.body.input_dim:3", ["toy/body", "input_dim"]),
         ("input.data_shape:(5,)", ["input.data_shape"]),
         ("train.ema_decay:1.5", ["train.ema_decay"]),

@@ -69,8 +69,6 @@ class WeightInit(Params):
     seed: int | None = None
     """Variables of equal seed share one stream of numbers. None takes it from their names."""
 
-    _UNSUPPORTED = {"custom_v_init": None}
-
     Constant = _MakeFactory("constant")
     Gaussian = _MakeFactory("gaussian")
     GaussianSqrtDim = _MakeFactory("gaussian_sqrt_dim")
@@ -111,8 +109,6 @@ class WeightParams(Params):
     """Graph collections to add it to, or `SKIP_LP_REGULARIZATION`."""
     tensor_split_dims_mapping: SplitDims = None
     """On a mesh, the mesh axis that each of its axes is cut along, or -1."""
-
-    _UNSUPPORTED = {"device_mesh": None}
 
     def __init__(
         self,

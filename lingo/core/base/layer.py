@@ -89,24 +89,6 @@ class BaseLayer(metaclass=building.LayerMeta):
         skip_lp_regularization: bool | None = None
         """Keeps the weights out of L1, L2 and weight decay. Inherited."""
 
-        _UNSUPPORTED: ClassVar[dict[str, Any]] = {
-            **dict.fromkeys(["activation_split_dims_mapping", "weight_split_dims_mapping"]),
-            **dict.fromkeys(["allow_implicit_capture", "device_mesh", "inference_driver_name"]),
-            "add_name_to_theta": False,
-            "child_variable_scope_override": {},
-            **dict.fromkeys(["vn.deterministic", "vn.scale", "vn.seed", "vn.weight_norm_type"]),
-            **dict.fromkeys(["vn.global_vn", "vn.per_step_vn", "vn.use_uniform_noise"], False),
-            "vn.start_step": 0,
-            "vn.weight_norm_stop_grad": True,
-            **dict.fromkeys(
-                f"qdomain.{domain}"
-                for domain in (
-                    *("default", "weight", "logits", "softmax", "fullyconnected", "atten_context"),
-                    *("b_compression", "c_compression", "d_compression", "c_state", "m_state"),
-                )
-            ),
-        }
-
     _SCOPES_CHILDREN: ClassVar[bool] = True
     """False leaves this layer's name out of the names of its children's variables."""
 

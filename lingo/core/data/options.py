@@ -37,13 +37,6 @@ class Options(Params):
     num_splits: Size = 1
     """How many splits `bucket_batch_limit` is for. Positions count one split's batches."""
 
-    _UNSUPPORTED = {
-        **dict.fromkeys(["bucket_adjust_every_n", "file_buffer_size_in_seconds"], 0),
-        **dict.fromkeys(["flush_every_n", "source_id_offset"], 0),
-        "fatal_errors": [],
-        "use_chaining": False,
-    }
-
     def Check(self) -> None:
         """Raises ParamsError if one is missing, or they do not fit together."""
         self.Validate()

@@ -35,8 +35,6 @@ class JobParams(Params):
     devices_per_split: Size = 1
     """How many devices hold one copy of the model, as the stages of a pipeline do."""
 
-    _UNSUPPORTED = {"additional_worker_names": [], "num_tpu_hosts": 0}
-
     @property
     def addresses(self) -> list[str]:
         return _Addresses(self.targets)
@@ -90,21 +88,6 @@ class Cluster:
         """The job that evaluates."""
         decoder: JobParams = JobParams(replicas=0)
         """The job that decodes."""
-
-        _UNSUPPORTED = {
-            **dict.fromkeys(["add_summary", "enable_asserts", "enable_check_numerics"]),
-            **dict.fromkeys(["in_unit_test", "require_sequential_input_order", "xla_device"]),
-            "logdir": "",
-            "reporting_job": "evaler",
-            **{
-                f"{job}.{name}": default
-                for job, replicas in (("input", 0), ("train_summaries", 1))
-                for name, default in [
-                    *JobParams(replicas=replicas).IterParams(),
-                    *JobParams._UNSUPPORTED.items(),
-                ]
-            },
-        }
 
     def __init__(self, params: Cluster.Params) -> None:
         params.Validate()

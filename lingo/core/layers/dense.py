@@ -62,16 +62,6 @@ class ProjectionLayer(BaseLayer):
         affine_last: bool = False
         """Puts batch norm and the activation before the product."""
 
-        _UNSUPPORTED = {
-            **dict.fromkeys(["bn_fold_weights", "pruning_hparams_dict", "w_dtype"]),
-            **dict.fromkeys(["apply_pruning", "enable_vn", "use_bd_mix"], False),
-            **dict.fromkeys(["use_block_diagonal_matmul", "use_blocked_matmul"], False),
-            "bd_num_blocks": 1,
-            "block_dim": 1024,
-            "use_einsum": True,
-            "xla_num_partitions": None,
-        }
-
         def _UnusedParams(self) -> UnusedParams:
             if not self.has_bias:
                 yield ["bias_init"], "the layer has no bias. Set its has_bias."
@@ -165,14 +155,6 @@ class FeedForwardNet(BaseLayer):
         """The template of the projections."""
         dropout: BaseLayer.Params | list[BaseLayer.Params] = DropoutLayer.Params()
         """The dropout after each."""
-
-        _UNSUPPORTED = {
-            **dict.fromkeys(["activation_split_dims_mapping_list", "bn_fold_weights", "memory"]),
-            "memory_augmentation": False,
-            "num_blocks_pl": [],
-            "use_block_diagonal_matmul_pl": [],
-            "weight_split_dims_mapping_list": None,
-        }
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

@@ -68,8 +68,6 @@ class EmbeddingLayer(_Table):
         max_num_shards: Count = 0
         """Limits n, which is otherwise one for each 2¹⁸ weights. 0 keeps the table whole."""
 
-        _UNSUPPORTED = {"on_ps": True}
-
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params
@@ -93,12 +91,6 @@ class SimpleEmbeddingLayer(_Table):
         """Multiplies with one-hot vectors, which suits small tables on a TPU."""
         fprop_mode: Literal["gather", "loop", "matmul"] | None = None
         """Overrides `use_matmul`. Both `gather` and `loop` read rows."""
-
-        _UNSUPPORTED = {
-            "apply_pruning": False,
-            "pruning_hparams_dict": None,
-            "use_3d_weight_tensor": False,
-        }
 
         def _UnusedParams(self) -> UnusedParams:
             if self.fprop_mode and self.use_matmul != (self.fprop_mode == "matmul"):

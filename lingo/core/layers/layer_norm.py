@@ -58,12 +58,6 @@ class LayerNorm(BaseLayer):
         trainable_scale_and_bias: bool = True
         """False keeps both out of training."""
 
-        _UNSUPPORTED = {
-            "use_batch_norm_backend": False,
-            "use_defun": True,
-            "use_fused_layernorm": False,
-        }
-
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params

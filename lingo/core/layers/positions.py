@@ -108,12 +108,6 @@ class RotaryPositionalEmbeddingLayer(_Sinusoids):
         fast_turns: Positive = 4.0
         """One that turns more times than this is not slowed. Those between are slowed in part."""
 
-        _UNSUPPORTED = {
-            "frequency_scaling": False,
-            "trainable_scaling": False,
-            "trainable_scaling_init": 1.0,
-        }
-
         def _UnusedParams(self) -> UnusedParams:
             if self.slowdown == 1:
                 yield ["original_context"], "nothing is slowed. Set slowdown."

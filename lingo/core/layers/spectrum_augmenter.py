@@ -67,15 +67,6 @@ class SpectrumAugmenter(BaseLayer):
         domain_ids: list[int] = [0]
         """The domains that have a policy. If there are several, any other passes unchanged."""
 
-        _UNSUPPORTED = {
-            **dict.fromkeys(["block_mask_prob", "freq_noise_max_stddev"], 0.0),
-            **dict.fromkeys(["freq_noise_warmup_steps", "freq_warp_max_bins"], 0),
-            **dict.fromkeys(["gaussian_noise", "unstack", "use_noise"], False),
-            "block_mask_size": {"t": 32, "f": 32},
-            "stack_height": 3,
-            "use_input_dependent_random_seed": False,
-        }
-
         def _UnusedParams(self) -> UnusedParams:
             def AreSet(*names: str) -> list[str]:
                 """Those that are neither 0 nor False, for some domain."""

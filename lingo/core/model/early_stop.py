@@ -42,13 +42,6 @@ class MetricHistoryParams(Params):
     minimize: bool | None = None
     """Whether lower is better. None goes by the metric's name."""
 
-    _UNSUPPORTED = {
-        "local_filesystem": False,
-        "logdir": "",
-        "name": "MetricHistory",
-        "tfevent_file": False,
-    }
-
 
 class EarlyStop:
     """The best value so far, and whether it is too long ago."""
@@ -62,8 +55,6 @@ class EarlyStop:
         """How much better a value must be to count."""
         min_steps: Count = 0
         """Never stops before this step."""
-
-        _UNSUPPORTED = {"logging_interval": 100, "name": "EarlyStop", "verbose": True}
 
     def __init__(self, params: Params) -> None:
         params.Validate()

@@ -46,15 +46,6 @@ class LearningParams(hyperparams.Params):
     bprop_variable_exclusion: str | None = None
     """Freezes the variables whose names this regular expression finds."""
 
-    _UNSUPPORTED = {
-        "colocate_gradients_with_ops": True,
-        "gate_gradients": False,
-        "grad_aggregation_method": 1,
-        "grad_norm_tracker": None,
-        "learner_use_variable_scope": True,
-        "scale_gradients": True,
-    }
-
 
 class Learner(BaseLayer):
     """Regularises, clips and applies the gradients of one of a task's metrics."""
@@ -62,8 +53,6 @@ class Learner(BaseLayer):
     class Params(BaseLayer.Params, LearningParams):
         loss_name: str | None = None
         """The metric to minimise. None takes the learner's name."""
-
-        _UNSUPPORTED = {"gradient_combiner": None, "skip_zero_gradients": None}
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

@@ -180,12 +180,6 @@ class MultiTaskModel(BaseModel):
         train: RunParams = RunParams()
         """The run's settings. Each task's `train` holds only how that task learns."""
 
-        _UNSUPPORTED = {
-            "share_model_object": False,
-            "task_global_step": False,
-            "task_name_var_scope": True,
-        }
-
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params

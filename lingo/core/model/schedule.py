@@ -261,8 +261,6 @@ class LinearRampupCosineSchedule(BaseSchedule):
         num_splits: Count = 1
         """Multiplies the value and the pace. 0 takes the cluster's number of splits."""
 
-        _UNSUPPORTED = {"cyclical": False}
-
         def _UnusedParams(self) -> UnusedParams:
             if self.warmup_steps is not None:
                 yield ["warmup_share"], "the warm-up goes by warmup_steps. Set that to None."
@@ -324,8 +322,6 @@ class TransformerSchedule(BaseSchedule):
         """The exponent of the decay."""
         start_step: Count = 0
         """How many steps of the decay count as taken already."""
-
-        _UNSUPPORTED = {"cyclical_step": None}
 
     def _At(self, step: tf.Tensor) -> tf.Tensor:
         p = self.params

@@ -46,12 +46,6 @@ class BaseTask(BaseLayer):
         decoder: BaseLayer.Params | None = None
         """For a subclass that has a decoder."""
 
-        _UNSUPPORTED = {
-            "defer_global_step_update": False,
-            "online_encoder": None,
-            "task_global_step": False,
-        }
-
         def _UnusedParams(self) -> UnusedParams:
             if not _CanDecode(self.cls):
                 keys = ["eval.decoder_samples_per_summary", "eval.start_decoder_after"]

@@ -33,8 +33,6 @@ class ConstantScheduler(TaskScheduler):
         task_probs: list[tuple[str, NonNegative]] = REQUIRED
         """`(task, weight)` pairs. The weights need not add up to 1."""
 
-        _UNSUPPORTED = {"alpha": 0}
-
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         weights = np.array([weight for _, weight in params.task_probs])

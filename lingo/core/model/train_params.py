@@ -64,14 +64,6 @@ class RunParams(Params):
     tpu_device_order_mode: Literal["AUTO", "RING", "MESH", 0, 1, 2] | None = None
     """How the splits are laid out on a TPU: a `DeviceOrderMode`, or its name."""
 
-    _UNSUPPORTED = {
-        "checkpoint_finite_check": False,
-        "ema_schedule": None,
-        "enqueue_max_steps": -1,
-        "start_up_delay_steps": 200,
-        "tpu_steps_per_loop": 1000,
-    }
-
     def _UnusedParams(self) -> UnusedParams:
         if self.save_interval_steps:
             yield (
@@ -103,8 +95,6 @@ class TrainParams(RunParams, LearningParams):
     vn_start_step: Count = 200000000
     """The step at which that noise starts."""
 
-    _UNSUPPORTED = {"keep_per_example_loss": False, "pruning_hparams_dict": None}
-
     def _UnusedParams(self) -> UnusedParams:
         yield from super()._UnusedParams()
         if not self.vn_std:
@@ -127,8 +117,6 @@ class EvalParams(Params):
     """The same for decoding."""
     load_checkpoint_from: str = ""
     """The checkpoint that an evaler or decoder job scores, in place of one of the run's own."""
-
-    _UNSUPPORTED = {"decode_all_checkpoints": False, "eval_all_checkpoints": False}
 
 
 def Changed(params: Params, group: type[Params]) -> list[str]:

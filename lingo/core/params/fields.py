@@ -77,17 +77,14 @@ class ParamsMeta(type):
     """Turns annotations into fields, and makes `Layer.Params` remember `Layer`."""
 
     _class_fields: dict[str, Field]
-    _class_unsupported: dict[str, Any]
     _owner: type | None
     _bound: dict[type, ParamsMeta]
 
     def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
         super().__init__(name, bases, namespace)
         fields: dict[str, Field] = {}
-        unsupported: dict[str, Any] = {}
         for base in reversed(bases):
             fields |= getattr(base, "_class_fields", {})
-            unsupported |= getattr(base, "_class_unsupported", {})
         for key, annotation in inspect.get_annotations(cls).items():
             if not key.startswith("_"):
                 fields[key] = Field(key, None, annotation, cls)
@@ -97,14 +94,7 @@ class ParamsMeta(type):
                 delattr(cls, key)  # So that reading it on an instance reaches __getattr__.
             elif not key.startswith("_") and not hasattr(value, "__get__"):
                 raise TypeError(f"{cls.__qualname__}.{key} needs a type: `{key}: int = ...`.")
-        unsupported |= namespace.get("_UNSUPPORTED", {})
         cls._class_fields = fields
-        groups = {key.partition(".")[0] for key in unsupported if "." in key}
-        cls._class_unsupported = {
-            key: default
-            for key, default in unsupported.items()
-            if key.partition(".")[0] not in fields and key not in groups
-        }
         cls._owner = None
         cls._bound = {}
 

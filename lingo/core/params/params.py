@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias, TypeVar
 
-from lingo.core.params import frozen, hints, keys, origins, trees, values
+from lingo.core.params import frozen, hints, keys, lingvo_options, origins, trees, values
 from lingo.core.params import text as text_form
 from lingo.core.params.errors import ParamNameError, ParamsError, ParamTypeError
 from lingo.core.params.fields import Field, ParamsMeta
@@ -31,14 +31,14 @@ class Params(metaclass=ParamsMeta):
     A value is checked when it is assigned. A field whose default is outside its own type, such as
     a `Size` of 0 or `REQUIRED`, must be set before use.
 
-    `_UNSUPPORTED` maps the Lingvo options that a class lacks to their defaults (`"vn.scale"` for
-    one in a group). Each may be read, and set to that default; any other value is refused.
+    The Lingvo options that a class lacks are listed in `core/lingvo/`. Each may be read, and set
+    to its default. Any other value is refused, unless the option cannot change a result.
+
     `_ALIASES` maps a second spelling of a key prefix to its home. `_IN_OLDER_RUNS` maps a param
     to the value that stands for what lingo did before it had that param. Earlier runs get that.
     `_UnusedParams` names the params that the others leave without effect.
     """
 
-    _UNSUPPORTED: ClassVar[dict[str, Any]] = {}
     _ALIASES: ClassVar[dict[str, str]] = {}
     _IN_OLDER_RUNS: ClassVar[dict[str, Any]] = {}
 
@@ -46,7 +46,8 @@ class Params(metaclass=ParamsMeta):
         fields = type(self)._class_fields
         self._fields = fields
         self._values = {name: trees.Copy(field.initial) for name, field in fields.items()}
-        self._unsupported = type(self)._class_unsupported
+        self._group_options: lingvo_options.Options | None = None
+        self._ignored: dict[str, Any] = {}
         self._label = type(self).__qualname__.removesuffix(".Params")
         self._receipts: dict[str, Receipt] = {}
         self._origins: dict[str, str] = {}
@@ -94,6 +95,7 @@ class Params(metaclass=ParamsMeta):
         copied = {name: trees.Copy(value) for name, value in self._values.items()}
         vars(copy).update(vars(self), _values=copied, _receipts=dict(self._receipts), _frozen=False)
         copy._origins = dict(self._origins)
+        copy._ignored = trees.Copy(self._ignored)
         return copy
 
     def Freeze(self) -> Self:
@@ -209,7 +211,7 @@ class Params(metaclass=ParamsMeta):
                 return self._values[name]
             if name in self._ALIASES:
                 return self.Get(name)
-            return self._Unsupported(name)
+            return self._ReadOption(name)
 
         def __setattr__(self, name, value):
             if name.startswith("_"):
@@ -222,12 +224,7 @@ class Params(metaclass=ParamsMeta):
     def _Assign(self, name: str, value: Any) -> None:
         self._CheckMutable(name)
         if name not in self._values:
-            default = self._Unsupported(name)
-            if not _Same(value, default):
-                raise ParamsError(
-                    f"{self._label}.{name} is a Lingvo option that lingo does not support. Leave "
-                    f"it at {_Show(default)}, not {_Show(value)}."
-                )
+            self._AssignOption(name, value)
             return
         field = self._fields[name]
         try:
@@ -268,18 +265,33 @@ class Params(metaclass=ParamsMeta):
                     while inner._receipts:
                         inner._receipts.popitem()[1].why_unused = reason
 
-    def _Unsupported(self, name: str) -> Any:
-        """The default of a Lingvo option that these params lack, or a group of such options."""
-        if name in self._unsupported:
-            return trees.Copy(self._unsupported[name])
+    def _Options(self) -> lingvo_options.Options:
+        return self._group_options or lingvo_options.Of(type(self))
+
+    def _ReadOption(self, name: str) -> Any:
+        """The value of a Lingvo option that these params lack, or a group of such options."""
+        options = self._Options()
+        if name in options:
+            return self._ignored.get(name, trees.Copy(options[name].default))
         group = Params()
         group._label = f"{self._label}.{name}"
-        group._unsupported = {
-            key.partition(".")[2]: default
-            for key, default in self._unsupported.items()
+        group._group_options = {
+            key.partition(".")[2]: option
+            for key, option in options.items()
             if key.startswith(f"{name}.")
         }
-        return group if group._unsupported else self._RaiseUnknown(name)
+        return group if group._group_options else self._RaiseUnknown(name)
+
+    def _AssignOption(self, name: str, value: Any) -> None:
+        default = self._ReadOption(name)
+        named = [one for key, one in self._Options().items() if key.partition(".")[0] == name]
+        if all(option.is_ignored for option in named):
+            self._ignored[name] = value
+        elif not _Same(value, default):
+            raise ParamsError(
+                f"{self._label}.{name} is a Lingvo option that lingo does not support. Leave it "
+                f"at {_Show(default)}, not {_Show(value)}."
+            )
 
     def _Home(self, key: str) -> str:
         """The key under which the setting that `key` spells is kept."""

@@ -150,7 +150,7 @@ class _Writer:
             current, hint = params._values[name], params._fields[name].hint
         else:
             try:
-                current, hint = params._Unsupported(name), Any
+                current, hint = params._ReadOption(name), Any
             except ParamNameError:
                 while node.children:
                     self._at = node = next(iter(node.children.values()))

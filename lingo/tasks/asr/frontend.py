@@ -89,8 +89,6 @@ class MelAsrFrontend(BaseAsrFrontend):
         frame_stride: Size = 1
         """Keeps every nth of the stacked frames."""
 
-        _UNSUPPORTED = {"channel_count": 1, "use_divide_stream": False}
-
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params

@@ -117,7 +117,6 @@ class SpeechInput(CatalogueInput):
         """The most utterances that are joined into one."""
 
         _IN_OLDER_RUNS = dict.fromkeys(_NEWER_SHARES, 0.0)
-        _UNSUPPORTED = {"cur_iter_in_seed": False}
 
         def _UnusedParams(self) -> UnusedParams:
             if self.batch_size:

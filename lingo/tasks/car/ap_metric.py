@@ -35,8 +35,6 @@ class APMetrics(BaseMetric):
         breakdown_metrics: list[str] = ["difficulty", "distance", "num_points", "rotation"]
         """The breakdowns that `Reports` writes and plots: `num_points` only if they are known."""
 
-        _UNSUPPORTED = {"metric_weights": None}
-
         def __init__(self, metadata: EvaluationMetadata | None = None, /, **settings: Any) -> None:
             super().__init__(**{"metadata": metadata, **settings})
 

@@ -113,8 +113,6 @@ class BaseClassifier(PictureTask):
         softmax: layers.SoftmaxLayer.Params = layers.SimpleFullSoftmax.Params()
         """The output layer."""
 
-        _UNSUPPORTED = {"add_image_summary": True}
-
     @abc.abstractmethod
     def _Features(self, theta: NestedMap, images: tf.Tensor) -> tf.Tensor:
         """`[batch, height, width, channels]` to `[batch, softmax.input_dim]`."""

@@ -45,8 +45,6 @@ class _TrainParams(train_params.TrainParams):
     grad_norm_to_clip_to_zero: NonNegative = 100.0
     vn_start_step: Count = 20000
 
-    _UNSUPPORTED = {"max_lstm_gradient_norm": 0.0, "sum_loss_across_tokens_in_batch": False}
-
 
 class LanguageModel(BaseTask):
     """Trains a network of `lm.layers`, reports `log_pplx` in nats a token, and continues text.

@@ -64,22 +64,6 @@ class TransformerDecoder(Embedder):
         """`ComputeLoss` also gives `per_example_loss` `[time, batch]`, `per_sequence_loss`
         `[batch]`, which is its weighted sum over each row, and `loss`."""
 
-        _UNSUPPORTED = {
-            **dict.fromkeys(["add_multiheaded_attention_scalar_summary", "init_step_ids"], False),
-            **dict.fromkeys(["feed_attention_context_vec_to_softmax", "is_transparent"], False),
-            **dict.fromkeys(["use_lang_dependent_atten", "zero_token_embs_first_time_step"], False),
-            "unidi_rnn_type": "func",
-            # The model's `decode` and its tokenizer decide these.
-            **dict.fromkeys(["beam_search", "greedy_search", "target_sequence_sampler"]),
-            "beam_search.batch_major_state": False,
-            "beam_search.length_normalization": 0.5,
-            "bias_only_if_consistent": True,
-            "stochastic_beam_search_top_k": 8,
-            "target_eos_id": 2,
-            "target_seq_len": 300,
-            "target_sos_id": 1,
-        }
-
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params

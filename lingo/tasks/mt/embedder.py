@@ -37,8 +37,6 @@ class Embedder(BaseLayer):
         packed_input: bool = False
         """Rows may hold several sentences, with `segment_ids` and `segment_pos`."""
 
-        _UNSUPPORTED = {"ln_input": None, "task_emb": None}
-
     def _CreateEmbeddings(self, *, is_shared: bool) -> None:
         """If the table `is_shared`, it is the subclass's child `softmax`."""
         p = self.params

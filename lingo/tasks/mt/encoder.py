@@ -19,12 +19,6 @@ class TransformerEncoder(Embedder):
         transformer_stack: TransformerStack.Params = TransformerStack.Params()
         """The layers. Their width is set from here."""
 
-        _UNSUPPORTED = {
-            **dict.fromkeys(["apply_source_mask", "individually_tagged_input"], False),
-            "emb_projection_tpl": None,
-            "source_mask_id": 0,
-        }
-
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params

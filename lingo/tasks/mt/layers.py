@@ -36,12 +36,6 @@ class TransformerStack(BaseLayer):
         packed_input: bool = False
         """Rows hold several sentences, which segment ids keep apart."""
 
-        _UNSUPPORTED = {
-            **dict.fromkeys(["has_aux_attention", "is_transparent", "mask_self_atten"], False),
-            "num_transparent_outputs": 6,
-            "transparent_merger_tpl": None,
-        }
-
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params

@@ -47,7 +47,6 @@ class Box:
         group: Group = Group()
         sub: list[InstantiableParams] = []
 
-        _UNSUPPORTED = {"quantize": False, "vn.scale": None, "axes": []}
         _ALIASES = {"old": "group"}
 
     def __init__(self, params, extra=None):
@@ -253,15 +252,6 @@ def test_equality_copes_with_arrays_and_nan():
 def test_params_can_be_pickled():
     p = PlainBox.Params(dim=3, sub=[Box.Params()])
     assert pickle.loads(pickle.dumps(p)) == p
-
-
-def test_an_unsupported_option_takes_only_its_default():
-    p = Box.Params(quantize=False, axes=())
-    p.vn.scale = None
-    assert (p.quantize, p.vn.scale, p == Box.Params()) == (False, None, True)
-    for key in ("quantize", "vn.scale"):
-        with pytest.raises(ParamsError, match=f"Box.{key} is a Lingvo option"):
-            p.Set(**{key: 0.5})
 
 
 def test_an_alias_reaches_the_same_setting():

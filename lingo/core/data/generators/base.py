@@ -33,19 +33,6 @@ class BaseInputGenerator(BaseLayer):
         num_samples: Count = 0
         """The most examples that a pass over the data has. 0 is all of them."""
 
-        _UNSUPPORTED = {
-            **dict.fromkeys(["decoder_samples_per_summary", "eval_samples_per_summary"]),
-            **dict.fromkeys(["file_datasource", "num_partitions"]),
-            **dict.fromkeys(["filter_sparse_tensors", "outfeed_in_logical_order"], False),
-            **dict.fromkeys(["use_partitioned_infeed_queue", "use_per_core_infeed"], False),
-            **dict.fromkeys(["resettable", "use_per_host_infeed", "use_tpu_embedding_v2"], False),
-            "cpu_passthrough_keys": [],
-            "input_stats_summary_interval_steps": 10,
-            "tpu_embedding_mode": "train",
-            "tpu_infeed_parallelism": 1,
-            "remote.max_inflights_per_target": 32,
-        }
-
     CHOOSING_PARAMS: ClassVar[tuple[str, ...]] = ("num_samples",)
     """The params that choose which examples are read. An override of one reaches only one set."""
 

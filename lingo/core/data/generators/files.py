@@ -54,14 +54,6 @@ class BaseInputGeneratorFromFiles(BaseInputGenerator):
         input_replica_id: Count = 0
         """Which of them to read."""
 
-        _UNSUPPORTED = {
-            "all_zero_source_id_without_within_batch_mixing": True,
-            "batch_mixing_partition_boundaries": None,
-            "file_buffer_size_in_seconds": 0,
-            "flush_every_n": 0,
-            "use_tf_data_service": True,
-        }
-
     CHOOSING_PARAMS = (*BaseInputGenerator.CHOOSING_PARAMS, "file_pattern")
 
     def __init__(self, params: Params) -> None:
@@ -219,8 +211,6 @@ class BaseSequenceInputGenerator(BaseInputGeneratorFromFiles):
         """The length that `StringsToIds` pads or cuts a text to."""
         source_max_length: Size | None = None
         """The same with `is_source`, if it differs."""
-
-        _UNSUPPORTED = {"bucket_adjust_every_n": 0, "pad_to_max_seq_length": False}
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

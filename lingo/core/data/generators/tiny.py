@@ -44,8 +44,6 @@ class BaseTinyDatasetInput(BaseInputGenerator):
         repeat: bool = True
         """Goes on for ever, shuffling anew for each epoch."""
 
-        _UNSUPPORTED = {"use_per_host_infeed": True}
-
     CHOOSING_PARAMS = (*BaseInputGenerator.CHOOSING_PARAMS, "data", "label")
 
     def _Load(self) -> tuple[np.ndarray, np.ndarray]:

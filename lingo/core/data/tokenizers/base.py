@@ -52,8 +52,6 @@ class BaseTokenizer(BaseLayer):
         target_eos_id: Count = 2
         """The id that ends one, likewise."""
 
-        _UNSUPPORTED = {"target_wb_id": -1}
-
     _FILE_PARAM: ClassVar[str | None] = None
     """The `assets.File` param that holds the vocabulary, for a subclass that has `_Learn`."""
 

@@ -40,8 +40,6 @@ class SentencePieceTokenizer(BaseTokenizer):
         add_dummy_prefix: bool = True
         """Learns a model that spells a text's first word as if a space came before it."""
 
-        _UNSUPPORTED = {"alpha": 1.0, "nbest_size": 0}
-
     _FILE_PARAM = "spm_model"
 
     def Encode(self, text: str) -> list[int]:

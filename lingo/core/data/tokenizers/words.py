@@ -35,8 +35,6 @@ class VocabFileTokenizer(BaseTokenizer):
         tokens_delimiter: str = " "
         """What stands between tokens. With "", each character is one."""
 
-        _UNSUPPORTED = {"ngram_separator": "", "ngram_vocab_filepath": None}
-
     _FILE_PARAM = "token_vocab_filepath"
 
     def Encode(self, text: str) -> list[int]:

@@ -38,15 +38,6 @@ class TransformerFeedForwardLayer(ResidualLayer):
         residual_weight: float = 1.0
         """Scales the result where it joins the skip connection. A Conformer uses 0.5."""
 
-        _UNSUPPORTED = {
-            "memory": None,
-            "memory_augmentation": False,
-            "num_blocks_pl": [],
-            "num_tasks": 0,
-            "residual_droppath_prob": 0.0,
-            "use_block_diagonal_matmul_pl": [],
-        }
-
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params

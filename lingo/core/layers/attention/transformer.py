@@ -38,8 +38,6 @@ class TransformerLayer(TransformerBlock):
         is_decoder: bool = False
         """Short for `has_aux_atten` and `mask_self_atten`."""
 
-        _UNSUPPORTED = {"num_aux_atten_post_proj": 1}
-
     @classmethod
     def _Parts(cls, p: Params) -> dict[str, BaseLayer.Params]:
         shared = {"source_dim": p.source_dim, "packed_input": p.packed_input}

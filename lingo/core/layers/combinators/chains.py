@@ -21,8 +21,6 @@ class SequentialLayer(BaseLayer):
         repeat: Size = 1
         """Runs this many copies of `sub`, each with weights of its own, as `rep[<index>]`."""
 
-        _UNSUPPORTED = {"save_output": False}
-
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params

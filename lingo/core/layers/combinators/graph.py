@@ -35,8 +35,6 @@ class GraphLayer(BaseLayer):
         sub: list[tuple[str, BaseLayer.Params]] = []
         """`(signature, layer)` pairs. An unnamed layer is called `<first output>_<index>`."""
 
-        _UNSUPPORTED = {"sub_layers": None}
-
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         if not params.output_endpoints:

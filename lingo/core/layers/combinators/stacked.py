@@ -37,8 +37,6 @@ class RepeatLayer(BaseLayer):
         unroll: Literal["never", "always", "eval_only"] = "never"
         """When to trace each of the stacked copies in place of a loop. The numbers are the same."""
 
-        _UNSUPPORTED = {"start_layer_id": 0}
-
         def _UnusedParams(self) -> UnusedParams:
             if self.per_layer_vars and self.unroll != "always":
                 yield ["unroll"], "with per_layer_vars the copies never run in a loop."
@@ -121,8 +119,6 @@ class SoftCondLayer(BaseLayer):
         """The width of the inputs."""
         nonzeros_mean: bool = False
         """Takes each feature's mean over its entries that are not zero."""
-
-        _UNSUPPORTED = {"num_tasks": None}
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

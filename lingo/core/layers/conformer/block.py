@@ -72,15 +72,6 @@ class ConformerLayer(BaseLayer):
         remat: bool = False
         """Recomputes the block's activations for the gradient, so as not to keep them."""
 
-        _UNSUPPORTED = {
-            "adapter_pos": "block_sequential",
-            "adapter_tpl": None,
-            "allow_attention_summaries": False,
-            "fflayer_task_ids": "",
-            "list_regex_dtypes": [],
-            "moe_expert_id_field_name": "language_id",
-        }
-
         def _UnusedParams(self) -> UnusedParams:
             if self.layer_order == "conv":
                 keys = ["atten_left_context", "atten_right_context", "dropout_prob"]

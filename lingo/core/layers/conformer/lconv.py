@@ -54,11 +54,6 @@ class LConvLayer(BaseLayer):
         dropout_tpl: BaseLayer.Params = DropoutLayer.Params()
         """The template of the dropout."""
 
-        _UNSUPPORTED = {
-            **dict.fromkeys(f"activation_split_dims_mapping.{key}" for key in ("bld", "blf")),
-            **dict.fromkeys(f"weight_split_dims_mapping.{key}" for key in ("df", "fd", "hwim")),
-        }
-
     @classmethod
     def CommonParams(
         cls,

@@ -28,8 +28,6 @@ class BaseConv2DLayer(FramedConvolution):
         causal_convolution: bool = False
         """Lets no output see a later frame."""
 
-        _UNSUPPORTED = {"bn_fold_weights": None, "disable_activation_quantization": False}
-
         def _UnusedParams(self) -> UnusedParams:
             if not self.batch_norm:
                 yield ["bn_decay"], "the layer has no batch norm. Set its batch_norm."

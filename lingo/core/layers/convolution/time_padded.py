@@ -28,8 +28,6 @@ class BaseConv2DLayerWithPadding(FramedConvolution):
         bias_init: WeightInit = WeightInit.Constant(0.0)
         """How the bias starts."""
 
-        _UNSUPPORTED = {"partial_conv": False, "time_alignment": None, "v2_padding": False}
-
         def _UnusedParams(self) -> UnusedParams:
             if not self.bias:
                 yield ["bias_init"], "the layer has no bias. Set its bias."

@@ -51,21 +51,6 @@ class TransformerShardedMoeLayer(ResidualLayer):
         residual_weight: float = 1.0
         """Scales the result where it joins the skip connection."""
 
-        _UNSUPPORTED = {
-            "disable_grouping": False,
-            "expert_weight_shards": 1,
-            "gating_func": "top_2",
-            "min_group_size": None,
-            "residual_droppath_prob": 0.0,
-            "second_expert_policy": "all",
-            "use_glu": False,
-            **dict.fromkeys(f"weight_split_dims_mapping.{x}" for x in ("ehm", "emh", "me")),
-            **dict.fromkeys(
-                f"activation_split_dims_mapping.{x}"
-                for x in ("egch", "egcm", "gecm", "gs", "gsec", "gsm")
-            ),
-        }
-
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params

@@ -54,8 +54,6 @@ class BatchNormLayer(BaseLayer):
         enable_cross_replica_sum_on_tpu: bool = True
         """Takes the statistics over all replicas' rows, on any kind of device."""
 
-        _UNSUPPORTED = {"add_stats_to_moving_average_variables": None}
-
         def _UnusedParams(self) -> UnusedParams:
             if self.freeze_bn_stats:
                 yield ["decay"], "the moving statistics are frozen. Turn freeze_bn_stats off."

@@ -38,8 +38,6 @@ class GroupNormLayer(BaseLayer):
         epsilon: Positive = 1e-3
         """Added to the variance."""
 
-        _UNSUPPORTED = {"enable_cross_replica_sum_on_tpu": False, "window_size": 0}
-
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params

@@ -76,8 +76,6 @@ class PipeliningLayer(SeqLayer):
         nested_map_fprop: bool = False
         """Insists that the input is one NestedMap. Any nests work without it."""
 
-        _UNSUPPORTED = {"state_dtype": None}
-
     def _RunCells(self, theta: NestedMap, inputs: _Arguments) -> tuple[Any, ...]:
         p = self.params
         if p.nested_map_fprop and [type(x) for x in inputs[0]] != [NestedMap]:

@@ -56,12 +56,6 @@ class LSTMCellSimple(GatedCell):
         couple_input_forget_gates: bool = False
         """Has no input gate, and lets in as much as it forgets."""
 
-        _UNSUPPORTED = {
-            **dict.fromkeys(["apply_pruning", "apply_pruning_to_projection"], False),
-            **dict.fromkeys(["gradient_pruning", "no_wm_if_compress", "deterministic"], False),
-            "pruning_hparams_dict": None,
-        }
-
         def _UnusedParams(self) -> UnusedParams:
             if not self.enable_lstm_bias:
                 yield ["bias_init"], "the cell has no bias. Set its enable_lstm_bias."

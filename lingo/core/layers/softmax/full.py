@@ -31,8 +31,6 @@ class SimpleFullSoftmax(SoftmaxLayer):
         The classes should be numbered from the commonest. Evaluation is exact.
         """
 
-        _UNSUPPORTED = {"apply_pruning": False, "pruning_hparams_dict": None}
-
         def _UnusedParams(self) -> UnusedParams:
             if not self.use_bias:
                 yield ["bias_init"], "the softmax has no bias. Set its use_bias."

@@ -116,31 +116,6 @@ class DenseBuilder:
         logits_split: SplitDims = [0, -1, -1]
         """The logits, `[b, l, vocabulary]`."""
 
-        _UNSUPPORTED = {
-            **dict.fromkeys(["activation_split_dims_mapping", "weight_split_dims_mapping"]),
-            **dict.fromkeys(["attention_logits_dtype", "gating_logits_dtype", "mask_dtype"]),
-            **dict.fromkeys(["egcm_split", "gecs_split", "gsec_split"], [0, -1, -1, -1]),  # noqa: RUF024
-            **dict.fromkeys(["attention_combine_qkv", "legacy_mtf_behavior"], True),
-            **dict.fromkeys(["conv_vars_reshape", "deterministic_dropout", "ff_use_bias"], False),
-            **dict.fromkeys(["ln_no_scale", "mdha_rope", "scale_input_embedding_by_dim"], False),
-            **dict.fromkeys(["skip_output_dropout", "softplus_scale_q"], False),
-            "decoder_bidirectional_relative_attention": False,
-            "decoder_skip_causal_mask": False,
-            "experimental_fix_split_dims_mapping": False,
-            "final_norm_type": "ln",
-            "gating_func": "top_2",
-            "gec_split": [0, -1, -1],
-            "inflate_universal_relative_bias_to_match_batch_dimension": False,
-            "label_smoothing": 0.1,
-            "noise_shape_broadcast_dims": None,
-            "rope_emb_max_timescale": 10000.0,
-            "second_expert_policy": "all",
-            "second_expert_threshold": 0.0,
-            "use_fused_depthwise_conv_autoregressive": False,
-            "use_rotary_position_emb": False,
-            "use_xla_dynamic_update_slice": True,
-        }
-
     def __init__(self, params: Params) -> None:
         params.Validate()
         self.params = p = params.Copy().Freeze()
@@ -180,8 +155,6 @@ class RecurrentDenseBuilderParallelDecode(DenseBuilder):
     class Params(DenseBuilder.Params):
         proj_weight_hdim: Size = 64
         """A piece is at most this many heads wide."""
-
-        _UNSUPPORTED = {"deterministic_dropout": True}
 
 
 def RequireMultiple(name: str, size: int, factor_name: str, factor: int) -> None:

@@ -106,21 +106,6 @@ class Options(BaseTask.Params):
     """The id that ends a continuation."""
 
     _ALIASES = {"decoder_beam_size": "decode.beam_size", "decoder_max_steps": "decode.max_steps"}
-    _UNSUPPORTED = {
-        **dict.fromkeys(["debug", "is_quantize", "multi_dconv_head_att", "softmax_bias"], False),
-        **dict.fromkeys(["sinusoid_positional_embedding", "use_repeat_layer"], False),
-        **dict.fromkeys(["enable_tpu_summary", "has_embedding_layer", "has_final_layer"], True),
-        **dict.fromkeys(["num_spmd_pipeline_microbatches", "sub_layer_types"]),
-        "activation": "relu",
-        "norm_policy": "pre",
-        "norm_type": "ln",
-        "num_spmd_pipeline_stages": 1,
-        "pos_emb_max_timescale": 10000.0,
-        "softmax_logit_cap": 0.0,
-        "start_layer_id": 0,
-        "use_log_softmax_normalization": True,
-        "use_per_layer_vars_for_recurrent": False,
-    }
 
     def _UnusedParams(self) -> UnusedParams:
         yield from super()._UnusedParams()

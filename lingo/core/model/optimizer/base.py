@@ -31,12 +31,6 @@ class Base(BaseLayer):
     class Params(BaseLayer.Params):
         name: str = "Base"
 
-        _UNSUPPORTED = {
-            "add_summary_in_apply": True,
-            "clear_variable_scope": None,
-            "use_bf16_gradients_ar": False,
-        }
-
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         self._known: dict[Any, Weight] = {}

@@ -134,12 +134,6 @@ class RnnLm(RnnLmNoEmbedding):
         embedding_dropout_seed: int | None = None
         """Seeds that dropout."""
 
-        _UNSUPPORTED = {
-            "couple_input_forget_gates": False,
-            "emb_softmax": None,
-            "inject_emb_method": "concat",
-        }
-
         def _UnusedParams(self) -> UnusedParams:
             if self.embedding_dropout_keep_prob == 1:
                 yield (

@@ -139,7 +139,6 @@ class TestEveryKind:
     ("p", "settings", "message"),
     [
         (DOT, {"query_dim": 3}, "must be equal, but are 6, 3 and 6"),
-        (ADDITIVE, {"hidden_dim": 6, "same_batch_size": True}, "same_batch_size"),
         (MULTI, {"num_attention_heads": 4}, "must divide hidden_dim"),
         (MULTI, {"attention_head_prob_index": 2}, "one of the 2 heads"),
         (MULTI, {"enable_query_proj": False, "query_dim": 3}, "query_dim must equal"),

@@ -92,16 +92,6 @@ class MultiHeadedAttention(BaseLayer):
         packed_input: bool = False
         """Rows hold several sequences, which the `segment_mask` keeps apart."""
 
-        _UNSUPPORTED = {
-            **dict.fromkeys(["enable_ctx_post_proj", "enable_value_proj"], True),
-            **dict.fromkeys(["attn_add_memory", "enable_scaling_code_motion"], False),
-            **dict.fromkeys(["enable_shaped_attention", "use_scale_invariant_atten"], False),
-            **dict.fromkeys(["memory_tpl", "query_first_n"]),
-            "query_stride": 1,
-            "activation_split_dims_mapping.bld": None,
-            "activation_split_dims_mapping.blnh": None,
-        }
-
         def _UnusedParams(self) -> UnusedParams:
             if self.enable_per_dim_scale and not self.enable_query_scale:
                 yield (

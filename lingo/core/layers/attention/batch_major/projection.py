@@ -32,10 +32,6 @@ class MultiHeadedProjectionLayer(BaseLayer):
         use_bias: bool = True
         """Adds the bias `b`."""
 
-        _UNSUPPORTED = dict.fromkeys(
-            ["enable_vn", "input_proj_bias_rank_3", "make_output_proj_no_op"], False
-        )
-
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params

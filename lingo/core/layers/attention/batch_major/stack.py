@@ -70,15 +70,6 @@ class StackedTransformerLayers(BaseLayer):
         num_micro_batches: Size = 1
         """How many parts the pipeline cuts the batch into."""
 
-        _UNSUPPORTED = {
-            **dict.fromkeys(["funnel_pool_begin_intacts", "funnel_pool_strides", "splits"]),
-            **dict.fromkeys(["min_group_size", "moe_layer_tpl", "stochastic_depth_droppath_prob"]),
-            "moe_layers": [],
-            "num_experts": 0,
-            "num_groups": 1,
-            "use_fused_layernorm": False,
-        }
-
         def _UnusedParams(self) -> UnusedParams:
             if not self.global_layers:
                 yield ["global_rope_tpl"], "there are no global_layers."

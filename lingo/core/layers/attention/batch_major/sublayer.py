@@ -41,8 +41,6 @@ class TransformerAttentionLayer(ResidualLayer):
         """The layer that applies `residual_dropout_prob`."""
         add_unnormalized_input: bool = True
         """The skip connection carries the raw input, and not the normalised one."""
-
-        _UNSUPPORTED = {"residual_droppath_prob": 0.0}
         _IN_OLDER_RUNS = {"scale_by_dim_per_head": False}
 
     def __init__(self, params: Params) -> None:

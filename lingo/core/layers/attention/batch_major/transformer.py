@@ -32,8 +32,6 @@ class TransformerLayer(TransformerBlock):
         tr_self_atten_tpl: TransformerAttentionLayer.Params | None = None
         """The self-attention, if it differs, as it should if it knows of positions."""
 
-        _UNSUPPORTED = {"compute_flops": False}
-
         def _UnusedParams(self) -> UnusedParams:
             if not self.has_aux_atten:
                 yield (

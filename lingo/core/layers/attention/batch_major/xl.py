@@ -25,8 +25,6 @@ class MultiHeadedAttentionXL(MultiHeadedAttention):
         skip_term_b: bool = False
         """Leaves out q·r, so that only `v`·r depends on the distance."""
 
-        _UNSUPPORTED = {"pos_atten_logits_tpl": None}
-
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p, dim = self.params, self.dim_per_head

@@ -38,8 +38,6 @@ class BaseAttentionLayer(BaseLayer):
         packed_input: bool = False
         """Rows hold several sequences, and a query sees only the frames with its segment id."""
 
-        _UNSUPPORTED = {"atten_dropout_deterministic": False}
-
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         self._packed_src: NestedMap | None = None

@@ -52,8 +52,6 @@ class MultiHeadedAttention(BaseAttentionLayer):
         params_init: WeightInit = WeightInit.Xavier(1.0)
         """How weights start."""
 
-        _UNSUPPORTED = {"num_post_proj": 1, "proj_init": "default"}
-
         def _UnusedParams(self) -> UnusedParams:
             if self.enable_ctx_pre_proj and self.use_source_vec_as_attention_value:
                 yield (

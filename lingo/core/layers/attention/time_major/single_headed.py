@@ -103,8 +103,6 @@ class AdditiveAttention(_SingleHeadedAttention):
         params_init: WeightInit = WeightInit.GaussianSqrtDim()
         """How weights start."""
 
-        _UNSUPPORTED = {"same_batch_size": False}
-
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params

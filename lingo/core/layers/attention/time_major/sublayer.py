@@ -50,8 +50,6 @@ class TransformerAttentionLayer(ResidualLayer):
         packed_input: bool = False
         """Rows hold several sequences, and a query sees only the frames with its segment id."""
 
-        _UNSUPPORTED = {"memory": None, "memory_augmentation": False, "residual_function": None}
-
         def _UnusedParams(self) -> UnusedParams:
             yield from super()._UnusedParams()
             if not self.is_masked:
