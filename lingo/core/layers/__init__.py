@@ -16,7 +16,11 @@ from lingo.core.layers.fetch import FetchLayer
 from lingo.core.layers.layer_norm import LayerNorm, RMSNorm
 from lingo.core.layers.normalization import BatchNormLayer, GroupNormLayer
 from lingo.core.layers.pooling import PoolingLayer
-from lingo.core.layers.positions import PositionalEmbeddingLayer, RotaryPositionalEmbeddingLayer
+from lingo.core.layers.positions import (
+    PositionalEmbeddingLayer,
+    RelativePositionalEmbeddingLayer,
+    RotaryPositionalEmbeddingLayer,
+)
 from lingo.core.layers.softmax import (
     FocalFullSoftmax,
     SharedSoftmaxLayer,
@@ -46,6 +50,7 @@ __all__ = [
     "PositionalEmbeddingLayer",
     "ProjectionLayer",
     "RMSNorm",
+    "RelativePositionalEmbeddingLayer",
     "RotaryPositionalEmbeddingLayer",
     "SharedSoftmaxLayer",
     "SimpleEmbeddingLayer",

@@ -9,7 +9,7 @@ from lingo.core.base import shapes, tensors
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
-from lingo.core.params import ParamsError, Positive, Size, UnusedParams
+from lingo.core.params import REQUIRED, ParamsError, Positive, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 _FLOPS_PER_ELEMENT = 10
@@ -88,6 +88,31 @@ class PositionalEmbeddingLayer(_Sinusoids):
     def FPropMeta(cls, p: Params, seq_length: int) -> NestedMap:
         outputs = Shape([seq_length, p.embedding_dim])
         return NestedMap(flops=outputs.size * _FLOPS_PER_ELEMENT, out_shapes=(outputs,))
+
+
+class RelativePositionalEmbeddingLayer(BaseLayer):
+    """A learned vector, zero at first, for each distance up to `radius` (Shaw et al., 2018)."""
+
+    class Params(BaseLayer.Params):
+        radius: Size = REQUIRED
+        """Distances beyond this, either way, share the vector of the last one."""
+        dim: Size = REQUIRED
+        """The width of the vectors."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        shape = [2 * params.radius + 1, params.dim]
+        self.CreateVariable("w", WeightParams(shape, WeightInit.Constant(0.0)))
+
+    def FProp(self, theta: NestedMap, relative_distance: tf.Tensor) -> tf.Tensor:
+        """Integers `[...]` to `[..., dim]`."""
+        radius = self.params.radius
+        distance = self.CheckIds(relative_distance, "relative_distance", [...])
+        return tf.gather(theta.w, tf.clip_by_value(distance, -radius, radius) + radius)
+
+    @classmethod
+    def FPropMeta(cls, p: Params, relative_distance: Shape) -> NestedMap:
+        return NestedMap(flops=0, out_shapes=(Shape([*relative_distance, p.dim]),))
 
 
 class RotaryPositionalEmbeddingLayer(_Sinusoids):

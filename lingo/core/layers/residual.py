@@ -36,6 +36,11 @@ class ResidualLayer(BaseLayer):
             if self.ln_tpl is None:
                 yield ["pre_layer_norm"], "the layer has no norm. Set its ln_tpl."
 
+    @classmethod
+    def SetFPropDtype(cls, p: Params, fprop_dtype: tf.DType | None) -> Params:
+        """Has the layer compute in this dtype, and returns `p`."""
+        return p.Set(fprop_dtype=fprop_dtype)
+
     def _CreateResidual(
         self, norm_name: str, dropout_tpl: BaseLayer.Params, input_dim: int, output_dim: int
     ) -> None:

@@ -18,6 +18,11 @@ def HiddenLogit(dtype: tf.DType) -> tf.Tensor:
     return tf.constant(-0.7 * float(dtype.max), dtype)
 
 
+def GetDtypeMin(dtype: tf.DType = tf.float32) -> tf.Tensor:
+    """What `SegmentMask` adds to the logit of a hidden key: 0.7 of the dtype's least value."""
+    return HiddenLogit(dtype)
+
+
 @dataclasses.dataclass(frozen=True)
 class Mask:
     """Every reason to hide a key, each in its smallest form. None of them costs work if absent."""

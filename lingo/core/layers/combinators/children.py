@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import tensorflow as tf
+
 from lingo.core.base.layer import BaseLayer
 from lingo.core.params.nested_map import NestedMap
 
@@ -16,6 +18,15 @@ def CreateNamedChild(parent: BaseLayer, params: BaseLayer.Params, default_name: 
     key = re.sub(r"\W|^(?=\d)", "_", name)  # A name may hold more than a key can: `a.b`, `000`.
     parent.CreateChild(key, params.Copy().Set(name=name))
     return key
+
+
+def SetFPropDtypes(templates: Iterable[BaseLayer.Params | None], dtype: tf.DType | None) -> None:
+    """Has each template compute in `dtype`, by its class's own `SetFPropDtype` if it has one."""
+    for template in filter(None, templates):
+        if hasattr(template.cls, "SetFPropDtype"):
+            template.cls.SetFPropDtype(template, dtype)
+        else:
+            template.fprop_dtype = dtype
 
 
 def Meta(params: BaseLayer.Params, *shapes: Any) -> NestedMap:

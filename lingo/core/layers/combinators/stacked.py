@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import tensorflow as tf
@@ -55,12 +56,14 @@ class RepeatLayer(BaseLayer):
     def FProp(self, theta: NestedMap, *args: Any) -> Any:
         """The first copy's inputs to the last copy's outputs."""
         p = self.params
-        if p.per_layer_vars:
-            for key in self._keys:
-                args = nests.AsTuple(self._children[key].FProp(theta[key], *args))
-            return nests.FromTuple(args)
         is_unrolled = p.unroll == "always" or (p.unroll == "eval_only" and self.do_eval)
-        args, asked = (self._Unroll if is_unrolled else self._Loop)(theta.body, args)
+        if p.per_layer_vars or is_unrolled:
+
+            def Run(index: int, layer: BaseLayer, weights: NestedMap, args: Any) -> Any:
+                return nests.AsTuple(layer.FProp(weights, *args))
+
+            return nests.FromTuple(self._Unroll(theta, Run, args))
+        args, asked = self._Loop(theta.body, args)
         for update in asked:  # Its values are stacked as the variable is: one for each copy.
             updates.UpdateMovingAverage(update.variable, update.value, update.decay)
         return nests.FromTuple(args)
@@ -83,19 +86,24 @@ class RepeatLayer(BaseLayer):
         return nests.WithTensors(args, done.state), done.updates
 
     def _Unroll(
-        self, stacked: NestedMap, args: tuple[Any, ...]
-    ) -> tuple[tuple[Any, ...], list[updates.Update]]:
+        self, theta: NestedMap, run: Callable[[int, Any, NestedMap, Any], Any], value: Any
+    ) -> Any:
+        """Passes `value` through `run(index, layer, weights, value)` for each copy, in no loop."""
+        if self.params.per_layer_vars:
+            for i, key in enumerate(self._keys):
+                value = run(i, self._children[key], theta[key], value)
+            return value
         fork, asked = random_streams.Fork(), []
-        slices = [tf.unstack(stack) for stack in nests.Parts(stacked)]
+        slices = [tf.unstack(stack) for stack in nests.Parts(theta.body)]
         for i in range(self.params.repeat):
-            weights = nests.WithParts(stacked, (copies[i] for copies in slices))
+            weights = nests.WithParts(theta.body, (copies[i] for copies in slices))
             with fork.At(i), updates.CollectUpdates() as wanted:
-                args = nests.AsTuple(self.body.FProp(weights, *args))
+                value = run(i, self.body, weights, value)
             asked.append(wanted)
-        return args, [
-            updates.Update(same[0].variable, tf.stack([u.value for u in same]), same[0].decay)
-            for same in zip(*asked, strict=True)
-        ]
+        for same in zip(*asked, strict=True):
+            values = tf.stack([update.value for update in same])
+            updates.UpdateMovingAverage(same[0].variable, values, same[0].decay)
+        return value
 
     @classmethod
     def FPropMeta(cls, p: Params, *args: Any) -> NestedMap:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import tensorflow as tf
 
@@ -11,11 +11,9 @@ from lingo.core.base import shapes
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
 from lingo.core.layers.activations import Activation, GatedActivation
-from lingo.core.layers.attention.batch_major import (
-    MultiHeadedAttentionXL,
-    TransformerAttentionLayer,
-)
+from lingo.core.layers.attention.batch_major import TransformerAttentionLayer, local
 from lingo.core.layers.attention.feed_forward import TransformerFeedForwardLayer
+from lingo.core.layers.combinators.children import SetFPropDtypes
 from lingo.core.layers.combinators.rematerialization import Rematerialize
 from lingo.core.layers.conformer.lconv import LConvLayer
 from lingo.core.layers.dropout import DropoutRate
@@ -31,6 +29,7 @@ _MIXERS = {
     "mhsa": ("trans_atten",),
     "conv": ("lconv",),
 }
+_STATES = {"trans_atten": "atten_state", "lconv": "lconv_state"}
 
 
 class ConformerLayer(BaseLayer):
@@ -48,13 +47,13 @@ class ConformerLayer(BaseLayer):
         input_dim: Size = REQUIRED
         """The width of the inputs and outputs."""
         is_causal: bool = False
-        """Makes the attention and the convolution causal."""
+        """Makes the convolution causal, and the attention but for a local one's right context."""
         layer_order: LayerOrder = "mhsa_before_conv"
         """The order of self-attention (`mhsa`) and convolution, or the only one of them."""
         atten_left_context: Size | None = None
-        """How many frames back attention sees, counting the current one. None is all."""
+        """Masks all but so many frames back, counting the current one. None is no mask."""
         atten_right_context: Count | None = None
-        """How many frames ahead attention sees. None is all."""
+        """Masks all but so many frames ahead. A local attention needs neither mask."""
         dropout_prob: DropoutRate | None = None
         """Replaces both dropout rates of `trans_atten_tpl`."""
         fflayer_start_tpl: BaseLayer.Params | None = TransformerFeedForwardLayer.Params()
@@ -101,31 +100,35 @@ class ConformerLayer(BaseLayer):
         fflayer_end_tpl: BaseLayer.Params | None = None,
         trans_atten_tpl: BaseLayer.Params | None = None,
         lconv_tpl: BaseLayer.Params | None = None,
+        **settings: Any,
     ) -> Params:
         """Params as in the paper: Transformer-XL attention and half-weighted swish layers.
 
-        `atten_local_context` lets attention see that many frames to either side. A template that
-        is given takes the place of the one that the other arguments describe.
+        `atten_local_context` lets attention see that many frames to either side. Attention that is
+        limited on both sides, be it by `is_causal`, is a `LocalSelfAttention`. A template that is
+        given takes the place of the one that the other arguments describe. `settings` are further
+        params.
         """
-        if atten_local_context is not None:
-            if (atten_left_context, atten_right_context) != (None, None):
-                raise ParamsError(
-                    "give atten_local_context, or atten_left_context and atten_right_context."
-                )
-            atten_left_context, atten_right_context = atten_local_context + 1, atten_local_context
-        fflayer = TransformerFeedForwardLayer.Params(
+        left, right = local.Contexts(
+            atten_local_context, atten_left_context, atten_right_context, "atten_"
+        )
+        window: tuple[int | None, int | None] = None, None
+        if left is not None and (right is not None or is_causal) and not trans_atten_tpl:
+            window, left, right = (left, right or 0), None, None
+        fflayer = cls.ConfigFFLayer(
+            tpl=TransformerFeedForwardLayer.Params(),
             input_dim=input_dim or 0,
             hidden_dim=fflayer_hidden_dim or 0,
             activation=fflayer_activation,
             residual_weight=fflayer_residual_weight,
-            residual_dropout_prob=dropout_prob,
-            relu_dropout_prob=dropout_prob,
+            dropout_prob=dropout_prob,
         )
         atten = TransformerAttentionLayer.Params()
         if atten_num_heads is not None:
             atten.num_heads = atten_num_heads
+        atten.atten_tpl = local.SelfAttentionParams(*window, use_relative_atten)
         if use_relative_atten:
-            atten.atten_tpl = MultiHeadedAttentionXL.Params(rel_pos_emb_dim=input_dim)
+            atten.atten_tpl.Set(rel_pos_emb_dim=input_dim)
         atten.atten_tpl.atten_logit_cap = atten_logit_cap
         lconv = (lconv_tpl or LConvLayer.Params(kernel_size=kernel_size)).Copy()
         if conv_norm_layer_tpl:
@@ -134,21 +137,52 @@ class ConformerLayer(BaseLayer):
             input_dim=input_dim,
             is_causal=is_causal,
             layer_order=layer_order,
-            atten_left_context=atten_left_context,
-            atten_right_context=atten_right_context,
+            atten_left_context=left,
+            atten_right_context=right,
             dropout_prob=dropout_prob,
             fprop_dtype=fprop_dtype,
             fflayer_start_tpl=(fflayer_start_tpl or fflayer).Copy(),
             fflayer_end_tpl=(fflayer_end_tpl or fflayer).Copy(),
             trans_atten_tpl=(trans_atten_tpl or atten).Copy(),
             lconv_tpl=lconv,
+        ).Set(**settings)
+
+    @classmethod
+    def ConfigFFLayer(
+        cls,
+        *,
+        tpl: BaseLayer.Params,
+        input_dim: int,
+        hidden_dim: int,
+        activation: Activation | GatedActivation,
+        residual_weight: float,
+        dropout_prob: float,
+    ) -> BaseLayer.Params:
+        """A copy of a feed-forward template, with these settings."""
+        return tpl.Copy().Set(
+            input_dim=input_dim,
+            hidden_dim=hidden_dim,
+            activation=activation,
+            residual_weight=residual_weight,
+            residual_dropout_prob=dropout_prob,
+            relu_dropout_prob=dropout_prob,
         )
+
+    @classmethod
+    def SetFPropDtype(cls, p: Params, fprop_dtype: tf.DType | None) -> Params:
+        """Has the block and its templates compute in this dtype, and returns `p`."""
+        templates = p.fflayer_start_tpl, p.trans_atten_tpl, p.lconv_tpl, p.fflayer_end_tpl
+        SetFPropDtypes(templates, fprop_dtype)
+        return p.Set(fprop_dtype=fprop_dtype)
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params
         if p.is_causal and p.atten_right_context:
-            raise ParamsError(f"is_causal rules out atten_right_context={p.atten_right_context}.")
+            raise ParamsError(
+                f"is_causal rules out atten_right_context={p.atten_right_context}. To look ahead "
+                "even so, give CommonParams both contexts."
+            )
         if p.fflayer_weight_sharing and not p.fflayer_start_tpl:
             raise ParamsError("fflayer_weight_sharing needs an fflayer_start_tpl.")
         for key, child in _ChildParams(p).items():
@@ -162,14 +196,55 @@ class ConformerLayer(BaseLayer):
 
         Returns a copy of `in_nmap` with the new `features`.
         """
-        if not isinstance(in_nmap, Mapping) or not {"features", "paddings"} <= in_nmap.keys():
-            raise shapes.InputError("in_nmap must be a NestedMap with features and paddings.")
-        x = self.CheckInput(in_nmap["features"], "features", ["batch", "time", "input_dim"])
+        x = self._Features(in_nmap)
         if self.params.remat:
             x = Rematerialize(self._Transform, theta, x, in_nmap["paddings"], layer=self)
         else:
             x = self._Transform(theta, x, in_nmap["paddings"])
         return NestedMap(in_nmap, features=x)
+
+    def zero_state(self, batch_size: int | tf.Tensor) -> NestedMap:
+        """The state before a stream's first frame. It is empty if the block is not causal."""
+        p = self.params
+        if not p.is_causal:
+            return NestedMap()
+        state = NestedMap(atten_state=NestedMap(), lconv_state=NestedMap())
+        for key in _MIXERS[p.layer_order]:
+            state[_STATES[key]] = self._children[key].zero_state(batch_size)
+        return state
+
+    def StreamStep(
+        self, theta: NestedMap, in_nmap: NestedMap, state0: NestedMap
+    ) -> tuple[tf.Tensor, tf.Tensor, NestedMap]:
+        """`FProp` on the next frames of a stream. Returns features, paddings and the next state.
+
+        The block must be causal, and its attention local. The outputs lag by the attention's
+        `right_context`: see `LocalSelfAttention.StreamStep`. The state is a nest of tensors whose
+        shapes never change.
+        """
+        p = self.params
+        if not p.is_causal:
+            raise ParamsError("streaming needs is_causal=True.")
+        has_mask = (p.atten_left_context, p.atten_right_context) != (None, None)
+        if has_mask and p.layer_order != "conv":
+            raise ParamsError(
+                "a stream cannot be masked by atten_left_context or atten_right_context. Give them "
+                "to CommonParams, or to a LocalSelfAttention."
+            )
+        x, paddings, state1 = self._Features(in_nmap), in_nmap["paddings"], NestedMap(state0)
+        if p.fflayer_start_tpl:
+            x = self.fflayer_start.FProp(theta.fflayer_start, x, paddings)
+        for key in _MIXERS[p.layer_order]:
+            x, paddings, state1[_STATES[key]] = self._children[key].StreamStep(
+                theta[key], x, paddings, state0[_STATES[key]]
+            )
+        x = self.fflayer_end.FProp(theta.fflayer_end, x, paddings)
+        return self.final_ln.FProp(theta.final_ln, x), paddings, state1
+
+    def _Features(self, in_nmap: NestedMap) -> tf.Tensor:
+        if not isinstance(in_nmap, Mapping) or not {"features", "paddings"} <= in_nmap.keys():
+            raise shapes.InputError("in_nmap must be a NestedMap with features and paddings.")
+        return self.CheckInput(in_nmap["features"], "features", ["batch", "time", "input_dim"])
 
     def _Transform(self, theta: NestedMap, x: tf.Tensor, paddings: tf.Tensor | None) -> tf.Tensor:
         p = self.params

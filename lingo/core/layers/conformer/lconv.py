@@ -75,6 +75,16 @@ class LConvLayer(BaseLayer):
             p.depthwise_conv_tpl = time_padded.CausalDepthwiseConv2DLayer.Params()
         return p
 
+    @classmethod
+    def SetFPropDtype(cls, p: Params, fprop_dtype: tf.DType | None) -> Params:
+        """Has the layer compute in this dtype, and returns `p`.
+
+        Under bfloat16 the convolution and its norm stay in float32, as Lingvo's do on a CPU.
+        """
+        if fprop_dtype == tf.bfloat16:
+            p.depthwise_conv_tpl.fprop_dtype = p.conv_norm_layer_tpl.fprop_dtype = tf.float32
+        return p.Set(fprop_dtype=fprop_dtype)
+
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         for key, child in _ChildParams(self.params).items():

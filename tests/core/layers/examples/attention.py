@@ -45,6 +45,19 @@ def _SelfAttention(p):
     )
 
 
+def _Local(p):
+    def Step(layer, theta, state, t, x, paddings):
+        return layer.StreamStep(theta, x, paddings, x, paddings, state)[::2]
+
+    return Example(
+        p.Set(input_dim=4, hidden_dim=4, num_heads=2, left_context=3),
+        BATCH_MAJOR,
+        call=lambda layer, theta, x, pad: layer.FProp(theta, x, x, x, pad),
+        meta=lambda p, x, pad: p.cls.FPropMeta(p, x, x, x, pad),
+        steps=Steps(lambda layer, theta, x, _: layer.zero_state(x.shape[0]), Step, frames=2),
+    )
+
+
 def _DecoderStep(layer, theta, state, t, x, _, aux=None, aux_paddings=None):
     return layer.ExtendStep(theta, x, aux, aux_paddings, state, t)
 
@@ -105,6 +118,27 @@ EXAMPLES = [
         )
     ),
     _SelfAttention(bma.MultiHeadedAttentionXL.Params(rel_pos_emb_dim=6)),
+    _SelfAttention(bma.MultiHeadedAttentionRPE.Params(rel_pos_radius=2, rel_pos_emb_dim=3)),
+    Example(
+        layers.RelativePositionalEmbeddingLayer.Params(radius=2, dim=3),
+        [Ids("batch", "time", below=4)],
+    ),
+    _Local(bma.LocalSelfAttention.Params(force_consistent_probs_shape=True)),
+    _Local(bma.LocalSelfAttentionXL.Params(rel_pos_emb_dim=6, force_consistent_probs_shape=True)),
+    Example(bma.ResidualAddLayer.Params(residual_weight=0.5), BATCH_MAJOR[:1] * 2),
+    Example(bma.ReZeroAddLayer.Params(), BATCH_MAJOR[:1] * 2),
+    Example(
+        layers_with_attention.StochasticResidualLayer.Params(survival_prob=0.6), BATCH_MAJOR[:1] * 2
+    ),
+    Example(bma.PaddingLayer.Params(), BATCH_MAJOR),
+    Example(bma.StrideLayer.Params(stride=2), BATCH_MAJOR[:1]),
+    Example(
+        bma.RepeatedTransformerLayer.Params(
+            repeat=2,
+            body=bma.TransformerLayer.Params(input_dim=4, num_heads=2, tr_fflayer_tpl=FEED_FORWARD),
+        ),
+        BATCH_MAJOR,
+    ),
     Example(
         bma.TransformerAttentionLayer.Params(input_dim=4, num_heads=2, primer_hybrid_norm=True),
         [BATCH_MAJOR[0], *BATCH_MAJOR_AUX],

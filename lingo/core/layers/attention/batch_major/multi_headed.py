@@ -128,6 +128,11 @@ class MultiHeadedAttention(BaseLayer):
     def dim_per_head(self) -> int:
         return _DimPerHead(self.params)
 
+    @property
+    def _window(self) -> int | None:
+        """How many keys a query sees up to its own position, if not all."""
+        return self.params.sliding_window
+
     def FProp(
         self,
         theta: NestedMap,
@@ -168,7 +173,7 @@ class MultiHeadedAttention(BaseLayer):
         position = cache.StepPositions(time_step, query)
         heads = self._Project(theta, {"query": query, "key": key, "value": value}, position, None)
         key, value = (tf.transpose(x, _HEADS_FIRST) for x in (heads.key, heads.value))
-        window = self.params.sliding_window
+        window = self._window
         mask = dataclasses.replace(mask, causal=causal, query_position=position, window=window)
         return self._Attend(theta, heads.query, key, value, mask)
 
@@ -224,7 +229,7 @@ class MultiHeadedAttention(BaseLayer):
         new = NestedMap(key=heads.key, value=heads.value)
         states, key, value = cache.ExtendHeads(cached_states, new, time_step)
         mask = self._Mask(query, key.shape[2], paddings, segment_mask, per_step_padding)
-        window = self.params.sliding_window
+        window = self._window
         mask = dataclasses.replace(mask, causal=True, query_position=position, window=window)
         return self._Attend(theta, heads.query, key, value, mask)[0], states
 
@@ -234,8 +239,8 @@ class MultiHeadedAttention(BaseLayer):
         """The keys and values of `[batch, source, input_dim]`, made once for `AttendSource`."""
         if "query" not in _Groups(self.params):
             raise InputError("enable_qk(v)_proj_in_onestep is for self-attention, not a source.")
-        if self.params.sliding_window:
-            raise InputError("sliding_window is for self-attention, not a source.")
+        if self._window:
+            raise InputError("left_context or sliding_window is for self-attention, not a source.")
         source = self._CheckVec(source_vecs, "key", "batch", "source")
         if paddings is None:
             paddings = tf.zeros(shapes.GetShape(source, 2))

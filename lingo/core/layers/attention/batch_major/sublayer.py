@@ -7,11 +7,12 @@ import tensorflow as tf
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.shapes import InputError
 from lingo.core.base.tshape import Shape
+from lingo.core.layers.attention.batch_major import local
 from lingo.core.layers.attention.batch_major.multi_headed import MultiHeadedAttention
 from lingo.core.layers.combinators.children import Meta
 from lingo.core.layers.dropout import DropoutLayer, DropoutRate
 from lingo.core.layers.residual import ResidualLayer
-from lingo.core.params import Count, Size
+from lingo.core.params import Count, ParamsError, Size
 from lingo.core.params.nested_map import NestedMap
 
 
@@ -42,6 +43,39 @@ class TransformerAttentionLayer(ResidualLayer):
         add_unnormalized_input: bool = True
         """The skip connection carries the raw input, and not the normalised one."""
         _IN_OLDER_RUNS = {"scale_by_dim_per_head": False}
+
+    @classmethod
+    def CommonParams(
+        cls,
+        input_dim: int,
+        num_heads: int,
+        is_masked: bool = False,
+        use_relative_atten: bool = False,
+        relative_pos_emb_dim: int | None = None,
+        local_context: int | None = None,
+        left_context: int | None = None,
+        right_context: int | None = None,
+        dropout_prob: float = 0.0,
+    ) -> Params:
+        """Params of self-attention, which is a `LocalSelfAttention` if it is given contexts.
+
+        `local_context` lets it see that many frames to either side. `use_relative_atten` gives it
+        Transformer-XL's positions, of width `relative_pos_emb_dim` or else `input_dim`.
+        """
+        left, right = local.Contexts(local_context, left_context, right_context)
+        if is_masked and left is not None:
+            right = right or 0
+        atten = local.SelfAttentionParams(left, right, use_relative_atten)
+        if use_relative_atten:
+            atten.Set(rel_pos_emb_dim=relative_pos_emb_dim or input_dim)
+        return cls.Params(
+            input_dim=input_dim,
+            num_heads=num_heads,
+            is_masked=is_masked,
+            atten_tpl=atten,
+            atten_dropout_prob=dropout_prob,
+            residual_dropout_prob=dropout_prob,
+        )
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -130,11 +164,38 @@ class TransformerAttentionLayer(ResidualLayer):
         )
         return self._Leave(theta, self._Skip(query_vec, x), result), states
 
+    def zero_state(self, batch_size: int | tf.Tensor = 1) -> NestedMap:
+        """The state before a stream's first frame. The attention must be local."""
+        self._CheckCanStream()
+        return NestedMap(atten=self.atten.zero_state(batch_size))
+
+    def StreamStep(
+        self, theta: NestedMap, input_vec: tf.Tensor, paddings: tf.Tensor | None, state0: NestedMap
+    ) -> tuple[tf.Tensor, tf.Tensor, NestedMap]:
+        """Self-attention on the next frames of a stream. See `LocalSelfAttention.StreamStep`."""
+        self._CheckCanStream()
+        input_vec = self.CheckInput(input_vec, "input_vec", ["batch", "steps", "input_dim"])
+        x = self._Enter(theta, input_vec)
+        result, paddings, state = self.atten.StreamStep(
+            theta.atten, x, paddings, x, paddings, state0.atten
+        )
+        skip, state = self.atten.DelaySkipConnection(self._Skip(input_vec, x), state0.atten, state)
+        return self._Leave(theta, skip, result), paddings, NestedMap(atten=state)
+
+    def _CheckCanStream(self) -> None:
+        if not isinstance(self.atten, local.LocalSelfAttention):
+            raise ParamsError(
+                "streaming needs a LocalSelfAttention as atten_tpl. Give CommonParams a left and a "
+                "right context."
+            )
+
     def FPropByStep(
         self, theta: NestedMap, query_vec: tf.Tensor, *unused: object, **unused_options: object
     ) -> tuple[tf.Tensor, tf.Tensor] | None:
         """For `--mode=check`: the first outputs by `ExtendStep`, and by `FProp`."""
-        if not self.params.is_masked or self.params.atten_tpl.packed_input:
+        atten = self.params.atten_tpl
+        looks_ahead = "right_context" in atten and atten.Get("right_context")
+        if not self.params.is_masked or atten.packed_input or looks_ahead:
             return None
         x = query_vec[:, :8]
         states, steps = self.InitStates(theta, *x.shape[:2]), []

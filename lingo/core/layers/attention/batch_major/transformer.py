@@ -12,7 +12,7 @@ from lingo.core.base.shapes import InputError
 from lingo.core.base.tshape import Shape
 from lingo.core.layers.attention.batch_major.sublayer import Layout, TransformerAttentionLayer
 from lingo.core.layers.attention.block import TransformerBlock
-from lingo.core.layers.combinators.children import Meta
+from lingo.core.layers.combinators.children import Meta, SetFPropDtypes
 from lingo.core.params import Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
@@ -38,6 +38,57 @@ class TransformerLayer(TransformerBlock):
                     ["aux_atten_input_dim"],
                     "the layer has no cross-attention. Set has_aux_atten.",
                 )
+
+    @classmethod
+    def CommonParams(
+        cls,
+        input_dim: int,
+        atten_num_heads: int,
+        atten_is_relative: bool = False,
+        atten_local_context: int | None = None,
+        atten_left_context: int | None = None,
+        atten_right_context: int | None = None,
+        has_aux_atten: bool = False,
+        mask_self_atten: bool = False,
+        fflayer_hidden_dim: int | None = None,
+        fflayer_output_dim: int | None = None,
+        dropout_prob: float = 0.0,
+    ) -> Params:
+        """Params with the self-attention of `TransformerAttentionLayer.CommonParams`.
+
+        The hidden layer is by default four times as wide as the inputs. As in Lingvo,
+        `dropout_prob` does not reach the cross-attention.
+        """
+        p = cls.Params(
+            name="transformer_layer",
+            input_dim=input_dim,
+            output_dim=fflayer_output_dim or input_dim,
+            num_heads=atten_num_heads,
+            has_aux_atten=has_aux_atten,
+            mask_self_atten=mask_self_atten,
+        )
+        p.tr_self_atten_tpl = TransformerAttentionLayer.CommonParams(
+            input_dim,
+            atten_num_heads,
+            is_masked=mask_self_atten,
+            use_relative_atten=atten_is_relative,
+            local_context=atten_local_context,
+            left_context=atten_left_context,
+            right_context=atten_right_context,
+            dropout_prob=dropout_prob,
+        )
+        p.tr_fflayer_tpl.Set(
+            hidden_dim=fflayer_hidden_dim or 4 * input_dim,
+            residual_dropout_prob=dropout_prob,
+            relu_dropout_prob=dropout_prob,
+        )
+        return p
+
+    @classmethod
+    def SetFPropDtype(cls, p: Params, fprop_dtype: tf.DType | None) -> Params:
+        """Has the layer and its templates compute in this dtype, and returns `p`."""
+        SetFPropDtypes([p.tr_atten_tpl, p.tr_self_atten_tpl, p.tr_fflayer_tpl], fprop_dtype)
+        return p.Set(fprop_dtype=fprop_dtype)
 
     @classmethod
     def _Parts(cls, p: Params) -> dict[str, BaseLayer.Params]:
