@@ -65,7 +65,8 @@ def Proposed(folder, labels, **settings):
     p = Model().Model()
     p.input = Model().Train().Set(data_dir=str(Table(folder, labels)), dev_share=0.0, **settings)
     for key, value in Points.ProposeClasses(p):
-        p.Set(**{key: value})
+        if key.removeprefix("input.") not in settings:
+            p.Set(**{key: value})
     return p.input
 
 
@@ -99,6 +100,19 @@ def test_the_kind_of_the_labels_follows_from_them(tmp_path, labels, kind, classe
 def test_a_bad_label_is_named(tmp_path, labels, fault):
     with pytest.raises(DataError, match=fault):
         Proposed(tmp_path, labels).Instantiate().CheckAll()
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [[0] * 30 + [1] * 10 + list(range(2, 25)), list(range(1990, 2015)) * 3],
+    ids=["ids with a long tail", "years"],
+)
+def test_many_whole_numbers_that_recur_are_what_the_user_says(tmp_path, labels):
+    with pytest.raises(DataError, match=r"codes of classes\. Set input\.label_kind"):
+        Proposed(tmp_path, labels)
+    assert len(Proposed(tmp_path, labels, label_kind="class").class_names) == 25
+    spread = Proposed(tmp_path, labels, label_kind="number").label_spread
+    assert spread == pytest.approx(np.std(labels), rel=0.01)
 
 
 def test_labels_that_are_said_to_be_several_are_cut_at_any_mark(tmp_path):

@@ -26,7 +26,7 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _ITEM = r"""\s*+(?:'([^'\\]*)'|"([^"\\]*)"|(\d++))\s*+"""
 _PYTHON_LIST = re.compile(rf"\[(?:{_ITEM},?)*\]")
 _SEPARATORS = "|;,"
-_LARGEST_NUMBER = 1e18  # Its square must fit in a float32.
+_LARGEST_NUMBER = 1e15  # Adam squares a gradient that goes as its inverse, in float32.
 _FEWEST_WHOLE_NUMBERS = 20
 _MOST_CODES, _EXAMPLES_FOR_A_CODE = 50, 5
 
@@ -73,8 +73,8 @@ class LabelInput(class_input.ClassInput):
             return
         if may_be_codes:
             raise DataError(
-                f"In {p.input.data_dir}, the few labels such as {next(iter(counts))!r} could be "
-                "numbers or the codes of classes. Set input.label_kind to number or to class."
+                f"In {p.input.data_dir}, labels such as {counts.most_common(1)[0][0]!r} recur, and "
+                "could be numbers or the codes of classes. Set input.label_kind to number or class."
             )
         spread = float(np.std(cls._Numbers(p.input)))
         if not spread:
@@ -123,7 +123,7 @@ class LabelInput(class_input.ClassInput):
             raise DataError("its label is empty.")
         if kind == "number" and not _IsNumber(example.label):
             raise DataError(
-                f"its label {example.label[:40]!r} is not a number under 1e18, such as 3.5. For "
+                f"its label {example.label[:40]!r} is not a number under 1e15, such as 3.5. For "
                 "classes, set input.label_kind=class."
             )
         super().Check(example)
@@ -193,20 +193,22 @@ def _Separator(labels: Collection[str], has_several: bool) -> str:
     return ""
 
 
+def _AreWhole(labels: Collection[str]) -> bool:
+    return all(float(label).is_integer() for label in labels if _IsNumber(label))
+
+
 def _MayBeCodes(counts: collections.Counter[str]) -> bool:
     """Whether labels recur as the names of classes do, should they look like numbers."""
+    if _AreWhole(counts):  # However many classes are rare, most examples are of the others.
+        return 2 * sum(count for count in counts.values() if count > 1) >= counts.total()
     return counts.total() >= _EXAMPLES_FOR_A_CODE * len(counts) and len(counts) <= _MOST_CODES
 
 
 def _Kind(counts: collections.Counter[str]) -> LabelKind:
-    """Whole numbers name classes, unless they are so many that few examples share one."""
+    """A few whole numbers name classes. Other numbers are quantities, unless `_MayBeCodes`."""
     if _WithDecimalComma(counts) or any(_List(label) is not None for label in counts):
         return "classes"
     numbers = {label: count for label, count in counts.items() if _IsNumber(label)}
     if 2 * sum(numbers.values()) <= counts.total() or 2 * len(numbers) <= len(counts):
         return "class"
-    if any(not float(label).is_integer() for label in numbers):
-        return "number"
-    num_single = sum(count == 1 for count in numbers.values())
-    is_spread = len(numbers) >= _FEWEST_WHOLE_NUMBERS and 4 * num_single >= len(numbers)
-    return "number" if is_spread else "class"
+    return "class" if _AreWhole(numbers) and len(numbers) < _FEWEST_WHOLE_NUMBERS else "number"
