@@ -38,6 +38,11 @@ def Find(source: str) -> Path:
     return Path(cached).parent
 
 
+def IsSettled(name: str, file: str) -> bool:
+    """Whether the cache has this file of a model, or knows that the model has no such file."""
+    return _Import().try_to_load_from_cache(name, file) is not None
+
+
 def NotFetched(name: str) -> DataError:
     """The error for a model of which the cache has nothing, or only a part."""
     return DataError(
@@ -52,7 +57,7 @@ def FetchSmallFiles(name: str, files: list[str]) -> Path:
         return Path(_Import().snapshot_download(name, allow_patterns=files))
 
 
-def FetchLargeFile(name: str, folder: Path, file: str) -> bool:
+def FetchFile(name: str, folder: Path, file: str) -> bool:
     """Adds a file to what `FetchSmallFiles` gave. Returns False if the model has no such file.
 
     The hub's own client starts again when a command is cut off. So the file is put where that
@@ -66,6 +71,10 @@ def FetchLargeFile(name: str, folder: Path, file: str) -> bool:
         try:
             checksum = hub.get_hf_file_metadata(url).etag
         except _Import(".errors").EntryNotFoundError:
+            # The client leaves this mark too, but not if a mirror of the hub has answered.
+            mark = folder.parents[1] / ".no_exist" / commit / file
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
             return False
         if _SHA256.fullmatch(checksum or ""):  # Only a very small file has none.
             download.Download(

@@ -40,7 +40,7 @@ _SMALL_FILES = [
     tokenizer.SPECIAL_TOKENS,
     tokenizer.GENERATION_CONFIG,
     *("preprocessor_config.json", "vocab.json", "merges.txt", word_pieces.VOCAB),
-    *(sentence_transformers.MODULES, sentence_transformers.POOLING, sentence_transformers.SETTINGS),
+    *sentence_transformers.FILES,
 ]
 
 
@@ -173,6 +173,9 @@ def Download(
     RequireMemory(source, model.num_weights, train)
     model.Configure(network.Copy())
     folder = hub.FetchSmallFiles(source, [hub.CONFIG, *_SMALL_FILES])
+    if model.architecture.KIND is architecture.TEXT_ENCODER:
+        for name in sentence_transformers.Unsettled(source):
+            hub.FetchFile(source, folder, name)  # It notes that the model has no such file.
     for name in tensor_files.FileNames(folder):
-        if not hub.FetchLargeFile(source, folder, name):
+        if not hub.FetchFile(source, folder, name):
             raise tensor_files.Absent(source, name)

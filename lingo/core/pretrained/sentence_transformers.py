@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from lingo.core import text_files
-from lingo.core.pretrained import config
+from lingo.core.pretrained import config, hub
 from lingo.errors import DataError
 
 Pooling = Literal["mean", "first", "max"]
@@ -15,6 +15,7 @@ Pooling = Literal["mean", "first", "max"]
 MODULES = "modules.json"
 POOLING = "1_Pooling/config.json"
 SETTINGS = "sentence_bert_config.json"
+FILES = (MODULES, POOLING, SETTINGS)
 
 _STEPS = ["Transformer", "Pooling", "Normalize"]
 """The modules that lingo follows, in order. The last may be left out."""
@@ -34,8 +35,24 @@ class Recipe(NamedTuple):
     max_length: int | None = None
 
 
-def Read(folder: Path) -> Recipe:
-    """The recipe of the model in a folder."""
+def Unsettled(source: str) -> list[str]:
+    """Those of `FILES` that a model of the hub may have, although the cache does not.
+
+    transformers fetches none of them, and no other file shows whether a model has them.
+    """
+    return [x for x in FILES if not hub.IsSettled(source, x)] if hub.IsName(source) else []
+
+
+def Read(source: str) -> Recipe:
+    """The recipe of the model in a folder, or in the hub's cache under this name."""
+    folder = hub.Find(source)
+    if unsettled := Unsettled(source):
+        raise DataError(
+            f"Your Hugging Face cache has {source} without {unsettled[0]}, in which a "
+            "sentence-transformer says how its embedding is made. Add --download once, to fetch "
+            "that file or learn that there is none. If you know that there is none, you may give "
+            f"--pretrained={folder}."
+        )
     if not (path := folder / MODULES).is_file():
         return Recipe()
     try:

@@ -23,7 +23,8 @@ class Hub(http.server.ThreadingHTTPServer):
         self.heeds_ranges = True
 
     def Publish(self, name, folder):
-        self.models[name] = {path.name: path.read_bytes() for path in folder.iterdir()}
+        files = (path for path in folder.rglob("*") if path.is_file())
+        self.models[name] = {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -39,7 +40,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         elif name in self.server.gated:
             self.Send(403, b"", {"X-Error-Code": "GatedRepo"})
         elif rest not in files:
-            self.Send(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+            self.Send(404, b"", {"X-Error-Code": "EntryNotFound"})  # A mirror names no commit.
         else:
             self.SendFile(rest, files[rest])
 

@@ -3,6 +3,7 @@
 import json
 import math
 
+import huggingface_hub
 import numpy as np
 import pytest
 
@@ -12,6 +13,7 @@ from lingo.core.params.nested_map import NestedMap
 from lingo.core.pretrained import sentence_transformers, tensor_files
 from lingo.errors import DataError
 from tests.core.pretrained import tiny_models
+from tests.core.pretrained.loopback_hub import hub as hub
 from tests.tasks.text import made_up
 
 MODEL = "text.pretrained.Classifier"
@@ -53,9 +55,8 @@ def test_a_special_token_in_a_text_stays_text():
     assert (ids[0], ids[-1]) == (0, 2) and not {0, 1, 2} & set(ids[1:-1])
 
 
-@pytest.mark.parametrize(("pooling", "normalize"), [("first", False), ("max", True)])
-def test_a_sentence_transformer_gives_its_own_embeddings(tmp_path, pooling, normalize):
-    folder = made_up.Copy("bert", tmp_path / "model", architectures=["BertModel"])
+def SentenceTransformer(folder, pooling, normalize):
+    made_up.Copy("bert", folder, architectures=["BertModel"])
     (folder / "1_Pooling").mkdir()
     steps = ["Transformer", "Pooling", "Normalize"][: 2 + normalize]
     modules = [{"type": f"sentence_transformers.models.{step}"} for step in steps]
@@ -63,7 +64,12 @@ def test_a_sentence_transformer_gives_its_own_embeddings(tmp_path, pooling, norm
     flags = {"pooling_mode_cls_token": pooling == "first", "pooling_mode_max_tokens": normalize}
     (folder / "1_Pooling/config.json").write_text(json.dumps(flags))
     (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 6}')
+    return folder
 
+
+@pytest.mark.parametrize(("pooling", "normalize"), [("first", False), ("max", True)])
+def test_a_sentence_transformer_gives_its_own_embeddings(tmp_path, pooling, normalize):
+    folder = SentenceTransformer(tmp_path / "model", pooling, normalize)
     run = Published(folder, tmp_path)
     short, long = run.Predict(prompts=["cat", "the cat is good and bad"])
     assert list(short) == ["input", "embedding"] and long["truncated"]
@@ -73,9 +79,25 @@ def test_a_sentence_transformer_gives_its_own_embeddings(tmp_path, pooling, norm
     expected /= np.linalg.norm(expected) if normalize else 1
     np.testing.assert_allclose(short["embedding"], expected, atol=1e-5)
 
+    modules = json.loads((folder / "modules.json").read_text())
     (folder / "modules.json").write_text(json.dumps([*modules, {"type": "models.Dense"}]))
     with pytest.raises(DataError, match=r"modules\.json has the modules .*Dense"):
-        sentence_transformers.Read(folder)
+        sentence_transformers.Read(str(folder))
+
+
+@pytest.mark.parametrize("pooling", ["first", "mean"])
+def test_what_transformers_has_cached_does_not_show_the_pooling(hub, tmp_path, pooling):
+    is_plain = pooling == "mean"
+    folder = made_up.TINY / "bert" if is_plain else SentenceTransformer(tmp_path / "m", pooling, 0)
+    hub.Publish("made/up", folder)
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        huggingface_hub.hf_hub_download("made/up", name)
+    with pytest.raises(DataError, match=r"without modules\.json.*Add --download"):
+        Published("made/up", tmp_path).Predict(prompts="cat")
+    fetched = lingo.Load(tmp_path / "none", model=MODEL, pretrained="made/up", download=True)
+    assert fetched.task.params.pooling == pooling
+    hub.models.clear()
+    assert Published("made/up", tmp_path).task.params.pooling == pooling
 
 
 @pytest.mark.parametrize(

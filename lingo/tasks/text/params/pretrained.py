@@ -44,7 +44,7 @@ class Classifier(pretrained.PretrainedModelParams):
         self, published: pretrained.PretrainedModel, p: Any
     ) -> Iterator[tuple[str, Any]]:
         yield from published.ProposeTokenizer("input.tokenizer")
-        recipe = sentence_transformers.Read(published.folder)
+        recipe = sentence_transformers.Read(published.source)
         yield "task.pooling", recipe.pooling
         yield "task.normalize_embedding", recipe.normalize
         context = p.task.network.num_positions - p.task.network.first_position
