@@ -31,6 +31,12 @@ class Weight:
     """How many of its first axes count the copies of a repeated layer."""
     declared_dtype: tf.DType | None = None
     """The dtype that its layer asked for, if it is frozen and stored in a narrower one."""
+    rate_multiplier: float = 1.0
+    """How many times the learning rate it is trained at.
+
+    Such a weight is in larger units than the others. So the norm of all gradients, and Adam's
+    epsilon, go by its gradient times this.
+    """
 
 
 @dataclasses.dataclass(frozen=True)

@@ -92,7 +92,8 @@ class Learner(BaseLayer):
     def Adjust(self, pairs: WeightGrads) -> tuple[WeightGrads, dict[str, tf.Tensor]]:
         """The gradients after regularising and clipping, and figures such as `grad_norm`."""
         pairs, figures = self._Regularize(pairs)
-        figures["grad_norm"] = tf.sqrt(tensors.SumSquared(grad for _, grad in pairs))
+        scaled = (x if w.rate_multiplier == 1 else x * w.rate_multiplier for w, x in pairs)
+        figures["grad_norm"] = tf.sqrt(tensors.SumSquared(scaled))
         figures["learning_rate"] = self.params.learning_rate * self.lr_schedule.Value()
         return self._Clip(pairs, figures["grad_norm"]), figures
 

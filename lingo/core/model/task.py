@@ -79,7 +79,11 @@ class BaseTask(BaseLayer):
         super()._FinishBuilding()
         unfrozen = lora.Adapt(self, self.params.train.lora)
         frozen = {weight.name for layer in self.FrozenLayers() for weight in layer.Weights()}
-        self.unfrozen_weights = [weight for weight in unfrozen if weight.name not in frozen]
+        self.unfrozen_weights = [
+            dataclasses.replace(weight, rate_multiplier=self.RateMultiplier(weight))
+            for weight in unfrozen
+            if weight.name not in frozen
+        ]
         """Those that the learners choose from."""
         self.training = Training(self)
         if self.params.train.ema_decay:
@@ -170,6 +174,10 @@ class BaseTask(BaseLayer):
     def FrozenLayers(self) -> Sequence[BaseLayer]:
         """The layers that no learner may train."""
         return []
+
+    def RateMultiplier(self, weight: Weight) -> float:
+        """How many times the learning rate a weight is trained at."""
+        return 1.0
 
     def PrepareInput(self, generator: BaseInputGenerator) -> None:
         """Runs before training or scoring reads a set, once the task has its weights.

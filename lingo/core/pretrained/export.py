@@ -23,7 +23,7 @@ _SAME_RESULT = re.compile(
     r"|skip_lp_regularization|trainable_scale_and_bias|bias_init|remat|num_stages"
     r"|num_micro_batches|chunk_size|skip_unweighted|num_sampled|use_num_classes_major_weight"
     r"|use_matmul|fprop_mode|input_dim|embedding_dim|num_classes|emb\.vocab_size|mask_self_atten"
-    r"|tr_fflayer_tpl\.hidden_dim|tr_atten_tpl\.num_heads|output_scale|head_input)$"
+    r"|tr_fflayer_tpl\.hidden_dim|tr_atten_tpl\.num_heads|head_input)$"
     r"|\.params_init\b|dropout"
 )
 """Finds the params that concern only training, or that a parent layer sets itself."""

@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from lingo.core.base.layer import BaseLayer
+from lingo.core.base.layer import BaseLayer, Weight
 from lingo.core.model import named_axes
 from lingo.core.model.classifier import ClassifierTask
 from lingo.core.model.model_params import SingleTaskModelParams
 from lingo.core.model.task import BaseTask
-from lingo.core.params import assets
+from lingo.core.params import Positive, assets
 from lingo.core.pretrained import architecture, config, model
 from lingo.core.pretrained.architecture import Kind
 from lingo.core.pretrained.export import ModelToExport
@@ -106,11 +106,16 @@ class PretrainedClassifierTask(ClassifierTask, PretrainedTask):
     """
 
     class Params(PretrainedTask.Params):
+        head_rate_multiplier: Positive = 1.0
+        """The head's learning rate is so many times `train.learning_rate`."""
         predict_embedding: bool = False
         """Adds each input's `embedding` to the lines of `predict`. The exports always have it."""
 
     def HeadClasses(self) -> Sequence[str]:
         return list(self.input.params.class_names)
+
+    def RateMultiplier(self, weight: Weight) -> float:
+        return self.params.head_rate_multiplier if "/network/head/" in weight.name else 1.0
 
     def NamedAxes(self) -> list[named_axes.NamedAxis]:
         classes = self.HeadClasses()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Literal
 
 import tensorflow as tf
@@ -15,7 +14,7 @@ from lingo.core.layers.attention.batch_major import StackedTransformerLayers
 from lingo.core.layers.dense import FCLayer
 from lingo.core.layers.embedding import SimpleEmbeddingLayer
 from lingo.core.layers.layer_norm import LayerNorm, Normalize
-from lingo.core.params import Count, ParamsError, Positive, Size
+from lingo.core.params import Count, Size
 from lingo.core.params.nested_map import NestedMap
 
 
@@ -43,14 +42,10 @@ class TextEncoder(BaseLayer):
         """The outputs of the head, whose matrix starts at zero. With 0 there is none."""
         bias_init: float = 0.0
         """What the outputs of a new head start at."""
-        output_scale: Positive = 1.0
-        """A power of two that multiplies the head's outputs, so that it learns so much faster."""
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p, width = self.params, self.params.stack.mdl_dim
-        if math.frexp(p.output_scale)[0] != 0.5:
-            raise ParamsError(f"output_scale is {p.output_scale}, but must be a power of two.")
         rows = {"emb": p.vocab_size, "position_emb": p.num_positions, "segment_emb": p.num_segments}
         for name, size in rows.items():
             if size:
@@ -63,7 +58,7 @@ class TextEncoder(BaseLayer):
             pooler.params_init = WeightInit.Identity(0.5)  # Where tanh is nearly straight.
             self.CreateChild("pooler", pooler.Set(activation=p.pooler_activation))
             head = FCLayer.Params(input_dim=width, output_dim=p.num_classes, activation="NONE")
-            head.Set(params_init=WeightInit.Constant(0.0), bias_init=p.bias_init / p.output_scale)
+            head.Set(params_init=WeightInit.Constant(0.0), bias_init=p.bias_init)
             self.CreateChild("head", head)
 
     def FProp(
@@ -83,5 +78,5 @@ class TextEncoder(BaseLayer):
         if p.num_classes:
             pooled = x[:, 0] if p.head_input == "first" else Normalize(outputs.mean, 1e-12)
             pooled = self.pooler.FProp(theta.pooler, pooled)
-            outputs.logits = self.head.FProp(theta.head, pooled) * p.output_scale
+            outputs.logits = self.head.FProp(theta.head, pooled)
         return outputs

@@ -38,6 +38,26 @@ def test_how_the_gradient_is_adjusted(toy, train, adjust):
     np.testing.assert_allclose(toy.Read(task.vars), expected, atol=1e-6)
 
 
+def test_a_weight_with_a_rate_of_its_own_counts_so_in_the_norm(toy, monkeypatch):
+    p = toy.Params(clip_gradient_norm_to_value=0.01)
+    monkeypatch.setattr(p.cls, "RateMultiplier", lambda _, x: 5.0 if "fc/w" in x.name else 1.0)
+    task = p.Instantiate()
+    task.TrainStep()
+    step = toy.LossAndGradient(toy.start)[1] * [5, 5, 1]
+    expected = toy.start - 0.1 * 0.01 * step / Norm(step)
+    np.testing.assert_allclose(toy.Read(task.vars), expected, atol=1e-6)
+
+
+def test_adams_epsilon_is_smaller_for_a_weight_with_a_higher_rate(toy, monkeypatch):
+    p = toy.Params(optimizer=optimizer.Adam.Params(beta1=0.0, beta2=0.0, epsilon=1.0))
+    monkeypatch.setattr(p.cls, "RateMultiplier", lambda _, x: 5.0 if "fc/w" in x.name else 1.0)
+    task = p.Instantiate()
+    task.TrainStep()
+    grad, units = toy.LossAndGradient(toy.start)[1], np.array([5, 5, 1])
+    expected = toy.start - 0.1 * units * grad / (np.abs(grad) + 1 / units)
+    np.testing.assert_allclose(toy.Read(task.vars), expected, atol=1e-6)
+
+
 @pytest.mark.parametrize("skip", [False, True])
 def test_penalties_are_reported_beside_the_loss(toy, skip):
     p = toy.Params(l1_regularizer_weight=0.2, l2_regularizer_weight=0.4)

@@ -11,7 +11,7 @@ import tensorflow as tf
 import lingo
 from lingo import model_registry
 from lingo.core.runtime import checkpoint_folder
-from lingo.errors import DataError
+from lingo.errors import DataError, UserError
 from tests.tasks.text import made_up
 from tests.tasks.text.made_up import Table, Text
 
@@ -46,7 +46,7 @@ def Exported(run, tmp_path):
 def test_a_rare_class_is_learnt_and_every_export_agrees(tmp_path):
     counts = {"cat": 200, "dog": 100, "film": 6}
     rows = [(Text(word, n), word) for word, count in counts.items() for n in range(count)]
-    folder = made_up.Copy("bert", tmp_path / "bert")
+    folder = made_up.Copy("bert", tmp_path / "bert", dtype="float16", torch_dtype="float16")
     run = Train(Table(tmp_path / "texts.csv", rows), tmp_path / "run", pretrained=folder)
     shutil.rmtree(folder)
     assert run.result["decoder_dev"]["macro_f1"] == 1
@@ -66,6 +66,7 @@ def test_a_rare_class_is_learnt_and_every_export_agrees(tmp_path):
 
     again, config = Exported(run, tmp_path)
     assert config["id2label"] == {"0": "cat", "1": "dog", "2": "film"}
+    assert config["dtype"] == config["torch_dtype"] == "float32"
     found = [line["probability"] for line in again.Predict(prompts=texts)]
     np.testing.assert_allclose(found, probs.max(1), atol=1e-5)
     with pytest.raises(DataError, match="is a pair of texts, but the model reads single ones"):
@@ -93,6 +94,11 @@ def test_a_run_on_pairs_and_numbers_resumes_exactly(tmp_path):
     assert again.Predict(pair)[0]["value"] == pytest.approx(line["value"], rel=1e-5)
     with pytest.raises(DataError, match="is one text, but the model reads pairs"):
         whole.Predict(prompts="film")
+
+    rows = [(Text("dog", n), "good", 5000.5 + n / 100) for n in range(20)]
+    narrow = Table(tmp_path / "narrow.csv", rows, ("sentence1", "sentence2", "score"))
+    warm = Train(narrow, tmp_path / "warm", init_from=whole.logdir, reset_trainer=True, max_steps=0)
+    assert warm.Predict(prompts="film a b\tgood")[0]["value"] == pytest.approx(line["value"])
 
 
 def test_several_labels_are_learnt_with_lora(tmp_path):
@@ -122,6 +128,8 @@ def test_no_steps_score_the_published_head_on_files(tmp_path):
         run.Predict(prompts="猫が好き")
     with pytest.raises(DataError, match="has a head for other classes"):
         Train(Table(tmp_path / "a.csv", [("cat", 0), ("dog", 1)]), tmp_path / "other", max_steps=0)
+    with pytest.raises(UserError, match=r"set task\.network\.head_input='first'"):
+        Train(tmp_path / "a.csv", tmp_path / "other", init_from=run.logdir, reset_trainer=True)
     (tmp_path / "new.txt").write_text("The\ncat")
     [line] = run.Predict(tmp_path / "new.txt")
     assert line["probability"] == pytest.approx(1 / (1 + np.exp(-np.ptp(logits[0]))), rel=1e-4)

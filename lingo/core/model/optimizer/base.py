@@ -61,6 +61,8 @@ class Base(BaseLayer):
             weight = self._known[var.ref()]
             slots = [self._state[f"{weight.name}/{slot}"] for slot in self._SlotSpecs(weight)]
             rate = tf.cast(tf.convert_to_tensor(lr, dtype_hint=var.dtype), var.dtype)
+            if weight.rate_multiplier != 1:
+                rate *= weight.rate_multiplier
             updates.append(self._Update(weight, grad, rate, slots))
         with tf.control_dependencies([update for update in updates if update is not None]):
             return self._Finish()

@@ -146,7 +146,8 @@ class Adam(Base):
             name: tf.cast(self._state[name].read_value(), lr.dtype)
             for name in ("beta1_power", "beta2_power")
         }
-        options = {"beta1": p.beta1, "beta2": p.beta2, "epsilon": p.epsilon, **powers}
+        epsilon = p.epsilon / weight.rate_multiplier
+        options = {"beta1": p.beta1, "beta2": p.beta2, "epsilon": epsilon, **powers}
         dense = tf.convert_to_tensor(grad)  # Adam moves every row at every step.
         return _Run("Adam", dense, var=weight.variable, m=slots[0], v=slots[1], lr=lr, **options)
 

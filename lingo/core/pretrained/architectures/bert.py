@@ -10,7 +10,7 @@ import numpy as np
 from lingo.core.pretrained.architecture import TEXT_ENCODER, Architecture, Register
 from lingo.core.pretrained.architectures import encoders
 from lingo.core.pretrained.config import ACTIVATIONS, Config
-from lingo.core.pretrained.tables import Entry, Layout, Part
+from lingo.core.pretrained.tables import Entry, Part
 
 
 def ClassesOf(stem: str) -> tuple[str, ...]:
@@ -99,15 +99,14 @@ class Bert(Architecture):
             theirs = f"{self.PREFIX}{self.LAYERS}.{index}"
             yield from encoders.Layer(f"stack.x_layers[{index}]", theirs, self.LAYER_NAMES)
         yield from encoders.Linear("pooler", self.POOLER, Part.BELOW_HEAD)
-        for entry in encoders.Linear("head", self.HEAD, Part.HEAD):
-            entry.layout = _Scaled(entry.layout, p.output_scale)
-            yield entry
+        yield from encoders.Linear("head", self.HEAD, Part.HEAD)
 
     def Additions(self, p: Any) -> tuple[Mapping[str, Any], Mapping[str, np.ndarray]]:
         """transformers' head reads only the first token. One more layer can put the mean there.
 
         Its attention is even, and so strong that the skip connection is lost in rounding. Its
-        norms standardise, and its feed-forward part is zero.
+        norms standardise, and its feed-forward part is zero. No weights could take the skip
+        connection away instead, so float16 has too small a range for this layer.
         """
         if p.head_input == "first":
             return {}, {}
@@ -124,12 +123,3 @@ class Bert(Architecture):
             tensors[f"{layer}.{name}.weight"] = weight.astype(np.float32)
             tensors[f"{layer}.{name}.bias"] = np.zeros(len(weight), np.float32)
         return {self.NUM_LAYERS: p.stack.num_layers + 1}, tensors
-
-
-def _Scaled(layout: Layout, scale: float) -> Layout:
-    """For weights whose outputs lingo multiplies by a power of two, which rounds nothing."""
-    return Layout(
-        lambda tensor: layout.read(tensor) / scale,
-        lambda value: layout.write(value * scale),
-        layout.transposes,
-    )

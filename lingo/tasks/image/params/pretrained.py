@@ -13,12 +13,7 @@ from lingo.core.model import schedule
 from lingo.errors import DataError
 from lingo.tasks.image import pictures, ranges
 from lingo.tasks.image.cues import Cues
-from lingo.tasks.image.pretrained import (
-    PretrainedClassifier,
-    PretrainedPictures,
-    TwoRateAdam,
-    processor,
-)
+from lingo.tasks.image.pretrained import PretrainedClassifier, PretrainedPictures, processor
 
 
 @model_registry.RegisterSingleTaskModel
@@ -40,12 +35,12 @@ class Classifier(pretrained.PretrainedModelParams):
         return PretrainedPictures.Params()
 
     def Task(self) -> PretrainedClassifier.Params:
-        p = PretrainedClassifier.Params(name="classifier")
+        p = PretrainedClassifier.Params(name="classifier", head_rate_multiplier=10.0)
         p.network.encoder = VisionTransformer.Params(
             num_layers=12, model_dim=384, hidden_dim=1536, num_heads=6, patch_size=14, grid_size=37
         )
         p.network.encoder.Set(interpolate_positions=True, layer_scale=True, pool_patches=True)
-        p.train.Set(optimizer=TwoRateAdam.Params(), learning_rate=1e-3)
+        p.train.learning_rate = 1e-4
         p.train.lr_schedule = schedule.LinearRampupCosineSchedule.Params(
             warmup_init=0.1, warmup_steps=None, warmup_share=0.1, final_value=0.01
         )
@@ -82,7 +77,8 @@ class Classifier(pretrained.PretrainedModelParams):
         if count >= self.FEWEST_TO_TUNE and not p.task.tuned_layers:
             yield "task.tuned_layers", 1
         if p.task.tuned_layers == "all" and not p.train.lora.rank:
-            yield "task.train.optimizer.encoder_share", 0.01
+            yield "task.train.learning_rate", 1e-5
+            yield "task.head_rate_multiplier", 100.0
         if p.task.tuned_layers or PretrainedPictures.Augments(p.input):
             least, examples = self.MIN_STEPS, max(self.EXAMPLES_PER_ROOT * math.sqrt(count), count)
         else:

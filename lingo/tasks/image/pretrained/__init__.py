@@ -2,6 +2,5 @@
 
 from lingo.tasks.image.pretrained.input_generator import PretrainedPictures
 from lingo.tasks.image.pretrained.model import EncoderWithHead, PretrainedClassifier
-from lingo.tasks.image.pretrained.optimizer import TwoRateAdam
 
-__all__ = ["EncoderWithHead", "PretrainedClassifier", "PretrainedPictures", "TwoRateAdam"]
+__all__ = ["EncoderWithHead", "PretrainedClassifier", "PretrainedPictures"]

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from lingo import model_registry
 from lingo.core import pretrained
 from lingo.core.model import optimizer, schedule
+from lingo.core.params import values
 from lingo.core.pretrained import architectures, sentence_transformers
+from lingo.core.runtime.run_folder import RunFolder
+from lingo.errors import UserError
 from lingo.tasks.text.input_generator import BETWEEN_PAIR, TextInput
 from lingo.tasks.text.model import TextClassifier
 
@@ -22,8 +26,8 @@ class Classifier(pretrained.PretrainedModelParams):
 
     RATE = 2e-4
     """The learning rate for the default model. A wider or deeper one gets less."""
-    HEAD_SCALE = 16
-    """How much faster than the encoder a new head learns."""
+    HEAD_RATE = 16.0
+    """How many times that rate a new head for classes gets."""
     MIN_STEPS = 60
 
     def Train(self) -> TextInput.Params:
@@ -70,9 +74,11 @@ class Classifier(pretrained.PretrainedModelParams):
         yield "task.network.num_classes", len(p.input.class_names)
         if not published.HeadRows(p.input.class_names):
             yield "task.network.head_input", "first" if p.task.pooling == "first" else "mean"
-            scale = p.input.label_spread if p.input.label_kind == "number" else self.HEAD_SCALE
-            yield "task.network.output_scale", 2.0 ** round(math.log2(scale))
+            is_number = p.input.label_kind == "number"
+            yield "task.head_rate_multiplier", p.input.label_spread if is_number else self.HEAD_RATE
             yield "task.network.bias_init", float(f"{TextInput.StartingOutput(p.input):.6g}")
+        if earlier_run := p.train.init_from_checkpoint_override:
+            _CheckSameHeadInput(Path(earlier_run).expanduser(), p.task.network.head_input)
 
     def _ProposeTraining(self, p: Any) -> Iterator[tuple[str, Any]]:
         stack = p.task.network.stack
@@ -91,3 +97,14 @@ class Classifier(pretrained.PretrainedModelParams):
         batches = len(generator.Batches(generator.TrainingPass()))
         steps = round(passes * batches / p.train.accumulation_steps, -1)
         yield "task.train.max_steps", max(int(steps), self.MIN_STEPS)
+
+
+def _CheckSameHeadInput(source: Path, head_input: str) -> None:
+    """A warm start from a run, or from a checkpoint within one, must not change what a head reads."""
+    key = "task.network.head_input"
+    for line in RunFolder(source).ReadParams() or RunFolder(source.parent.parent).ReadParams():
+        if line.key == key and line.text != values.Format(head_input):
+            raise UserError(
+                f"The head of {source} reads other vectors than this run's would. To start from "
+                f"it, set {key}={line.text}."
+            )
