@@ -25,6 +25,7 @@ class LengthBatches:
         max_tokens: The largest size of a padded batch, unless it has only one example.
         seed: Fixes the order.
         max_padding: Less than this share of any batch is padding.
+        indices: Those of the examples in an epoch, if some are in it more than once.
     """
 
     def __init__(
@@ -34,8 +35,11 @@ class LengthBatches:
         max_tokens: int,
         seed: int,
         max_padding: float = MAX_PADDING,
+        indices: np.ndarray | None = None,
     ) -> None:
-        self._lengths, self._seed = np.asarray(lengths), seed
+        lengths = np.asarray(lengths)
+        self._indices = np.arange(len(lengths)) if indices is None else indices
+        self._lengths, self._seed = lengths[self._indices], seed
         self._Epoch = functools.lru_cache(maxsize=2)(self._Shuffle)
         self._bounds = [0]
         """Where each batch starts and ends among the examples in order of length."""
@@ -79,6 +83,6 @@ class LengthBatches:
         """The examples by length, with those of one length shuffled, and the order of batches."""
         # NumPy promises that this generator's numbers never change.
         random = np.random.RandomState([*divmod(self._seed, 2**32), epoch])
-        shuffled = random.permutation(len(self._lengths)).astype(np.int64)
+        shuffled = random.permutation(len(self._lengths))
         by_length = shuffled[np.argsort(self._lengths[shuffled], kind="stable")]
-        return by_length, random.permutation(len(self))
+        return self._indices[by_length].astype(np.int64), random.permutation(len(self))

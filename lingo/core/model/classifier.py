@@ -141,7 +141,7 @@ class ClassifierTask(BaseTask):
 
     def CreatePredictHandler(self) -> PredictHandler | None:
         if isinstance(self.input_generator, ClassInput):
-            return _ExampleHandler(self.input_generator, list(self._feeds), self.Results)
+            return ExampleHandler(self)
         return _ArrayHandler(self._feeds, self.Results) if len(self._feeds) == 1 else None
 
     def Classify(self, input_batch: NestedMap) -> Tensors:
@@ -207,13 +207,15 @@ def _Sources(results: Iterable[tf.Tensor]) -> set[tf.Operation]:
     return found
 
 
-class _ExampleHandler(PredictHandler):
+class ExampleHandler(PredictHandler):
     """Reads texts, or files of the input's `SUFFIXES`, and loads them as evaluation does."""
 
-    def __init__(self, generator: ClassInput, feeds: list[str], results: Results) -> None:
-        self._generator, self._results = generator, results
-        self._fields = [key for key in generator.Spec() if FeedName(key) in feeds]
-        self.suffixes = generator.SUFFIXES or (".txt", ".txt.gz")
+    suffixes: Sequence[str] = (".txt", ".txt.gz")
+
+    def __init__(self, task: ClassifierTask) -> None:
+        self._task, self._generator = task, task.input
+        self._fields = [key for key in task.input.Spec() if FeedName(key) in task._feeds]
+        self.suffixes = task.input.SUFFIXES or self.suffixes
 
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
         if self._generator.SUFFIXES:
@@ -242,16 +244,18 @@ class _ExampleHandler(PredictHandler):
             facts = generator.Inspect(example, run_sets.ListingParams(p)).facts
             example = example._replace(facts=facts)
             generator.Check(example)
-            return generator.Load(example, 0, True)
+            loaded: Mapping[str, Any] = generator.Load(example, 0, True)
         except DataError as error:
             raise DataError(example.Fault(error)) from None
+        return loaded
 
     def Length(self, example: Mapping[str, Any]) -> int:
         return max(np.size(example[key]) for key in self._fields)
 
     def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
         batch = self._generator.Collate(examples)
-        return self._results(run("default", **{FeedName(key): batch[key] for key in self._fields}))
+        feeds = {FeedName(key): batch[key] for key in self._fields}
+        return self._task.Results(run("default", **feeds))
 
 
 class _ArrayHandler(PredictHandler):

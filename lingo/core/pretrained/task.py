@@ -11,11 +11,15 @@ import numpy as np
 import tensorflow as tf
 
 from lingo.core.base.layer import BaseLayer, Weight
-from lingo.core.model import named_axes
+from lingo.core.data.generators import BaseInputGenerator
+from lingo.core.model import named_axes, schedule
 from lingo.core.model.classifier import ClassifierTask
 from lingo.core.model.model_params import SingleTaskModelParams
+from lingo.core.model.serving_functions import Tensors
 from lingo.core.model.task import BaseTask
+from lingo.core.model.train_params import TrainParams
 from lingo.core.params import Positive, assets
+from lingo.core.params.nested_map import NestedMap
 from lingo.core.pretrained import architecture, config, model
 from lingo.core.pretrained.architecture import Kind
 from lingo.core.pretrained.export import ModelToExport
@@ -102,7 +106,8 @@ class PretrainedTask(BaseTask):
 class PretrainedClassifierTask(ClassifierTask, PretrainedTask):
     """A published encoder with a head. `ComputePredictions` gives `embedding` and `logits`.
 
-    With no classes, as when a model without a head is served as published, it gives no logits.
+    Its `network` has the param `num_classes` and the child `head`. With no classes, as when a model
+    without a head is served as published, it gives no logits.
     """
 
     class Params(PretrainedTask.Params):
@@ -110,6 +115,17 @@ class PretrainedClassifierTask(ClassifierTask, PretrainedTask):
         """The head's learning rate is so many times `train.learning_rate`."""
         predict_embedding: bool = False
         """Adds each input's `embedding` to the lines of `predict`. The exports always have it."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        self.CreateChild("network", self.params.Get("network"))
+
+    def CheckData(self, generator: BaseInputGenerator) -> None:
+        self.RequireFiles()
+
+    def Classify(self, input_batch: NestedMap) -> Tensors:
+        self.RequireFiles()
+        return super().Classify(input_batch)
 
     def HeadClasses(self) -> Sequence[str]:
         return list(self.input.params.class_names)
@@ -153,8 +169,19 @@ class PretrainedModelParams(SingleTaskModelParams):
     def Test(self) -> Any:
         return self.Train().Set(split="test")
 
+    @staticmethod
+    def SetShortRun(train: TrainParams, *, final_value: float, checkpoints: int) -> None:
+        """Warms up for a tenth of the run, falls on a cosine, and keeps only a few checkpoints."""
+        train.lr_schedule = schedule.LinearRampupCosineSchedule.Params(
+            warmup_init=0.1, warmup_steps=None, warmup_share=0.1, final_value=final_value
+        )
+        train.Set(save_max_to_keep=checkpoints, save_keep_checkpoint_every_n_hours=None)
+
     def ProposeFor(self, published: model.PretrainedModel, p: Any) -> Iterator[tuple[str, Any]]:
-        """As `ProposeParams`, once the network's params are those of the `published` model."""
+        """As `ProposeParams`, once the network's params are those of the `published` model.
+
+        A classifier has its classes by then too.
+        """
         return iter(())
 
     def Download(self, p: Any) -> None:
@@ -172,9 +199,26 @@ class PretrainedModelParams(SingleTaskModelParams):
             return  # The defaults are that model's, so it can be inspected before it is fetched.
         yield from published.ProposeNetwork(f"task.{task.NETWORK}", p.task.Get(task.NETWORK))
         yield "task.pretrained_config", published.ConfigAsset()
+        is_classifier = issubclass(task, PretrainedClassifierTask)
+        if is_classifier:
+            yield from _ProposeClasses(published, p)
         yield from self.ProposeFor(published, p)
-        if issubclass(task, PretrainedClassifierTask) and p.input.data_dir:
+        if is_classifier and p.input.data_dir:
             _CheckHasHeadToScore(published, p)
+
+
+def _ProposeClasses(published: model.PretrainedModel, p: Any) -> Iterator[tuple[str, Any]]:
+    """Those of the data, or else of the published head. Any head of one output takes numbers."""
+    has_kinds = "label_kind" in p.input
+    if p.input.data_dir:
+        yield from p.input.cls.ProposeClasses(p)
+        if has_kinds and p.input.label_kind == published.label_kind == "number":
+            yield "input.class_names", published.class_names
+    else:
+        yield "input.class_names", published.class_names
+        if has_kinds:
+            yield "input.label_kind", published.label_kind
+    yield "task.network.num_classes", len(p.input.class_names)
 
 
 def _CheckHasHeadToScore(published: model.PretrainedModel, p: Any) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,13 +10,12 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
-from lingo.core import json_text, text_files
+from lingo.core import text_files
 from lingo.core.data.catalogue import Example, Inspection, LabelInput, Listing, Origin
 from lingo.core.data.catalogue.examples import KeyOfParams, Normalized
-from lingo.core.data.catalogue.indexed_input import Gatherer
 from lingo.core.data.length_batches import LengthBatches
 from lingo.core.data.readers import Column, Row, table
-from lingo.core.params import Size, UnusedParams
+from lingo.core.params import Size
 from lingo.core.pretrained import HubTokenizer
 from lingo.errors import DataError
 
@@ -36,8 +34,8 @@ _OTHER_TEXTS = (
     "message",
     "tweet",
 )
-_OTHER_LABELS = ("labels", "class", "category", "target", "intent", "sentiment", "tags")
-_MAX_PADDING = 0.3  # A small set would otherwise fall into batches of a few texts each.
+_PADDING = 0.3
+"""The most of a batch. With less, a small set would fall into batches of a few texts each."""
 
 
 class TextInput(LabelInput):
@@ -53,20 +51,11 @@ class TextInput(LabelInput):
         """The column that holds the text, or the first of a pair."""
         pair_column: str = "text_pair"
         """The column that holds the second text, if a table has it."""
-        label_column: str = "label"
-        """The column that holds the label."""
-        label_columns: list[str] = []
-        """In its place, a column for each class, which holds 1 or 0."""
         form: Literal["row", "pair", "file"] | None = None
         """What an example is, and so an input of `predict`. It follows the data."""
 
-        def _UnusedParams(self) -> UnusedParams:
-            yield from super()._UnusedParams()
-            if self.label_columns:
-                yield ["label_column"], "input.label_columns takes its place."
-
     NOUN = "texts"
-    LISTING_PARAMS = ("text_column", "pair_column", "label_column", "label_columns")
+    LISTING_PARAMS = (*LabelInput.LISTING_PARAMS, "text_column", "pair_column")
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -79,10 +68,10 @@ class TextInput(LabelInput):
     @classmethod
     def List(cls, listing: Listing) -> Iterator[tuple[Origin, Example]]:
         p = listing.params
-        columns = [*TextColumns(p), *_LabelColumns(p)]
+        columns = [*TextColumns(p), *cls.LabelColumns(p)]
         for origin, row in listing.Rows(columns):
             with listing.CollectingFaults():
-                yield origin, Example(text=TextOfRow(row, p), label=_LabelOfRow(row, p))
+                yield origin, Example(text=TextOfRow(row, p), label=cls.LabelOfRow(row, p))
         if not listing.Tables(columns):
             files = listing.ClassFolders(lambda x: not table.IsTable(x) and listing.HoldsText(x))
             for origin, path, label in files:
@@ -121,15 +110,13 @@ class TextInput(LabelInput):
         return {"input_ids": ids, "attention_mask": mask, "token_type_ids": segments}, length
 
     def Order(self, position: int, once: bool) -> tf.data.Dataset:
-        indices = np.arange(len(self.examples)) if once else self.TrainingPass()
-        gather, batches = Gatherer(indices), self.Batches(indices).Order(position, once)
-        return batches.map(lambda end, places: (end, gather(places)))
+        return self.Batches(once).Order(position, once)
 
-    def Batches(self, indices: np.ndarray) -> LengthBatches:
-        """The batches of one pass over these examples."""
-        p = self.params
-        lengths = np.minimum(self.counts["tokens"][indices], p.max_length)
-        return LengthBatches(lengths, p.batch_size, p.batch_tokens, self._seed, _MAX_PADDING)
+    def Batches(self, once: bool) -> LengthBatches:
+        """The batches of one pass of evaluation, or else of training."""
+        p, indices = self.params, None if once else self.TrainingPass()
+        lengths = np.minimum(self.counts["tokens"], p.max_length)
+        return LengthBatches(lengths, p.batch_size, p.batch_tokens, self._seed, _PADDING, indices)
 
     @functools.cached_property
     def counts(self) -> Mapping[str, np.ndarray]:
@@ -173,22 +160,3 @@ def CheckForm(text: str, p: Any, subject: str) -> None:
         )
     if p.form in ("row", "file") and BETWEEN_PAIR in text:
         raise DataError(f"{subject} is a pair of texts, but the model reads single ones.")
-
-
-def _LabelColumns(p: Any) -> list[Column]:
-    if p.label_columns:
-        return list(map(Column, p.label_columns))
-    column = Column(p.label_column, may_be_blank=True, holds_json=True)
-    if p.label_column == "label":
-        column = dataclasses.replace(column, synonyms=_OTHER_LABELS, fallbacks=("score", "rating"))
-    return [column]
-
-
-def _LabelOfRow(row: Row, p: Any) -> str:
-    if not p.label_columns:
-        return row.cells[p.label_column]
-    flags = {name: row.cells[name].casefold().removesuffix(".0") for name in p.label_columns}
-    for name, flag in flags.items():
-        if flag not in ("1", "0", "true", "false"):
-            raise DataError(f"{row.where}: {name} is {row.cells[name][:40]!r}, and not 1 or 0.")
-    return json_text.ToJson([name for name, flag in flags.items() if flag in ("1", "true")])

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from lingo.core import pretrained
 from lingo.core.data.generators import BaseInputGenerator
-from lingo.core.data.readers import table, text
+from lingo.core.data.readers import table
+from lingo.core.model.classifier import ExampleHandler
 from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
-from lingo.core.model.serving_functions import ServingFunction
 from lingo.core.params import ParamsError
 from lingo.core.params.nested_map import NestedMap
 from lingo.core.pretrained import sentence_transformers
@@ -43,7 +43,6 @@ class TextClassifier(pretrained.PretrainedClassifierTask):
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
-        self.CreateChild("network", self.params.network)
         context = self.params.network.num_positions - self.params.network.first_position
         if self.input.params.max_length > context:
             raise ParamsError(f"input.max_length must not be over the model's limit, {context:,}.")
@@ -63,7 +62,7 @@ class TextClassifier(pretrained.PretrainedClassifierTask):
         return outputs
 
     def CheckData(self, generator: BaseInputGenerator) -> None:
-        self.RequireFiles()
+        super().CheckData(generator)
         if isinstance(generator, TextInput):
             share = generator.counts["unknown"].sum() / generator.counts["tokens"].sum()
             if share > _MOST_UNKNOWN:
@@ -73,28 +72,25 @@ class TextClassifier(pretrained.PretrainedClassifierTask):
                     "--pretrained=sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
                 )
 
-    def ServingFunctions(self) -> Mapping[str, ServingFunction]:
-        self.RequireFiles()
-        return super().ServingFunctions()
-
     def ServingMetadata(self) -> Mapping[str, Any]:
         return {**super().ServingMetadata(), "max_length": self.input.params.max_length}
 
     def CreatePredictHandler(self) -> PredictHandler:
-        return _TextHandler(self, list(self.ServingFunctions()["default"].specs))
+        return _TextHandler(self)
 
     def HuggingFaceFiles(self) -> Mapping[str, bytes]:
         limit = self.input.params.max_length
         return pretrained.TokenizerFiles(self.input.tokenizer, encoder_length=limit)
 
 
-class _TextHandler(PredictHandler):
-    """Reads the rows of tables, and the lines of text files or else each file whole."""
+class _TextHandler(ExampleHandler):
+    """Also reads pairs and whole files, and marks the texts that are cut."""
 
     suffixes = (".txt", ".txt.gz", ".md", ".csv", ".tsv", ".jsonl")
 
-    def __init__(self, task: TextClassifier, feeds: list[str]) -> None:
-        self._task, self._feeds, self._params = task, feeds, task.input.params
+    def __init__(self, task: TextClassifier) -> None:
+        super().__init__(task)
+        self._params, self._source = task.input.params, task.params.pretrained
         self.batch_length = self._params.batch_tokens
 
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
@@ -109,35 +105,27 @@ class _TextHandler(PredictHandler):
         if p.form == "file":
             whole = input_generator.TextOfFile(path, self.encoding)
             return [(str(path), self._Encode(whole, str(path)))]
-        return text.ReadExamples(path, self._ReadLine, "text", encoding=self.encoding)
+        return super().Read(path)
 
-    def ReadPrompt(self, text: str) -> Any:
-        return self._ReadLine(text, "--prompt")
-
-    def _ReadLine(self, line: str, where: str) -> Any:
-        line = line.replace(BETWEEN_PAIR, " ")
+    def _LoadText(self, text: str, where: str) -> Mapping[str, Any]:
+        line = text.replace(BETWEEN_PAIR, " ")
         texts = [x.strip() for x in (line.split("\t") if self._params.form == "pair" else [line])]
         if len(texts) > 2 or not all(texts):
             raise DataError(f"{where}: a text is empty, or there are more than two.")
         return self._Encode(BETWEEN_PAIR.join(texts), where)
 
-    def _Encode(self, text: str, where: str) -> Any:
+    def _Encode(self, text: str, where: str) -> Mapping[str, Any]:
         input_generator.CheckForm(text, self._params, f"{where}: it")
-        fields, length = self._task.input.Encode(text)
-        tokenizer = self._task.input.tokenizer
-        own = len(fields["input_ids"]) - len(tokenizer.prefix_ids) - len(tokenizer.suffix_ids)
-        if 2 * fields["input_ids"].count(tokenizer.unknown_id) > own:
+        fields, length = self._generator.Encode(text)
+        ids, tokenizer = fields["input_ids"], self._generator.tokenizer
+        own = len(ids) - len(tokenizer.prefix_ids) - len(tokenizer.suffix_ids)
+        if 2 * ids.count(tokenizer.unknown_id) > own:
             raise DataError(
-                f"{where}: most of its tokens are unknown to {self._task.params.pretrained}. It "
-                "needs a model for that language."
+                f"{where}: most of its tokens are unknown to {self._source}. It needs a model for "
+                "that language."
             )
-        return fields, length
-
-    def Length(self, example: Any) -> int:
-        return len(example[0]["input_ids"])
+        return {**fields, "truncated": length > len(ids)}
 
     def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterator[Mapping[str, Any]]:
-        batch = self._task.input.Collate([fields for fields, _ in examples])
-        lines = self._task.Results(run("default", **{name: batch[name] for name in self._feeds}))
-        for line, (_, length) in zip(lines, examples, strict=True):
-            yield line | {"truncated": True} if length > self._params.max_length else line
+        for line, example in zip(super().Predict(examples, run), examples, strict=True):
+            yield {**line, "truncated": True} if example["truncated"] else line

@@ -17,9 +17,10 @@ POINTS = np.random.default_rng(0).normal(size=(80, 2)).round(3)
 class Points(catalogue.LabelInput):
     @classmethod
     def List(cls, listing):
-        columns = [readers.Column("text"), readers.Column("label", may_be_blank=True)]
+        columns = [readers.Column("text"), *cls.LabelColumns(listing.params)]
         for origin, row in listing.Rows(columns):
-            yield origin, catalogue.Example(text=row.cells["text"], label=row.cells["label"])
+            label = cls.LabelOfRow(row, listing.params)
+            yield origin, catalogue.Example(text=row.cells["text"], label=label)
 
     def Spec(self):
         return {"data": tf.TensorSpec([2]), "label": self.LabelSpec()}

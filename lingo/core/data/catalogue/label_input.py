@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import json
 import math
 import re
 from collections.abc import Collection, Iterator
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import tensorflow as tf
 
+from lingo.core import json_text
 from lingo.core.data.catalogue import class_input, run_sets
 from lingo.core.data.catalogue.class_folders import ClassName
 from lingo.core.data.catalogue.division import HoldOut
 from lingo.core.data.catalogue.examples import Example, Inventory
+from lingo.core.data.readers import Column, Row
 from lingo.core.data.readers.marks import TRAIN
 from lingo.core.params import Positive, UnusedParams
 from lingo.errors import DataError
@@ -25,6 +28,7 @@ LabelKind = Literal["class", "classes", "number"]
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _ITEM = r"""\s*+(?:'([^'\\]*)'|"([^"\\]*)"|(\d++))\s*+"""
 _PYTHON_LIST = re.compile(rf"\[(?:{_ITEM},?)*\]")
+_OTHER_NAMES = ("labels", "class", "category", "target", "intent", "sentiment", "tags")
 _SEPARATORS = "|;,"
 _LARGEST_NUMBER = 1e15  # Adam squares a gradient that goes as its inverse, in float32.
 _FEWEST_WHOLE_NUMBERS = 20
@@ -32,9 +36,16 @@ _MOST_CODES, _EXAMPLES_FOR_A_CODE = 50, 5
 
 
 class LabelInput(class_input.ClassInput):
-    """Its `Spec` has `LabelSpec()` as `label`, and its `Load` has `Target(example)`."""
+    """Its `Spec` has `LabelSpec()` as `label`, and its `Load` has `Target(example)`.
+
+    Its `List` reads the `LabelColumns` of a table, and takes a row's label from `LabelOfRow`.
+    """
 
     class Params(class_input.ClassInput.Params):
+        label_column: str = "label"
+        """The column that holds the label."""
+        label_columns: list[str] = []
+        """In its place, a column for each class, which holds 1 or 0."""
         label_kind: LabelKind = "class"
         """Whether a label is one class, any number of classes, or a number. It follows the data."""
         label_separator: str = ""
@@ -44,12 +55,37 @@ class LabelInput(class_input.ClassInput):
 
         def _UnusedParams(self) -> UnusedParams:
             yield from super()._UnusedParams()
+            if self.label_columns:
+                yield ["label_column"], "input.label_columns takes its place."
             if self.label_kind != "classes":
                 yield ["label_separator"], "a label is not cut up. Set input.label_kind=classes."
             if self.label_kind == "number":
                 yield ["rare_class_share"], "the labels are numbers. Set input.label_kind=class."
             else:
                 yield ["label_spread"], "the labels are classes. Set input.label_kind=number."
+
+    LISTING_PARAMS: ClassVar[tuple[str, ...]] = ("label_column", "label_columns")
+
+    @classmethod
+    def LabelColumns(cls, p: Any) -> list[Column]:
+        """The columns that hold the label. One that the user names has no synonyms."""
+        if p.label_columns:
+            return list(map(Column, p.label_columns))
+        column = Column(p.label_column, may_be_blank=True, holds_json=True)
+        if p.label_column != "label":
+            return [column]
+        return [dataclasses.replace(column, synonyms=_OTHER_NAMES, fallbacks=("score", "rating"))]
+
+    @classmethod
+    def LabelOfRow(cls, row: Row, p: Any) -> str:
+        """What those columns of a row say, as the `label` of an `Example`."""
+        if not p.label_columns:
+            return row.cells[p.label_column]
+        flags = {name: row.cells[name].casefold().removesuffix(".0") for name in p.label_columns}
+        for name, flag in flags.items():
+            if flag not in ("1", "0", "true", "false"):
+                raise DataError(f"{row.where}: {name} is {row.cells[name][:40]!r}, and not 1 or 0.")
+        return json_text.ToJson([name for name, flag in flags.items() if flag in ("1", "true")])
 
     @classmethod
     def ProposeClasses(cls, p: Any) -> Iterator[tuple[str, Any]]:

@@ -11,7 +11,7 @@ import numpy as np
 from lingo import model_registry
 from lingo.core import pretrained
 from lingo.core.data.catalogue import Examples
-from lingo.core.model import optimizer, schedule
+from lingo.core.model import optimizer
 from lingo.core.runtime import checkpoint_folder
 from lingo.tasks.asr.input_generator import FactsOf, ReadSamples
 from lingo.tasks.asr.pretrained import network, settings
@@ -61,10 +61,7 @@ class Whisper(pretrained.PretrainedModelParams):
         p.train.lora.Set(rank=16, alpha=16.0, pattern="/stack/")
         p.train.Set(optimizer=optimizer.AdamW.Params(beta2=0.98), learning_rate=self.LORA_RATE)
         p.train.Set(max_steps=self.USUAL_STEPS, clip_gradient_norm_to_value=1.0)
-        p.train.lr_schedule = schedule.LinearRampupCosineSchedule.Params(
-            warmup_init=0.1, warmup_steps=None, warmup_share=0.1, final_value=0.02
-        )
-        p.train.Set(save_max_to_keep=2, save_keep_checkpoint_every_n_hours=None)
+        self.SetShortRun(p.train, final_value=0.02, checkpoints=2)
         return p
 
     def ProposeFor(

@@ -9,7 +9,6 @@ from typing import Any
 from lingo import model_registry
 from lingo.core import pretrained
 from lingo.core.layers.vision import VisionTransformer
-from lingo.core.model import schedule
 from lingo.errors import DataError
 from lingo.tasks.image import pictures, ranges
 from lingo.tasks.image.cues import Cues
@@ -41,12 +40,9 @@ class Classifier(pretrained.PretrainedModelParams):
         )
         p.network.encoder.Set(interpolate_positions=True, layer_scale=True, pool_patches=True)
         p.train.learning_rate = 1e-4
-        p.train.lr_schedule = schedule.LinearRampupCosineSchedule.Params(
-            warmup_init=0.1, warmup_steps=None, warmup_share=0.1, final_value=0.01
-        )
+        self.SetShortRun(p.train, final_value=0.01, checkpoints=2)
         # The run is short and ends at a low rate. To choose a step by a small dev set adds noise.
         p.train.Set(max_steps=self.HEAD_STEPS, eval_interval_steps=0)
-        p.train.Set(save_max_to_keep=2, save_keep_checkpoint_every_n_hours=None)
         return p
 
     def ProposeFor(
@@ -58,10 +54,6 @@ class Classifier(pretrained.PretrainedModelParams):
             yield "task.train.lora.also_train", "/head/"
         if p.input.data_dir:
             yield from self._ProposeTraining(p)
-            yield from PretrainedPictures.ProposeClasses(p)
-        else:
-            yield "input.class_names", published.class_names
-        yield "task.network.num_classes", len(p.input.class_names)
         has_new_head = bool(p.input.data_dir) and not published.HeadRows(p.input.class_names)
         if published.label_kind != "class" and published.class_names and not has_new_head:
             raise DataError(

@@ -78,7 +78,6 @@ class PretrainedClassifier(PictureTask, pretrained.PretrainedClassifierTask):
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params
-        self.CreateChild("network", p.network)
         layers = len(self.network.encoder.blocks)
         if p.tuned_layers == "all":
             self._num_frozen = 0
@@ -105,7 +104,7 @@ class PretrainedClassifier(PictureTask, pretrained.PretrainedClassifierTask):
         return parts[: self._num_frozen]
 
     def CheckData(self, generator: BaseInputGenerator) -> None:
-        self.RequireFiles()
+        super().CheckData(generator)
         if isinstance(generator, PretrainedPictures):
             generator.examples  # noqa: B018  Reading it checks them.
             if not self._StoresFeatures(generator):
@@ -176,7 +175,6 @@ class PretrainedClassifier(PictureTask, pretrained.PretrainedClassifierTask):
     # Serving.
 
     def ServingFunctions(self) -> dict[str, ServingFunction]:
-        self.RequireFiles()
         functions = super().ServingFunctions()
         del functions["default"]  # Lingvo has no such model.
         return functions

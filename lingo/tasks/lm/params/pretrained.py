@@ -8,7 +8,7 @@ from typing import Any
 
 from lingo import model_registry
 from lingo.core import decoding, pretrained
-from lingo.core.model import optimizer, schedule
+from lingo.core.model import optimizer
 from lingo.core.pretrained.chat import ChatTemplate
 from lingo.errors import DataError
 from lingo.tasks.lm.layers import DecoderLm
@@ -44,11 +44,8 @@ class Decoder(pretrained.PretrainedModelParams):
         p.train.lora.Set(rank=8, pattern="/stack/")
         p.train.Set(optimizer=optimizer.AdamW.Params(), learning_rate=self.LORA_RATE)
         p.train.Set(l2_regularizer_weight=None, grad_norm_to_clip_to_zero=0)
-        p.train.lr_schedule = schedule.LinearRampupCosineSchedule.Params(
-            warmup_init=0.1, warmup_steps=None, warmup_share=0.1, final_value=0.02
-        )
+        self.SetShortRun(p.train, final_value=0.02, checkpoints=2)
         p.train.Set(max_steps=self.USUAL_STEPS)
-        p.train.Set(save_max_to_keep=2, save_keep_checkpoint_every_n_hours=None)
         p.eval.samples_per_summary = 128
         return p
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from lingo import model_registry
 from lingo.core import pretrained
-from lingo.core.model import optimizer, schedule
 from lingo.core.params import values
 from lingo.core.pretrained import architectures, sentence_transformers
 from lingo.core.runtime.run_folder import RunFolder
@@ -36,12 +35,10 @@ class Classifier(pretrained.PretrainedModelParams):
     def Task(self) -> TextClassifier.Params:
         p, bert = TextClassifier.Params(name="classifier"), architectures.Bert()
         bert.Configure(pretrained.Config(_DEFAULT_SIZES, p.pretrained, bert.DEFAULTS), p.network)
-        p.train.Set(optimizer=optimizer.Adam.Params(), learning_rate=self.RATE)
-        p.train.Set(max_steps=self.MIN_STEPS, clip_gradient_norm_to_value=1.0)
-        p.train.lr_schedule = schedule.LinearRampupCosineSchedule.Params(
-            warmup_init=0.1, warmup_steps=None, warmup_share=0.1, final_value=0.01
+        p.train.Set(
+            learning_rate=self.RATE, max_steps=self.MIN_STEPS, clip_gradient_norm_to_value=1.0
         )
-        p.train.Set(save_max_to_keep=1, save_keep_checkpoint_every_n_hours=None)
+        self.SetShortRun(p.train, final_value=0.01, checkpoints=1)
         return p
 
     def ProposeFor(
@@ -54,24 +51,17 @@ class Classifier(pretrained.PretrainedModelParams):
         context = p.task.network.num_positions - p.task.network.first_position
         if p.input.data_dir:
             yield "input.max_length", context
-            yield from self._ProposeLabels(published, p)
+            first = TextInput.ExamplesFor(p.input)[0]
+            form = "pair" if BETWEEN_PAIR in first.text else "row"
+            yield "input.form", "file" if first.files else form
+            yield from self._ProposeHead(published, p)
             yield from self._ProposeTraining(p)
         else:
             yield "input.max_length", min(recipe.max_length or context, context)
-            yield "input.class_names", published.class_names
-            yield "input.label_kind", published.label_kind
-            yield "task.network.num_classes", len(p.input.class_names)
 
-    def _ProposeLabels(
+    def _ProposeHead(
         self, published: pretrained.PretrainedModel, p: Any
     ) -> Iterator[tuple[str, Any]]:
-        yield from TextInput.ProposeClasses(p)
-        if p.input.label_kind == "number" and len(published.class_names) == 1:
-            yield "input.class_names", published.class_names
-        first = TextInput.ExamplesFor(p.input)[0]
-        form = "pair" if BETWEEN_PAIR in first.text else "row"
-        yield "input.form", "file" if first.files else form
-        yield "task.network.num_classes", len(p.input.class_names)
         if not published.HeadRows(p.input.class_names):
             yield "task.network.head_input", "first" if p.task.pooling == "first" else "mean"
             is_number = p.input.label_kind == "number"
@@ -94,13 +84,13 @@ class Classifier(pretrained.PretrainedModelParams):
         # A larger set is given more steps, but fewer passes: 10 over 600 texts, 2.5 over 10,000.
         generator = p.input.Instantiate()
         passes = min(max(250 / math.sqrt(len(generator.examples)), 1), 10)
-        batches = len(generator.Batches(generator.TrainingPass()))
+        batches = len(generator.Batches(once=False))
         steps = round(passes * batches / p.train.accumulation_steps, -1)
         yield "task.train.max_steps", max(int(steps), self.MIN_STEPS)
 
 
 def _CheckSameHeadInput(source: Path, head_input: str) -> None:
-    """A warm start from a run, or from a checkpoint within one, must not change what a head reads."""
+    """A warm start from a run, or from one of its checkpoints, must keep what the head reads."""
     key = "task.network.head_input"
     for line in RunFolder(source).ReadParams() or RunFolder(source.parent.parent).ReadParams():
         if line.key == key and line.text != values.Format(head_input):
