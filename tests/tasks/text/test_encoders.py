@@ -88,7 +88,7 @@ def test_a_sentence_transformer_gives_its_own_embeddings(tmp_path, pooling, norm
 @pytest.mark.parametrize("pooling", ["first", "mean"])
 def test_what_transformers_has_cached_does_not_show_the_pooling(hub, tmp_path, pooling):
     is_plain = pooling == "mean"
-    folder = made_up.TINY / "bert" if is_plain else SentenceTransformer(tmp_path / "m", pooling, 0)
+    folder = made_up.TINY / "bert" if is_plain else SentenceTransformer(tmp_path, pooling, False)
     hub.Publish("made/up", folder)
     for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
         huggingface_hub.hf_hub_download("made/up", name)
