@@ -10,10 +10,13 @@ need a graph, which `test_utils.TestCase` or `with tf.Graph().as_default():` pro
 
 from __future__ import annotations
 
+import itertools
 import types
 from typing import Any
 
 import tensorflow as _tf
+
+from lingo.core.devices import cluster as _cluster
 
 
 class _Merged(types.ModuleType):
@@ -43,6 +46,27 @@ _merged = _Merged("tf", _tf, _tf.compat.v1)
 
 compat = _tf.compat
 device = _tf.compat.v1.device  # Only this one takes a function that places each op.
+gradients = _tf.compat.v1.gradients  # These two take more arguments than TensorFlow 2's.
+name_scope = _tf.compat.v1.name_scope
+
+_placeholder_numbers = itertools.count()
+
+
+def placeholder(dtype: Any, shape: Any = None, name: str | None = None) -> Any:
+    """TensorFlow 1's, or in an eager `TestCase` a spec for `test_utils.DefineAndTrace`."""
+    if _tf.executing_eagerly() and _cluster.Current().in_unit_test:
+        return _tf.TensorSpec(shape, dtype, f"placeholder_{next(_placeholder_numbers)}")
+    return _tf.compat.v1.placeholder(dtype, shape, name)
+
+
+def where(condition: Any, x: Any = None, y: Any = None, name: str | None = None) -> Any:
+    """TensorFlow 2's, but a vector chooses between the rows of two tensors, as in Lingvo."""
+    condition = _tf.convert_to_tensor(condition)
+    if x is not None and y is not None and condition.shape.rank == 1:
+        ranks = {_tf.convert_to_tensor(side).shape.rank for side in (x, y)}
+        if len(ranks) == 1 and ranks.isdisjoint({0, 1}):
+            return _tf.compat.v1.where(condition, x, y, name)
+    return _tf.where(condition, x, y, name)
 
 
 def __getattr__(name: str) -> Any:

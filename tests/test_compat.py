@@ -6,7 +6,14 @@ import lingo.compat as tf
 
 def test_names_of_both_versions_stand_side_by_side():
     v1 = tensorflow.compat.v1
-    for name in ["Session", "set_random_seed", "random_normal", "placeholder", "logging", "flags"]:
+    for name in [
+        "Session",
+        "set_random_seed",
+        "random_normal",
+        "placeholder_with_default",
+        "logging",
+        "flags",
+    ]:
         assert getattr(tf, name) is getattr(v1, name)
     assert tf.train.Saver is v1.train.Saver
     assert tf.tpu.initialize_system is v1.tpu.initialize_system

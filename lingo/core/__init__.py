@@ -49,14 +49,16 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
     from lingo.core.layers.recurrent import rnn_layers as rnn_layers
     from lingo.core.layers.recurrent import scan as recurrent
     from lingo.core.layers.softmax import entmax as entmax
+    from lingo.core.lingvo import batch_utils as batch_utils
+    from lingo.core.lingvo import metrics as metrics
     from lingo.core.lingvo import py_utils as py_utils
+    from lingo.core.lingvo import summary_utils as summary_utils
     from lingo.core.model import base_model as base_model
     from lingo.core.model import classification as classification
     from lingo.core.model import classifier as classifier
     from lingo.core.model import early_stop as early_stop
     from lingo.core.model import gshard as gshard_builder
     from lingo.core.model import learner as learner
-    from lingo.core.model import metrics as metrics
     from lingo.core.model import model_params as base_model_params
     from lingo.core.model import named_axes as named_axes
     from lingo.core.model import optimizer as optimizer
@@ -83,6 +85,7 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
         "base_model",
         "base_model_params",
         "batch_major_attention",
+        "batch_utils",
         "bn_layers",
         "builder_layers",
         "catalogue",
@@ -126,6 +129,7 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
         "serving_functions",
         "spectrum_augmenter",
         "spectrum_augmenter_on_device",
+        "summary_utils",
         "task_scheduler",
         "test_utils",
         "tokenizers",

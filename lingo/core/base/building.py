@@ -90,7 +90,7 @@ class LayerMeta(abc.ABCMeta):
     def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
         super().__init__(name, bases, namespace)
         for key, member in namespace.items():
-            if _TakesTheta(member):
+            if _TakesTheta(member) and key != "AddGlobalVN":  # That one makes a theta.
                 setattr(cls, key, calls.Wrap(member))
 
     def __call__(cls, params: Any, *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +99,8 @@ class LayerMeta(abc.ABCMeta):
                 f"{cls.__name__} is built from {cls.__name__}.Params(), not {params!r}."
             )
         name = params.Get("name")
-        place = _next_place.get() or Place(path=name, scope=name)
+        outer_scope = tf.compat.v1.get_variable_scope().name
+        place = _next_place.get() or Place(name, JoinNames(outer_scope, name), outer_scope)
         _next_place.set(None)
         layer: Any = object.__new__(cls)  # type: ignore[arg-type]
         layer._place = place

@@ -20,8 +20,8 @@ SKIP_LP_REGULARIZATION = "skip_lp_regularization"
 _PHILOX = 1
 
 
-def _MakeFactory(method: Any) -> Callable[..., WeightInit]:
-    def Factory(scale: float = 1.0, seed: int | None = None) -> WeightInit:
+def _MakeFactory(method: Any, default_scale: float = 1.0) -> Callable[..., WeightInit]:
+    def Factory(scale: float = default_scale, seed: int | None = None) -> WeightInit:
         return WeightInit(method=method, scale=scale, seed=seed)
 
     return staticmethod(Factory)
@@ -43,16 +43,23 @@ class WeightInit(Params):
     | `Xavier` | uniform in ±s·√(6 / (in + out)) |
     | `GeoMeanXavier` | uniform in ±s·√(3 / √(in·out)) |
     | `UniformUnitScaling` | uniform in ±s·√(3 / in), where for a vector in is 1 |
+    | `GaussianSqrtFanAvg` | deviation s·√(2 / (in + out)) |
+    | `UniformUnitScalingFanAvg` | uniform in ±√(6s / (in + out)) |
+    | `KaimingUniformFanInRelu` | uniform in ±√(6 / in), with in as above. s does not count |
+    | `KaimingUniformFanInLeakyRelu` | the same over √(1 + s²): s is the slope, by default √5 |
     """
 
     method: Literal[
         "constant",
         "gaussian",
         "gaussian_sqrt_dim",
+        "gaussian_sqrt_fanavg",
         "gaussian_sqrt_fanin",
         "gaussian_sqrt_fanout",
         "geo_mean_xavier",
         "identity",
+        "kaiming_uniform_fanin_leakyrelu",
+        "kaiming_uniform_fanin_relu",
         "truncated_gaussian",
         "truncated_gaussian_sqrt_dim",
         "truncated_gaussian_sqrt_fanin",
@@ -61,6 +68,7 @@ class WeightInit(Params):
         "uniform_positive",
         "uniform_sqrt_dim",
         "uniform_unit_scaling",
+        "uniform_unit_scaling_fan_avg",
         "xavier",
     ] = "xavier"
     """The distribution."""
@@ -72,10 +80,13 @@ class WeightInit(Params):
     Constant = _MakeFactory("constant")
     Gaussian = _MakeFactory("gaussian")
     GaussianSqrtDim = _MakeFactory("gaussian_sqrt_dim")
+    GaussianSqrtFanAvg = _MakeFactory("gaussian_sqrt_fanavg")
     GaussianSqrtFanIn = _MakeFactory("gaussian_sqrt_fanin")
     GaussianSqrtFanOut = _MakeFactory("gaussian_sqrt_fanout")
     GeoMeanXavier = _MakeFactory("geo_mean_xavier")
     Identity = _MakeFactory("identity")
+    KaimingUniformFanInLeakyRelu = _MakeFactory("kaiming_uniform_fanin_leakyrelu", math.sqrt(5))
+    KaimingUniformFanInRelu = _MakeFactory("kaiming_uniform_fanin_relu")
     TruncatedGaussian = _MakeFactory("truncated_gaussian")
     TruncatedGaussianSqrtDim = _MakeFactory("truncated_gaussian_sqrt_dim")
     TruncatedGaussianSqrtFanIn = _MakeFactory("truncated_gaussian_sqrt_fanin")
@@ -84,6 +95,7 @@ class WeightInit(Params):
     UniformPositive = _MakeFactory("uniform_positive")
     UniformSqrtDim = _MakeFactory("uniform_sqrt_dim")
     UniformUnitScaling = _MakeFactory("uniform_unit_scaling")
+    UniformUnitScalingFanAvg = _MakeFactory("uniform_unit_scaling_fan_avg")
     Xavier = _MakeFactory("xavier")
 
 
@@ -116,10 +128,15 @@ class WeightParams(Params):
         init: WeightInit | None = None,
         dtype: tf.DType | None = None,
         collections: Sequence[str] | None = None,
-        **settings: Any,
+        device_mesh: Any = None,
+        tensor_split_dims_mapping: Sequence[int] | None = None,
     ) -> None:
         given: dict[str, Any] = {"shape": list(shape), "init": init, "dtype": dtype}
-        super().__init__(**given, collections=list(collections or ()), **settings)
+        given |= {
+            "device_mesh": device_mesh,
+            "tensor_split_dims_mapping": tensor_split_dims_mapping,
+        }
+        super().__init__(**given, collections=list(collections or ()))
 
 
 def InitialValue(
@@ -153,7 +170,7 @@ def InitialValue(
         "alg": _PHILOX,
         "dtype": dtype,
     }
-    scale = init.scale * _ShapeFactor(init.method, shape)
+    scale = _Gain(init) * _ShapeFactor(init.method, shape)
     if init.method.startswith("gaussian"):
         return tf.raw_ops.StatelessRandomNormalV2(**stream) * scale
     if init.method.startswith("truncated_gaussian"):
@@ -172,6 +189,17 @@ def _OpSeed(init: WeightInit, name: str, layer_seed: int | None) -> int:
     return int(hashlib.md5(name.encode(), usedforsecurity=False).hexdigest(), 16) % (2**31 - 1)
 
 
+def _Gain(init: WeightInit) -> float:
+    match init.method:
+        case "kaiming_uniform_fanin_relu":
+            return math.sqrt(2)
+        case "kaiming_uniform_fanin_leakyrelu":
+            return math.sqrt(2 / (1 + init.scale**2))
+        case "uniform_unit_scaling_fan_avg":
+            return math.sqrt(init.scale)
+    return init.scale
+
+
 def _ShapeFactor(method: str, shape: Sequence[int]) -> float:
     sizes = [max(size, 1) for size in shape] or [1]
     field = math.prod(sizes[:-2])
@@ -180,7 +208,10 @@ def _ShapeFactor(method: str, shape: Sequence[int]) -> float:
         "sqrt_dim": 1 / sizes[0],
         "sqrt_fanin": 1 / fan_in,
         "sqrt_fanout": 1 / fan_out,
+        "sqrt_fanavg": 2 / (fan_in + fan_out),
         "unit_scaling": 3 / math.prod(sizes[:-1]),
+        "unit_scaling_fan_avg": 6 / (fan_in + fan_out),
+        "relu": 3 / math.prod(sizes[:-1]),
         "geo_mean_xavier": 3 / math.sqrt(fan_in * fan_out),
         "xavier": 6 / (fan_in + fan_out),
     }

@@ -8,11 +8,12 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 import tensorflow as tf
 
-from lingo.core.base import building, factored, initializers, random_streams, shapes
+from lingo.core.base import building, factored, initializers, random_streams, shapes, weight_noise
 from lingo.core.base.accumulator import Accumulator
 from lingo.core.base.building import JoinNames, Place, Weight
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.shapes import Axis, InputError
+from lingo.core.base.weight_noise import WeightNoise
 from lingo.core.devices import cluster
 from lingo.core.params import InstantiableParams, ParamsError, nested_map
 from lingo.core.params.nested_map import NestedMap
@@ -25,6 +26,7 @@ _P = TypeVar("_P", covariant=True)
 _ChildParams = TypeVar("_ChildParams", bound="BaseLayer.Params")
 
 _NAME = re.compile(r"([A-Za-z0-9][A-Za-z0-9_./-]*)?")
+_NO_NOISE = WeightNoise()
 _INHERITED_IF_NONE = (
     "fprop_dtype",
     "random_seed",
@@ -88,6 +90,10 @@ class BaseLayer(metaclass=building.LayerMeta):
         """
         skip_lp_regularization: bool | None = None
         """Keeps the weights out of L1, L2 and weight decay. Inherited."""
+        vn: WeightNoise = WeightNoise()
+        """Noise on the weights while training. Inherited while it is the default."""
+
+        _OMITTED_IF_DEFAULT: ClassVar[tuple[str, ...]] = ("vn",)
 
     _SCOPES_CHILDREN: ClassVar[bool] = True
     """False leaves this layer's name out of the names of its children's variables."""
@@ -160,8 +166,12 @@ class BaseLayer(metaclass=building.LayerMeta):
 
     @property
     def theta(self) -> NestedMap:
-        """`vars` as `FProp` takes them: the trainable ones are cast to `fprop_dtype`."""
-        return self.MakeTheta(lambda weight: weight.variable)
+        """`vars` as `FProp` takes them: the trainable ones cast to `fprop_dtype`, and with `vn`."""
+        theta = self.MakeTheta(lambda weight: weight.variable)
+        if self.do_eval or not any(layer._params.vn.global_vn for layer in self.Layers()):
+            return theta
+        with random_streams.Pass():
+            return self.AddGlobalVN(theta)
 
     def MakeTheta(self, read: Callable[[Weight], tf.Tensor]) -> NestedMap:
         """A `theta` with `read(weight)` in place of each variable: an average, a noisy copy."""
@@ -177,6 +187,30 @@ class BaseLayer(metaclass=building.LayerMeta):
             return tf.cast(value, dtype) if is_cast and weight.variable.trainable else value
 
         return self._Tree(lambda layer: layer._weights.Transform(lambda w: Read(layer, w)))
+
+    def AddGlobalVN(self, theta: NestedMap) -> NestedMap:
+        """`theta` with the noise of `vn.global_vn`. Override it to `AddVN` to your own weights."""
+        for key, weight in self._weights.FlattenItems():
+            if weight.variable.trainable and self._TakesNoise(key):
+                theta.Set(key, self.AddVN(theta.GetItem(key)))
+        for key, child in self._children.FlattenItems():
+            theta.Set(key, child.AddGlobalVN(theta.GetItem(key)))
+        return theta
+
+    def AddVN(
+        self, value: tf.Tensor, per_step: bool = False, channel_reverse: bool = False
+    ) -> tf.Tensor:
+        """A weight with the noise of `vn.global_vn`, or of `vn.per_step_vn`, while training.
+
+        With `channel_reverse`, `PerChannelLinf` takes the first axis for the channels.
+        """
+        if self.do_eval:
+            return value
+        return weight_noise.Add(self._params.vn, value, self.path, per_step, channel_reverse)
+
+    def _TakesNoise(self, key: str) -> bool:
+        """Whether `vn.global_vn` applies to this layer's own weight of this key."""
+        return False
 
     def _AdaptWeights(self, adapters: Mapping[str, Params]) -> list[BaseLayer]:
         """Builds a layer for each named weight. Every `theta` adds the product of its outputs."""
@@ -254,8 +288,10 @@ class BaseLayer(metaclass=building.LayerMeta):
                 trainable=trainable,
                 split=split,  # For `mesh.VariableCreator`.
             )
-            if not tf.executing_eagerly():
-                tf.compat.v1.add_to_collections(var_params.collections, variable)
+            # Eagerly a collection would keep the variable for good, but each test has its own.
+            if not tf.executing_eagerly() or self.cluster.in_unit_test:
+                collections = [*var_params.collections, f"{type(self).__name__}_vars"]
+                tf.compat.v1.add_to_collections(collections, variable)
         skip = initializers.SKIP_LP_REGULARIZATION in var_params.collections
         regularized = not (skip or p.skip_lp_regularization)
         declared = dtype if stored else None
@@ -310,6 +346,8 @@ class BaseLayer(metaclass=building.LayerMeta):
             to_params.dtype = from_params.dtype
         if initializers.IsDefaultParamInit(to_params.params_init):
             to_params.params_init = from_params.params_init.Copy()
+        if to_params.vn == _NO_NOISE:
+            to_params.vn = from_params.vn.Copy()
         for name in _INHERITED_IF_NONE:
             if getattr(to_params, name) is None:
                 setattr(to_params, name, getattr(from_params, name))

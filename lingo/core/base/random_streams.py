@@ -17,10 +17,13 @@ import struct
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import (
+    context,  # No public name tells a seed from TensorFlow's default.
+)
 
 from lingo.core import contexts
 
-_UNSEEDED = 87654321  # What TensorFlow reports as the seed of a graph that has none.
+_PHILOX = 1
 _INDEX_MULTIPLIER = 1_000_003
 
 
@@ -81,10 +84,9 @@ def Drawers() -> set[str]:
 
 def GraphSeed() -> int | None:
     """What `tf.random.set_seed` last set for the default graph, or for eager execution."""
-    seed: int = tf.compat.v1.get_seed(1)[0]
-    if tf.executing_eagerly():
-        return None if seed == _UNSEEDED else seed
-    return None if tf.compat.v1.get_default_graph().seed is None else seed
+    is_eager = tf.executing_eagerly()
+    given = context.global_seed() if is_eager else tf.compat.v1.get_default_graph().seed
+    return None if given is None else int(tf.compat.v1.get_seed(1)[0])
 
 
 def HostSeed(layer_seed: int | None) -> int:
@@ -107,6 +109,40 @@ def NextSeed(path: str, layer_seed: int | None = None, *, shared: bool = False) 
     for loop_index in (*stream.indices, *own):
         index = index * _INDEX_MULTIPLIER + tf.cast(loop_index, tf.int64)
     return tf.bitwise.bitwise_xor(tf.constant(words, tf.int64), tf.stack([_Step(), index]))
+
+
+def LingvosAtFirst(seed: tf.Tensor, op_seed: int) -> tf.Tensor:
+    """`seed`, but at step 0 or outside any step that of the first draw of a stateful op."""
+    step = GetGlobalStep()
+    first = tf.constant(tf.compat.v1.get_seed(op_seed), tf.int64)
+    return first if step is None else tf.where(tf.equal(step, 0), first, seed)
+
+
+def StepAndCount() -> tf.Tensor:
+    """Lingvo's form of a seed: the step, and how many such seeds this pass has made before."""
+    stream = _current.get() or _Stream()
+    if stream.branch or stream.replica is not None:  # A count would repeat there.
+        return NextSeed("/step_seed")
+    return tf.stack([_Step(), stream.Count("/step_seed") - 1])
+
+
+def Normal(shape: Any, seed: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """The first draw of `tf.random.normal` under `seed`, which is `[graph seed, op seed]`."""
+    return tf.raw_ops.StatelessRandomNormalV2(shape=shape, dtype=dtype, **Philox(seed))
+
+
+def Uniform(shape: Any, seed: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """The same for `tf.random.uniform`."""
+    return tf.raw_ops.StatelessRandomUniformV2(shape=shape, dtype=dtype, **Philox(seed))
+
+
+def Philox(seed: tf.Tensor) -> dict[str, Any]:
+    """The arguments with which a raw stateless op draws what a stateful one first does."""
+    return {
+        "key": tf.bitcast(seed[:1], tf.uint64),
+        "counter": tf.bitcast(tf.pad(seed[1:], [[1, 0]]), tf.uint64),
+        "alg": _PHILOX,
+    }
 
 
 class Fork:

@@ -51,16 +51,3 @@ def Checked(tensor: tf.Tensor, holds: tf.Tensor, message: str | tf.Tensor) -> tf
         raise InputError(message if isinstance(message, str) else message.numpy().decode())
     with tf.control_dependencies([tf.debugging.Assert(holds, [BAD_INPUT, message])]):
         return tf.identity(tensor)
-
-
-def HasRank(tensor: tf.Tensor, expected_rank: int) -> tf.Tensor:
-    """Returns `tensor` if it has this rank, and raises InputError if not."""
-    return HasShape(tensor, [-1] * expected_rank)
-
-
-def HasShape(tensor: tf.Tensor, expected_shape: Sequence[Any]) -> tf.Tensor:
-    """Returns `tensor` if it has this shape, in which -1 or a tensor stands for any size."""
-    tensor = tf.convert_to_tensor(tensor)
-    axes: list[Axis] = [s if isinstance(s, int) and s >= 0 else "any" for s in expected_shape]
-    CheckShape(tensor, "The tensor", axes)
-    return tensor

@@ -10,7 +10,7 @@ import numpy as np
 from lingo.core.devices.placement import LeastLoadedPlacer
 from lingo.core.params import Count, InstantiableParams, Params, ParamsError, Size
 
-__all__ = ["Cluster", "JobParams"]
+__all__ = ["Cluster", "JobParams", "MakeDeviceString"]
 
 LOCALHOST = "/job:localhost"
 
@@ -38,6 +38,13 @@ class JobParams(Params):
     @property
     def addresses(self) -> list[str]:
         return _Addresses(self.targets)
+
+
+def MakeDeviceString(
+    job_name: str, replica_id: int, task_id: int, device_name: str, device_id: int
+) -> str:
+    """A device's full name, such as `/job:worker/replica:0/task:1/device:GPU:3`."""
+    return f"{job_name}/replica:{replica_id}/task:{task_id}/device:{device_name}:{device_id}"
 
 
 def _Addresses(text: str) -> list[str]:
@@ -88,6 +95,14 @@ class Cluster:
         """The job that evaluates."""
         decoder: JobParams = JobParams(replicas=0)
         """The job that decodes."""
+        add_summary: bool | None = None
+        """Whether `summary_utils` makes summaries. With None, all jobs do but those that train."""
+        require_sequential_input_order: bool | None = None
+        """Whether generators read their record files in order, with no shuffling."""
+        in_unit_test: bool | None = None
+        """Set by `test_utils.TestCase`. Variables then join collections eagerly too."""
+
+        _OMITTED_IF_DEFAULT = ("add_summary", "in_unit_test", "require_sequential_input_order")
 
     def __init__(self, params: Cluster.Params) -> None:
         params.Validate()
@@ -144,6 +159,22 @@ class Cluster:
     @property
     def do_eval(self) -> bool:
         return bool(self.params.do_eval)
+
+    @property
+    def add_summary(self) -> bool:
+        if self.params.add_summary is None:
+            return self.job in ("controller", "evaler", "decoder")
+        return self.params.add_summary
+
+    @property
+    def require_sequential_input_order(self) -> bool:
+        if self.params.require_sequential_input_order is None:
+            return self.do_eval
+        return self.params.require_sequential_input_order
+
+    @property
+    def in_unit_test(self) -> bool:
+        return bool(self.params.in_unit_test)
 
     @property
     def input_addresses(self) -> list[str]:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from lingo.core.base import random_streams
 from lingo.core.devices import sharding
-
-_PHILOX = 1
 
 
 def Bernoulli(shape: tf.Tensor, seed: tf.Tensor, chance: float) -> tf.Tensor:
@@ -26,10 +25,8 @@ def Uniform(shape: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
 
 
 def _Bits(shape: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    key = tf.bitcast(seed[:1], tf.uint64)
-    counter = tf.bitcast(tf.pad(seed[1:], [[1, 0]]), tf.uint64)
     bits = tf.raw_ops.StatelessRandomUniformFullIntV2(
-        shape=shape, key=key, counter=counter, alg=_PHILOX, dtype=tf.int32
+        shape=shape, dtype=tf.int32, **random_streams.Philox(seed)
     )
     # On a mesh, each device would draw its piece from a seed of its own.
     return sharding.Split(bits, [-1] * bits.shape.rank) if sharding.IsOnMesh() else bits

@@ -61,6 +61,10 @@ class ProjectionLayer(BaseLayer):
         """Gives each column of `w` the length 1 + `g` (Salimans and Kingma, 2016)."""
         affine_last: bool = False
         """Puts batch norm and the activation before the product."""
+        enable_vn: bool = False
+        """Lets `vn` add its noise to `w`."""
+
+        _OMITTED_IF_DEFAULT = (*BaseLayer.Params._OMITTED_IF_DEFAULT, "enable_vn")
 
         def _UnusedParams(self) -> UnusedParams:
             if not self.has_bias:
@@ -82,6 +86,9 @@ class ProjectionLayer(BaseLayer):
         if p.batch_norm:
             dim = p.input_dim if p.affine_last else width
             self.CreateChild("bn", p.bn_params.Copy().Set(dim=dim), scope="")
+
+    def _TakesNoise(self, key: str) -> bool:
+        return self.params.enable_vn and key == "w"
 
     def FProp(
         self, theta: NestedMap, inputs: tf.Tensor, paddings: tf.Tensor | None = None

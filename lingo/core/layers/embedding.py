@@ -34,6 +34,9 @@ class _Table(BaseLayer):
     def _Rows(self, theta: NestedMap, ids: tf.Tensor) -> tf.Tensor:
         """The rows of the table for `ids`."""
 
+    def _TakesNoise(self, key: str) -> bool:
+        return True
+
     def _InRange(self, ids: tf.Tensor) -> tf.Tensor:
         """`ids`, after the check that a gather makes, for lookups that would let one through."""
         return tf.gather(tf.range(self.params.vocab_size, dtype=ids.dtype), ids)

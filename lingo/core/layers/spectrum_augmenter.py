@@ -180,10 +180,7 @@ class SpectrumAugmenter(BaseLayer):
         """Two `[batch, count]` uniform draws: for the masks' widths, and for their starts."""
         seeds, own = [self.NextSeed(), self.NextSeed()], self.params.random_seed
         if own is not None:
-            step = random_streams.GetGlobalStep()
-            is_first = step is None or tf.equal(step, 0)
-            firsts = [tf.constant(tf.compat.v1.get_seed(n), tf.int64) for n in (own + 1, 2 * own)]
-            seeds = [tf.where(is_first, *pair) for pair in zip(firsts, seeds, strict=True)]
+            seeds = list(map(random_streams.LingvosAtFirst, seeds, (own + 1, 2 * own)))
         return [bernoulli.Uniform([batch, count], seed) for seed in seeds]
 
     @classmethod

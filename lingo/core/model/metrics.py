@@ -72,6 +72,12 @@ class BaseMetric(abc.ABC):
         """How the figure was computed, if only figures that agree in that compare."""
         return None
 
+    def Summary(self, name: str) -> tf.compat.v1.Summary:
+        """The figure as a TensorBoard summary of this name."""
+        summary = tf.compat.v1.Summary()
+        summary.value.add(tag=name, simple_value=self.value)
+        return summary
+
     def Reports(self) -> dict[str, str | np.ndarray]:
         """What decoding leaves in its folder.
 

@@ -62,6 +62,10 @@ class BaseTask(BaseLayer):
                 f"train.vn_std is set, but the noise would start at step {train.vn_start_step:,}, "
                 "after the run has ended. Set train.vn_start_step."
             )
+        if self.params.vn.is_on:
+            if self.params.vn.scale:
+                raise ParamsError("a task's vn.scale should not be specified. Set train.vn_std.")
+            self.params.vn.Set(scale=train.vn_std, start_step=train.vn_start_step)
         if not self.params.is_inference:  # A served model adds the changes to its weights.
             storage_dtype = functools.partial(lora.StorageDtype, train.lora)
             self._place = dataclasses.replace(self._place, storage_dtype=storage_dtype)
@@ -241,7 +245,8 @@ class BaseTask(BaseLayer):
 
     def Forward(self, input_batch: NestedMap) -> tuple[Metrics, Any]:
         """`FProp` with the task's own weights, which in training may be noisy."""
-        is_noisy = self.params.train.vn_std and not self.do_eval
+        p = self.params
+        is_noisy = p.train.vn_std and not p.vn.is_on and not self.do_eval  # Or the layers add it.
         return self.FProp(self.MakeTheta(self._AddNoise) if is_noisy else self.theta, input_batch)
 
     def _AddNoise(self, weight: Weight) -> tf.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias, TypeVar
 
 from lingo.core.params import frozen, hints, keys, lingvo_options, origins, trees, values
@@ -36,11 +36,13 @@ class Params(metaclass=ParamsMeta):
 
     `_ALIASES` maps a second spelling of a key prefix to its home. `_IN_OLDER_RUNS` maps a param
     to the value that stands for what lingo did before it had that param. Earlier runs get that.
+    `_OMITTED_IF_DEFAULT` names rare params that `ToText` writes only once they are changed.
     `_UnusedParams` names the params that the others leave without effect.
     """
 
     _ALIASES: ClassVar[dict[str, str]] = {}
     _IN_OLDER_RUNS: ClassVar[dict[str, Any]] = {}
+    _OMITTED_IF_DEFAULT: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, /, **settings: Any) -> None:
         fields = type(self)._class_fields
@@ -114,6 +116,18 @@ class Params(metaclass=ParamsMeta):
 
     def GetKeys(self) -> list[str]:
         return sorted(self._values)
+
+    def Visit(
+        self,
+        visit_fn: Callable[[str, Any], None],
+        enter_fn: Callable[[str, Any], bool] | None = None,
+        exit_fn: Callable[[str, Any], None] | None = None,
+    ) -> None:
+        """Calls `visit_fn(key, value)` for each leaf, within params, containers and dataclasses.
+
+        One of those is a leaf itself if `enter_fn` says False. If not, `exit_fn` follows its items.
+        """
+        trees.Visit("", self, visit_fn, enter_fn, exit_fn)
 
     def ToText(self) -> str:
         """One `dotted.key : value` line for each leaf, sorted: the form of `params.txt`."""
@@ -238,6 +252,13 @@ class Params(metaclass=ParamsMeta):
         self._origins[name] = origins.Caller()
         self._values[name] = value
 
+    def _WrittenParams(self) -> list[tuple[str, Any]]:
+        return [
+            (name, value)
+            for name, value in sorted(self._values.items())
+            if name not in self._OMITTED_IF_DEFAULT or not _Same(value, self._fields[name].default)
+        ]
+
     def _Use(self, name: str) -> None:
         if name in self._receipts:
             self._receipts[name].used = True
@@ -354,7 +375,7 @@ def _Lines(value: Any, key: str) -> Iterator[tuple[str, str]]:
         yield key, values.Format(value)
         return
     # Items keep their order: for a list of named pairs, the text holds it nowhere else.
-    parts = sorted(value.IterParams()) if isinstance(value, Params) else keys.Items(value)
+    parts = value._WrittenParams() if isinstance(value, Params) else keys.Items(value)
     for part, item in parts:
         yield from _Lines(item, keys.Join(key, part))
 

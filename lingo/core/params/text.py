@@ -200,7 +200,7 @@ def _StatesAll(node: _Node, value: Any) -> bool:
     """Whether `node` has what `ToText` writes of `value`. Lingvo's lacks lingo's own fields."""
     if IsInstantiable(type(value)):
         return "cls" in node.children and len(node.children) > 1
-    fields = value.IterParams() if IsParams(value) else ()
+    fields = value._WrittenParams() if IsParams(value) else ()
     # An empty Params has no line.
     return all(name in node.children or (IsParams(x) and not len(x)) for name, x in fields)
 

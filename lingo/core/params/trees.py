@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -38,6 +39,36 @@ def AllParams(value: Any) -> Iterator[Any]:
         yield params
         for field in params._values.values():
             yield from AllParams(field)
+
+
+def Visit(
+    key: str,
+    value: Any,
+    visit: Callable[[str, Any], None],
+    enter: Callable[[str, Any], bool] | None,
+    leave: Callable[[str, Any], None] | None,
+) -> None:
+    """The walk of `Params.Visit`, from `value`, which lies at `key`."""
+    parts = _Parts(value)
+    if parts is None or (enter and not enter(key, value)):
+        visit(key, value)
+        return
+    for part, item in parts:
+        Visit(keys.Join(key, part), item, visit, enter, leave)
+    if leave:
+        leave(key, value)
+
+
+def _Parts(value: Any) -> list[tuple[str, Any]] | None:
+    if IsParams(value):
+        return list(value.IterParams())
+    if isinstance(value, Mapping):
+        return [(f"['{name}']", item) for name, item in value.items()]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(f"[{f.name}]", getattr(value, f.name)) for f in dataclasses.fields(value)]
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return [(f"[{name}]", item) for name, item in value._asdict().items()]
+    return list(keys.Items(value)) if isinstance(value, (list, tuple, range)) else None
 
 
 def Changes(old: Any, new: Any, key: str) -> Iterator[tuple[str, Any]]:

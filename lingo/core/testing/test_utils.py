@@ -6,18 +6,34 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
+from unittest import mock
 
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
+from absl import flags
+from tensorflow.python.eager import context  # No public name leaves eager execution for a while.
 
 from lingo.core.base import random_streams
+from lingo.core.devices import cluster_factory
+from lingo.core.testing.eager_adapters import (
+    DefineAndTrace,
+    EagerSession,
+    SkipIfEager,
+    SkipIfNonEager,
+    TapeIfEager,
+)
 from lingo.core.testing.goldens import CompareToGoldenSingleFloat
 
 __all__ = [
     "CompareToGoldenSingleFloat",
     "ComputeNumericGradient",
+    "DefineAndTrace",
+    "PickEveryN",
     "RunOnCpuAndGpu",
+    "SkipIfEager",
+    "SkipIfNonEager",
+    "TapeIfEager",
     "TestCase",
     "main",
 ]
@@ -26,17 +42,33 @@ _Test = TypeVar("_Test", bound="TestCase")
 
 _GRAPH_SEED = 87654321  # What tf.test.TestCase gives the graphs that it makes.
 
+flags.DEFINE_bool("enable_eager_execution", False, "Run each TestCase eagerly, not in a graph.")
+EAGER = flags.FLAGS["enable_eager_execution"]  # It answers even if no command line was parsed.
+
 
 class TestCase(tf.test.TestCase):
     """A `tf.test.TestCase` whose tests each run in a new, seeded graph that has a global step.
 
-    Eager execution is back once the test ends, so other tests may share the process.
+    With `--enable_eager_execution` they run eagerly instead. Either way the process is as it was
+    once a test ends, so other tests may share it.
     """
 
     def setUp(self) -> None:
-        self._set_default_seed = False  # It would seed eager execution, and outlast the test.
+        self._set_default_seed = False
         super().setUp()
-        self.enter_context(_FreshGraph())
+        if EAGER.value:
+            self.addCleanup(tf.random.set_seed, context.global_seed())
+        else:
+            self.enter_context(_GraphMode())
+        self.addCleanup(tf.compat.v1.reset_default_graph)
+        p = cluster_factory.Current().params.Copy()
+        p.Set(in_unit_test=True, require_sequential_input_order=True)
+        self.enter_context(p.Instantiate())
+        _StartAfresh()
+
+    def SetEval(self, mode: bool) -> cluster_factory.Cluster:
+        """Makes layers evaluate, or train: `with self.SetEval(True): ...`."""
+        return cluster_factory.SetEval(mode)
 
     @contextlib.contextmanager
     def session(
@@ -45,12 +77,20 @@ class TestCase(tf.test.TestCase):
         config: tf.compat.v1.ConfigProto | None = None,
         use_gpu: bool = True,
         force_gpu: bool = False,
-    ) -> Iterator[tf.compat.v1.Session]:
-        """A session on `graph` or the test's own. Within, both are the default, at step 0."""
+    ) -> Iterator[Any]:
+        """A session on `graph` or the test's own. Within, both are the default, at step 0.
+
+        When the tests run eagerly it has only `run`, and `graph` is not used.
+        """
         with super().session(graph, config, use_gpu, force_gpu) as session:
-            if not session.graph.finalized:
+            yield EagerSession(self.evaluate) if tf.executing_eagerly() else session
+
+    def _create_session(self, *args: Any, **kwargs: Any) -> tf.compat.v1.Session:
+        session = super()._create_session(*args, **kwargs)
+        if not session.graph.finalized:
+            with session.graph.as_default():
                 session.run(random_streams.GetOrCreateGlobalStepVar().initializer)
-            yield session
+        return session
 
     def test_session(self, *args: Any, **kwargs: Any) -> Any:
         """TensorFlow's older name for `cached_session`."""
@@ -60,11 +100,25 @@ class TestCase(tf.test.TestCase):
 
 
 @contextlib.contextmanager
-def _FreshGraph() -> Iterator[None]:
-    with tf.Graph().as_default():
-        tf.random.set_seed(_GRAPH_SEED)
-        random_streams.GetOrCreateGlobalStepVar()
+def _GraphMode() -> Iterator[None]:
+    """Works as in a process that never was eager.
+
+    Within `tf.Graph().as_default()`, a test could not call `tf.reset_default_graph()`.
+    """
+    # With the eager context on this stack, `tf.init_scope` would leave a function for it.
+    with context.graph_mode(), mock.patch.object(context.context().context_switches, "stack", []):
         yield
+
+
+def _StartAfresh() -> None:
+    tf.compat.v1.reset_default_graph()
+    tf.random.set_seed(_GRAPH_SEED)
+    random_streams.GetOrCreateGlobalStepVar()
+
+
+def PickEveryN(np_arr: npt.NDArray[Any], step: int = 1) -> npt.NDArray[Any]:
+    """Every `step`th entry of the flattened array."""
+    return np.asarray(np_arr).flatten()[::step]
 
 
 def RunOnCpuAndGpu(test: Callable[[_Test, bool], None]) -> Callable[[_Test], None]:
@@ -80,8 +134,9 @@ def RunOnCpuAndGpu(test: Callable[[_Test, bool], None]) -> Callable[[_Test], Non
         self.addCleanup(tf.config.experimental.enable_tensor_float_32_execution, was_enabled)
         tf.config.experimental.enable_tensor_float_32_execution(False)
         for use_gpu in (False, True) if tf.config.list_logical_devices("GPU") else (False,):
-            with self.subTest(use_gpu=use_gpu), _FreshGraph():
+            with self.subTest(use_gpu=use_gpu):
                 self._ClearCachedSession()
+                _StartAfresh()
                 test(self, use_gpu)
 
     return Run

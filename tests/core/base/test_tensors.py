@@ -32,7 +32,7 @@ def test_get_shape_gives_an_int_where_it_can():
 def test_has_shape_and_has_rank():
     x = tf.ones([2, 3])
     assert py_utils.HasRank(py_utils.HasShape(x, [-1, 3]), 2) is x
-    with pytest.raises(base_layer.InputError, match=r"\[any, 4\], but has \[2, 3\]"):
+    with pytest.raises(base_layer.InputError, match=r"\[2, 3\], and \[-1, 4\] was"):
         py_utils.HasShape(x, [-1, 4])
     with pytest.raises(base_layer.InputError):
         py_utils.HasRank(x, 3)

@@ -108,7 +108,7 @@ def test_overrides_of_a_model():
     p = Overridden(
         LeNet(),
         "train.max_steps=5; task.input.batch_size=3; task.filter_shapes[0][3]=8\n"
-        "task.train.optimizer=momentum; train.optimizer.alpha=.5; task.vn.scale=None",
+        "task.train.optimizer=momentum; train.optimizer.alpha=.5; task.qdomain.default=None",
     )
     assert (p.task.train.max_steps, p.input.batch_size, p.task.input) == (5, 3, None)
     assert p.task.filter_shapes == [(5, 5, 1, 8), (5, 5, 20, 50)]
@@ -127,7 +127,7 @@ def test_overrides_of_a_model():
         ("task.cls.name:x", "it is a class"),
         ("task.name.cls:NoneType", "expected the name of one class"),
         ("task.filter_shapes[2]:1,1,1,1", r"no such item\. There are \[0\], \[1\]"),
-        ("task.vn.global_vn:True", "Lingvo option that lingo does not support"),
+        ("task.add_name_to_theta:True", "Lingvo option that lingo does not support"),
         ("cls:type/lingo.core.layers/FCLayer", "for another class"),
     ],
 )

@@ -81,6 +81,8 @@ class BaseInputGeneratorFromFiles(BaseInputGenerator):
         same = ["file_random_seed", "file_buffer_size", "file_parallelism", "repeat_count"]
         same += ["num_samples", "num_input_replicas", "input_replica_id", "encoding"]
         args = {name: p.Get(name) for name in same}
+        if self.cluster.params.require_sequential_input_order:
+            args["require_sequential_order"] = True
         return args | {"num_threads": p.num_batcher_threads} | self._InputOpBucketingArgs()
 
     def _InputOpBucketingArgs(self) -> dict[str, Any]:

@@ -78,8 +78,10 @@ def Positions(length: int | tf.Tensor, start: int | tf.Tensor = 0) -> tf.Tensor:
 
 def SegmentPadding(query_segment_id: tf.Tensor, source_segment_id: tf.Tensor) -> tf.Tensor:
     """`[batch, target]` and `[batch, source]` ids to `[batch, target, source]`: do they differ?"""
-    query_id = shapes.HasRank(query_segment_id, 2)
-    source_id = tf.cast(shapes.HasRank(source_segment_id, 2), query_id.dtype)
+    query_id = tf.convert_to_tensor(query_segment_id)
+    source_id = tf.cast(source_segment_id, query_id.dtype)
+    shapes.CheckShape(query_id, "query_segment_id", ["batch", "queries"])
+    shapes.CheckShape(source_id, "source_segment_id", ["batch", "sources"])
     return tf.not_equal(query_id[:, :, None], source_id[:, None, :])
 
 

@@ -138,6 +138,9 @@ class GatedCell(RNNCell):
         """The width of `c`."""
         return self.params.num_hidden_nodes or self.params.num_output_nodes
 
+    def _TakesNoise(self, key: str) -> bool:
+        return True
+
     @abc.abstractmethod
     def _Split(self, weights: NestedMap, x: tf.Tensor) -> tuple[NestedMap, NestedMap]:
         """The weights that `_Advance` needs, and the share of `[..., num_input_nodes]`."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from lingo.core.base import compilation
+from lingo.core.base import compilation, shapes
 
 
 def SparseCrossEntropy(logits: tf.Tensor, ids: tf.Tensor, smoothing: float = 0.0) -> tf.Tensor:
@@ -22,6 +22,28 @@ def SparseCrossEntropy(logits: tf.Tensor, ids: tf.Tensor, smoothing: float = 0.0
         return loss, lambda dloss: _Backward(logits, ids, top, total, dloss, smoothing=smoothing)
 
     return Loss(logits)
+
+
+def Focal(
+    logits: tf.Tensor,
+    labels: tf.Tensor,
+    alpha: Sequence[float] | tf.Tensor | None,
+    gamma: float | None,
+    *,
+    is_damping_constant: bool = False,
+) -> tf.Tensor:
+    """The sum of -alpha[c]·(1 - p[c])^gamma·label[c]·log p[c]. `labels` are ids or chances."""
+    if labels.dtype.is_integer:
+        labels = tf.one_hot(labels, shapes.GetShape(logits)[-1], dtype=logits.dtype)
+    log_probs = tf.nn.log_softmax(logits)
+    losses = -labels * log_probs
+    if tf.is_tensor(gamma) or gamma:
+        # The floor keeps the gradient finite where a class is certain and gamma < 1.
+        damping = tf.maximum(-tf.math.expm1(log_probs), 1e-30) ** gamma
+        losses *= tf.stop_gradient(damping) if is_damping_constant else damping
+    if alpha is not None:
+        losses *= tf.convert_to_tensor(alpha, logits.dtype)
+    return tf.reduce_sum(losses, axis=-1)
 
 
 def _SmoothingCost(logits: tf.Tensor, ids: tf.Tensor, smoothing: float) -> tf.Tensor:

@@ -7,7 +7,7 @@ import tensorflow as tf
 from lingo.core.base import factored, tensors
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.layers.dense import Project
-from lingo.core.layers.softmax import sampled
+from lingo.core.layers.softmax import cross_entropy, sampled
 from lingo.core.layers.softmax.base import Inputs, SoftmaxLayer
 from lingo.core.params import Count, NonNegative, ParamsError, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
@@ -52,6 +52,9 @@ class SimpleFullSoftmax(SoftmaxLayer):
             init = WeightInit.Constant(p.bias_init)
             self.CreateVariable(f"bias_{i}", WeightParams([classes], init))
 
+    def _TakesNoise(self, key: str) -> bool:
+        return True
+
     def FProp(
         self,
         theta: NestedMap,
@@ -81,8 +84,8 @@ class SimpleFullSoftmax(SoftmaxLayer):
     def Logits(self, theta: NestedMap, inputs: Inputs) -> tf.Tensor:
         """`[..., input_dim]` to `[..., num_classes]`."""
         p = self.params
-        weight = self._Whole(theta, "weight", self._class_axis)
-        bias = self._Whole(theta, "bias", 0) if p.use_bias else None
+        weight = self.AddVN(self._Whole(theta, "weight", self._class_axis), per_step=True)
+        bias = self.AddVN(self._Whole(theta, "bias", 0), per_step=True) if p.use_bias else None
         transpose = p.use_num_classes_major_weight
         return self._Cap(Project(self._Join(inputs), weight, bias, transpose=transpose))
 
@@ -129,13 +132,4 @@ class FocalFullSoftmax(SimpleFullSoftmax):
         p = self.params
         if p.focal_loss_alpha is None and not p.focal_loss_gamma:
             return super()._Xent(logits, labels)
-        if labels.dtype.is_integer:
-            labels = tf.one_hot(labels, p.num_classes, dtype=logits.dtype)
-        log_probs = tf.nn.log_softmax(logits)
-        losses = -labels * log_probs
-        if p.focal_loss_gamma:
-            # The floor keeps the gradient finite where a class is certain and gamma < 1.
-            losses *= tf.maximum(-tf.math.expm1(log_probs), 1e-30) ** p.focal_loss_gamma
-        if p.focal_loss_alpha is not None:
-            losses *= tf.constant(list(p.focal_loss_alpha), logits.dtype)
-        return tf.reduce_sum(losses, axis=-1)
+        return cross_entropy.Focal(logits, labels, p.focal_loss_alpha, p.focal_loss_gamma)

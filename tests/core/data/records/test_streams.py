@@ -253,6 +253,13 @@ def test_a_generator_works_in_a_session(numbers, cls):
         assert sorted(map(int, [*session.run(records), *session.run(records)])) == list(range(100))
 
 
+def test_the_cluster_can_ask_for_the_files_order(numbers):
+    with cluster_factory.SetRequireSequentialInputOrder(True):
+        generator = Lines.Params(file_pattern=numbers, batch_size=10).Instantiate()
+        records = generator.GetPreprocessedInputBatch().records
+    assert list(map(int, records.numpy())) == list(range(10))
+
+
 @pytest.mark.parametrize(("cls", "message"), [(ReadsEarly, "only one"), (ReadsTwice, "twice")])
 def test_subclasses_that_would_misread_are_refused(numbers, cls, message):
     with pytest.raises(ParamsError, match=message):

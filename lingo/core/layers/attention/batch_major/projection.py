@@ -31,6 +31,10 @@ class MultiHeadedProjectionLayer(BaseLayer):
         """Projects from the heads to the model's width."""
         use_bias: bool = True
         """Adds the bias `b`."""
+        enable_vn: bool = False
+        """Lets `vn` add its noise to `w`."""
+
+        _OMITTED_IF_DEFAULT = (*BaseLayer.Params._OMITTED_IF_DEFAULT, "enable_vn")
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -40,6 +44,9 @@ class MultiHeadedProjectionLayer(BaseLayer):
         if p.use_bias:
             shape = [p.input_dim] if p.is_output_projection else heads
             self.CreateVariable("b", WeightParams(shape, WeightInit.Constant(0.0)))
+
+    def _TakesNoise(self, key: str) -> bool:
+        return self.params.enable_vn and key == "w"
 
     def FProp(self, theta: NestedMap, inputs: tf.Tensor) -> tf.Tensor:
         """`[..., input_dim]` to `[..., num_heads, dim_per_head]`, or the reverse."""

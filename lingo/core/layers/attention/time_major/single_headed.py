@@ -110,6 +110,9 @@ class AdditiveAttention(_SingleHeadedAttention):
         self.CreateVariable("query_var", WeightParams([p.query_dim, p.hidden_dim]))
         self.CreateVariable("hidden_var", WeightParams([p.hidden_dim]))
 
+    def _TakesNoise(self, key: str) -> bool:
+        return True
+
     def _Keys(self, theta: NestedMap, source_vecs: tf.Tensor) -> tf.Tensor:
         return Project(source_vecs, theta.source_var)
 
