@@ -39,6 +39,7 @@ def Attach(params: Any, run: RunFolder | None, record: Record | None) -> None:
             functools.partial(_Stored, resumed, task),
             has_format_1=bool(resumed and record and record.format_version == 1),
             recall_seen=functools.partial(_SeenBefore, sources, p),
+            recall_inputs=functools.partial(_InputsBefore, sources),
         )
 
 
@@ -46,29 +47,47 @@ def _Stored(run: RunFolder | None, task: str) -> run_sets.StoredSets | None:
     return run_sets.Read(run.sets_file).get(task) if run and run.sets_file.exists() else None
 
 
-def _SeenBefore(checkpoints: Sequence[Path], training: Any) -> Iterator[np.ndarray]:
-    """What the runs that these checkpoints lie in were trained on, as far as they say."""
+def _RunsOf(checkpoints: Sequence[Path]) -> Iterator[RunFolder]:
+    """The runs that these checkpoints lie in, if they do."""
     for location in (path.expanduser().absolute() for path in checkpoints):
         folders = map(RunFolder, [location, *location.parents][:3])
-        source = next((run for run in folders if run.params_file.is_file()), None)
-        record = source.ReadRecord() if source else None
-        if source and source.sets_file.exists():
+        if source := next((run for run in folders if run.params_file.is_file()), None):
+            yield source
+
+
+def _SeenBefore(checkpoints: Sequence[Path], training: Any) -> Iterator[np.ndarray]:
+    """What those runs were trained on, as far as they say."""
+    for source in _RunsOf(checkpoints):
+        record = source.ReadRecord()
+        if source.sets_file.exists():
             yield from (stored.trained for stored in run_sets.Read(source.sets_file).values())
-        elif source and record and record.format_version == 1:
+        elif record and record.format_version == 1:
             yield from _SeenInFormat1(source, training)
+
+
+def _InputsBefore(checkpoints: Sequence[Path]) -> Iterator[Any]:
+    for source in _RunsOf(checkpoints):
+        if p := _StoredInput(source):
+            yield p
+
+
+def _StoredInput(source: RunFolder) -> Any:
+    """The params of a run's training input, or None if it has no catalogue, or its code is gone."""
+    lines = [x for x in source.ReadParams() if x.key.startswith("input.")]
+    try:
+        p = text.Build([Setting(x.key.removeprefix("input."), x.text, x.origin) for x in lines])
+    except UserError:
+        return None
+    return p if isinstance(p, CatalogueInput.Params) and p.data_dir else None
 
 
 def _SeenInFormat1(source: RunFolder, training: Any) -> Iterator[np.ndarray]:
     """Makes its sets again: of its own data, or if that has gone, of the new run's."""
-    lines = [x for x in source.ReadParams() if x.key.startswith("input.")]
-    with contextlib.suppress(UserError):  # Its input's code is gone, or its data is unreadable.
-        p: Any = text.Build(
-            [Setting(x.key.removeprefix("input."), x.text, x.origin) for x in lines]
-        )
-        if isinstance(p, CatalogueInput.Params) and p.data_dir:
-            if not Path(p.data_dir).expanduser().exists():
-                p.data_dir = training.data_dir
-            p.encoding = training.encoding
+    if p := _StoredInput(source):
+        if not Path(p.data_dir).expanduser().exists():
+            p.data_dir = training.data_dir
+        p.encoding = training.encoding
+        with contextlib.suppress(UserError):  # Its data is unreadable.
             yield run_sets.RunSets(p, has_format_1=True).TrainedKeys()
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from lingo.core.base import shapes
-from lingo.tasks.image import depth, pictures, resampling
+from lingo.tasks.image import colour_profiles, depth, pictures, resampling
 
 _JPEG_RATIOS = (1, 2, 4, 8)
 _LUMA = (0.299, 0.587, 0.114)
@@ -75,7 +75,7 @@ def WithPixels(
     side: int | None,
     options: Options = _DEFAULTS,
 ) -> tf.Tensor:
-    """What `use` makes of a picture's pixels, once they are upright and opaque.
+    """What `use` makes of a picture's pixels, once they are upright, opaque and in sRGB.
 
     It gets `[rows, columns, 1 or 3]` from 0 to 255, as uint8, or as float32 if the picture is deep.
     Given a `side`, a large photograph may have been scaled down, to no less than twice that.
@@ -83,6 +83,10 @@ def WithPixels(
     is_old = options.reading_version == 1
     if not is_old:
         encoded = shapes.Checked(encoded, ~_IsAnimation(encoded), pictures.ANIMATION_FAULT)
+
+    def InSrgb(pixels: tf.Tensor) -> tf.Tensor:
+        pixels = tf.ensure_shape(pixels, [None, None, None])
+        return pixels if is_old else colour_profiles.ToSrgb(pixels, profile)
 
     def Ordinary() -> tf.Tensor:
         pixels = tf.case(
@@ -93,12 +97,13 @@ def WithPixels(
             ],
             default=lambda: _FirstFrame(encoded) if is_old else _GifOrWebp(encoded),
         )
-        return use(_Opaque(pixels, is_old))
+        return use(_Opaque(InSrgb(pixels), is_old))
 
     def Deep() -> tf.Tensor:
         values = tf.cond(
             is_array, lambda: _Array(encoded), lambda: tf.cast(_Png(encoded, tf.uint16), tf.float32)
         )
+        values = InSrgb(values)
         colour, alpha = values[..., :3], values[..., 3:]
         if is_old:
             colour = tf.clip_by_value(colour, 0, 65535) // 256
@@ -106,6 +111,7 @@ def WithPixels(
             colour = depth.Scale(colour, options.value_range, options.least_contrast)
         return use(_Opaque(tf.concat([colour, alpha / 257], axis=2), is_old))
 
+    profile = None if is_old else _Profile(encoded)
     is_array = _StartsWith(encoded, b"\x93NUMPY")
     is_deep_png = _StartsWith(encoded, b"\x89PNG") & tf.equal(_Bytes(encoded, 24, 1)[0], 16)
     return tf.cond(is_array | is_deep_png, Deep, Ordinary)
@@ -220,6 +226,13 @@ def _Png(encoded: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 
 def _Array(encoded: tf.Tensor) -> tf.Tensor:
     """What `numpy.save` wrote of float32 `[height, width, 1, 3 or 4]`. Alpha goes up to 65,535."""
+    sizes, start, end = _ArrayLayout(encoded)
+    values = tf.io.decode_raw(tf.strings.substr(encoded, start, end - start), tf.float32)
+    return tf.reshape(values, sizes)
+
+
+def _ArrayLayout(encoded: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """An array's shape, and where its values start and end. A colour profile may follow them."""
     start = 10 + tf.reduce_sum(_Bytes(encoded, 8, 2) * [1, 256])
     pattern = r"(?s)\{'descr': '<f4', 'fortran_order': False, 'shape': \((\d+, \d+, [134])\).*"
     header = tf.strings.substr(encoded, 10, start - 10)
@@ -227,8 +240,54 @@ def _Array(encoded: tf.Tensor) -> tf.Tensor:
     header = shapes.Checked(header, tf.strings.regex_full_match(header, pattern), message)
     sizes = tf.strings.regex_replace(header, pattern, r"\1")
     sizes = tf.raw_ops.StringSplitV2(input=sizes[None], sep=", ").values
-    values = tf.io.decode_raw(tf.strings.substr(encoded, start, -1), tf.float32)
-    return tf.reshape(values, tf.ensure_shape(tf.strings.to_number(sizes, tf.int32), [3]))
+    sizes = tf.ensure_shape(tf.strings.to_number(sizes, tf.int32), [3])
+    return sizes, start, start + 4 * tf.reduce_prod(sizes)
+
+
+def _Profile(encoded: tf.Tensor) -> tf.Tensor:
+    """The ICC profile in a file, or an empty string."""
+
+    def Jpeg() -> tf.Tensor:
+        # Each segment has its number and their count, its part, and the next one's first 4 bytes.
+        segments = tf.raw_ops.StringSplitV2(input=encoded[None], sep=b"ICC_PROFILE\0").values[1:]
+        parts = tf.strings.substr(segments + b"\0\0", 2, -1)
+        lengths = tf.strings.length(parts) - 6
+        joined = tf.strings.reduce_join(tf.strings.substr(parts, tf.zeros_like(lengths), lengths))
+        return tf.strings.substr(joined, 0, _BigEndian(joined, 0))
+
+    def Png() -> tf.Tensor:
+        parts = _Split(_Split(encoded, b"IDAT")[0], b"iCCP")
+        length = _BigEndian(parts[0], tf.strings.length(parts[0]) - 4)
+
+        def Inflate() -> tf.Tensor:
+            after_name = _Split(tf.strings.substr(parts[1], 0, length), b"\0\0")[-1]
+            return tf.io.decode_compressed(after_name, "ZLIB")
+
+        is_chunk = (tf.size(parts) > 1) & (length > 0) & (length < tf.strings.length(parts[-1]))
+        return tf.cond(is_chunk, Inflate, lambda: tf.constant(b""))
+
+    def Webp() -> tf.Tensor:
+        length = tf.reduce_sum(_Bytes(encoded, 34, 3) * [1, 1 << 8, 1 << 16])
+        return tf.strings.substr(encoded, 38, length)
+
+    def Array() -> tf.Tensor:
+        end = tf.minimum(_ArrayLayout(encoded)[2], tf.strings.length(encoded))
+        return tf.strings.substr(encoded, end, -1)
+
+    has_webp_chunk = tf.reduce_all(tf.equal(_Bytes(encoded, 30, 4), list(b"ICCP")))
+    return tf.case(
+        [
+            (_StartsWith(encoded, b"\xff\xd8"), Jpeg),
+            (_StartsWith(encoded, b"\x89PNG"), Png),
+            (_StartsWith(encoded, b"RIFF") & has_webp_chunk, Webp),
+            (_StartsWith(encoded, b"\x93NUMPY"), Array),
+        ],
+        default=lambda: tf.constant(b""),
+    )
+
+
+def _BigEndian(data: tf.Tensor, start: tf.Tensor | int) -> tf.Tensor:
+    return tf.reduce_sum(_Bytes(data, start, 4) * [1 << 24, 1 << 16, 1 << 8, 1])
 
 
 def _Bmp(encoded: tf.Tensor) -> tf.Tensor:

@@ -55,7 +55,8 @@ class PictureInput(ClassInput):
         reading_version: Literal[1, 2] = 2
         """1 is for older runs. It keeps the top 8 bits of a deep picture, lays a GIF on black and
         all else on white, leaves WebP unturned and a deep TIFF uninverted, takes the first of a
-        TIFF's pages and of an animation, and reads no columns of ids and no `is_valid`."""
+        TIFF's pages and of an animation, applies no colour profile, and reads no columns of ids
+        and no `is_valid`."""
         adapt_to_labels: bool = True
         """Lets the model choose a larger shape, padding and less augmentation, where the classes
         differ in what those would lose."""

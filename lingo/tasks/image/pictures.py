@@ -20,7 +20,7 @@ from PIL import Image, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageEr
 from lingo.core import extras
 from lingo.core.data.catalogue import Example
 from lingo.errors import DataError, UserError
-from lingo.tasks.image import depth
+from lingo.tasks.image import colour_profiles, depth
 
 MAX_PIXELS = 120_000_000
 """Above a 108-megapixel camera's pictures."""
@@ -103,7 +103,7 @@ def Inspect(path: Path, reading_version: int = 2) -> tuple[Facts, bytes]:
     with _Opened(path) as image:
         _RefuseFurtherPages(path, image, reading_version)
         width, height = stored_size = image.size
-        is_native = _IsNative(image)
+        is_native = _IsNative(image, reading_version)
         is_colour_mode = not _IsGreyMode(image.mode)
         image.draft(None, (_DRAFT_SIDE, _DRAFT_SIDE))
         values = _DeepValues(path, image, reading_version)
@@ -148,13 +148,16 @@ def Read(path: Path, reading_version: int = 2) -> bytes:
     """The bytes to give `Decode`: the file's own, or else the picture as a PNG or an array."""
     with _Opened(path) as image:
         _RefuseFurtherPages(path, image, reading_version)
-        if _IsNative(image):
+        if _IsNative(image, reading_version):
             return path.read_bytes()
         file = io.BytesIO()
         if (values := _DeepValues(path, image, reading_version)) is not None:
             np.save(file, np.ascontiguousarray(values, "<f4"))
-        else:
-            ImageOps.exif_transpose(image).convert("RGBA").save(file, "PNG", compress_level=0)
+            return file.getvalue() + bytes(image.info.get("icc_profile") or b"")
+        upright = ImageOps.exif_transpose(image)
+        if reading_version > 1 and colour_profiles.NeedsPillow(image):
+            upright = colour_profiles.ConvertWithPillow(upright)
+        upright.convert("RGBA").save(file, "PNG", compress_level=0)
         return file.getvalue()
 
 
@@ -317,7 +320,9 @@ def _Narrowed(values: np.ndarray) -> np.ndarray:
     return rgba
 
 
-def _IsNative(image: Image.Image) -> bool:
+def _IsNative(image: Image.Image, reading_version: int) -> bool:
+    if reading_version > 1 and colour_profiles.NeedsPillow(image):
+        return False
     if image.format == "BMP":  # TensorFlow has no run lengths, bit fields or packed pixels.
         layout = image.tile[0][3] if isinstance(image, ImageFile.ImageFile) else None
         return image.info["compression"] == 0 and isinstance(layout, tuple) and layout[0] == "BGR"

@@ -15,7 +15,7 @@ _AIR = -1024
 _PADDING = -1500  # Scanners fill what lies outside their circle with -2000, -2048 or -3024.
 _CT = re.compile(r"(?<![a-z])(ce|nc)?cta?(?![a-z])", re.IGNORECASE)
 _OTHER_ABSOLUTE = re.compile(r"(?<![a-z])(suv|nonorm)(?![a-z])", re.IGNORECASE)
-_QUANTITATIVE = re.compile(r"(?<![a-z])(pet|pt|fdg|psma|adc)(?![a-z])", re.IGNORECASE)
+_QUANTITATIVE = re.compile(r"(?<![a-z])(pet|pt|fdg|psma|adc|quantitative)(?![a-z])", re.IGNORECASE)
 _LINEAR_DEVIATIONS = 4.0
 
 

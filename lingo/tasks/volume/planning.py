@@ -27,6 +27,8 @@ _WINDOW_VOXELS = 64**3
 _NARROWEST_CT_RANGE = 200  # Or the noise of a scan would fill the whole scale.
 _WIDEST_CT_RANGE = 600  # Of one class, which may hold a stent or a stone.
 _MOST_SQUEEZE = 3
+_UNNAMED_QUANTITATIVE = "quantitative"
+_FEWEST_TO_COMPARE = 6
 
 
 def FromData(p: Any, patch_voxels: int, propose_steps: bool) -> Proposals:
@@ -109,6 +111,9 @@ def _InClasses(facts: Facts, p: Any) -> Facts:
 def _Intensities(p: Any, train: Sequence[Facts], description: Description | None) -> Proposals:
     levels = np.array([own.outline.levels for own in train])  # [case, channel, field of Levels]
     modalities = ["CT" if share >= 0.5 else "" for share in levels[..., 2].mean(axis=0)]
+    for channel, name in enumerate(modalities):
+        if not name and _LabelsFollowAbsoluteValues(train, channel):
+            modalities[channel] = _UNNAMED_QUANTITATIVE
     if description and description.modalities:
         modalities = description.modalities
         if len(modalities) != p.num_channels:
@@ -133,6 +138,24 @@ def _Intensities(p: Any, train: Sequence[Facts], description: Description | None
         yield "input.quantitative", quantitative
     spans = [_LabelledRange(p, train, channel) for channel in range(p.num_channels)]
     yield "input.labelled_ranges", ranges.Spans(np.transpose(spans))
+
+
+def _LabelsFollowAbsoluteValues(train: Sequence[Facts], channel: int) -> bool:
+    """Whether a class begins at about one value in every case, however bright the tissue is.
+
+    That is so for PET with lesions above some SUV. In MRI, a class's values follow the scan's gain.
+    """
+    by_class = collections.defaultdict(list)
+    for own in train:
+        for structure in own.structures:
+            lowest, (tissue, _) = structure.ranges[channel][0], own.moments[channel]
+            if 0 < tissue < lowest:
+                by_class[structure.value].append([lowest, lowest / tissue])
+    for rows in by_class.values():
+        absolute, relative = np.ptp(np.percentile(np.log(rows), [25, 75], axis=0), axis=0)
+        if len(rows) >= _FEWEST_TO_COMPARE and relative > max(3 * absolute, 0.1):
+            return True
+    return False
 
 
 def _LabelledRange(p: Any, train: Sequence[Facts], channel: int) -> tuple[float, float]:

@@ -1,9 +1,12 @@
 """A picture that was resized or compressed again is never both trained on and scored."""
 
+import json
+
 import numpy as np
 import pytest
 from PIL import Image
 
+import lingo
 from lingo.core.data.catalogue import run_sets
 from lingo.errors import DataError
 from lingo.tasks.image import copies
@@ -64,6 +67,29 @@ def test_an_altered_copy_in_another_folder_is_not_scored(folder, tmp_path):
     other = training.Copy().Set(data_dir=str(tmp_path / "other"), split="test")
     with pytest.raises(DataError, match=r"1 of the 2 examples to score .*copy\.jpg"):
         run_sets.RunSets(training).Open(other).Set("test")
+
+
+def test_a_warm_start_does_not_score_an_altered_copy_of_what_it_has_seen(folder, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    lingo.Train("image.own.Classifier", data_dir=folder, logdir=first, max_steps=1)
+    for number in range(100, 110):
+        _Save(
+            second / f"{'train' if number < 106 else 'test'}/{'ab'[number % 2]}/{number}.png",
+            _Scene(number),
+        )
+    for number in (0, 2, 4):
+        _Save(second / f"test/a/copy{number}.jpg", _Scene(number).resize([80, 60]))
+    held_out = {x["key"] for x in map(json.loads, (first / "decoder_dev/predictions.jsonl").open())}
+    run = lingo.Train(
+        "image.own.Classifier",
+        data_dir=second,
+        logdir=tmp_path / "warm",
+        max_steps=1,
+        init_from=first,
+        reset_trainer=True,
+    )
+    unseen = sum(f"a/{number}.png" in key for number in (0, 2, 4) for key in held_out)
+    assert run.result["eval_test"]["num_samples"] == 4 + unseen < 7
 
 
 @pytest.mark.parametrize("count", [6, 30])

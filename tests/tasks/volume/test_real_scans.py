@@ -458,6 +458,22 @@ def test_a_quantitative_scan_keeps_its_values(tmp_path, modality, unit, override
     assert (harmless, lesion) == pytest.approx(expected or (lesion, lesion), abs=1e-3)
 
 
+@pytest.mark.parametrize(("lesions_follow_gain", "modality"), [(False, "quantitative"), (True, "")])
+def test_the_labels_show_whether_an_unnamed_scan_is_quantitative(
+    tmp_path, lesions_follow_gain, modality
+):
+    cases = []
+    for gain in np.linspace(1, 2.5, 8):
+        image = gain * np.random.default_rng(0).normal(1, 0.05, [12] * 3)
+        labels = np.zeros([12] * 3, np.uint8)
+        image[4:7, 4:7, 4:7], labels[4:7, 4:7, 4:7] = 6 * gain if lesions_follow_gain else 6, 1
+        cases.append((np.float32(image), labels))
+    p = Plan(Write(tmp_path, cases))
+    assert p.modalities == [modality]
+    first, last = (Prepared(cases[index][0], p)[5, 5, 5] for index in (0, -1))
+    assert first == pytest.approx(last, rel=0.02)
+
+
 def test_pet_in_two_units_is_refused(tmp_path):
     image, labels = np.random.default_rng(0).normal(1, 0.05, [12] * 3), np.zeros([12] * 3, np.uint8)
     image[4:7, 4:7, 4:7], labels[4:7, 4:7, 4:7] = 3, 1

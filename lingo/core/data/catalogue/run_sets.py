@@ -110,6 +110,7 @@ class RunSets:
         recall: Reads what the run has stored, if anything.
         has_format_1: Whether the run's folder has format 1, which stores no sets.
         recall_seen: Gives the contents and groups that a warm start's network was trained on.
+        recall_inputs: Gives the params of the inputs that it was trained with.
     """
 
     def __init__(
@@ -118,9 +119,10 @@ class RunSets:
         recall: Callable[[], StoredSets | None] = lambda: None,
         has_format_1: bool = False,
         recall_seen: Callable[[], Iterable[np.ndarray]] = tuple,
+        recall_inputs: Callable[[], Iterable[Any]] = tuple,
     ) -> None:
         self._training, self._recall, self._has_format_1 = training, recall, has_format_1
-        self._recall_seen = recall_seen
+        self._recall_seen, self._recall_inputs = recall_seen, recall_inputs
         self._opened: dict[str, Catalogue] = {}
 
     @functools.cached_property
@@ -195,14 +197,16 @@ class RunSets:
         inventory = Inventory(p.cls, ListingParams(p), self.is_format_1)
         if self._stored:
             return self._Recalled(inventory, self._stored)
+        copies = self._CopiesOfSeen(p.cls, inventory, np.arange(len(inventory)), self._seen)
+        seen = np.concatenate([self._seen, copies])
         try:
-            sets = division.Divide(inventory, p.cls.HoldOutRule(p), _HoldOutParams(p), self._seen)
+            sets = division.Divide(inventory, p.cls.HoldOutRule(p), _HoldOutParams(p), seen)
         except DataError:
             inventory.problems.Raise()
             raise
         if len(sets.get(TRAIN, ())):
             held_out = sets.keys() - {TRAIN, LEFT_OUT}
-            faults = {split: _TrainedOn(inventory, sets[split], self._seen) for split in held_out}
+            faults = {split: _TrainedOn(inventory, sets[split], seen) for split in held_out}
             return Catalogue(inventory, sets, faults)
         only = f", only {' and '.join(sets)}" if sets else ""
         fault = (
@@ -215,28 +219,39 @@ class RunSets:
         """Data elsewhere is scored whole, or in the part that it marks for the set."""
         inventory = Inventory(p.cls, ListingParams(p), is_format_1=False)
         indices = inventory.Marked(TRAIN if list(inventory.sources) == [TRAIN] else p.split)
-        trained = [self.TrainedKeys(), self._CopiesOfTraining(p.cls, inventory, indices)]
-        fault = _TrainedOn(inventory, indices, np.concatenate(trained))
+        trained = self.TrainedKeys()
+        copies = self._CopiesOfSeen(p.cls, inventory, indices, trained, self._training)
+        fault = _TrainedOn(inventory, indices, np.concatenate([trained, copies]))
         if not len(indices):
             fault = f"{inventory.location} has no {p.split} set. It must hold {p.cls.Layout(p)}."
         return Catalogue(inventory, {p.split: indices}, {p.split: fault})
 
-    def _CopiesOfTraining(self, task: Any, inventory: Inventory, indices: np.ndarray) -> np.ndarray:
-        """The contents of those examples that are altered copies of training ones.
+    def _CopiesOfSeen(
+        self, task: Any, inventory: Inventory, indices: np.ndarray, seen: np.ndarray, *inputs: Any
+    ) -> np.ndarray:
+        """The contents of those examples that are altered copies of ones with a key in `seen`.
 
-        Digests do not show these, so they are found only while the training data is in its place.
+        Digests do not show these. They are looked for in the data of the `inputs` and of a warm
+        start's source, as far as that is still in its place.
         """
-        own, found = self._training, []
+        places = [*inputs, *self._recall_inputs()] if len(seen) else []
+        places = [p for p in places if p.cls.FindCopies.__func__ is task.FindCopies.__func__]
+        contents, found = inventory.columns["contents"], []
 
         def Both() -> Iterator[Example]:
             yield from inventory.Read(indices)
-            with contextlib.suppress(DataError):
-                yield from self.Open(own).Set(own.split)
+            for p in places:
+                with contextlib.suppress(DataError):
+                    earlier = Inventory(p.cls, ListingParams(p), is_format_1=False)
+                    keys = earlier.columns["contents"]
+                    # The inventory has already linked its own examples to their copies.
+                    is_wanted = division.IsAmong(keys, seen) & ~division.IsAmong(keys, contents)
+                    yield from earlier.Read(np.flatnonzero(is_wanted))
 
-        for pair in task.FindCopies(Both()) if task is own.cls else ():
+        for pair in task.FindCopies(Both()) if places else ():
             if min(pair) < len(indices) <= max(pair):
                 found.append(indices[min(pair)])
-        return np.asarray(inventory.columns["contents"][np.array(found, np.int64)])
+        return np.asarray(contents[np.array(found, np.int64)])
 
     def _Recalled(self, inventory: Inventory, stored: StoredSets) -> Catalogue:
         """The remembered sets, found among today's examples by their digests."""

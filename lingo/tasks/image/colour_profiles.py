@@ -1,0 +1,139 @@
+"""Converts pixels from the colour space of an ICC profile to sRGB.
+
+Cameras, phones and screens describe their spaces by three primaries and three tone curves. Those
+are applied in TensorFlow ops, so that an export applies them too. Pillow applies any other profile.
+"""
+
+from __future__ import annotations
+
+import io
+
+import numpy as np
+import tensorflow as tf
+from PIL import Image, ImageCms
+
+from lingo.core.base import shapes
+
+_SRGB_TO_XYZ = [
+    [0.43607, 0.22249, 0.01392],
+    [0.38515, 0.71687, 0.09708],
+    [0.14307, 0.06061, 0.7141],
+]
+"""A row for each of sRGB's primaries, under the white D50, as in a profile."""
+_SAME_AS_SRGB = 0.003  # Profiles of sRGB itself differ by up to about this, in linear light.
+_SPACE_OFFSET, _TAG_COUNT_WORD = 16, 32
+_FIXED_POINT = 65536.0
+
+
+def NeedsPillow(image: Image.Image) -> bool:
+    """Whether a picture's profile is made of lookup tables, as those for print are."""
+    profile = image.info.get("icc_profile") or b""
+    space = profile[_SPACE_OFFSET : _SPACE_OFFSET + 4]
+    return space == b"CMYK" or (space == b"RGB " and b"rTRC" not in profile)
+
+
+def ConvertWithPillow(image: Image.Image) -> Image.Image:
+    """The picture in sRGB, as RGBA."""
+    profile = io.BytesIO(image.info["icc_profile"])
+    source = image if image.mode == "CMYK" else image.convert("RGBA")
+    srgb = ImageCms.createProfile("sRGB")
+    converted = ImageCms.profileToProfile(source, profile, srgb, outputMode="RGB")
+    assert converted is not None
+    converted.putalpha(image.convert("RGBA").getchannel("A"))
+    return converted
+
+
+def ToSrgb(pixels: tf.Tensor, profile: tf.Tensor) -> tf.Tensor:
+    """The same pixels in sRGB, with their dtype and any alpha.
+
+    Args:
+        pixels: `[height, width, channels]`, as uint8, or as float32 from 0 to 65,535.
+        profile: The bytes of an ICC profile. The pixels stay as they are if it is empty, is for
+            grey pictures, or describes sRGB.
+    """
+    space = tf.strings.substr(profile + bytes(20), _SPACE_OFFSET, 4)
+    is_for_colour = tf.reduce_any(tf.equal(space, [b"RGB ", b"CMYK"]))
+    has_colour = tf.shape(pixels)[2] >= 3
+    return tf.cond(is_for_colour & has_colour, lambda: _Converted(pixels, profile), lambda: pixels)
+
+
+def _Converted(pixels: tf.Tensor, profile: tf.Tensor) -> tf.Tensor:
+    white = 255 if pixels.dtype == tf.uint8 else 65535
+    length = tf.strings.length(profile) // 4 * 4
+    profile = tf.strings.substr(profile, 0, length) + bytes(40)  # A curve's reader may overshoot.
+    words = tf.io.decode_raw(profile, tf.int32, little_endian=False)
+    primary_starts, curve_starts = tf.split(_TagStarts(words), 2)
+    primaries = tf.cast(tf.gather(words, primary_starts[:, None] + [2, 3, 4]), tf.float32)
+    to_srgb = tf.matmul(primaries / _FIXED_POINT, np.linalg.inv(_SRGB_TO_XYZ).astype(np.float32))
+    levels = tf.linspace(0.0, 1.0, white + 1)
+    shorts = tf.cast(tf.io.decode_raw(profile, tf.uint16, little_endian=False), tf.int32)
+    curves = tf.map_fn(
+        lambda start: _Curve(words[start:], shorts[2 * start :], levels),
+        curve_starts,
+        fn_output_signature=tf.float32,
+    )
+
+    def Convert() -> tf.Tensor:
+        indices = tf.cast(pixels[..., :3], tf.int32) + (white + 1) * tf.range(3)
+        linear = tf.tensordot(tf.gather(tf.reshape(curves, [-1]), indices), to_srgb, 1)
+        colour = tf.round(white * _SrgbOfLinear(tf.clip_by_value(linear, 0, 1)))
+        return tf.concat([tf.cast(colour, pixels.dtype), pixels[..., 3:]], axis=2)
+
+    gap = tf.maximum(
+        tf.reduce_max(tf.abs(to_srgb - tf.eye(3))),
+        tf.reduce_max(tf.abs(curves - _LinearOfSrgb(levels))),
+    )
+    return tf.cond(gap < _SAME_AS_SRGB, lambda: pixels, Convert)
+
+
+def _TagStarts(words: tf.Tensor) -> tf.Tensor:
+    """The index of the first word of each of the three primaries, and then of the three curves."""
+    names = np.frombuffer(b"rXYZgXYZbXYZrTRCgTRCbTRC", ">i4").astype(np.int32)
+    table = words[_TAG_COUNT_WORD + 1 :][: 3 * words[_TAG_COUNT_WORD]]
+    is_tag = tf.equal(table[::3], names[:, None])
+    starts = tf.reduce_max(tf.where(is_tag, table[1::3] // 4, 0), axis=1)
+    return shapes.Checked(
+        starts,
+        tf.reduce_all((starts > 0) & (starts < tf.size(words) - 10)),
+        "its colour profile is damaged, or is made of lookup tables, as those for print are. "
+        "Convert it to sRGB.",
+    )
+
+
+def _Curve(words: tf.Tensor, shorts: tf.Tensor, levels: tf.Tensor) -> tf.Tensor:
+    """The linear light of `levels`, from 0 to 1. The tag is given in units of 4 and of 2 bytes."""
+
+    def Table() -> tf.Tensor:
+        table = tf.cast(shorts[6:][: words[2]], tf.float32) / 65535
+        places = levels * tf.cast(tf.size(table) - 1, tf.float32)
+        below, above = (
+            tf.gather(table, tf.cast(x, tf.int32)) for x in (places, tf.math.ceil(places))
+        )
+        return below + (above - below) * (places - tf.floor(places))
+
+    def Gamma() -> tf.Tensor:
+        return levels ** tf.where(words[2] > 0, tf.cast(shorts[6], tf.float32) / 256, 1)
+
+    def Parametric() -> tf.Tensor:
+        # The five forms of ICC.1, section 10.18, each as a case of the last.
+        g, a, b, c, d, e, f = tf.unstack(tf.cast(words[3:10], tf.float32) / _FIXED_POINT, 7)
+        forms = [
+            [1.0, 0.0, 0.0, 0.0, 0.0, 0.0],
+            [a, b, 0.0, 0.0, 0.0, 0.0],
+            [a, b, 0.0, 0.0, c, 0.0],
+            [a, b, c, d, 0.0, 0.0],
+            [a, b, c, d, e, f],
+        ]
+        a, b, c, d, e, f = tf.unstack(tf.gather(tf.stack(forms), shorts[4]), 6)
+        return tf.where(levels >= d, tf.nn.relu(a * levels + b) ** g + e, c * levels + f)
+
+    is_parametric = tf.equal(words[0], int.from_bytes(b"para"))
+    return tf.case([(is_parametric, Parametric), (words[2] > 1, Table)], default=Gamma)
+
+
+def _LinearOfSrgb(x: tf.Tensor) -> tf.Tensor:
+    return tf.where(x > 0.04045, ((x + 0.055) / 1.055) ** 2.4, x / 12.92)
+
+
+def _SrgbOfLinear(x: tf.Tensor) -> tf.Tensor:
+    return tf.where(x > 0.0031308, 1.055 * x ** (1 / 2.4) - 0.055, 12.92 * x)
