@@ -13,10 +13,12 @@ from lingo import model_registry
 from lingo.core import pretrained
 from lingo.core.data.readers import table
 from lingo.core.devices import memory
+from lingo.core.serving import onnx_files
 from lingo.tasks.lm.pretrained import conversations, handler
 from lingo.tasks.lm.pretrained.input_generator import TuningInput
 from tests.core.pretrained import tiny_models
 from tests.core.pretrained.chats import Turns
+from tests.docs import pages
 
 MODEL = "lm.pretrained.Decoder"
 LLAMA = tiny_models.Folder("llama")
@@ -81,6 +83,18 @@ def test_the_published_model_replies_to_prompts_and_conversations(tmp_path, toke
     rows = [{"messages": Turns("a", "b")[1:]}, {"messages": Turns("the " * 200)}]
     with pytest.raises(ValueError, match=r"(?s)line 1: .* a user's turn.*line 2: .* context, 128"):
         run.Predict(WriteLines(tmp_path / "bad.jsonl", rows))
+
+
+def test_the_manuals_onnx_script_replies_as_predict_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_files, "_LARGE_BYTES", 1024)  # As for a model of a real size.
+    overrides = {"task.decode.max_steps": 5}
+    run = lingo.Load(tmp_path / "none", model=MODEL, pretrained=LLAMA, overrides=overrides)
+    run.Export("onnx")
+    (line,) = run.Predict(prompts="the cat")
+    reply = pages.RunWithoutTensorFlow(
+        "pretrained.md", "onnxruntime", run.logdir, "export", "the cat"
+    )
+    assert line["continuation"] and reply == line["continuation"] + "\n"
 
 
 def test_no_steps_score_the_published_model_on_the_answers(new_run, tmp_path, tokenizer, network):

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from lingo.core.serving.agreement import Runner
@@ -20,6 +21,9 @@ OPSET = 18
 """The newest that tf2onnx writes. ONNX Runtime has read it since 1.14."""
 MAX_BYTES = 2**31 - 2**24
 """An ONNX file is one protocol buffer, which holds under 2 GiB."""
+_LARGE_BYTES = 2**18
+"""Weights of this size are inputs of the graph during its conversion, which would otherwise keep
+dozens of copies of them."""
 
 # tf2onnx's ReshapeOptimizer is left out: it mixes up the axes of a shape with two open sizes.
 _OPTIMIZERS = ("Transpose", "ConstFold", "Loop", "MergeDuplicatedNodes", "Identity", "BackToBack")
@@ -38,19 +42,33 @@ def Write(served: ServedModel, name: str, signature: Any, path: Path, *, int8: b
             f"limit is 2.\n{_CURE}"
         )
     with _Logged("tf2onnx") as messages:
-        graph = _Convert(signature, served.functions[name].specs)
+        graph, weights = _Convert(signature, served.functions[name].specs)
         _RefuseFaults(served, graph, messages)
         library = Import("tf2onnx.optimizer")
         optimizers = {kind: getattr(library, f"{kind}Optimizer") for kind in _OPTIMIZERS}
         model = library.optimize_graph(graph, False, optimizers).make_model(name)
-    if not int8:
-        Import("onnx").save(model, path)
-        return
+    for feed in [x for x in model.graph.input if x.name in weights]:
+        model.graph.input.remove(feed)
+        tensor = Import("onnx.numpy_helper").from_array(weights.pop(feed.name), feed.name)
+        model.graph.initializer.append(tensor)
+    Import("onnx").save(model, path)
+    if int8:
+        _Quantize(path)
+
+
+def _Quantize(path: Path) -> None:
+    """Only a weight that goes straight into its product is rounded, so constants are folded."""
+    runtime = Import("onnxruntime")
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(path)
+    runtime.InferenceSession(path.read_bytes(), options, providers=["CPUExecutionProvider"])
     quantization = Import("onnxruntime.quantization")
     with _Logged(""):  # It advises on the root logger.
         # Signed weights overflow in the products of x86 processors that lack VNNI.
         quantization.quantize_dynamic(
-            model,
+            Import("onnx").load(path),
             path,
             op_types_to_quantize=["MatMul", "Conv", "Gather"],
             weight_type=quantization.QuantType.QUInt8,
@@ -61,8 +79,10 @@ def Write(served: ServedModel, name: str, signature: Any, path: Path, *, int8: b
         )
 
 
-def _Convert(signature: Any, specs: Mapping[str, tf.TensorSpec]) -> Any:
-    """tf2onnx's graph of a signature, with its weights as constants and its own names."""
+def _Convert(
+    signature: Any, specs: Mapping[str, tf.TensorSpec]
+) -> tuple[Any, dict[str, np.ndarray]]:
+    """tf2onnx's graph of a signature, with its own names, and the weights that are inputs of it."""
 
     @tf.function(autograph=False)
     def Call(*feeds: tf.Tensor) -> Any:
@@ -71,19 +91,39 @@ def _Convert(signature: Any, specs: Mapping[str, tf.TensorSpec]) -> Any:
     function = Call.get_concrete_function(*specs.values())
     inputs = {tensor.name: key for key, tensor in zip(specs, function.inputs, strict=False)}
     outputs = {tensor.name: key for key, tensor in function.structured_outputs.items()}
+    loader = Import("tf2onnx.tf_loader")
     with tf.device("CPU:0"):
-        frozen = Import("tf2onnx.tf_loader").from_function(function, [*inputs], [*outputs])
+        frozen = loader.from_function(function, [*inputs], [*outputs], large_model=True)
+    frozen = loader.fix_freezing_errors_part2(loader.fix_freezing_errors(frozen))
+    weights = _TakeLargeConstants(frozen)
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(frozen, name="")
-        return Import("tf2onnx.tfonnx").process_tf_graph(
+        with_shapes = graph.as_graph_def(add_shapes=True)
+        optimized = loader.tf_optimize([*inputs, *weights], [*outputs], with_shapes)
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(optimized, name="")
+        converted = Import("tf2onnx.tfonnx").process_tf_graph(
             graph,
             continue_on_error=True,
             opset=OPSET,
             custom_op_handlers=Handlers(),
-            input_names=[*inputs],
+            input_names=[*inputs, *weights],
             output_names=[*outputs],
             tensors_to_rename=inputs | outputs,
         )
+    return converted, weights
+
+
+def _TakeLargeConstants(graph_def: Any) -> dict[str, np.ndarray]:
+    """Puts a placeholder in the place of each, and returns their values by its name."""
+    taken = {}
+    for node in graph_def.node:
+        if node.op == "Const" and len(node.attr["value"].tensor.tensor_content) >= _LARGE_BYTES:
+            taken[f"{node.name}:0"] = tf.make_ndarray(node.attr["value"].tensor)
+            node.attr["shape"].shape.CopyFrom(node.attr["value"].tensor.tensor_shape)
+            node.op = "Placeholder"
+            del node.attr["value"]
+    return taken
 
 
 def _RefuseFaults(served: ServedModel, graph: Any, messages: list[str]) -> None:

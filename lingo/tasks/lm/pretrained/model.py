@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime
 import functools
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +17,7 @@ from lingo.core.base import compilation, precision
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.devices import memory
 from lingo.core.model.serving_functions import ServingFunction, Tensors
+from lingo.core.pretrained.chat import ChatTemplate
 from lingo.errors import DataError
 from lingo.tasks.lm import prompts
 from lingo.tasks.lm.model import LanguageModel
@@ -61,8 +64,22 @@ class PretrainedLm(LanguageModel, pretrained.PretrainedTask):
     def ServingFunctions(self) -> dict[str, ServingFunction]:
         self.RequireFiles()
         functions = super().ServingFunctions()
+        functions["ids"] = dataclasses.replace(functions["ids"], example=self._ExamplePrompts)
         predict = dataclasses.replace(functions["ids"], method=self._PredictIds, exported=False)
         return functions | {handler.Replier.function: predict}
+
+    def _ExamplePrompts(self, size: int) -> dict[str, Any]:
+        """A chat model answers these in a few tokens, whereas it goes on and on after noise."""
+        replier = self.CreatePredictHandler()
+        texts = (["Say yes.", "Say no, and no more."] * size)[:size]
+        ids = tf.ragged.constant([replier.ReadPrompt(text).ids for text in texts])
+        return {"ids": ids.to_tensor().numpy(), "lengths": ids.row_lengths().numpy()}
+
+    def ServingMetadata(self) -> dict[str, Any]:
+        tokenizer = self.input_generator.tokenizer
+        template = ChatTemplate(tokenizer, datetime.date.today()).source
+        chat = {"chat_template": template, "special_tokens": tokenizer.special_tokens}
+        return super().ServingMetadata() | chat
 
     def CreatePredictHandler(self) -> handler.Replier:
         self.RequireFiles()
