@@ -94,6 +94,13 @@ def test_the_kind_of_the_labels_follows_from_them(tmp_path, labels, kind, classe
     [
         (["1.5", "2", "n/a", "4"], "line 4: its label 'n/a' is not a number"),
         (["3,5", "4", "2,25"], "'3,5' could be a number or two classes"),
+        (["0,5", "1.234,5", "n/a", "2,25"], "'0,5' could be a number or two classes"),
+        (["1\xa0234,5", "2,0"], "could be a number or two classes"),
+        (["1,234,000", "2,500.5", "999"], "could be a number or two classes"),
+        (["1", "5", "NaN", "4"] * 5, "line 4: its label 'NaN' is not a number"),
+        (["4", "5", "4.0"], "'4' and '4.0', which differ only in how they are written"),
+        (["spam", "ham", "spam."], "differ only in how they are written"),
+        (["spam", "ham", "\uff53pam"], "differ only in how they are written"),
         (["1.1", "1.2"] * 10, "could be numbers or the codes of classes"),
         (["a", "", "b"], "line 3: its label is empty"),
     ],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -97,10 +98,11 @@ class ClassInput(CatalogueInput):
 
 
 def _CheckSpellings(classes: list[str], source: str) -> None:
-    """Refuses two names that may be one class. Single letters, as `a` and `A`, are two."""
+    """Refuses two names that may be one class, as `4` and `4.0`. Letters `a` and `A` are two."""
     spellings: dict[str, str] = {}
     for label in classes:
-        first = spellings.setdefault(Normalized(label).casefold(), label)
+        folded = unicodedata.normalize("NFKC", Normalized(label)).casefold()
+        first = spellings.setdefault(folded.removesuffix(".0").removesuffix("."), label)
         if first != label and len(label) > 1:
             raise DataError(
                 f"{source} has the classes {first!r} and {label!r}, which differ only in how they "

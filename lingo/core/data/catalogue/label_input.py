@@ -26,6 +26,7 @@ from lingo.errors import DataError
 LabelKind = Literal["class", "classes", "number"]
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_NUMBER_WITH_COMMA = re.compile(r"[-+]?((\d+|\d{1,3}([.\s']\d{3})+),\d+|\d{1,3}(,\d{3})+(\.\d+)?)")
 _ITEM = r"""\s*+(?:'([^'\\]*)'|"([^"\\]*)"|(\d++))\s*+"""
 _PYTHON_LIST = re.compile(rf"\[(?:{_ITEM},?)*\]")
 _OTHER_NAMES = ("labels", "class", "category", "target", "intent", "sentiment", "tags")
@@ -98,10 +99,11 @@ class LabelInput(class_input.ClassInput):
         separator = p.input.label_separator or _Separator(counts, is_told)
         yield "input.label_kind", "classes" if separator else _Kind(counts)
         if p.input.label_kind == "classes":
-            if not is_told and (doubtful := _WithDecimalComma(counts)):
+            if not is_told and (doubtful := _NumberWithComma(counts)):
                 raise DataError(
                     f"In {p.input.data_dir}, the label {doubtful!r} could be a number or two "
-                    "classes. Write numbers with a point, or set input.label_kind=classes."
+                    "classes. Write numbers with a point and no commas, or set "
+                    "input.label_kind=classes."
                 )
             yield "input.label_separator", separator
         if p.input.label_kind != "number":
@@ -211,11 +213,11 @@ def _List(label: str) -> list[str] | None:
     return items if all(isinstance(item, str) for item in items) else None
 
 
-def _WithDecimalComma(labels: Collection[str]) -> str:
-    """A label such as `3,5`, if all of them could be numbers in a language that writes them so."""
-    if not all(_IsNumber(label.replace(",", ".")) for label in labels if label):
-        return ""
-    return next((label for label in labels if "," in label), "")
+def _NumberWithComma(labels: Collection[str]) -> str:
+    """A label such as `3,5` or `1.234,5`, if most labels are so, or are plain numbers."""
+    with_comma = list(filter(_NUMBER_WITH_COMMA.fullmatch, labels))
+    are_most = 2 * (len(with_comma) + sum(map(_IsNumber, labels))) > len(labels)
+    return with_comma[0] if with_comma and are_most else ""
 
 
 def _Separator(labels: Collection[str], has_several: bool) -> str:
@@ -233,8 +235,14 @@ def _AreWhole(labels: Collection[str]) -> bool:
     return all(float(label).is_integer() for label in labels if _IsNumber(label))
 
 
+def _HasWord(labels: Collection[str]) -> bool:
+    return any(label and not _IsNumber(label) for label in labels)
+
+
 def _MayBeCodes(counts: collections.Counter[str]) -> bool:
     """Whether labels recur as the names of classes do, should they look like numbers."""
+    if _HasWord(counts):
+        return False  # `Check` then names that label, with its line and the same cure.
     if _AreWhole(counts):  # However many classes are rare, most examples are of the others.
         return 2 * sum(count for count in counts.values() if count > 1) >= counts.total()
     return counts.total() >= _EXAMPLES_FOR_A_CODE * len(counts) and len(counts) <= _MOST_CODES
@@ -242,9 +250,11 @@ def _MayBeCodes(counts: collections.Counter[str]) -> bool:
 
 def _Kind(counts: collections.Counter[str]) -> LabelKind:
     """A few whole numbers name classes. Other numbers are quantities, unless `_MayBeCodes`."""
-    if _WithDecimalComma(counts) or any(_List(label) is not None for label in counts):
+    if _NumberWithComma(counts) or any(_List(label) is not None for label in counts):
         return "classes"
     numbers = {label: count for label, count in counts.items() if _IsNumber(label)}
     if 2 * sum(numbers.values()) <= counts.total() or 2 * len(numbers) <= len(counts):
         return "class"
+    if _HasWord(counts):  # Among numbers, `NaN` or `n/a` is more likely a gap than a class.
+        return "number"
     return "class" if _AreWhole(numbers) and len(numbers) < _FEWEST_WHOLE_NUMBERS else "number"
