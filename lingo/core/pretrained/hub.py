@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import http
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -70,8 +71,10 @@ def FetchFile(name: str, folder: Path, file: str) -> bool:
         url = hub.hf_hub_url(name, file, revision=commit)
         try:
             checksum = hub.get_hf_file_metadata(url).etag
-        except _Import(".errors").EntryNotFoundError:
-            # The client leaves this mark too, but not if a mirror of the hub has answered.
+        except _Import(".errors").HfHubHTTPError as error:
+            if error.response.status_code != http.HTTPStatus.NOT_FOUND:
+                raise
+            # The client leaves this mark too, but not after the bare 404 of a mirror of the hub.
             mark = folder.parents[1] / ".no_exist" / commit / file
             mark.parent.mkdir(parents=True, exist_ok=True)
             mark.touch()

@@ -40,7 +40,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         elif name in self.server.gated:
             self.Send(403, b"", {"X-Error-Code": "GatedRepo"})
         elif rest not in files:
-            self.Send(404, b"", {"X-Error-Code": "EntryNotFound"})  # A mirror names no commit.
+            self.Send(404, b"")  # As from a mirror, without the hub's own headers.
         else:
             self.SendFile(rest, files[rest])
 
