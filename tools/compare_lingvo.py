@@ -13,6 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from absl import flags as absl_flags
+
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from tests.recorded import harness, training
@@ -21,6 +23,7 @@ from tests.recorded import harness, training
 def LingvosPart(name, folder):
     """Trains afresh, then resumes from the checkpoint that lingo has left in `folder`."""
     source = training.Load(name, "lingvo")
+    absl_flags.FLAGS.mark_as_parsed()  # Lingvo's checkpointer reads flags.
     results = {
         "trained": training.Train(source, "lingvo", folder / "lingvo"),
         "resumed": training.Resume(source, "lingvo", folder / "lingo"),

@@ -41,7 +41,6 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
     from lingo.core.layers import spectrum_augmenter as spectrum_augmenter
     from lingo.core.layers import spectrum_augmenter_on_device as spectrum_augmenter_on_device
     from lingo.core.layers import vision as vision_layers
-    from lingo.core.layers.attention import batch_major as batch_major_attention
     from lingo.core.layers.attention import time_major as attention
     from lingo.core.layers.attention import transformer as layers_with_attention
     from lingo.core.layers.convolution import time_padded as conv_layers_with_time_padding
@@ -49,7 +48,10 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
     from lingo.core.layers.recurrent import rnn_layers as rnn_layers
     from lingo.core.layers.recurrent import scan as recurrent
     from lingo.core.layers.softmax import entmax as entmax
+    from lingo.core.lingvo import batch_major_attention as batch_major_attention
     from lingo.core.lingvo import batch_utils as batch_utils
+    from lingo.core.lingvo import builder as builder
+    from lingo.core.lingvo import conv_layers_builder as conv_layers_builder
     from lingo.core.lingvo import metrics as metrics
     from lingo.core.lingvo import py_utils as py_utils
     from lingo.core.lingvo import summary_utils as summary_utils
@@ -87,6 +89,7 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
         "batch_major_attention",
         "batch_utils",
         "bn_layers",
+        "builder",
         "builder_layers",
         "catalogue",
         "checkpointer",
@@ -95,6 +98,7 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
         "cluster",
         "cluster_factory",
         "conformer_layer",
+        "conv_layers_builder",
         "conv_layers_with_time_padding",
         "decoding",
         "early_stop",

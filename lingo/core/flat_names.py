@@ -8,9 +8,10 @@ HOMES = {
     "base_layer": "base.layer",
     "base_model": "model.base_model",
     "base_model_params": "model.model_params",
-    "batch_major_attention": "layers.attention.batch_major",
+    "batch_major_attention": "lingvo.batch_major_attention",
     "batch_utils": "lingvo.batch_utils",
     "bn_layers": "layers.normalization",
+    "builder": "lingvo.builder",
     "builder_layers": "layers.combinators",
     "catalogue": "data.catalogue",
     "checkpointer": "runtime.checkpointer",
@@ -19,6 +20,7 @@ HOMES = {
     "cluster": "devices.cluster",
     "cluster_factory": "devices.cluster_factory",
     "conformer_layer": "layers.conformer",
+    "conv_layers_builder": "lingvo.conv_layers_builder",
     "conv_layers_with_time_padding": "layers.convolution.time_padded",
     "decoding": "decoding",
     "early_stop": "model.early_stop",
@@ -61,6 +63,12 @@ HOMES = {
     "vision_layers": "layers.vision",
 }
 
+EXTENDED = {
+    "batch_major_attention": "layers.attention.batch_major",
+    "conv_layers_builder": "layers.convolution.between",
+}
+"""Where the layers live that a module of Lingvo's spellings exports beside its own names."""
+
 
 def PublicNamesOf(module: str) -> list[str]:
     """The public modules that may export what `module` defines, the nearest first."""
@@ -70,6 +78,7 @@ def PublicNamesOf(module: str) -> list[str]:
         other = f"lingo.core.{home}".split(".")
         return sum(parts[:n] == other[:n] for n in range(1, len(other) + 1))
 
-    near = [name for name, home in HOMES.items() if Shared(home) > 2]  # More than lingo.core.
-    near.sort(key=lambda name: (-Shared(HOMES[name]), HOMES[name].count(".")))
-    return [f"lingo.core.{name}" for name in near]
+    homes = [*HOMES.items(), *EXTENDED.items()]
+    near = [(name, home) for name, home in homes if Shared(home) > 2]  # More than lingo.core.
+    near.sort(key=lambda pair: (-Shared(pair[1]), pair[1].count(".")))
+    return [f"lingo.core.{name}" for name, _ in near]

@@ -63,7 +63,8 @@ def Train(source, package, folder):
         checkpoints.Save(session, STEPS)
         results["later losses"] = _Losses(session, model, LATER_STEPS)
     saved = tf.train.list_variables(tf.train.latest_checkpoint(str(folder)))
-    return results | {f"saved/{name}": list(shape) for name, shape in saved}
+    shared = [(name, shape) for name, shape in saved if not name.startswith("lingo/")]
+    return results | {f"saved/{name}": list(shape) for name, shape in shared}
 
 
 def Resume(source, package, folder):

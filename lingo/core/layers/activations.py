@@ -8,10 +8,21 @@ from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
+from lingo.core.base.layer import BaseLayer
+from lingo.core.base.tshape import Shape
 from lingo.core.params import ParamsError
+from lingo.core.params.nested_map import NestedMap
 from lingo.errors import Suggest
 
-__all__ = ["Activation", "DimMultiplier", "GatedActivation", "GetFlops", "GetFn", "IsSupported"]
+__all__ = [
+    "Activation",
+    "ActivationLayer",
+    "DimMultiplier",
+    "GatedActivation",
+    "GetFlops",
+    "GetFn",
+    "IsSupported",
+]
 
 Activation = Literal[
     "GELU",
@@ -100,6 +111,27 @@ def GetFlops(activation_name: str) -> int:
 def DimMultiplier(activation_name: str) -> int:
     """How many inputs the function takes for each output: 2 if it is gated, else 1."""
     return _Find(activation_name).dim_multiplier
+
+
+class ActivationLayer(BaseLayer):
+    """An activation function as a layer."""
+
+    class Params(BaseLayer.Params):
+        activation: Activation | GatedActivation = "RELU"
+        """The function."""
+
+    def FProp(
+        self, theta: NestedMap, inputs: tf.Tensor, paddings: tf.Tensor | None = None
+    ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
+        """The function of `inputs`. If it is given paddings, it passes those on too."""
+        outputs = GetFn(self.params.activation)(tf.convert_to_tensor(inputs))
+        return outputs if paddings is None else (outputs, paddings)
+
+    @classmethod
+    def FPropMeta(cls, p: Params, inputs: Shape, paddings: Shape | None = None) -> NestedMap:
+        outputs = Shape([*inputs[:-1], inputs[-1] // DimMultiplier(p.activation)])
+        out_shapes = (outputs,) if paddings is None else (outputs, paddings)
+        return NestedMap(flops=outputs.size * GetFlops(p.activation), out_shapes=out_shapes)
 
 
 def _Find(name: str) -> _Entry:

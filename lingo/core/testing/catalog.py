@@ -13,10 +13,12 @@ from lingo.core.base.layer import BaseLayer
 def PublicMembers(*other_modules: str) -> dict[str, Any]:
     """What the core's layer modules and these others list in `__all__`, by full name.
 
-    A member may have several names. Those of `lingo.core.layers` come first.
+    A member may have several names. Those of `lingo.core.layers` come first, and those that the
+    convolutions' builder repeats come last.
     """
     names = [name for name, home in flat_names.HOMES.items() if home.split(".")[0] == "layers"]
-    names.sort(key=lambda name: (name != "layers", name))
+    names += flat_names.EXTENDED
+    names.sort(key=lambda name: (name != "layers", name == "conv_layers_builder", name))
     paths = [*(f"lingo.core.{name}" for name in names), *other_modules]
     modules = {path: importlib.import_module(path) for path in paths}
     return {f"{path}.{name}": getattr(m, name) for path, m in modules.items() for name in m.__all__}

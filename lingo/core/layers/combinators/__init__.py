@@ -6,7 +6,15 @@ or a tuple of several, which become the next layer's arguments.
 
 from lingo.core.layers.combinators.branch import BranchLayer
 from lingo.core.layers.combinators.chains import ParallelLayer, SequentialLayer
-from lingo.core.layers.combinators.functions import ArgIndexLayer, FirstNLayer, FnLayer, MapLayer
+from lingo.core.layers.combinators.functions import (
+    ArgIndexLayer,
+    ConcatLayer,
+    CreateNestedMapLayer,
+    FirstNLayer,
+    FnLayer,
+    MapLayer,
+    ReshapeLayer,
+)
 from lingo.core.layers.combinators.graph import GraphLayer
 from lingo.core.layers.combinators.linear import BiasLayer, LinearLayer
 from lingo.core.layers.combinators.rematerialization import RematerializationLayer, Rematerialize
@@ -16,6 +24,8 @@ __all__ = [
     "ArgIndexLayer",
     "BiasLayer",
     "BranchLayer",
+    "ConcatLayer",
+    "CreateNestedMapLayer",
     "FirstNLayer",
     "FnLayer",
     "GraphLayer",
@@ -25,6 +35,7 @@ __all__ = [
     "RematerializationLayer",
     "Rematerialize",
     "RepeatLayer",
+    "ReshapeLayer",
     "SequentialLayer",
     "SoftCondLayer",
 ]

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.shapes import InputError
+from lingo.core.base.tshape import Shape
 from lingo.core.layers import nests
 from lingo.core.params import REQUIRED, Count, ParamsError, Size
 from lingo.core.params.nested_map import NestedMap
@@ -90,6 +94,66 @@ class FnLayer(BaseLayer):
     def FPropMeta(cls, p: Params, *args: Any) -> NestedMap:
         meta = _FnMeta(p)(*args)
         return NestedMap(flops=meta.flops, out_shapes=tuple(meta.out_shapes))
+
+
+class CreateNestedMapLayer(BaseLayer):
+    """Puts its arguments into a NestedMap."""
+
+    class Params(BaseLayer.Params):
+        keys: list[str] = REQUIRED
+        """The key of each argument. `a.b` is the entry `b` of the entry `a`."""
+
+    def FProp(self, theta: NestedMap, *args: Any) -> NestedMap:
+        """As many arguments as there are keys, to a NestedMap."""
+        return _Named(self.params.keys, args)
+
+    @classmethod
+    def FPropMeta(cls, p: Params, *args: Any) -> NestedMap:
+        return NestedMap(flops=0, out_shapes=(_Named(p.keys, args),))
+
+
+class ReshapeLayer(BaseLayer):
+    """Gives a tensor another shape."""
+
+    class Params(BaseLayer.Params):
+        shape: list[int] = REQUIRED
+        """That shape. One size may be -1, for whatever is left."""
+
+    def FProp(self, theta: NestedMap, inp: tf.Tensor) -> tf.Tensor:
+        """`tf.reshape(inp, shape)`."""
+        return tf.reshape(inp, self.params.shape)
+
+    @classmethod
+    def FPropMeta(cls, p: Params, inp: Shape) -> NestedMap:
+        left = inp.size // abs(math.prod(p.shape))
+        return NestedMap(flops=0, out_shapes=(Shape(left if n == -1 else n for n in p.shape),))
+
+
+class ConcatLayer(BaseLayer):
+    """Joins its arguments along an axis."""
+
+    class Params(BaseLayer.Params):
+        axis: int = REQUIRED
+        """That axis."""
+
+    def FProp(self, theta: NestedMap, *inps: tf.Tensor) -> tf.Tensor:
+        """`tf.concat(inps, axis)`."""
+        return tf.concat(inps, self.params.axis)
+
+    @classmethod
+    def FPropMeta(cls, p: Params, *inps: Shape) -> NestedMap:
+        sizes = list(inps[0])
+        sizes[p.axis] = sum(shape[p.axis] for shape in inps)
+        return NestedMap(flops=0, out_shapes=(Shape(sizes),))
+
+
+def _Named(keys: Sequence[str], args: tuple[Any, ...]) -> NestedMap:
+    if len(args) != len(keys):
+        raise InputError(f"keys calls for {len(keys)} arguments, but got {len(args)}.")
+    named = NestedMap()
+    for key, value in zip(keys, args, strict=True):
+        named.Set(key, value)
+    return named
 
 
 def _Pick(args: tuple[Any, ...], positions: Sequence[int], param: str) -> tuple[Any, ...]:

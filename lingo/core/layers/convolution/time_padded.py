@@ -6,17 +6,24 @@ import tensorflow as tf
 
 from lingo.core.base import shapes
 from lingo.core.base.initializers import WeightInit
+from lingo.core.base.tshape import Shape
 from lingo.core.layers import spatial
+from lingo.core.layers.convolution.between import ConvBatchNormLayer, PaddingLayer
 from lingo.core.layers.convolution.framed import FramedConvolution
-from lingo.core.params import ParamsError, Size, UnusedParams
+from lingo.core.layers.dropout import DropoutLayer, DropoutRate
+from lingo.core.params import ParamsError, Positive, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 __all__ = [
     "BaseConv2DLayerWithPadding",
     "CausalConv2DLayerWithPadding",
     "CausalDepthwiseConv2DLayer",
+    "CausalNormalizedDepthwiseConv2DLayer",
     "Conv2DLayerWithPadding",
+    "ConvBatchNormLayer",
     "DepthwiseConv2DLayer",
+    "NormalizedDepthwiseConv2DLayer",
+    "PaddingLayer",
 ]
 
 
@@ -107,3 +114,50 @@ class DepthwiseConv2DLayer(BaseConv2DLayerWithPadding):
 
 class CausalDepthwiseConv2DLayer(_CausalConvolution, DepthwiseConv2DLayer):
     """A `DepthwiseConv2DLayer` that sees no later frame, and can stream."""
+
+
+class NormalizedDepthwiseConv2DLayer(DepthwiseConv2DLayer):
+    """A lightweight convolution: each filter is a softmax over time (Wu et al., 2019).
+
+    `filter_shape` is `(time, 1, heads, outputs)`. Channel i has the filters of head i mod `heads`.
+    """
+
+    class Params(DepthwiseConv2DLayer.Params):
+        weight_tiling_factor: Size = 1
+        """How many channels share each head's filters."""
+        temperature: Positive = 1.0
+        """Divides the weights before the softmax."""
+        dropconnect_prob: DropoutRate = 0.0
+        """Dropout on the filters' taps."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        if params.filter_shape[1] != 1 or params.weight_norm:
+            raise ParamsError("it needs a filter_shape of width 1, and no weight_norm.")
+        self.CreateChild("dropconnect", DropoutLayer.Params(keep_prob=1 - params.dropconnect_prob))
+
+    @property
+    def input_channels(self) -> int:
+        return self.params.filter_shape[2] * self.params.weight_tiling_factor
+
+    @classmethod
+    def _OutChannels(cls, p: Params) -> int:  # type: ignore[override]
+        return super()._OutChannels(p) * p.weight_tiling_factor
+
+    def _Convolve(self, theta: NestedMap, inputs: tf.Tensor, padding: spatial.Padding) -> tf.Tensor:
+        p = self.params
+        taps = self.dropconnect.FProp(theta.dropconnect, tf.nn.softmax(theta.w / p.temperature, 0))
+        filters = tf.tile(taps, [1, 1, p.weight_tiling_factor, 1])
+        return super()._Convolve(NestedMap(theta, w=filters), inputs, padding)
+
+    @classmethod
+    def FPropMeta(  # type: ignore[override]
+        cls, p: Params, inputs: Shape, paddings: Shape | None = None
+    ) -> NestedMap:
+        out_shapes = super().FPropMeta(p, inputs, paddings).out_shapes
+        flops = 5 * p.filter_shape[0] * out_shapes[0].size  # Lingvo's estimate.
+        return NestedMap(flops=flops, out_shapes=out_shapes)
+
+
+class CausalNormalizedDepthwiseConv2DLayer(_CausalConvolution, NormalizedDepthwiseConv2DLayer):
+    """A `NormalizedDepthwiseConv2DLayer` that sees no later frame, and can stream."""

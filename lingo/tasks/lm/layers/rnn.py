@@ -12,7 +12,7 @@ from lingo.core.base.shapes import InputError
 from lingo.core.base.tshape import Shape
 from lingo.core.layers.dropout import DropoutLayer
 from lingo.core.layers.embedding import EmbeddingLayer
-from lingo.core.layers.recurrent.lstm import LSTMCellSimple
+from lingo.core.layers.recurrent.lstm import LayerNormalizedLSTMCellSimple, LSTMCellSimple
 from lingo.core.layers.recurrent.rnn_layers import StackedFRNNLayerByLayer
 from lingo.core.layers.softmax import FocalFullSoftmax
 from lingo.core.params import Count, ParamsError, Range, UnusedParams
@@ -147,18 +147,31 @@ class RnnLm(RnnLmNoEmbedding):
         vocab_size: int,
         emb_dim: int = 1024,
         num_layers: int = 2,
-        residual_start: int = 1,
+        *,
         rnn_dims: int = 2048,
         rnn_hidden_dims: int = 0,
+        residual_start: int = 1,
+        layer_norm: bool = False,
+        softmax_max_alloc: int | None = None,
+        couple_input_forget_gates: bool = False,
     ) -> Params:
-        """The usual stack of LSTMs, which project from `rnn_hidden_dims` units if that is set."""
+        """The usual stack of LSTMs, which project from `rnn_hidden_dims` units if that is set.
+
+        With `softmax_max_alloc`, the softmax makes at most so many logits at a time.
+        """
         p, init = cls.Params(vocab_size=vocab_size), WeightInit.Uniform(rnn_dims**-0.5)
         emb = p.Get("emb").Set(vocab_size=vocab_size, embedding_dim=emb_dim)
         emb.Set(params_init=init.Copy(), scale_sqrt_depth=True)
-        cell = LSTMCellSimple.Params(num_output_nodes=rnn_dims, num_hidden_nodes=rnn_hidden_dims)
+        cell = (LayerNormalizedLSTMCellSimple if layer_norm else LSTMCellSimple).Params(
+            num_output_nodes=rnn_dims,
+            num_hidden_nodes=rnn_hidden_dims,
+            couple_input_forget_gates=couple_input_forget_gates,
+        )
         cells = [cell.Copy().Set(num_input_nodes=dim) for dim in (emb_dim, rnn_dims)[:num_layers]]
         p.rnns.Set(num_layers=num_layers, skip_start=residual_start, cell_tpl=cells)
         p.softmax.Set(input_dim=rnn_dims, num_classes=vocab_size, params_init=init)
+        if softmax_max_alloc:
+            p.softmax.Set(chunk_size=max(1, softmax_max_alloc // vocab_size))
         return p
 
     def __init__(self, params: Params) -> None:

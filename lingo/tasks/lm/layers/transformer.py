@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from lingo.core.base import shapes
+from lingo.core.base.initializers import WeightInit
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.shapes import InputError
 from lingo.core.base.tshape import Shape
@@ -172,6 +173,50 @@ class TransformerLm(TransformerLmNoEmbedding):
     class Params(TransformerLmNoEmbedding.Params):
         emb: BaseLayer.Params = EmbeddingLayer.Params(max_num_shards=1)
         """The embedding. Sizes that are left at 0 are filled in."""
+
+    @classmethod
+    def CommonParams(
+        cls,
+        model_dim: int,
+        hidden_dim: int,
+        num_heads: int,
+        num_layers: int,
+        learning_rate: float,
+        warmup_steps: int,
+        vocab_size: int,
+        input_dropout_prob: float = 0.0,
+        residual_dropout_prob: float = 0.1,
+        atten_dropout_prob: float = 0.0,
+        relu_dropout_prob: float = 0.0,
+        softmax_max_alloc: int | None = None,
+    ) -> Params:
+        """Lingvo's usual settings. The vocabulary comes in 16 shards, so 16 must divide it.
+
+        With `softmax_max_alloc`, the softmax makes at most so many logits at a time. As in Lingvo,
+        `learning_rate` and `warmup_steps` are not used: set those in the task's `train`.
+        """
+        p = cls.Params(
+            name="transformerlm",
+            vocab_size=vocab_size,
+            model_dim=model_dim,
+            num_trans_layers=num_layers,
+            input_dropout_prob=input_dropout_prob,
+            residual_dropout_prob=residual_dropout_prob,
+            atten_dropout_prob=atten_dropout_prob,
+            relu_dropout_prob=relu_dropout_prob,
+        )
+        init = WeightInit.Gaussian(model_dim**-0.5)
+        p.emb.Set(vocab_size=vocab_size, embedding_dim=model_dim, params_init=init.Copy())
+        p.emb.Set(max_num_shards=16, scale_sqrt_depth=True)
+        p.position_emb.embedding_dim = model_dim
+        atten = p.trans_tpl.tr_atten_tpl
+        atten.Set(num_attention_heads=num_heads, params_init=WeightInit.Xavier(1.0))
+        atten.atten_tpl.Set(enable_ctx_post_proj=True)
+        p.trans_tpl.tr_fflayer_tpl.Set(hidden_dim=hidden_dim, params_init=WeightInit.Xavier(1.0))
+        p.softmax.Set(num_classes=vocab_size, num_shards=16, params_init=init)
+        if softmax_max_alloc:
+            p.softmax.Set(chunk_size=max(1, softmax_max_alloc // vocab_size))
+        return p
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

@@ -59,6 +59,8 @@ class MultiHeadedAttention(BaseLayer):
         """Makes queries and keys by one projection `qk` of `query_vec`, for self-attention."""
         enable_qkv_proj_in_onestep: bool = False
         """Makes all three by one projection `qkv` of `query_vec`, for self-attention."""
+        enable_value_proj: bool = True
+        """False takes `value_vec` itself, cut or filled with zeros to the width of all heads."""
         proj_tpl: BaseLayer.Params = MultiHeadedProjectionLayer.Params()
         """The projections."""
         use_bias: bool = True
@@ -309,6 +311,8 @@ class MultiHeadedAttention(BaseLayer):
             projected = getattr(self, name).FProp(theta[name], inputs[roles[0]])
             parts = tf.split(projected, len(roles), -1) if len(roles) > 1 else [projected]
             heads.update(zip(roles, parts, strict=True))
+        if "value" in inputs and not p.enable_value_proj:
+            heads.value = self._SplitIntoHeads(inputs["value"])
         if p.qk_norm_tpl and "key" in heads:
             heads.key = self.key_norm.FProp(theta.key_norm, heads.key)
         if p.rope_tpl and "key" in heads:
@@ -326,6 +330,13 @@ class MultiHeadedAttention(BaseLayer):
                 p.query_scale or (p.hidden_dim // p.num_heads or self.dim_per_head) ** -0.5
             )
         return heads
+
+    def _SplitIntoHeads(self, value: tf.Tensor) -> tf.Tensor:
+        """`[batch, time, any]` to `[batch, time, kv_heads, dim_per_head]`, with no projection."""
+        heads = self.params.num_kv_heads or self.params.num_heads
+        width = heads * self.dim_per_head
+        value = tf.pad(value[..., :width], [[0, 0], [0, 0], [0, max(0, width - value.shape[-1])]])
+        return tf.reshape(value, [*shapes.GetShape(value, 2), heads, self.dim_per_head])
 
     def _Attend(
         self,
@@ -397,6 +408,8 @@ def _CheckParams(p: MultiHeadedAttention.Params) -> None:
     shares_heads = p.use_mqa or p.num_kv_heads not in (None, p.num_heads)
     if shares_heads and (p.enable_qk_proj_in_onestep or p.enable_qkv_proj_in_onestep):
         raise ParamsError("enable_qk(v)_proj_in_onestep excludes use_mqa and num_kv_heads.")
+    if not p.enable_value_proj and (p.use_mqa or p.enable_qkv_proj_in_onestep):
+        raise ParamsError("use_mqa and enable_qkv_proj_in_onestep need enable_value_proj.")
     if p.query_scale and p.enable_per_dim_scale:
         raise ParamsError("query_scale excludes enable_per_dim_scale. Turn that off.")
     for name, roles in _Groups(p).items():
@@ -416,13 +429,14 @@ def _DimPerHead(p: MultiHeadedAttention.Params) -> int:
 
 def _Groups(p: MultiHeadedAttention.Params) -> dict[str, tuple[Role, ...]]:
     """What each input projection makes, side by side in each head, from the input of the first."""
+    value: dict[str, tuple[Role, ...]] = {"value": ("value",)} if p.enable_value_proj else {}
     if p.enable_qkv_proj_in_onestep:
         return {"qkv": ("query", "key", "value")}
     if p.enable_qk_proj_in_onestep:
-        return {"qk": ("query", "key"), "value": ("value",)}
+        return {"qk": ("query", "key"), **value}
     if p.use_mqa:
         return {"query": ("query",), "kv": ("key", "value")}
-    return {"query": ("query",), "key": ("key",), "value": ("value",)}
+    return {"query": ("query",), "key": ("key",), **value}
 
 
 def _InputProjection(p: MultiHeadedAttention.Params, roles: tuple[Role, ...]) -> BaseLayer.Params:
