@@ -196,7 +196,7 @@ def ParamsOf(folder: Path) -> HubTokenizer.Params:
     if (folder / CHAT_TEMPLATE).is_file():
         settings["chat_template"] = text_files.ReadText(folder / CHAT_TEMPLATE)
     if path.is_file():
-        content = assets.Read(str(path))
+        content = _WithoutLimits(assets.Read(str(path)), path)
         if settings.get("legacy") is False and "Llama" in str(settings.get("tokenizer_class")):
             content = _WithoutLegacySpaces(content, path)
     else:
@@ -209,6 +209,14 @@ def ParamsOf(folder: Path) -> HubTokenizer.Params:
         tokenizer_config=assets.Put(TOKENIZER_CONFIG, json.dumps(settings, indent=2).encode()),
         end_ids=_EndIds(folder),
     )
+
+
+def _WithoutLimits(content: bytes, path: Path) -> bytes:
+    """Some files ask for every text to be cut or padded, which would mislead an export's client."""
+    spec = config.ReadJson(path, content)
+    if not (spec.get("truncation") or spec.get("padding")):
+        return content
+    return json.dumps(spec | {"truncation": None, "padding": None}).encode()
 
 
 def _WithoutLegacySpaces(content: bytes, path: Path) -> bytes:

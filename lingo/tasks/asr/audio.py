@@ -126,10 +126,15 @@ def Decode(path: Path, segment: Segment = WHOLE) -> tuple[np.ndarray, int]:
         # Reading twice takes less memory than keeping all the channels.
         turned = (np.where(is_inverted, -block, block) for block, _ in _Blocks(path, segment))
         samples = np.concatenate([block.mean(axis=1) for block in turned])
+    return samples if segment.as_in_format_1 else AtFullScale(samples), rate
+
+
+def AtFullScale(samples: np.ndarray) -> np.ndarray:
+    """Floats on the scale of integers are brought to -1 to 1. Others stay as they are."""
     peak = np.abs(samples).max()
-    if peak > _LOUDEST_FLOAT and not segment.as_in_format_1:
-        samples = samples / next(scale for scale in _INTEGER_SCALES if peak <= scale)
-    return samples, rate
+    if peak <= _LOUDEST_FLOAT:
+        return samples
+    return samples / next((scale for scale in _INTEGER_SCALES if peak <= scale), peak)
 
 
 def Inspect(path: Path, segment: Segment = WHOLE, *, digested: int = 0) -> Facts:

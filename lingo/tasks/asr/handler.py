@@ -46,12 +46,13 @@ class AudioHandler(PredictHandler):
         yield str(path), audio.Resample(samples, rate, self._rate)
 
     def ReadArray(self, array: np.ndarray, name: str) -> np.ndarray:
-        if array.ndim != 1 or not array.size or array.dtype.kind != "f" or np.isnan(array).any():
+        is_sound = array.dtype.kind == "f" and array.size and np.isfinite(array).all()
+        if array.ndim != 1 or not is_sound:
             raise DataError(
                 f"{name} is {array.dtype} {list(array.shape)}, but a recording is one channel of "
                 f"floats from -1 to 1, at the model's {self._rate:,} Hz."
             )
-        return array.astype(np.float32)
+        return audio.AtFullScale(array.astype(np.float32))
 
     def Length(self, example: Any) -> int:
         return len(example)

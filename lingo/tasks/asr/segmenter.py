@@ -23,9 +23,11 @@ _PAUSE = 21  # The least that shows the background noise.
 _LONGER_THAN_A_VOWEL = 91
 _REACH = 25  # So far from a syllable, a weak sound may be a consonant of the same word.
 _MARGIN = 2  # Kept on each side of the speech.
+_SECOND = _FRAMES_PER_SECOND + 1
 _CONTEXT = 50  # The most of a pause that a piece takes along, to show its background noise.
 
 _VOWEL_HERTZ = 1500  # A vowel's energy is centred below this, and a hiss's above.
+_NUM_BANDS, _BINS_PER_BAND, _FIRST_BIN = 8, 4, 2  # A frame's bins are 100 Hz apart.
 _LEVEL = 0.05  # The root mean square that speech is brought to.
 # Fainter than any part of speech, it makes digital silence and a quiet room look alike.
 _NOISE_FLOOR = np.random.RandomState(0).normal(0, _LEVEL / 1000, 4001).astype(np.float32)
@@ -119,6 +121,9 @@ class SpeechSegmenter(BaseLayer):
         """
         p = self.params
         analysis = self._Analyse(samples, lengths)
+        is_far = _MaxAround(tf.cast(analysis.is_speech, tf.float32), _SECOND) < 1
+        is_masked = is_far & self._RisesInABand(samples, lengths)
+        analysis = analysis._replace(is_speech=analysis.is_speech | is_masked)
         # A silent row keeps its first frame until the end, since not every op takes empty inputs.
         is_silent = ~tf.reduce_any(analysis.is_speech, 1)
         is_spare = is_silent[:, None] & tf.equal(tf.range(tf.shape(analysis.power)[1]), 0)
@@ -225,6 +230,37 @@ class SpeechSegmenter(BaseLayer):
             is_speech=is_audible & (is_near_syllable | is_near_word),
             is_vowel=_MinAround(tf.cast(is_low, power.dtype), _SMOOTHING) > 0,
         )
+
+    def _RisesInABand(self, samples: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+        """`[batch, frames]`: where some band of frequencies swells and fades within two seconds.
+
+        That shows speech under a hiss or a tone that is about as loud as it is.
+        """
+        framed, step = self._Framed(samples, lengths), self._step
+        bins = _FIRST_BIN + np.arange(_NUM_BANDS * _BINS_PER_BAND)
+        angles = 2 * np.pi * np.outer(np.arange(step), bins) / step
+        waves = np.stack([np.cos(angles), np.sin(angles)], 2).reshape(step, -1)
+        basis = waves * np.hanning(step)[:, None] / step
+        energies = tf.square(tf.tensordot(framed, tf.constant(basis, framed.dtype), 1))
+        batch, count = tf.shape(framed)[0], tf.shape(framed)[1]
+        bands = tf.reduce_sum(
+            tf.reshape(energies, [batch, count, _NUM_BANDS, 2 * _BINS_PER_BAND]), 3
+        )
+        bands = tf.reshape(tf.transpose(bands, [0, 2, 1]), [batch * _NUM_BANDS, count])
+
+        is_recorded = tf.math.reduce_std(framed, 2) > 0
+        is_real = is_recorded & (tf.range(count) * step < lengths[:, None])
+        is_inner = _MinAround(tf.repeat(tf.cast(is_real, bands.dtype), _NUM_BANDS, 0), _WORD) > 0
+        levels = tf.where(is_inner, _MeanAround(bands, _WORD), 1e30)
+        levels = tf.pad(levels, [[0, 0], [_SECOND - 1] * 2], constant_values=1e30)
+        lowest = -tf.nn.max_pool1d(-levels[..., None], _SECOND, 1, "VALID")[..., 0]
+        floor = tf.maximum(lowest[:, : 1 - _SECOND], lowest[:, _SECOND - 1 :])  # Before and after.
+        inaudible = _Power(self.params.quietest_level - 30)
+        rises = _Sustained(_MeanAround(bands, _SMOOTHING)) > tf.maximum(
+            floor * _Power(7), inaudible
+        )
+        in_any = tf.reduce_any(tf.reshape(rises, [batch, _NUM_BANDS, count]), 1)
+        return is_real & (_MaxAround(tf.cast(in_any, tf.float32), 2 * _REACH + 1) > 0)
 
 
 def _Background(power: tf.Tensor, peak: tf.Tensor, is_recorded: tf.Tensor) -> tf.Tensor:

@@ -109,6 +109,11 @@ class _TextHandler(ExampleHandler):
 
     def _LoadText(self, text: str, where: str) -> Mapping[str, Any]:
         line = text.replace(BETWEEN_PAIR, " ")
+        if self._params.form is None and "\t" in line.strip():
+            raise DataError(
+                f"{where}: it has a tab, so it could be a pair of texts or one. Set input.form to "
+                "pair or row."
+            )
         texts = [x.strip() for x in (line.split("\t") if self._params.form == "pair" else [line])]
         if len(texts) > 2 or not all(texts):
             raise DataError(f"{where}: a text is empty, or there are more than two.")

@@ -80,6 +80,10 @@ def Proposed(folder, labels, **settings):
         (["[draft]", "final"], "class", ["[draft]", "final"]),
         (["a|b", "a", "b", "", "c | a"], "classes", ["a", "b", "c"]),
         (['["a", "b|c"]', "[]", "['d']", "[3 7]"], "classes", ["3", "7", "a", "b|c", "d"]),
+        (["[1, 0, 0, 1]", "[0.0, 1.0, 0.0, 0.0]", "[0 1 0 1]"], "classes", ["0", "1", "3"]),
+        (["a|b", "b|a", "b|c"], "classes", ["a", "b", "c"]),
+        (["a", "b", "c", "a b", "b c", "c a"], "classes", ["a", "b", "c"]),
+        (["card", "credit", "credit card"], "class", ["card", "credit", "credit card"]),
         (["1", "2.5", "-3e2"], "number", ["value"]),
         ([str(n * n) for n in range(30)], "number", ["value"]),
     ],
@@ -102,12 +106,21 @@ def test_the_kind_of_the_labels_follows_from_them(tmp_path, labels, kind, classe
         (["spam", "ham", "spam."], "differ only in how they are written"),
         (["spam", "ham", "\uff53pam"], "differ only in how they are written"),
         (["1.1", "1.2"] * 10, "could be numbers or the codes of classes"),
+        ([f"{n}%" for n in range(30)], "numbers with a unit"),
+        (["[1, 0]", "[0, 1]"], "a flag for each of two"),
+        (["[0.2, 0.8]", "[1, 0]"], "a list of fractions"),
         (["a", "", "b"], "line 3: its label is empty"),
     ],
 )
 def test_a_bad_label_is_named(tmp_path, labels, fault):
     with pytest.raises(DataError, match=fault):
         Proposed(tmp_path, labels).Instantiate().CheckAll()
+
+
+def test_a_row_for_each_of_an_examples_labels_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setitem(globals(), "POINTS", POINTS.repeat(2, axis=0))
+    with pytest.raises(DataError, match="occur with several labels"):
+        Proposed(tmp_path, ["a", "b"] * 30)
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,14 @@ def Times(*rows, **params):
     return np.stack([pieces.rows, pieces.starts / RATE, pieces.ends / RATE], 1)
 
 
+@pytest.mark.parametrize("mask", [Noise(3, 0.16), 4 * Sine(1000, 3)], ids=["hiss", "tone"])
+def test_a_voice_is_found_under_a_louder_sound(mask):
+    voice = 0.15 * VOICE / VOICE.std()
+    assert not Times(mask).size
+    ((_, start, end),) = Times(mask + Join(1.2, voice, 1.5))
+    assert 0.9 < start <= 1.2 and 1.5 <= end < 1.8
+
+
 def test_level_scale_offset_and_silence_make_no_difference():
     padded = Join(0.1, WORD, 0.1)
     copies = [padded / 10, padded * 32768, padded * 2.0**31, padded + 0.2, Join(1, WORD, 2)]

@@ -30,6 +30,7 @@ _NUMBER_WITH_COMMA = re.compile(r"[-+]?((\d+|\d{1,3}([.\s']\d{3})+),\d+|\d{1,3}(
 _ITEM = r"""\s*+(?:'([^'\\]*)'|"([^"\\]*)"|(\d++))\s*+"""
 _PYTHON_LIST = re.compile(rf"\[(?:{_ITEM},?)*\]")
 _OTHER_NAMES = ("labels", "class", "category", "target", "intent", "sentiment", "tags")
+_WITH_UNIT = re.compile(rf"[$€£¥]\s?{_NUMBER.pattern}|{_NUMBER.pattern}\s?[%$€£¥]", re.ASCII)
 _SEPARATORS = "|;,"
 _LARGEST_NUMBER = 1e15  # Adam squares a gradient that goes as its inverse, in float32.
 _FEWEST_WHOLE_NUMBERS = 20
@@ -94,6 +95,7 @@ class LabelInput(class_input.ClassInput):
         # The kind decides how a dev set is held out, so it is found before there are any sets.
         inventory = Inventory(cls, run_sets.ListingParams(p.input), is_format_1=False)
         counts = collections.Counter(x.label for x in inventory.Read(inventory.Marked(TRAIN)))
+        _RefuseUnclear(counts, p.input.data_dir)
         may_be_codes = p.input.label_kind != "number" and _MayBeCodes(counts)
         is_told = p.input.label_kind == "classes" or bool(p.input.label_separator)
         separator = p.input.label_separator or _Separator(counts, is_told)
@@ -106,6 +108,8 @@ class LabelInput(class_input.ClassInput):
                     "input.label_kind=classes."
                 )
             yield "input.label_separator", separator
+        if p.input.label_kind == "class":
+            _RefuseRowPerLabel(inventory)
         if p.input.label_kind != "number":
             yield from super().ProposeClasses(p)
             return
@@ -145,6 +149,8 @@ class LabelInput(class_input.ClassInput):
         if p.label_kind != "classes":
             return [label] if label and p.label_kind == "class" else []
         names = _List(label)
+        if names and len(names) > 2 and set(names) <= {"0", "1"}:  # A flag for each class.
+            return [str(place) for place, flag in enumerate(names) if flag == "1"]
         if names is None:
             names = label.split(p.label_separator) if p.label_separator else [label]
         return list(dict.fromkeys(ClassName(name.strip()) for name in names if name.strip()))
@@ -205,12 +211,13 @@ def _List(label: str) -> list[str] | None:
     if not label.startswith("["):
         return None
     try:
-        items = json.loads(label, parse_int=str)
+        items = json.loads(label, parse_int=str, parse_float=lambda x: x.removesuffix(".0"))
     except (ValueError, RecursionError):
         if not _PYTHON_LIST.fullmatch(label):
             return None
         items = ["".join(groups) for groups in re.findall(_ITEM, label)]
     return items if all(isinstance(item, str) for item in items) else None
+
 
 
 def _NumberWithComma(labels: Collection[str]) -> str:
@@ -219,16 +226,62 @@ def _NumberWithComma(labels: Collection[str]) -> str:
     are_most = 2 * (len(with_comma) + sum(map(_IsNumber, labels))) > len(labels)
     return with_comma[0] if with_comma and are_most else ""
 
+def _RefuseUnclear(labels: Collection[str], source: str) -> None:
+    """Refuses labels that would be read as classes, although they hardly are."""
+    with_units = [label for label in labels if _WITH_UNIT.fullmatch(label)]
+    if len(with_units) >= _FEWEST_WHOLE_NUMBERS:
+        raise DataError(
+            f"In {source}, labels such as {with_units[0]!r} are numbers with a unit. Leave out the "
+            "unit, and they are learnt as numbers."
+        )
+    lists = {label: _List(label) or [] for label in labels}
+    if lists and all(len(x) == 2 and set(x) <= {"0", "1"} for x in lists.values()):
+        raise DataError(
+            f"In {source}, labels such as {next(iter(lists))!r} could list classes, or have a flag "
+            "for each of two. Write the names of the classes."
+        )
+    for label, items in lists.items():
+        are_shares = all(_IsNumber(x) and 0 <= float(x) <= 1 for x in items)
+        if len(items) > 1 and are_shares and not _AreWhole(items):
+            raise DataError(
+                f"In {source}, the label {label[:40]!r} is a list of fractions. A label is a "
+                "class, a list of classes, or one number."
+            )
+
+
+def _RefuseRowPerLabel(inventory: Inventory) -> None:
+    """Refuses a table that gives an example's several classes in as many rows."""
+    train = inventory.Marked(TRAIN)
+    contents, labels = (inventory.columns[name][train] for name in ("contents", "labels"))
+    _, firsts = np.unique(contents ^ labels, return_index=True)
+    _, places, num_labels = np.unique(contents[firsts], return_index=True, return_counts=True)
+    if 4 * np.sum(num_labels > 1) > len(num_labels) >= _FEWEST_WHOLE_NUMBERS:
+        example = next(inventory.Read(train[firsts[places[num_labels > 1]]]))
+        raise DataError(
+            f"In {inventory.location}, over a quarter of the examples occur with several labels, "
+            f"as {example.where or example.name} does. Give each one row, with a list such as "
+            '["a", "b"] if all its labels hold, or else with the one that is right.'
+        )
+
+
+
+
 
 def _Separator(labels: Collection[str], has_several: bool) -> str:
-    """A mark that joins classes. Unless a label `has_several`, those must also stand alone."""
+    """A mark that joins classes.
+
+    Unless a label `has_several`, those must also stand alone, or come in more than one order. A
+    space counts only if many labels have one, and each of their words stands alone.
+    """
     labels = {label for label in labels if _List(label) is None}
     for mark in _SEPARATORS:
-        for label in labels:
-            parts = [part.strip() for part in label.split(mark)]
-            if len(parts) > 1 and (has_several or all(x and x in labels for x in parts)):
-                return mark
-    return ""
+        joined = {tuple(x.strip() for x in label.split(mark)) for label in labels if mark in label}
+        has_other_orders = len({frozenset(parts) for parts in joined}) < len(joined)
+        stand_alone = any(all(x and x in labels for x in parts) for parts in joined)
+        if joined and (has_several or stand_alone or (has_other_orders and mark != ",")):
+            return mark
+    spaced = [label.split() for label in labels if " " in label]
+    return " " if len(spaced) >= 3 and all(labels.issuperset(words) for words in spaced) else ""
 
 
 def _AreWhole(labels: Collection[str]) -> bool:

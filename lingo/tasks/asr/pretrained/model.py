@@ -27,6 +27,7 @@ from lingo.tasks.asr.segmenter import SpeechSegmenter
 
 __all__ = ["WhisperModel"]
 
+_MOST_UNREAD_SECONDS = 3
 _DOUBTFUL_LOG_PROB = -1.0  # For each token. Both thresholds are those of Radford et al.
 _ABOUT_A_WINDOW = ("rows", "starts", "ends", "languages", "no_speech_probs")
 
@@ -195,29 +196,32 @@ class WhisperModel(pretrained.PretrainedTask):
         """Transcribes `parts` of recordings, which lie at their `rows` and `starts`.
 
         Returns:
-            As such parts, the halves of the windows whose text did not fit in the model's context.
+            As such parts, the halves of the windows whose text stops before their speech does.
             Then the other windows that have text.
         """
         p, transcriber = self.params, self._Transcriber(theta)
         heard, source = self._Hear(transcriber, parts.samples, parts.lengths, parts.languages)
         prompts = transcriber.Prompts(heard.languages)
         found = transcriber.Search(self.search, prompts, source, heard.sizes)
+        heads = p.alignment_heads or _LaterHeads(p.network.decoder.stack)
+        alignment = transcriber.Alignment(prompts, found, source, heard.sizes, heads)
         if aligns:
-            heads = p.alignment_heads or _LaterHeads(p.network.decoder.stack)
-            found.alignment = transcriber.Alignment(prompts, found, source, heard.sizes, heads)
+            found.alignment = alignment
         is_doubtful = found.log_probs < _DOUBTFUL_LOG_PROB * tf.cast(found.lengths + 1, tf.float32)
         is_noise = is_doubtful & (heard.no_speech_probs > p.no_speech_threshold)
         has_text = (heard.sizes > 0) & (found.lengths > 0) & ~is_noise
-        overflows = has_text & ~found.ended & (heard.sizes > windows.LONG_SECONDS * features.RATE)
+        unread = heard.sound_ends - heard.starts - _LastSampleRead(alignment, found.lengths)
+        is_cut_short = ~found.ended | (unread > _MOST_UNREAD_SECONDS * features.RATE)
+        is_redone = has_text & is_cut_short & (heard.sizes > windows.LONG_SECONDS * features.RATE)
 
         found.rows, found.languages = tf.gather(parts.rows, heard.rows), heard.languages
         found.starts = tf.gather(parts.starts, heard.rows) + heard.starts
         found.ends = found.starts + heard.sizes
-        halves = windows.Halve(heard.samples, heard.sizes, overflows)
+        halves = windows.Halve(heard.samples, heard.sizes, is_redone)
         halves.starts += tf.gather(found.starts, halves.rows)
         halves.languages = tf.gather(found.languages, halves.rows)
         halves.rows = tf.gather(found.rows, halves.rows)
-        return halves, found.Transform(lambda x: tf.boolean_mask(x, has_text & ~overflows))
+        return halves, found.Transform(lambda x: tf.boolean_mask(x, has_text & ~is_redone))
 
     def Transcribe(self, theta: NestedMap, samples: tf.Tensor, lengths: tf.Tensor) -> NestedMap:
         """Transcribes `[batch, time]` samples at 16 kHz, of `[batch]` lengths, window by window.
@@ -364,6 +368,16 @@ def _Concat(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
         spare = [[0, shape[axis] - tf.shape(x)[axis]] for axis in range(1, first.shape.rank)]
         padded.append(tf.pad(x, [[0, 0], *spare]) if spare else x)
     return tf.concat(padded, 0)
+
+
+def _LastSampleRead(alignment: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+    """For each window, the latest moment that a token attends to most.
+
+    The last token does not count, since a full stop may attend to anything after its sentence.
+    """
+    positions = tf.argmax(alignment, 2, tf.int32)
+    positions *= tf.sequence_mask(tf.maximum(lengths - 1, 1), tf.shape(positions)[1], tf.int32)
+    return tf.reduce_max(positions, 1) * (features.RATE // features.POSITIONS_PER_SECOND)
 
 
 def _LaterHeads(stack: Any) -> list[tuple[int, int]]:

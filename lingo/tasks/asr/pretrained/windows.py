@@ -14,7 +14,7 @@ _CONTEXT = RATE // 2  # The most of a pause that a window takes along on each si
 _FRAME, _PAUSE_FRAMES = RATE // 100, 21
 
 LONG_SECONDS = 8
-"""The text of a longer window may have more tokens than the model can write at once."""
+"""The text of a longer window may not fit in the model's context, or may stop after a sentence."""
 
 
 def Cut(segmenter: SpeechSegmenter, samples: tf.Tensor, lengths: tf.Tensor, size: int) -> NestedMap:
@@ -24,13 +24,14 @@ def Cut(segmenter: SpeechSegmenter, samples: tf.Tensor, lengths: tf.Tensor, size
 
     Returns:
         For each window in order: its `samples`; the row that it is from, in `rows`; and the
-        samples of that row at which it `starts` and `ends`.
+        samples of that row at which it `starts` and `ends`, and at which its sound does, in
+        `sound_ends`.
     """
     pieces = segmenter.Cut(samples, lengths)
     is_first = _Group(pieces, segmenter.params, size)
     is_last = tf.concat([is_first, [True]], 0)[1:]
     rows, starts, ends = pieces.rows[is_first], pieces.starts[is_first], pieces.ends[is_last]
-    row_lengths = tf.gather(lengths, rows)
+    row_lengths, sound_ends = tf.gather(lengths, rows), ends
 
     # Neighbours share the pause between them.
     opens_row = tf.not_equal(rows, tf.concat([[-1], rows], 0)[:-1])
@@ -44,7 +45,7 @@ def Cut(segmenter: SpeechSegmenter, samples: tf.Tensor, lengths: tf.Tensor, size
     ends = tf.where(is_whole, row_lengths, ends + tf.minimum(after, context))
 
     gathered = _Gather(samples, rows, starts, tf.minimum(ends, starts + size))
-    return NestedMap(samples=gathered, rows=rows, starts=starts, ends=ends)
+    return NestedMap(samples=gathered, rows=rows, starts=starts, ends=ends, sound_ends=sound_ends)
 
 
 def Halve(samples: tf.Tensor, lengths: tf.Tensor, is_chosen: tf.Tensor) -> NestedMap:
