@@ -11,10 +11,11 @@ import tensorflow as tf
 
 import lingo
 from benchmarks import pretrained as benchmark
+from lingo.core.nested_map import NestedMap
 from lingo.core.pretrained import tensor_files
 from lingo.errors import DataError
 from lingo.tasks.asr import audio, transcripts
-from lingo.tasks.asr.pretrained import handler, windows
+from lingo.tasks.asr.pretrained import handler, model, windows
 from lingo.tasks.asr.pretrained.transcriber import DETECT, Transcriber
 from tests.core.pretrained import tiny_models
 from tests.tasks.asr import made_up
@@ -141,6 +142,31 @@ def test_a_window_with_too_much_text_is_halved_at_a_pause(tmp_path, monkeypatch)
     halves = run.Predict(arrays=np.split(samples[0], [round(float(cut) * RATE)]))
     assert long["text"] == " ".join(x["text"] for x in halves) != short["text"]
     assert long["pieces"][-1]["end"] > cut
+
+
+@pytest.mark.parametrize(("second_read", "num_pieces"), [(0.5, 2), (2.7, 1)])
+def test_a_window_whose_text_stops_early_is_halved(tmp_path, monkeypatch, second_read, num_pieces):
+    def Search(_, decoder, prompts, source, sizes):
+        ones = tf.ones_like(sizes)
+        found = {"lengths": ones, "ended": ones > 0, "log_probs": tf.zeros(tf.shape(sizes))}
+        return NestedMap(found, ids=ones[:, None] * task.tokens.EncodePlain("a"))
+
+    def Alignment(_, prompts, found, source, sizes, heads):
+        return tf.one_hot(tf.fill([tf.size(sizes), 2], round(50 * second_read)), 200)
+
+    monkeypatch.setattr(windows, "LONG_SECONDS", 2)
+    monkeypatch.setattr(model, "_MOST_UNREAD_SECONDS", 1)
+    monkeypatch.setattr(Transcriber, "Search", Search)
+    monkeypatch.setattr(Transcriber, "Alignment", Alignment)
+    task, word = Published(tmp_path, language="fr").task, Say("(this)", 0)
+    samples = np.float32(np.concatenate([word, word, np.zeros(RATE // 4), word, word]))[None]
+    assert task.Transcribe(task.theta, samples, tf.shape(samples)[1:]).num_pieces == [num_pieces]
+
+
+def test_an_array_on_the_scale_of_integers_is_heard_as_one_of_floats():
+    word = Say("cat", 0)
+    read = handler.AudioHandler(RATE, 10).ReadArray(32768 * word, "the array")
+    np.testing.assert_allclose(read, word, atol=1e-6)
 
 
 @pytest.mark.parametrize("others", [0, 3])

@@ -134,7 +134,8 @@ def AtFullScale(samples: np.ndarray) -> np.ndarray:
     peak = np.abs(samples).max()
     if peak <= _LOUDEST_FLOAT:
         return samples
-    return samples / next((scale for scale in _INTEGER_SCALES if peak <= scale), peak)
+    scale: float = next((scale for scale in _INTEGER_SCALES if peak <= scale), peak)
+    return samples / scale
 
 
 def Inspect(path: Path, segment: Segment = WHOLE, *, digested: int = 0) -> Facts:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import huggingface_hub
 import numpy as np
@@ -9,8 +10,9 @@ import pytest
 
 import lingo
 from lingo.core import pretrained
+from lingo.core.params import assets
 from lingo.core.params.nested_map import NestedMap
-from lingo.core.pretrained import sentence_transformers, tensor_files
+from lingo.core.pretrained import sentence_transformers, tensor_files, tokenizer
 from lingo.errors import DataError
 from tests.core.pretrained import tiny_models
 from tests.core.pretrained.loopback_hub import hub as hub
@@ -112,3 +114,17 @@ def test_what_transformers_has_cached_does_not_show_the_pooling(hub, tmp_path, p
 def test_a_config_that_is_not_followed_is_refused(tmp_path, fields, fault):
     with pytest.raises(DataError, match=fault):
         Published(made_up.Copy("bert", tmp_path / "model", **fields), tmp_path).Predict(prompts="a")
+
+
+def test_a_tokenizers_own_limit_is_not_handed_to_clients(tmp_path):
+    folder = shutil.copytree(made_up.TINY / "bert", tmp_path / "model")
+    limit = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    spec = json.loads((folder / "tokenizer.json").read_text("utf-8"))
+    (folder / "tokenizer.json").write_text(json.dumps(spec | {"truncation": limit}))
+    assert not json.loads(assets.Read(tokenizer.ParamsOf(folder).tokenizer_json))["truncation"]
+
+
+def test_a_published_model_asks_what_a_tab_means(tmp_path):
+    run = lingo.Load(tmp_path, model="text.pretrained.Classifier", pretrained=made_up.TINY / "bert")
+    with pytest.raises(DataError, match=r"it has a tab.*input\.form"):
+        run.Predict(prompts="the cat\tsat")

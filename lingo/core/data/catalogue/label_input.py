@@ -219,12 +219,12 @@ def _List(label: str) -> list[str] | None:
     return items if all(isinstance(item, str) for item in items) else None
 
 
-
 def _NumberWithComma(labels: Collection[str]) -> str:
     """A label such as `3,5` or `1.234,5`, if most labels are so, or are plain numbers."""
     with_comma = list(filter(_NUMBER_WITH_COMMA.fullmatch, labels))
     are_most = 2 * (len(with_comma) + sum(map(_IsNumber, labels))) > len(labels)
     return with_comma[0] if with_comma and are_most else ""
+
 
 def _RefuseUnclear(labels: Collection[str], source: str) -> None:
     """Refuses labels that would be read as classes, although they hardly are."""
@@ -262,9 +262,6 @@ def _RefuseRowPerLabel(inventory: Inventory) -> None:
             f"as {example.where or example.name} does. Give each one row, with a list such as "
             '["a", "b"] if all its labels hold, or else with the one that is right.'
         )
-
-
-
 
 
 def _Separator(labels: Collection[str], has_several: bool) -> str:
