@@ -5,9 +5,11 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+from lingo.core import left_out
 from lingo.errors import GetAllDatasetParamsNotImplementedError
 
 __all__ = ["GetAllDatasetParamsNotImplementedError", "GetDatasets"]
+left_out.ExplainIn(__name__)
 
 _NOT_DATASETS = {"GetAllDatasetParams", "GetDatasetParams", "Model", "Task"}
 

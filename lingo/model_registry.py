@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, overload
 
 from lingo import datasets
+from lingo.core import left_out
 from lingo.core.params import symbols
 from lingo.errors import DatasetError, Suggest, UserError
 
@@ -30,6 +31,7 @@ __all__ = [
     "RegisterSingleTaskModel",
     "UnknownModelError",
 ]
+left_out.ExplainIn(__name__)
 
 _C = TypeVar("_C", bound=type)
 _registered: dict[str, type] = {}

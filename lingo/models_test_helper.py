@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from lingo import model_registry, trainer
+from lingo.core import left_out
 from lingo.core.params import settings
 from lingo.core.testing import goldens
 
 __all__ = ["CompareToGoldenParams", "TakeStep"]
+left_out.ExplainIn(__name__)
 
 
 def CompareToGoldenParams(name: str, folder: Path) -> None:

@@ -27,7 +27,7 @@ def Ours(name):
     try:
         return getattr(importlib.import_module(module), cls, None)
     except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
+        if error.name and not f"{module}.".startswith(f"{error.name}."):
             raise
         return None
 

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from lingo.core.flat_names import HOMES
+from lingo.core.left_out import ExplainIn, Explanation
 
 if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two in step.
     from lingo.core import decoding as decoding
@@ -143,11 +144,17 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
 
 
 class _FlatNameImporter:
-    """Serves `from lingo.core.gpipe import X` and `import lingo.core.gpipe` from the table."""
+    """Serves `from lingo.core.gpipe import X` and `import lingo.core.gpipe` from the table.
+
+    It is asked last, so it also sees each module of lingo's that was not found.
+    """
 
     def find_spec(self, fullname: str, *_: object) -> ModuleSpec | None:
         package, _dot, name = fullname.rpartition(".")
         if package != __name__ or HOMES.get(name, name) == name:
+            if fullname.startswith("lingo.") and (explanation := Explanation(fullname)):
+                # Were it to have a `name`, `from lingo.core import x` would replace the message.
+                raise ModuleNotFoundError(explanation)
             return None
         return importlib.util.spec_from_loader(fullname, self)  # type: ignore[arg-type]
 
@@ -158,6 +165,7 @@ class _FlatNameImporter:
         # The import system returns whatever stands in sys.modules once this is done.
         home = HOMES[module.__name__.rpartition(".")[2]]
         sys.modules[module.__name__] = importlib.import_module(f"{__name__}.{home}")
+        ExplainIn(module.__name__)
 
 
 sys.meta_path.append(_FlatNameImporter())
@@ -166,7 +174,8 @@ if not TYPE_CHECKING:
 
     def __getattr__(name):
         if name not in HOMES:
-            raise AttributeError(f"lingo.core has no module {name!r}. It has {', '.join(HOMES)}.")
+            unknown = f"lingo.core has no module {name!r}. It has {', '.join(HOMES)}."
+            raise AttributeError(Explanation(f"{__name__}.{name}") or unknown)
         return importlib.import_module(f"{__name__}.{name}")
 
 

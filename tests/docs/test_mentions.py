@@ -8,6 +8,7 @@ from lingo import model_registry, trainer
 from tests.docs import pages
 
 OTHER_PROGRAMS_FLAGS = {"--constraint", "--output_user_root", "--upgrade", "--kills", "--steps"}
+OTHER_PROGRAMS_FLAGS |= {"--enable_eager_execution"}  # That of a test file.
 
 every_page = pytest.mark.parametrize("page", pages.PATHS)
 

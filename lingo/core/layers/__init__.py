@@ -1,5 +1,6 @@
 """The common layers: Lingvo's `layers` module."""
 
+from lingo.core import left_out
 from lingo.core.layers.convolution import (
     BaseConv2DLayer,
     Conv2DLayer,
@@ -59,3 +60,4 @@ __all__ = [
     "TransposedConvolutionLayer",
     "UniformLabelSmoother",
 ]
+left_out.ExplainIn(__name__)

@@ -1,5 +1,5 @@
 """Lingvo's spellings, which users' files need and lingo's own code never uses.
 
 Users reach its modules by their flat names, such as `lingo.core.py_utils`. The `.ini` files list
-the options that lingo has no param for, and `params/lingvo_options.py` reads them.
+the options and the names that lingo lacks. `params/lingvo_options.py` and `left_out.py` read them.
 """

@@ -42,7 +42,6 @@ def Of(params_class: Any) -> Options:
         path = f"{base.__module__}.{base.__qualname__}".removesuffix(".Params")
         if path.startswith("lingo."):
             options |= Listed().get(path.removeprefix("lingo."), {})
-        options |= {k: Option(v, False) for k, v in vars(base).get("_UNSUPPORTED", {}).items()}
     groups = {name.partition(".")[0] for name in options if "." in name}
     return {
         name: option

@@ -13,7 +13,7 @@ import re
 import sys
 from typing import Any
 
-from lingo.core import flat_names
+from lingo.core import flat_names, left_out
 from lingo.core.params.errors import ParamsError
 
 PREFIX = "type/"
@@ -56,7 +56,8 @@ def Resolve(text: str) -> Any:
         try:
             found = importlib.import_module(module_name)
         except ModuleNotFoundError:
-            raise ParamsError(f"{text}: lingo has no module {module_name}.") from None
+            reason = left_out.Explanation(module_name) or f"lingo has no module {module_name}."
+            raise ParamsError(f"{text}: {reason}") from None
     elif _IsTrusted(module_name) and module_name in sys.modules:
         found = sys.modules[module_name]
     else:
@@ -69,9 +70,8 @@ def Resolve(text: str) -> Any:
         found = None if part.startswith("__") else inspect.getattr_static(found, part, None)
         found = found.__func__ if isinstance(found, staticmethod) else found
         if not _MayBeNamed(found):
-            raise ParamsError(
-                f"{text}: {module_name} defines no class or function {name} that text may name."
-            )
+            reason = f"{module_name} defines no class or function {name} that text may name."
+            raise ParamsError(f"{text}: {left_out.Explanation(f'{module_name}.{name}') or reason}")
     return found
 
 

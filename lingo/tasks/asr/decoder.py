@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from lingo.core import decoding
+from lingo.core import decoding, left_out
 from lingo.core.base import compilation, shapes, tensors
 from lingo.core.base.layer import BaseLayer
 from lingo.core.layers.attention.time_major import AdditiveAttention
@@ -25,6 +25,7 @@ from lingo.core.params import Count, ParamsError, Probability, Size
 from lingo.core.params.nested_map import NestedMap
 
 __all__ = ["BaseDecoder", "CtcDecoder", "Speller"]
+left_out.ExplainIn(__name__)
 
 _MOST_TOKENS_A_FRAME = 2  # At 25 frames a second, over twice the letters of the fastest speech.
 

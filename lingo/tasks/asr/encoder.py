@@ -6,6 +6,7 @@ import abc
 
 import tensorflow as tf
 
+from lingo.core import left_out
 from lingo.core.base import shapes, tensors
 from lingo.core.base.initializers import WeightInit
 from lingo.core.base.layer import BaseLayer
@@ -20,6 +21,7 @@ from lingo.core.params import Count, ParamsError, Size
 from lingo.core.params.nested_map import NestedMap
 
 __all__ = ["BaseEncoder", "ConformerEncoder", "Listener"]
+left_out.ExplainIn(__name__)
 
 _BRANCH_SCALE = 0.5  # Each block ends in a norm, after which large branches would drown the audio.
 

@@ -7,12 +7,14 @@ from typing import Literal
 import numpy as np
 import tensorflow as tf
 
+from lingo.core import left_out
 from lingo.core.base import compilation, shapes, tensors
 from lingo.core.base.layer import BaseLayer
 from lingo.core.params import Count, NonNegative, ParamsError, Positive, Size
 from lingo.core.params.nested_map import NestedMap
 
 __all__ = ["BaseAsrFrontend", "MelAsrFrontend"]
+left_out.ExplainIn(__name__)
 
 _SMALLEST_FFT = 512
 

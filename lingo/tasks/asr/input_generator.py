@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from lingo.core import left_out
 from lingo.core.data import tokenizers
 from lingo.core.data.catalogue import CatalogueInput, Example, HoldOut, Inspection, Listing
 from lingo.core.params import Count, ParamsError, Probability, Size, UnusedParams
@@ -18,6 +19,7 @@ from lingo.tasks.asr import audio, augmentation, layouts, nonspeech, segments, t
 from lingo.tasks.asr.buckets import Buckets
 
 __all__ = ["SpeechInput"]
+left_out.ExplainIn(__name__)
 
 JOINED_SECONDS = 5.0
 """Utterances are joined up to about this length. Longer ones have several words already."""

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from lingo.core import tables
+from lingo.core import left_out, tables
 from lingo.core.model.metrics import BaseMetric
 from lingo.core.params import InstantiableParams, ParamsError
 from lingo.errors import DataError, UserError
@@ -18,6 +18,7 @@ from lingo.tasks.car.breakdown_metric import ByDistance, ByNumPoints, ByRotation
 from lingo.tasks.car.evaluation_metadata import EvaluationMetadata
 
 __all__ = ["APMetrics"]
+left_out.ExplainIn(__name__)
 
 Columns: TypeAlias = dict[str, np.ndarray]
 """Arrays with a row for each object, or for each detection."""

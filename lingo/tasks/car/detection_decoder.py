@@ -7,11 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from lingo.core import left_out
 from lingo.core.base import shapes
 from lingo.errors import UserError
 from lingo.tasks.car import ops
 
 __all__ = ["DecodeWithNMS"]
+left_out.ExplainIn(__name__)
 
 
 def DecodeWithNMS(

@@ -15,6 +15,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from lingo.core import left_out
+
 __all__ = [
     "BBoxCorners",
     "BBoxCorners2D",
@@ -26,6 +28,7 @@ __all__ = [
     "TransformPoints",
     "WrapAngleRad",
 ]
+left_out.ExplainIn(__name__)
 
 Array: TypeAlias = Any
 """A NumPy array or a tensor."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from lingo.core import left_out
 from lingo.core.base import shapes
 from lingo.tasks.car import geometry
 
 __all__ = ["pairwise_iou3d"]
+left_out.ExplainIn(__name__)
 
 _FIRST_BLOCK, _LARGEST_BLOCK = 256, 1536
 """How many boxes a round of suppression settles. Blocks grow as the crowds among them thin out."""

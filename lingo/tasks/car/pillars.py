@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from lingo.core import layers
+from lingo.core import layers, left_out
 from lingo.core.base import shapes, tensors
 from lingo.core.base.initializers import WeightInit
 from lingo.core.data.generators import BaseInputGenerator
@@ -43,6 +43,7 @@ from lingo.tasks.car.pillars_network import Backbone, PillarEncoder
 from lingo.tasks.car.scan_ranges import ScanRanges
 
 __all__ = ["PointPillars"]
+left_out.ExplainIn(__name__)
 
 _log = logging.getLogger(__name__)
 _PRIOR_LOGIT = math.log(0.01 / 0.99)

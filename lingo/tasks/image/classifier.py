@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from lingo.core import layers
+from lingo.core import layers, left_out
 from lingo.core.base import shapes, tensors
 from lingo.core.base.layer import BaseLayer
 from lingo.core.data.generators import BaseInputGenerator, BaseTinyDatasetInput
@@ -25,6 +25,7 @@ from lingo.errors import DataError
 from lingo.tasks.image import decoding, handler
 
 __all__ = ["BaseClassifier", "ModelV1", "ModelV2"]
+left_out.ExplainIn(__name__)
 
 
 class PictureTask(classifier.ClassifierTask):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from lingo.core import left_out
 from lingo.core.data import generic_input, unicode_text
 from lingo.core.data.generators import BaseSequenceInputGenerator
 from lingo.core.params.nested_map import NestedMap
 
 __all__ = ["LmInput"]
+left_out.ExplainIn(__name__)
 
 
 class LmInput(BaseSequenceInputGenerator):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from lingo.core import decoding, pretrained
+from lingo.core import decoding, left_out, pretrained
 from lingo.core.base import compilation, shapes
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.layers import experts
@@ -26,6 +26,7 @@ from lingo.tasks.lm.corpus_input import CorpusInput
 from lingo.tasks.lm.layers import BaseLanguageModel, DecoderLm, RnnLm
 
 __all__ = ["LanguageModel"]
+left_out.ExplainIn(__name__)
 
 _ROOM_MULTIPLE = 128
 _IDS = tf.TensorSpec([None, None], tf.int32)

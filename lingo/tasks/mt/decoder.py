@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from lingo.core import left_out
 from lingo.core.base import shapes, tensors
 from lingo.core.base.layer import BaseLayer
 from lingo.core.layers.attention.transformer import TransformerLayer
@@ -21,6 +22,7 @@ from lingo.core.params.nested_map import NestedMap
 from lingo.tasks.mt.embedder import Embedder
 
 __all__ = ["DecoderOutput", "TransformerDecoder"]
+left_out.ExplainIn(__name__)
 
 
 class DecoderOutput(NamedTuple):

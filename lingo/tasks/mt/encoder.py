@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from lingo.core import left_out
 from lingo.core.layers.softmax.shared import SharedSoftmaxLayer
 from lingo.core.params.nested_map import NestedMap
 from lingo.tasks.mt.embedder import Embedder
 from lingo.tasks.mt.layers import TransformerStack
 
 __all__ = ["TransformerEncoder"]
+left_out.ExplainIn(__name__)
 
 
 class TransformerEncoder(Embedder):

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from lingo.core import left_out
 from lingo.core.base import shapes
 from lingo.core.data import order, packing, tokenizers, unicode_text
 from lingo.core.data.catalogue import CatalogueInput, Example, Examples, HoldOut
@@ -24,6 +25,7 @@ from lingo.errors import DataError
 from lingo.tasks.mt import sentences
 
 __all__ = ["BasePairInput"]
+left_out.ExplainIn(__name__)
 
 _SHORTEST_ROW = 64  # Shorter rows leave more of themselves empty, and longer ones slow attention.
 _PAIRS_PER_TOKEN_OF_A_BATCH = 8  # A stretch then has about a hundred batches.

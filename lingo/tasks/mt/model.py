@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from lingo.core import decoding
+from lingo.core import decoding, left_out
 from lingo.core.base import shapes
 from lingo.core.data import catalogue
 from lingo.core.data.generators import BaseInputGenerator
@@ -26,6 +26,7 @@ from lingo.tasks.mt.encoder import TransformerEncoder
 from lingo.tasks.mt.input_generator import BasePairInput
 
 __all__ = ["TransformerModel"]
+left_out.ExplainIn(__name__)
 
 _IDS = tf.TensorSpec([None, None], tf.int32)
 _LENGTHS = tf.TensorSpec([None], tf.int32)

@@ -1,5 +1,6 @@
 """Language models, on time-major sequences."""
 
+from lingo.core import left_out
 from lingo.tasks.lm.layers.base import BaseLanguageModel
 from lingo.tasks.lm.layers.decoder import DecoderLm
 from lingo.tasks.lm.layers.rnn import RnnLm, RnnLmNoEmbedding
@@ -13,3 +14,4 @@ __all__ = [
     "TransformerLm",
     "TransformerLmNoEmbedding",
 ]
+left_out.ExplainIn(__name__)

@@ -1,0 +1,66 @@
+"""Explains a module or name of Lingvo's that lingo leaves out, to whoever asks for it."""
+
+from __future__ import annotations
+
+import configparser
+import fnmatch
+import functools
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from lingo.errors import Suggest
+
+NAMES = Path(__file__).with_name("lingvo") / "left_out_names.ini"
+ADVICE = NAMES.with_name("left_out_advice.ini")
+
+
+@functools.cache
+def Names() -> list[str]:
+    """Each module or name that is left out, by its path below `lingo`."""
+    listed = _Read(NAMES, "left out")
+    return [
+        f"{parent}.{name}".removeprefix("lingo.")
+        for parent, names in listed.items()
+        for name in names.split()
+    ]
+
+
+def _Read(path: Path, section: str) -> dict[str, str]:
+    parser = configparser.ConfigParser(interpolation=None, delimiters=["="])
+    parser.optionxform = str  # type: ignore[assignment, method-assign]
+    parser.read_string(path.read_text("utf-8"))
+    return dict(parser[section])
+
+
+def Advice() -> dict[str, str]:
+    """Maps patterns of those paths, split by spaces, to what to use in their place."""
+    return {key: " ".join(text.split()) for key, text in _Read(ADVICE, "advice").items()}
+
+
+def Explanation(path: str) -> str | None:
+    """What to say of a path such as `lingo.core.program`, if it is Lingvo's and left out."""
+    below = path.removeprefix("lingo.")
+    if below == path or below not in Names():
+        return None
+    advice = next(
+        text
+        for patterns, text in Advice().items()
+        if any(fnmatch.fnmatchcase(below, pattern) for pattern in patterns.split())
+    )
+    return f"{path} is a part of Lingvo that lingo leaves out. {advice}"
+
+
+def ExplainIn(module_name: str) -> None:
+    """Makes a module that Lingvo has too explain the names that it lacks."""
+    module = sys.modules[module_name]
+
+    def Missing(name: str) -> NoReturn:
+        if name.startswith("_"):  # The import system and many libraries ask for such names.
+            raise AttributeError(f"{module_name} has no attribute {name!r}.")
+        suggestion = Suggest(name, getattr(module, "__all__", vars(module)))
+        unknown = f"{module_name} has no attribute {name!r}.{suggestion}"
+        raise AttributeError(Explanation(f"{module_name}.{name}") or unknown)
+
+    attributes: dict[str, Any] = vars(module)
+    attributes["__getattr__"] = Missing
