@@ -68,6 +68,10 @@ class BaseDecoder(BaseLayer):
         A decoder that stops at a limit also gives `truncated`, `[batch]`: whether it did.
         """
 
+    def LogConfidence(self, theta: NestedMap, encoded: NestedMap, found: NestedMap) -> tf.Tensor:
+        """`[batch]`: the log of the probability that the texts which `Decode` found are right."""
+        return found.log_probs
+
 
 class CtcDecoder(BaseDecoder):
     """Connectionist temporal classification (Graves et al., 2006). The blank is the last class."""
@@ -144,6 +148,12 @@ class CtcDecoder(BaseDecoder):
             log_probs=scores[:, 0],
         )
 
+    def LogConfidence(self, theta: NestedMap, encoded: NestedMap, found: NestedMap) -> tf.Tensor:
+        if self.params.beam_size > 1:
+            return found.log_probs
+        losses, _ = self.FProp(theta, encoded, found.ids, found.lengths)  # Of all a text's paths.
+        return -losses
+
     def _LikeliestPath(self, logits: tf.Tensor, outputs: tf.Tensor) -> NestedMap:
         """The likeliest path, without its repeats and blanks."""
         path = tf.argmax(logits, 2, tf.int32)
@@ -204,7 +214,14 @@ class Speller(BaseDecoder):
     def Metadata(self) -> dict[str, Any]:
         names = ("strategy", "length_normalization", "max_steps")
         search = {name: self.params.decode.Get(name) for name in names}
-        return search | {"beam_size": self._search.width, "cache_row_axis": 0}
+        search |= {"beam_size": self._search.width, "surest_log_prob": self._surest_log_prob}
+        return search | {"cache_row_axis": 0}
+
+    @property
+    def _surest_log_prob(self) -> float:
+        """What label smoothing teaches the network to give a token of which it is certain."""
+        p = self.params
+        return math.log1p(-p.label_smoothing * (1 - 1 / p.vocab_size))
 
     def FProp(
         self, theta: NestedMap, encoded: NestedMap, labels: tf.Tensor, lengths: tf.Tensor
@@ -234,6 +251,10 @@ class Speller(BaseDecoder):
         )
         best = NestedMap({key: found[key][:, 0] for key in ("ids", "lengths", "log_probs")})
         return NestedMap(best, truncated=~found.ended[:, 0] & (frames > 0))
+
+    def LogConfidence(self, theta: NestedMap, encoded: NestedMap, found: NestedMap) -> tf.Tensor:
+        tokens = tf.cast(found.lengths + 1, found.log_probs.dtype)  # The end is one too.
+        return found.log_probs - tokens * self._surest_log_prob
 
     def Prefill(self, theta: NestedMap, encoded: NestedMap) -> tuple[tf.Tensor, NestedMap]:
         """The first token's logits, and the state for `Step`.

@@ -18,10 +18,10 @@ from lingo.core.model.named_axes import NamedAxis
 from lingo.core.model.predict_handler import PredictHandler
 from lingo.core.model.serving_functions import ServingFunction, Stepwise, Tensors, TracedOnce
 from lingo.core.model.task import BaseTask
-from lingo.core.params import Count, ParamsError
+from lingo.core.params import Count, ParamsError, Probability
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
-from lingo.tasks.asr import audio, handler, serving, transcripts
+from lingo.tasks.asr import audio, handler, serving, transcripts, vocabulary
 from lingo.tasks.asr.decoder import BaseDecoder, CtcDecoder, Speller
 from lingo.tasks.asr.encoder import BaseEncoder, ConformerEncoder
 from lingo.tasks.asr.frontend import MelAsrFrontend
@@ -66,8 +66,18 @@ class AsrModel(BaseTask):
         """`predict` refuses a recording at fewer hertz, which lacks what the network listens to."""
         piece_separator: str = " "
         """Joins the texts of a recording's pieces."""
+        known_words: list[str] = []
+        """If there are any, every other word is written as `<unk>`."""
+        least_probability: Probability = 0.0
+        """A piece whose text is less likely than this, for each word, is written as `<unk>`."""
 
-        _IN_OLDER_RUNS = {"segmenter": None, "lowest_rate": 0, "piece_separator": " "}
+        _IN_OLDER_RUNS = {
+            "segmenter": None,
+            "lowest_rate": 0,
+            "piece_separator": " ",
+            "known_words": [],
+            "least_probability": 0.0,
+        }
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -231,10 +241,15 @@ class AsrModel(BaseTask):
 
     def _DecodePieces(self, theta: NestedMap, pieces: NestedMap) -> NestedMap:
         """Each piece's `text` and `log_probs`, and whether it is `truncated`."""
-        found = self.decoder.Decode(theta.decoder, self._EncodePieces(theta, pieces))
+        p, encoded = self.params, self._EncodePieces(theta, pieces)
+        found = self.decoder.Decode(theta.decoder, encoded)
+        texts = self.speech.tokenizer.IdsToStrings(found.ids, found.lengths)
+        if p.known_words or p.least_probability:
+            scores = self.decoder.LogConfidence(theta.decoder, encoded, found)
+            texts = vocabulary.MarkUnrecognised(texts, scores, p.known_words, p.least_probability)
         count = tf.size(pieces.lengths)
         return NestedMap(
-            text=self.speech.tokenizer.IdsToStrings(found.ids, found.lengths)[:count],
+            text=texts[:count],
             log_probs=found.log_probs[:count],
             truncated=found.get("truncated", tf.zeros_like(found.lengths, tf.bool))[:count],
         )
@@ -293,6 +308,8 @@ class AsrModel(BaseTask):
             "sample_rate": self._rate,
             "lowest_rate": p.lowest_rate,
             "piece_separator": p.piece_separator,
+            "known_words": p.known_words,
+            "least_probability": p.least_probability,
             "frontend": {name: p.frontend.Get(name) for name in _FRONTEND_FIGURES},
             **tokenizer.Metadata(),
             **self.decoder.Metadata(),

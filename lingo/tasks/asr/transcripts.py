@@ -45,6 +45,11 @@ def Words(transcript: str) -> list[str]:
     return _WORD.findall(Normalize(_INVISIBLE.sub("", transcript)))
 
 
+def IsSpaced(transcript: str) -> bool:
+    """Whether none of it is in a script that is written without spaces."""
+    return not re.search(f"[{_UNSPACED}]", transcript)
+
+
 def Characters(transcript: str) -> str:
     """Its normal form, less the spaces in a script that needs none, where they are arbitrary."""
     return _SPACE_BESIDE_UNSPACED.sub("", Normalize(_INVISIBLE.sub("", transcript)))

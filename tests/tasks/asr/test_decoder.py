@@ -76,6 +76,17 @@ def test_a_wide_beam_finds_the_likeliest_text(ctc):
         assert found.log_probs[n] == pytest.approx(np.log(probability), rel=1e-4)
 
 
+def test_the_confidence_in_a_path_is_that_of_its_text(ctc):
+    decoder, rows = ctc
+    found = decoder.Decode(decoder.theta, ENCODED)
+    confidences = np.exp(decoder.LogConfidence(decoder.theta, ENCODED, found))
+    for row, confidence in zip(rows, confidences, strict=True):
+        paths = itertools.product(range(3), repeat=len(row))
+        alike = [path for path in paths if Collapsed(path) == Collapsed(row.argmax(1))]
+        expected = sum(np.exp(row[range(len(row)), path].sum()) for path in alike)
+        assert confidence == pytest.approx(expected, rel=1e-4)
+
+
 def test_a_repeated_label_needs_a_blank_between(ctc):
     texts = [[], [0, 1], [0, 0], [0, 1, 1], [1, 1, 1]]
     assert [ctc[0].FramesNeeded(text) for text in texts] == [1, 1, 2, 2, 3]
@@ -116,6 +127,14 @@ def test_a_blank_transcript_teaches_blanks(ctc):
     losses, tokens = decoder.FPropDefaultTheta(ENCODED, *blank)
     np.testing.assert_allclose(losses, [-row[:, 2].sum() for row in rows], rtol=1e-5)
     assert tokens.numpy().tolist() == [1, 1, 1]
+
+
+def test_label_smoothing_does_not_count_as_doubt():
+    speller = Spell(label_smoothing=0.25)  # The target of a right token is 0.75 + 0.25 / 5.
+    log_probs = np.log([0.8, 0.8**4, 0.8**3 * 0.4], dtype=np.float32)
+    found = NestedMap(lengths=tf.constant([0, 3, 3]), log_probs=tf.constant(log_probs))
+    confidences = np.exp(speller.LogConfidence(speller.theta, ENCODED, found))
+    np.testing.assert_allclose(confidences, [1, 1, 0.5], rtol=1e-5)
 
 
 def test_label_smoothing():

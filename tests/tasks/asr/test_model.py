@@ -27,6 +27,7 @@ OWN = f"""--model_params_override={NETWORK};task.encoder.hidden_dim=16;task.fron
     input.bucket_upper_bound=[100];task.train.lr_schedule.total_steps=500
     task.encoder.dropout_prob=0;task.augmenter.time_mask_count=0
     task.train.optimizer.adam_variables='var'
+    task.known_words=['a','ace','add','bad','be','bee','cab','cede','dab']
 """
 
 
@@ -136,7 +137,7 @@ def test_what_follows_from_the_data(tmp_path):
     assert proposed["longest_piece"] == 5  # Training joins six, or as many as fit in that.
     assert proposed["longest_pause"] == pytest.approx(1.5 * 0.4, abs=0.06)
     assert -25 < proposed["quietest_level"] < -15  # The tones have a mean square of -18 dB.
-    assert "fixed_level" not in proposed
+    assert not proposed.keys() & {"fixed_level", "known_words", "least_probability"}
 
 
 @pytest.mark.parametrize(("silence", "has_segmenter"), [(8000, True), (0, True), (0, False)])
@@ -173,11 +174,11 @@ def folder(tmp_path_factory):
 
 def test_it_learns_and_reports(folder, capsys):
     figures = json.loads((folder / "result.json").read_text())["decoder_test"]
-    assert [figures[key] for key in ("wer", "cer", "words", "num_samples")] == [0, 0, 12, 6]
+    assert [figures[key] for key in ("errors", "words", "num_samples")] == [1, 12, 6]
     reports = folder / "run/decoder_test"
     assert score.main([str(reports / "ref.tsv"), str(reports / "hyp.tsv")]) == 0
     assert json.loads(capsys.readouterr().out).items() <= figures.items()
-    assert (reports / "errors.txt").read_text() == ""
+    assert "REF: cede a deed\nHYP: cede a <unk>\n" in (reports / "errors.txt").read_text()
     assert "task.frontend.per_bin_mean : [" in (folder / "run/control/params.txt").read_text()
 
 
@@ -212,6 +213,7 @@ def test_it_predicts_from_any_recording_or_refuses_it(folder, tmp_path):
     # Too short a gap to cut at. With none, these tones would be the letters of one word.
     pair = [made_up.Speak("dab"), np.zeros(1200), made_up.Speak("ace")]
     made_up.Save(tmp_path / "breathless.wav", np.concatenate(pair))
+    made_up.Save(tmp_path / "new.wav", made_up.Speak("cede a deed"))
     made_up.Save(tmp_path / "clipped.wav", np.clip(speech * 5, -1, 1))
     time = np.arange(4000) / 8000
     made_up.Save(tmp_path / "bell.wav", np.exp(-9 * time) * np.sin(5e3 * time + np.sin(7e3 * time)))
@@ -222,6 +224,7 @@ def test_it_predicts_from_any_recording_or_refuses_it(folder, tmp_path):
         **dict.fromkeys(["fast", "quiet", "scaled", "memo", "clipped"], "add a bee"),
         **dict.fromkeys(["short", "hiss", "bell"], ""),
         "breathless": "dab ace",
+        "new": "cede a <unk>",
         "twice": "be bad ace",
     }
     times = [(piece["start"], piece["end"]) for piece in lines[-1]["pieces"]]
@@ -243,16 +246,33 @@ def test_the_manuals_script_needs_no_tensorflow(run, tmp_path):
     recordings = {
         "be bad ace": np.outer(Twice(), [0.1, 0.2]),
         "add a bee": made_up.Speak("add a bee"),
+        "cede a <unk>": made_up.Speak("cede a deed"),
         "": np.zeros(9999),
     }
     paths = [made_up.Save(tmp_path / f"{n}.wav", x) for n, x in enumerate(recordings.values())]
     script = "speech.md", "onnxruntime", run, "export"
     assert pages.RunWithoutTensorFlow(*script, *paths).splitlines() == list(recordings)
 
+    about = shutil.copytree(run / "export", tmp_path / "export") / "model.json"
+    about.write_text(json.dumps(json.loads(about.read_text()) | {"least_probability": 1}))
+    script = "speech.md", "onnxruntime", tmp_path, "export"
+    assert pages.RunWithoutTensorFlow(*script, paths[0]) == "<unk> <unk>\n"
+
     session = onnxruntime.InferenceSession(run / "export/model.onnx")
     rows = [np.tile(made_up.Speak("add a bee"), 3), np.zeros(99), Twice()]
     feeds = dict(zip(["samples", "lengths"], audio.Stack([*map(np.float32, rows)]), strict=True))
     assert session.run(["rows"], feeds)[0].tolist() == [0, 2, 2]
+
+
+@pytest.mark.parametrize("name", ["asr.fsdd.ConformerCtc", "asr.fsdd.Las"])
+def test_a_guess_is_not_given_as_an_answer(name):
+    with cluster_factory.SetEval(True):
+        p = Tiny(name)
+        p.task.least_probability = 0.5
+        task = p.Instantiate().GetTask()
+        rows = audio.Stack([np.float32(made_up.Speak("seven")), np.zeros(999, np.float32)])
+        found = task.Transcribe(task.theta, *map(tf.constant, rows))
+    assert found.text.numpy().tolist() == [b"<unk>", b""]
 
 
 def test_the_spellers_steps_give_what_its_search_does():
@@ -275,6 +295,7 @@ def test_the_spellers_steps_give_what_its_search_does():
 def test_the_export_takes_raw_audio(folder, run):
     served = predictor.Predictor(run, checkpoint=run)
     assert served.Run("text", wav=(folder / "data/test/1.wav").read_bytes()) == b"be bad"
+    assert served.Run("text", wav=(folder / "data/test/5.wav").read_bytes()) == b"cede a <unk>"
     stereo = made_up.Save(folder / "stereo.wav", np.outer(Twice(), [0.1, -0.1])).read_bytes()
     assert served.Run("text", wav=stereo) == b"be bad ace"
     silence = made_up.Save(folder / "silence.wav", np.zeros(9999)).read_bytes()
@@ -333,6 +354,12 @@ def test_loudness_is_kept_if_nothing_else_tells_transcripts_apart(tmp_path, is_s
     (loud, soft), _ = task.segmenter.FPropDefaultTheta(*audio.Stack([voice, voice / 10]))
     assert np.std(loud) / np.std(soft) == pytest.approx(10 if is_same_sound else 1, rel=0.01)
     assert task.input.tokenizer.Decode(task.input.tokenizer.Encode("loud soft")) == "loud soft"
+    assert (task.params.known_words, task.params.least_probability) == (["loud", "soft"], 0.7)
+
+
+def test_commands_without_spaces_are_judged_by_their_probability_alone(tmp_path):
+    task = Derived(tmp_path, [(made_up.Voice(), text, "a") for text in ["你好", "再见"] * 2])
+    assert (task.params.known_words, task.params.least_probability) == ([], 0.7)
 
 
 def test_a_letter_of_one_speaker_is_not_held_out(tmp_path):

@@ -9,10 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from lingo.core.data.catalogue import Examples
+from lingo.core.data.tokenizers import BaseTokenizer
 from lingo.core.model import optimizer, schedule
 from lingo.core.model.model_params import SingleTaskModelParams
 from lingo.core.params.nested_map import NestedMap
-from lingo.tasks.asr import audio, augmentation, loudness, transcripts
+from lingo.tasks.asr import audio, augmentation, loudness, transcripts, vocabulary
 from lingo.tasks.asr.decoder import Speller
 from lingo.tasks.asr.input_generator import JOINED_SECONDS, FactsOf, ReadSamples, SpeechInput
 from lingo.tasks.asr.model import AsrModel
@@ -34,6 +35,8 @@ class Recognizer(SingleTaskModelParams):
     """
 
     STEPS = 1000
+    LEAST_PROBABILITY = 0.7
+    """`task.least_probability`, if the vocabulary is closed."""
 
     def Train(self) -> SpeechInput.Params:
         raise NotImplementedError(f"{type(self).__name__} does not implement Train().")
@@ -79,6 +82,7 @@ class Recognizer(SingleTaskModelParams):
             # Above this, resamplers differ, and so would two copies of a recording.
             yield "task.frontend.upper_edge_hertz", 0.45 * p.input.sample_rate
         yield from _ProposeRanges(p, used)
+        yield from self._ProposeWords(used, tokenizer)
         if (features := _Features(p.task, used.Sample(_SAMPLED_UTTERANCES))).size:
             # Rounded, so that every machine records the same.
             mean, stddev = features.mean(0), np.maximum(features.std(0), _LEAST_STDDEV)
@@ -88,6 +92,21 @@ class Recognizer(SingleTaskModelParams):
     def _ProposeFromAudio(self, p: Any, facts: Sequence[audio.Facts]) -> Iterator[tuple[str, Any]]:
         """What else follows from the training recordings."""
         return iter(())
+
+    def _ProposeWords(
+        self, utterances: Examples, tokenizer: BaseTokenizer
+    ) -> Iterator[tuple[str, Any]]:
+        """A network that has heard only a few words is to say so when it hears anything else."""
+
+        def AsWritten() -> Iterator[str]:
+            return (tokenizer.Decode(tokenizer.Encode(x.label)) for x in utterances)
+
+        if not vocabulary.IsClosed(AsWritten()):
+            return
+        yield "task.least_probability", self.LEAST_PROBABILITY
+        words = sorted({word for text in AsWritten() for word in text.split()})
+        if all(map(transcripts.IsSpaced, words)):  # Else nothing shows where a word ends.
+            yield "task.known_words", words
 
 
 def _ProposeRanges(p: Any, utterances: Examples) -> Iterator[tuple[str, Any]]:

@@ -17,6 +17,8 @@ from lingo.tasks.asr.params.base import Recognizer
 class _Digits(Recognizer):
     """The official split. With `input.dev_share`, a part of its training set is `Dev`."""
 
+    LEAST_PROBABILITY = 0.25  # These small networks give a right text as little, now and then.
+
     def Train(self) -> SpeechInput.Params:
         return SpeechInput.Params(
             layout="fsdd",
