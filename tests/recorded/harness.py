@@ -161,6 +161,7 @@ def Run(package, function):
     """Runs a case in a new graph. Returns `{key: array or plain value}` and the classes built."""
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         tf.compat.v1.set_random_seed(1234)
+        tf.no_op()  # A session refuses an empty graph.
         case = Case(package, session)
         results = _Leaves(function(case), "out")
         tensors = {key: value for key, value in results.items() if tf.is_tensor(value)}
