@@ -8,6 +8,7 @@ Lingvo's figures are stored in tests/recorded/values/models, for the tests.
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -36,7 +37,9 @@ def Compare(name, lingvo_python, record):
     with tempfile.TemporaryDirectory() as temporary:
         folder, source = Path(temporary), training.Load(name, "lingo")
         ours = training.Train(source, "lingo", folder / "lingo")
-        subprocess.run([lingvo_python, __file__, "-", name, f"--part_in={folder}"], check=True)
+        command = [lingvo_python, __file__, "-", name, f"--part_in={folder}"]
+        # With oneDNN, Lingvo's RNN model fails in TensorFlow's kernels.
+        subprocess.run(command, env=os.environ | {"TF_ENABLE_ONEDNN_OPTS": "0"}, check=True)
         theirs = json.loads((folder / "results.json").read_text())
         resumed = training.Resume(source, "lingo", folder / "lingvo")
     trained = theirs["trained"]

@@ -39,6 +39,7 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
     from lingo.core.layers import experts as experts
     from lingo.core.layers import normalization as bn_layers
     from lingo.core.layers import pipelining as gpipe
+    from lingo.core.layers import rnn as rnn_layers
     from lingo.core.layers import spectrum_augmenter as spectrum_augmenter
     from lingo.core.layers import spectrum_augmenter_on_device as spectrum_augmenter_on_device
     from lingo.core.layers import vision as vision_layers
@@ -46,7 +47,6 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
     from lingo.core.layers.attention import transformer as layers_with_attention
     from lingo.core.layers.convolution import time_padded as conv_layers_with_time_padding
     from lingo.core.layers.recurrent import cells as rnn_cell
-    from lingo.core.layers.recurrent import rnn_layers as rnn_layers
     from lingo.core.layers.recurrent import scan as recurrent
     from lingo.core.layers.softmax import entmax as entmax
     from lingo.core.lingvo import batch_major_attention as batch_major_attention
@@ -54,12 +54,14 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
     from lingo.core.lingvo import builder as builder
     from lingo.core.lingvo import conv_layers_builder as conv_layers_builder
     from lingo.core.lingvo import metrics as metrics
+    from lingo.core.lingvo import model_helper as model_helper
     from lingo.core.lingvo import py_utils as py_utils
     from lingo.core.lingvo import summary_utils as summary_utils
     from lingo.core.model import base_model as base_model
     from lingo.core.model import classification as classification
     from lingo.core.model import classifier as classifier
     from lingo.core.model import early_stop as early_stop
+    from lingo.core.model import gradient_combiner as gradient_combiner
     from lingo.core.model import gshard as gshard_builder
     from lingo.core.model import learner as learner
     from lingo.core.model import model_params as base_model_params
@@ -108,6 +110,7 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
         "feeder",
         "generic_input",
         "gpipe",
+        "gradient_combiner",
         "gshard_builder",
         "gshard_decode",
         "hooks",
@@ -118,6 +121,7 @@ if TYPE_CHECKING:  # That table again, for type checkers. A test keeps the two i
         "layers_with_attention",
         "learner",
         "metrics",
+        "model_helper",
         "named_axes",
         "nested_map",
         "optimizer",

@@ -12,6 +12,7 @@ from typing import Any
 from lingo import datasets
 from lingo.core.model import schedule
 from lingo.core.model.models import BaseModel
+from lingo.core.model.optimizer import CompositeOptimizer
 from lingo.core.params import settings
 from lingo.core.params.settings import Changes, Setting
 from lingo.core.runtime import analysis, checkpointer, engines, files, run_folder, selection
@@ -279,7 +280,7 @@ def _Announce(
     for line in dict.fromkeys(f"{name}: {s}" for name, g in sets if (s := g.Summary())):
         _log.info("%s", line)
     learners = [learner.params for task in model.tasks for learner in task.learners]
-    if not any(p.learning_rate for p in learners):
+    if not any(p.learning_rate or p.optimizer.cls is CompositeOptimizer for p in learners):
         _log.warning("The learning rate is 0, so nothing is learnt. Set train.learning_rate.")
     for p in (learner.lr_schedule for learner in learners):
         ends = p.cls is schedule.LinearRampupCosineSchedule or (

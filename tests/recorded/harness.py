@@ -25,6 +25,7 @@ import tensorflow as tf
 
 FOLDER = Path(__file__).parent
 FAMILIES = sorted(path.stem for path in (FOLDER / "cases").glob("*.py"))
+_MOST_OUTPUTS = 4096
 
 
 def Variants(**variants):
@@ -144,11 +145,12 @@ def _Leaves(tree, key):
 
 def _Gradients(case, outputs):
     """The gradients of a random projection of the outputs. One that does not exist is zero."""
-    terms = [
-        tf.reduce_sum(tf.cast(y, tf.float32) * _Generator(key).normal(size=shape))
-        for key, (y, shape) in outputs.items()
-        if y.dtype.is_floating
-    ]
+    terms = []
+    for key, y in outputs.items():
+        if y.dtype.is_floating:
+            numbers = _Generator(key).normal(size=y.shape.num_elements() or _MOST_OUTPUTS)
+            projection = tf.constant(numbers, tf.float32)[: tf.size(y)]
+            terms.append(tf.reduce_sum(tf.reshape(tf.cast(y, tf.float32), [-1]) * projection))
     sources = {f"gradient/input{i}": x for i, x in enumerate(case.inputs)}
     sources |= {f"gradient/{name}": v for name, v in case.variables.items() if v.trainable}
     if not (terms and sources):
@@ -165,11 +167,9 @@ def Run(package, function):
         case = Case(package, session)
         results = _Leaves(function(case), "out")
         tensors = {key: value for key, value in results.items() if tf.is_tensor(value)}
-        values = case.Evaluate(tensors)
-        if case.differentiate:
-            outputs = {key: (y, np.shape(values[key])) for key, y in tensors.items()}
-            gradients = case.Evaluate(_Gradients(case, outputs))
-            values |= {key: Digest(gradient) for key, gradient in gradients.items()}
+        gradients = _Gradients(case, tensors) if case.differentiate else {}
+        values, gradients = case.Evaluate([tensors, gradients])
+        values |= {key: Digest(gradient) for key, gradient in gradients.items()}
     return case.notes | results | values, case.classes
 
 

@@ -25,6 +25,9 @@ _T = TypeVar("_T")
 _P = TypeVar("_P", covariant=True)
 _ChildParams = TypeVar("_ChildParams", bound="BaseLayer.Params")
 
+UNREGULARIZED = "skip_lp_regularization"
+"""An attribute that marks a variable, for code that is given variables and not `Weight`s."""
+
 _NAME = re.compile(r"([A-Za-z0-9][A-Za-z0-9_./-]*)?")
 _NO_NOISE = WeightNoise()
 _INHERITED_IF_NONE = (
@@ -294,6 +297,8 @@ class BaseLayer(metaclass=building.LayerMeta):
                 tf.compat.v1.add_to_collections(collections, variable)
         skip = initializers.SKIP_LP_REGULARIZATION in var_params.collections
         regularized = not (skip or p.skip_lp_regularization)
+        if not regularized:
+            setattr(variable, UNREGULARIZED, True)
         declared = dtype if stored else None
         weight = Weight(f"{stem}/var", variable, regularized, split, len(place.stack), declared)
         self._weights.Set(key or name, weight)

@@ -13,7 +13,7 @@ from lingo.core.base.initializers import WeightParams
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
 from lingo.core.layers.dense import Project
-from lingo.core.params import Count, Size, UnusedParams
+from lingo.core.params import Count, ParamsError, Probability, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 _WEIGHTS_PER_SHARD = 2**18
@@ -109,3 +109,33 @@ class SimpleEmbeddingLayer(_Table):
             one_hot = tf.one_hot(self._InRange(ids), p.vocab_size, dtype=self.fprop_dtype)
             return Project(one_hot, theta.wm)
         return factored.Gather(theta.wm, ids)
+
+
+class SingleShardEmbeddingLayer(_Table):
+    """An embedding table, `emb_var`, whose gradient is sparse."""
+
+    def __init__(self, params: _Table.Params) -> None:
+        super().__init__(params)
+        self.CreateVariable("emb_var", WeightParams([params.vocab_size, params.embedding_dim]))
+
+    def _Rows(self, theta: NestedMap, ids: tf.Tensor) -> tf.Tensor:
+        return factored.Gather(theta.emb_var, ids)
+
+
+class OneHotEmbeddingLayer(_Table):
+    """Gives each id its one-hot vector. It has no weights, and `embedding_dim` is `vocab_size`."""
+
+    class Params(_Table.Params):
+        uncertainty: Probability = 0.0
+        """The share of the 1 that is spread evenly over the other ids."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        if params.embedding_dim != params.vocab_size:
+            raise ParamsError(f"embedding_dim must equal vocab_size, {params.vocab_size}.")
+
+    def _Rows(self, theta: NestedMap, ids: tf.Tensor) -> tf.Tensor:
+        p = self.params
+        own, others = 1 - p.uncertainty, p.uncertainty / max(p.vocab_size - 1, 1)
+        one_hot = tf.one_hot(self._InRange(ids), p.vocab_size, dtype=self.fprop_dtype)
+        return others + (own - others) * one_hot

@@ -100,6 +100,37 @@ class PoolingLayer(BaseLayer):
         return NestedMap(flops=outputs.size * math.prod(p.window_shape), out_shapes=out_shapes)
 
 
+class GlobalPoolingLayer(BaseLayer):
+    """Takes the maximum or the mean of each channel, over all frames that are not padded."""
+
+    class Params(BaseLayer.Params):
+        pooling_type: Literal["MAX", "AVG"] = "MAX"
+        """What to take."""
+
+    def FProp(
+        self, theta: NestedMap, inputs: tf.Tensor, paddings: tf.Tensor | None
+    ) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """Pools `[batch, time, width, channels]`, which has `[batch, time]` paddings.
+
+        Returns `[batch, 1, 1, channels]` and `[batch, 1]` paddings or None. A row that is all
+        padding gives a padded 0.
+        """
+        inputs = self.CheckInput(inputs, "inputs", ["batch", "time", "width", "channels"])
+        x, is_max = tensors.Widen(inputs), self.params.pooling_type == "MAX"
+        pool = tf.reduce_max if is_max else tf.reduce_mean
+        if paddings is None:
+            return tf.cast(pool(x, [1, 2], keepdims=True), inputs.dtype), None
+        frames = [("batch", x.shape[0]), ("time", x.shape[1])]
+        paddings = self.CheckPaddings(paddings, "paddings", frames)
+        x = tensors.ApplyPadding(paddings, x, x.dtype.min if is_max else 0)
+        x = pool(x, [1, 2], keepdims=True)
+        if not is_max:
+            real_share = tf.reduce_mean(1 - tf.cast(paddings, x.dtype), 1)
+            x = tf.math.divide_no_nan(x, real_share[:, None, None, None])
+        out_paddings = tf.reduce_min(paddings, 1, keepdims=True)
+        return tf.cast(tensors.ApplyPadding(out_paddings, x), inputs.dtype), out_paddings
+
+
 def _OutShape(p: PoolingLayer.Params, in_shape: Iterable[Any]) -> list[Any]:
     batch, sizes, channels = spatial.SplitShape(p.data_format, in_shape)
     out_sizes = spatial.OutSizes(sizes, p.window_shape, p.window_stride, p.padding_algorithm)

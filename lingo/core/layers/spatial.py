@@ -13,8 +13,9 @@ from lingo.core.base.shapes import Axis, InputError
 DataFormat = Literal["NWC", "NHWC", "NDHWC", "NCW", "NCHW", "NCDHW"]
 """Whether channels come last or straight after the batch. Any spelling serves for any rank."""
 
-Padding = Literal["SAME", "VALID", "CAUSAL"]
-"""CAUSAL pads the first spatial axis at its start alone, and the others as SAME does."""
+Padding = Literal["SAME", "VALID", "CAUSAL", "CENTERED"]
+"""CAUSAL pads the first spatial axis at its start alone, and CENTERED by half a window at each end,
+whatever its size. Both pad the other axes as SAME does."""
 
 CHANNELS_LAST = {1: "NWC", 2: "NHWC", 3: "NDHWC"}
 """By the number of spatial axes. Eager 3D gradients fail unless the format was spelt out."""

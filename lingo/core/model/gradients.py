@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,10 +13,26 @@ from lingo.core.base import random_streams
 from lingo.core.base.layer import Weight
 from lingo.core.base.updates import Update
 from lingo.core.model.metrics import FromSums, Metrics, Terms
+from lingo.errors import UserError
+
+users_tape: contextvars.ContextVar[tf.GradientTape | None] = contextvars.ContextVar(
+    "tape", default=None
+)
+"""The tape of the enclosing `py_utils.GradientTape`."""
+
+
+def OfUsersLoss(loss: Any, variables: list[tf.Variable]) -> list[Any]:
+    """The gradients of a loss that was computed in a graph, or within `py_utils.GradientTape`."""
+    if tape := users_tape.get():
+        with tape.stop_recording():
+            return list(tape.gradient(loss, variables))
+    if tf.executing_eagerly():
+        raise UserError("Eagerly, compute the loss and its gradients within py_utils.GradientTape.")
+    return list(tf.gradients(loss, variables))
 
 
 class LossGradients(NamedTuple):
-    """The gradients of one learner's loss. Weights that the loss does not reach are left out."""
+    """The gradients of one loss of a learner. Weights that the loss does not reach are left out."""
 
     weights: list[Weight]
     grads: list[tf.Tensor]

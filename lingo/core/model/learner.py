@@ -1,20 +1,23 @@
-"""A learner: one loss, the variables that it trains, and how their gradients become a step."""
+"""A learner: its losses, the variables that it trains, and how their gradients become a step."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
 from lingo.core import params as hyperparams
-from lingo.core.base import tensors
-from lingo.core.base.layer import BaseLayer, Weight
-from lingo.core.model import schedule
-from lingo.core.model.metrics import Metrics
+from lingo.core.base import tensors, updates
+from lingo.core.base.layer import UNREGULARIZED, BaseLayer, Weight
+from lingo.core.layers.grad_norm import GradNormTracker
+from lingo.core.model import gradients, schedule
+from lingo.core.model.gradient_combiner import GradientCombiner
+from lingo.core.model.metrics import Metric, Metrics
 from lingo.core.model.optimizer.base import Base, VarGrad
 from lingo.core.model.optimizer.standard import Adam
 from lingo.core.params import NonNegative, ParamsError
+from lingo.core.params.nested_map import NestedMap
 from lingo.errors import Suggest
 
 __all__ = ["Learner"]
@@ -41,6 +44,8 @@ class LearningParams(hyperparams.Params):
     """Scales each variable's gradient down to at most this norm. 0 is off."""
     grad_norm_to_clip_to_zero: NonNegative = 0.0
     """Takes the gradients as zero when their norm reaches this. 0 is off."""
+    grad_norm_tracker: GradNormTracker.Params | None = None
+    """Takes the gradients as zero when their norm is far above its moving average."""
     bprop_variable_filter: str | None = None
     """Trains only the variables whose names this regular expression finds."""
     bprop_variable_exclusion: str | None = None
@@ -48,11 +53,13 @@ class LearningParams(hyperparams.Params):
 
 
 class Learner(BaseLayer):
-    """Regularises, clips and applies the gradients of one of a task's metrics."""
+    """Regularises, clips and applies the gradients of a task's loss, or losses."""
 
     class Params(BaseLayer.Params, LearningParams):
-        loss_name: str | None = None
-        """The metric to minimise. None takes the learner's name."""
+        loss_name: str | list[str] | None = None
+        """The metric to minimise, or several. None takes the learner's name."""
+        gradient_combiner: GradientCombiner.Params | None = None
+        """Makes one gradient of those of several losses. None adds them up."""
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -62,16 +69,31 @@ class Learner(BaseLayer):
             )
         self.CreateChild("lr_schedule", params.lr_schedule)
         self.CreateChild("optimizer", params.optimizer)
+        for key in ("grad_norm_tracker", "gradient_combiner"):
+            if child := params.Get(key):
+                self.CreateChild(key, child)
+        self._var_grads: NestedMap | None = None
+
+    @property
+    def loss_names(self) -> list[str]:
+        """The names of the metrics that this learner minimises."""
+        names = self.params.loss_name or self.params.name
+        return [names] if isinstance(names, str) else list(names)
+
+    def Losses(self, metrics: Metrics) -> list[tuple[tf.Tensor, tf.Tensor]]:
+        """Each of this learner's losses among a task's metrics, with its weight."""
+        for name in self.loss_names:
+            if name not in metrics:
+                raise ParamsError(
+                    f"The learner {self.path} minimises the metric {name!r}, but the task reports "
+                    f"only {', '.join(sorted(metrics))}.{Suggest(name, metrics)}"
+                )
+        return [metrics[name] for name in self.loss_names]
 
     def Loss(self, metrics: Metrics) -> tuple[tf.Tensor, tf.Tensor]:
-        """This learner's loss among a task's metrics, and its weight."""
-        name = self.params.loss_name or self.params.name
-        if name not in metrics:
-            raise ParamsError(
-                f"The learner {self.path} minimises the metric {name!r}, but the task reports only "
-                f"{', '.join(sorted(metrics))}.{Suggest(name, metrics)}"
-            )
-        return metrics[name]
+        """The sum of those losses, and the weight of the first."""
+        (first, weight), *others = self.Losses(metrics)
+        return sum((loss for loss, _ in others), first), weight
 
     def Select(self, weights: Sequence[Weight]) -> list[Weight]:
         """The weights that this learner trains."""
@@ -89,15 +111,47 @@ class Learner(BaseLayer):
             chosen = [weight for weight in chosen if (weight.name in found) == keep]
         return chosen
 
+    def Combine(
+        self, metrics: Metrics, vmap: NestedMap, each: Sequence[WeightGrads]
+    ) -> tuple[WeightGrads, Metrics]:
+        """One gradient for each weight from `each` loss's, and the combiner's metrics.
+
+        `vmap` holds the weights' variables, in the shape in which the combiner is to see them.
+        """
+        weights = {weight.variable.ref(): weight for pairs in each for weight, _ in pairs}
+        grads = [{weight.variable.ref(): grad for weight, grad in pairs} for pairs in each]
+        if not self.params.gradient_combiner:
+            terms = {ref: [one[ref] for one in grads if ref in one] for ref in weights}
+            return [(weights[ref], sum(rest, first)) for ref, (first, *rest) in terms.items()], {}
+        vmap = vmap.Filter(lambda variable: variable.ref() in weights)
+        given = {
+            name: NestedMap(
+                loss_metric=metrics[name],
+                grads=vmap.Pack([one.get(variable.ref()) for variable in vmap.Flatten()]),
+            )
+            for name, one in zip(self.loss_names, grads, strict=True)
+        }
+        combined, reported = self.gradient_combiner.Combine(vmap, given)
+        refs = [variable.ref() for variable in vmap.Flatten()]
+        final = dict(zip(refs, combined.Flatten(), strict=True))  # A shared variable counts once.
+        return [(weights[ref], grad) for ref, grad in final.items() if grad is not None], reported
+
     def Adjust(self, pairs: WeightGrads) -> tuple[WeightGrads, dict[str, tf.Tensor]]:
         """The gradients after regularising and clipping, and figures such as `grad_norm`."""
         pairs, figures = self._Regularize(pairs)
-        scaled = (x if w.rate_multiplier == 1 else x * w.rate_multiplier for w, x in pairs)
-        figures["grad_norm"] = tf.sqrt(tensors.SumSquared(scaled))
-        figures["learning_rate"] = self.params.learning_rate * self.lr_schedule.Value()
+        figures |= self._NormAndRate(pairs)
         return self._Clip(pairs, figures["grad_norm"]), figures
 
-    def Apply(self, pairs: WeightGrads, learning_rate: tf.Tensor) -> tf.Operation:
+    def _NormAndRate(self, pairs: WeightGrads) -> dict[str, tf.Tensor]:
+        scaled = (x if w.rate_multiplier == 1 else x * w.rate_multiplier for w, x in pairs)
+        norm = tf.sqrt(tensors.SumSquared(scaled))
+        return {"grad_norm": norm, "learning_rate": self.LearningRate()}
+
+    def LearningRate(self) -> tf.Tensor:
+        """The rate at the current step."""
+        return self.params.learning_rate * self.lr_schedule.Value()
+
+    def Step(self, pairs: WeightGrads, learning_rate: tf.Tensor) -> tf.Operation:
         """Steps the weights by gradients that `Adjust` returned."""
         return self.optimizer.Apply(learning_rate, [VarGrad(w.variable, g) for w, g in pairs])
 
@@ -123,11 +177,80 @@ class Learner(BaseLayer):
         p = self.params
         if limit := p.clip_gradient_single_norm_to_value:
             pairs = [(weight, tf.clip_by_norm(grad, limit)) for weight, grad in pairs]
-        if not (p.clip_gradient_norm_to_value or p.grad_norm_to_clip_to_zero):
+        if not (
+            p.clip_gradient_norm_to_value or p.grad_norm_to_clip_to_zero or p.grad_norm_tracker
+        ):
             return pairs
         scale = tf.ones_like(norm)
         if p.clip_gradient_norm_to_value:
             scale = tf.minimum(scale, p.clip_gradient_norm_to_value / norm)
         if p.grad_norm_to_clip_to_zero:
             scale *= tf.cast(norm < p.grad_norm_to_clip_to_zero, norm.dtype)
+        if p.grad_norm_tracker:
+            tracker = self.grad_norm_tracker
+            scale *= tf.cast(tracker.GradientScale(tracker.theta, norm), norm.dtype)
         return [(weight, grad * tf.cast(scale, grad.dtype)) for weight, grad in pairs]
+
+    # For those who train without a task, as Lingvo allows.
+
+    def GetTrainableVariables(self, vmap: NestedMap) -> NestedMap:
+        """The variables of `vmap` that this learner trains."""
+        chosen = {weight.variable.ref() for weight in self.Select(_AsWeights(vmap))}
+        return vmap.Filter(lambda variable: variable.ref() in chosen)
+
+    def Apply(
+        self,
+        metrics: Metrics,
+        vmap: NestedMap,
+        gradient_mask: Mapping[str, tf.Tensor] | None = None,
+        gradient_adjuster: Callable[[NestedMap], NestedMap] | None = None,
+    ) -> tuple[list[tf.Tensor], tf.Operation, Metrics]:
+        """Takes one step within `py_utils.GradientTape`, or in a graph makes the op that does.
+
+        Args:
+            metrics: `{name: (value, weight)}`, with this learner's losses among them.
+            vmap: The variables, such as a layer's `vars`.
+            gradient_mask: A factor for each gradient, by its variable's `name`.
+            gradient_adjuster: Changes the `VarGrad`s, once their norm is taken, before clipping.
+
+        Returns:
+            The losses, the op, and metrics such as `grad_norm`.
+        """
+        losses, weights = [loss for loss, _ in self.Losses(metrics)], self.Select(_AsWeights(vmap))
+        each = []
+        for loss in losses:
+            grads = gradients.OfUsersLoss(loss, [weight.variable for weight in weights])
+            found = zip(weights, grads, strict=True)
+            each.append([(w, tf.convert_to_tensor(grad)) for w, grad in found if grad is not None])
+        pairs, reported = self.Combine(metrics, vmap, each)
+        pairs, figures = self._Regularize(pairs)
+        if gradient_mask:
+            pairs = [(weight, grad * gradient_mask[weight.variable.name]) for weight, grad in pairs]
+        figures |= self._NormAndRate(pairs)
+        if gradient_adjuster:
+            adjusted = gradient_adjuster(_AsVarGrads(vmap, pairs)).Flatten()
+            by_variable = {weight.variable.ref(): weight for weight in weights}
+            pairs = [(by_variable[pair.var.ref()], pair.grad) for pair in adjusted]
+        with updates.CollectUpdates() as moves:
+            pairs = self._Clip(pairs, figures["grad_norm"])
+        is_finite = tf.math.is_finite(figures["grad_norm"])
+        pairs = [(weight, tf.where(is_finite, grad, 0)) for weight, grad in pairs]
+        self._var_grads = _AsVarGrads(vmap, pairs)
+        with tf.control_dependencies([*losses, *(x for _, x in pairs), *(x.value for x in moves)]):
+            step = tf.group(self.Step(pairs, figures["learning_rate"]), updates.ApplyUpdates(moves))
+        return losses, step, {**reported, **{k: Metric(k, (x, 1)) for k, x in figures.items()}}
+
+    def GetVarGrads(self) -> NestedMap | None:
+        """The `VarGrad`s that the latest `Apply` steps by, in the shape of its `vmap`."""
+        return self._var_grads
+
+
+def _AsWeights(vmap: NestedMap) -> list[Weight]:
+    unique = {variable.ref(): variable for variable in vmap.Flatten()}.values()
+    return [Weight(v.name.removesuffix(":0"), v, not hasattr(v, UNREGULARIZED)) for v in unique]
+
+
+def _AsVarGrads(vmap: NestedMap, pairs: WeightGrads) -> NestedMap:
+    grads = {weight.variable.ref(): grad for weight, grad in pairs}
+    trained = vmap.Filter(lambda variable: variable.ref() in grads)
+    return trained.Transform(lambda variable: VarGrad(variable, grads[variable.ref()]))

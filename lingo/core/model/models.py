@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import abc
-import itertools
-import re
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -16,6 +14,7 @@ from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.devices.cluster import Cluster
 from lingo.core.model import train_params
 from lingo.core.model.averages import WeightAverages
+from lingo.core.model.optimizer.base import UnusedName
 from lingo.core.model.task import BaseTask
 from lingo.core.model.task_scheduler import ConstantScheduler, TaskScheduler
 from lingo.core.model.train_params import RunParams
@@ -97,7 +96,7 @@ class BaseModel(BaseLayer):
         state = {"global_step": self.global_step}
         for task in self.tasks:
             for name, variable in task.training.state.items():
-                state[_Unused(name, state)] = variable
+                state[UnusedName(name, state)] = variable
         return state
 
     def ConstructFPropBPropGraph(self) -> None:
@@ -251,10 +250,3 @@ class MultiTaskModel(BaseModel):
     @staticmethod
     def InputsOf(input_params: Any) -> dict[str, BaseInputGenerator.Params]:
         return dict(input_params.IterParams()) if input_params else {}
-
-
-def _Unused(name: str, taken: Container[str]) -> str:
-    """`name`, numbered on as TensorFlow numbers a second `beta1_power` in Lingvo's checkpoints."""
-    stem = re.sub(r"_\d+$", "", name)
-    names = itertools.chain([name], (f"{stem}_{number}" for number in itertools.count(1)))
-    return next(candidate for candidate in names if candidate not in taken)

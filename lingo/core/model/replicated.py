@@ -68,7 +68,7 @@ class ReplicatedStep:
         is_first = tf.is_tensor(index) or not index
         unseen = contextlib.nullcontext() if is_first else calls.Observe(lambda _, run: run())
         with splits.AsReplica(index, replica), unseen, updates.CollectUpdates() as moves:
-            with tf.GradientTape(persistent=len(task.learners) > 1) as tape:
+            with tf.GradientTape(persistent=task.training.num_losses > 1) as tape:
                 own, _ = task.Forward(rows)
             own = metrics_lib.Counted(own, share.IsReal(tf.int32))
             whole = metrics_lib.FromSums(own, iter(_AllSum(metrics_lib.Terms(own))))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import itertools
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
 import tensorflow as tf
 
@@ -18,16 +18,20 @@ from lingo.core.params import (
     ParamsError,
     Positive,
     Probability,
+    Range,
     Size,
     UnusedParams,
 )
 
 __all__ = [
+    "AnnealingSchedule",
     "BaseSchedule",
+    "CombinedMinimumSchedule",
     "Constant",
     "ConstantOne",
     "ContinuousSchedule",
     "CosineSchedule",
+    "CycleSchedule",
     "ExponentialSchedule",
     "LinearRampupCosineSchedule",
     "LinearRampupExponentialDecayScaledByNumSplitSchedule",
@@ -328,3 +332,66 @@ class TransformerSchedule(BaseSchedule):
         count = 1 + (step if p.decay_end is None else tf.minimum(step, p.decay_end))
         warmup = count * (p.warmup_steps * p.worker_replicas) ** (p.decay_factor - 1)
         return p.model_dim**-0.5 * tf.minimum(warmup, (count + p.start_step) ** p.decay_factor)
+
+
+class AnnealingSchedule(BaseSchedule):
+    """`factor` to the power of the step, down to a floor."""
+
+    class Params(BaseSchedule.Params):
+        factor: Annotated[float, Range(above=0, at_most=1)] = REQUIRED
+        """What each step multiplies the value by, starting from 1."""
+        lower_bound: NonNegative = REQUIRED
+        """The floor."""
+
+    def _At(self, step: tf.Tensor) -> tf.Tensor:
+        return tf.maximum(
+            tf.constant(self.params.factor, tf.float64) ** step, self.params.lower_bound
+        )
+
+
+class _SeveralSchedules(BaseSchedule):
+    class Params(BaseSchedule.Params):
+        schedules: list[BaseSchedule.Params] = REQUIRED
+        """The schedules."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        if not params.schedules:
+            raise ParamsError("schedules is empty.")
+        self.CreateChildren("schedules", params.schedules)
+
+    def _Values(self, step: tf.Tensor) -> tf.Tensor:
+        step = tf.cast(step, tf.int64)
+        return tf.stack([tf.cast(one.Value(step), tf.float64) for one in self.schedules])
+
+
+class CombinedMinimumSchedule(_SeveralSchedules):
+    """The lowest of several schedules, such as a warm-up and a decay."""
+
+    class Params(_SeveralSchedules.Params):
+        schedules: list[BaseSchedule.Params] = [LinearSchedule.Params()]
+
+    def _At(self, step: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_min(self._Values(step))
+
+
+class CycleSchedule(_SeveralSchedules):
+    """Follows several schedules in turn, and then starts again with the first."""
+
+    class Params(_SeveralSchedules.Params):
+        steps: list[Count] = REQUIRED
+        """How long each one's turn is."""
+        pass_absolute_step: bool = True
+        """False gives the schedules the step within the cycle."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        if len(params.steps) != len(params.schedules) or not sum(params.steps):
+            raise ParamsError("steps needs an entry for each of schedules, and a sum above 0.")
+
+    def _At(self, step: tf.Tensor) -> tf.Tensor:
+        p = self.params
+        within = step % sum(p.steps)
+        ends = tf.constant(list(itertools.accumulate(p.steps)), tf.float64)
+        values = self._Values(step if p.pass_absolute_step else within)
+        return values[tf.math.count_nonzero(within >= ends)]

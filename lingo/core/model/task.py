@@ -329,7 +329,10 @@ def _LearnerParams(train: TrainParams, defaults: TrainParams) -> list[Learner.Pa
             f"as in train.learner[0].{changed[0]}."
         )
     learners = train.learner if isinstance(train.learner, list) else [train.learner]
-    names = [learner.name or learner.loss_name or "loss" for learner in learners]
+    names = [
+        learner.name or (learner.loss_name if isinstance(learner.loss_name, str) else "") or "loss"
+        for learner in learners
+    ]
     if not names or len(set(names)) < len(names):
         raise ParamsError(f"train.learner needs learners with names of their own, but has {names}.")
     return [learner.Copy().Set(name=name) for learner, name in zip(learners, names, strict=True)]

@@ -8,9 +8,14 @@ import numpy as np
 
 from lingo.core.base import random_streams
 from lingo.core.base.layer import BaseLayer
-from lingo.core.params import REQUIRED, NonNegative, ParamsError
+from lingo.core.params import REQUIRED, NonNegative, ParamsError, Size
 
-__all__ = ["ConstantScheduler", "RoundRobinScheduler", "TaskScheduler"]
+__all__ = [
+    "ConstantScheduler",
+    "RoundRobinScheduler",
+    "SequentialScheduler",
+    "TaskScheduler",
+]
 
 
 class TaskScheduler(BaseLayer):
@@ -63,3 +68,25 @@ class RoundRobinScheduler(TaskScheduler):
 
     def Sample(self, current_step: int) -> str:
         return self.tasks[current_step % len(self.tasks)]
+
+
+class SequentialScheduler(TaskScheduler):
+    """Takes each task for a number of steps, and then stays with the last."""
+
+    class Params(TaskScheduler.Params):
+        name: str = "task_scheduler"
+        task_steps: list[tuple[str, Size]] = []
+        """`(task, steps)` pairs, in order."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        if not params.task_steps:
+            raise ParamsError("task_steps is empty. Give it (task, steps) pairs.")
+
+    @property
+    def tasks(self) -> list[str]:
+        return [name for name, _ in self.params.task_steps]
+
+    def Sample(self, current_step: int) -> str:
+        ends = np.cumsum([steps for _, steps in self.params.task_steps[:-1]])
+        return self.tasks[np.count_nonzero(current_step >= ends)]

@@ -43,6 +43,8 @@ class Trainable(Protocol):
     def params(self) -> Any: ...
     @property
     def _is_evaluating_by_default(self) -> bool: ...
+    @property
+    def vars(self) -> NestedMap: ...
     def Layers(self) -> Iterator[BaseLayer]: ...
     def Forward(self, input_batch: NestedMap) -> tuple[Metrics, Any]: ...
 
@@ -64,6 +66,11 @@ class Training:
     def weights(self) -> list[Weight]:
         """Those that any of the learners trains."""
         return [weight for chosen in self._weights for weight in chosen]
+
+    @property
+    def num_losses(self) -> int:
+        """How many gradients a pass takes: one for each loss of each learner."""
+        return sum(len(learner.loss_names) for learner in self._learners)
 
     def Prepare(self) -> None:
         """Makes the optimisers' state, which a task that only evaluates never needs."""
@@ -117,7 +124,7 @@ class Training:
         """Forward and backward over one batch."""
 
         def Run() -> tuple[Metrics, Any, list[LossGradients]]:
-            with tf.GradientTape(persistent=len(self._learners) > 1) as tape:
+            with tf.GradientTape(persistent=self.num_losses > 1) as tape:
                 metrics, per_example = self._task.Forward(batch)
             return metrics, per_example, self.Gradients(metrics, tape.gradient)
 
@@ -130,14 +137,18 @@ class Training:
     def Gradients(
         self, metrics: Metrics, differentiate: Callable[..., Any], whole: Metrics | None = None
     ) -> list[LossGradients]:
-        """Each learner's. If these are a part of a `whole` batch, their term of its gradients."""
+        """Each loss's. If these are a part of a `whole` batch, their term of its gradients."""
         results = []
-        for learner, weights in zip(self._learners, self._weights, strict=True):
-            loss, loss_weight = learner.Loss(metrics)
+        losses = [
+            (learner, weights, name, loss)
+            for learner, weights in zip(self._learners, self._weights, strict=True)
+            for name, loss in zip(learner.loss_names, learner.Losses(metrics), strict=True)
+        ]
+        for learner, weights, name, (loss, loss_weight) in losses:
             scale = tf.cast(self._loss_scale.value + 0, loss.dtype) if self._loss_scale else None
             seed, part = scale, None
             if whole is not None:
-                own_weight, loss_weight = loss_weight, learner.Loss(whole)[1]
+                own_weight, loss_weight = loss_weight, whole[name][1]
                 part = tf.math.divide_no_nan(own_weight, loss_weight)
                 seed = part if scale is None else part * scale
             grads = differentiate(loss, [w.variable for w in weights], seed) if weights else []
@@ -160,14 +171,21 @@ class Training:
         task, metrics = self._task, dict(backward.metrics)
         changes: list[_Change] = []
         values, norms = [update.value for update in backward.updates], []
-        for learner, loss in zip(self._learners, backward.gradients, strict=True):
-            pairs, figures = learner.Adjust(list(zip(loss.weights, loss.grads, strict=True)))
-            changes.append(functools.partial(learner.Apply, pairs, figures["learning_rate"]))
+        moves = list(backward.updates)
+        each = (list(zip(loss.weights, loss.grads, strict=True)) for loss in backward.gradients)
+        for learner in self._learners:
+            own = [next(each) for _ in learner.loss_names]
+            pairs, reported = learner.Combine(metrics, task.vars, own)
+            with updates.CollectUpdates() as tracked:
+                pairs, figures = learner.Adjust(pairs)
+            moves += tracked
+            changes.append(functools.partial(learner.Step, pairs, figures["learning_rate"]))
             values += [learner.Loss(metrics)[0], figures["learning_rate"]]
             norms.append(figures["grad_norm"])
             suffix = f"/{learner.params.name}" if len(self._learners) > 1 else ""
             metrics |= {name + suffix: Metric(name, (x, 1)) for name, x in figures.items()}
-        changes.append(functools.partial(updates.ApplyUpdates, backward.updates))
+            metrics |= {name + suffix: Metric(name, pair) for name, pair in reported.items()}
+        changes.append(functools.partial(updates.ApplyUpdates, moves))
         if task.ema:
             changes.append(functools.partial(task.ema.Update, random_streams.GetGlobalStep()))
         count_step = functools.partial(task.global_step.assign_add, int(counts), read_value=False)

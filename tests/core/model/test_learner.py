@@ -1,7 +1,16 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 
-from lingo.core import hyperparams, learner, optimizer, schedule
+from lingo.core import (
+    gradient_combiner,
+    hyperparams,
+    layers,
+    learner,
+    optimizer,
+    py_utils,
+    schedule,
+)
 from lingo.tasks.image import classifier
 
 Norm = np.linalg.norm
@@ -105,3 +114,59 @@ def test_a_learner_replaces_what_the_tasks_class_sets_by_default(toy):
 def test_bad_params(toy, train, message):
     with pytest.raises(hyperparams.ParamsError, match=message):
         toy.Params(**train).Instantiate().TrainStep()
+
+
+class Difference(gradient_combiner.GradientCombiner):
+    def Combine(self, vmap, losses_and_gradients):
+        first, second = (x.grads.Flatten() for x in losses_and_gradients.values())
+        grads = [a - b for a, b in zip(first, second, strict=True)]
+        return vmap.Pack(grads), {"seen": (7.0, 1)}
+
+
+@pytest.mark.parametrize(("combiner", "sign"), [(None, 1), (Difference.Params(), -1)])
+def test_each_of_several_losses_is_accumulated_by_its_own_weight(toy, combiner, sign):
+    one = learner.Learner.Params(loss_name=["loss", "mean"], gradient_combiner=combiner)
+    one.Set(learning_rate=0.1, optimizer=optimizer.SGD.Params())
+    task = toy.Params(batch_size=3, learner=one, accumulation_steps=2).Instantiate()
+    metrics = task.TrainStep()
+    grad = toy.LossAndGradient(toy.start)[1] + sign * np.append(toy.rows.x.mean(0), 1)
+    np.testing.assert_allclose(toy.Read(task.vars), toy.start - 0.1 * grad, atol=1e-6)
+    assert ("seen" in metrics) == bool(combiner)
+
+
+def test_a_tracker_rejects_a_spike(toy):
+    tracker = layers.GradNormTracker.Params(decay=0.5, grad_norm_clip_cap_min=100.0)
+    task = toy.Params(grad_norm_tracker=tracker).Instantiate()
+    state = task.learners[0].grad_norm_tracker.vars
+    for _ in range(3):
+        task.TrainStep()
+    before = toy.Read(task.vars)
+    assert not np.allclose(before, toy.start)
+    task.TrainStep(py_utils.NestedMap(toy.rows, y=toy.rows.y + 1e4).Transform(tf.constant))
+    np.testing.assert_array_equal(toy.Read(task.vars), before)
+    assert (state.total_rejections.numpy(), state.total_weight.numpy()) == (1, 1 - 0.5**4)
+
+
+def test_apply_takes_a_step_eagerly_and_skips_one_that_is_not_finite():
+    layer = layers.FCLayer.Params(name="fc", input_dim=1, output_dim=1).Instantiate()
+    p = learner.Learner.Params(name="loss", learning_rate=0.5, optimizer=optimizer.SGD.Params())
+    one = p.Instantiate()
+    for slope in (3.0, np.nan):
+        with py_utils.GlobalStepContext(0), py_utils.GradientTape():
+            one.Apply({"loss": (slope * tf.reduce_sum(layer.theta.b), 1)}, layer.vars)
+        assert layer.vars.b.numpy() == [-1.5]
+
+
+def test_a_composite_optimizer_trains_a_task_and_is_written_as_text(toy):
+    sgd, adam = optimizer.SGD.Params(), optimizer.Adam.Params(epsilon=1e-12)
+    rates = {r".*/fc/w\b": (sgd, 0.2), "default_optimizer": (adam, 0.3)}
+    p = toy.Params(optimizer=optimizer.CompositeOptimizer.Params(optimizer_map=rates))
+    read = toy.Params()
+    read.train.FromText(p.train.ToText())
+    task = read.Instantiate()
+    task.TrainStep()
+    grad = toy.LossAndGradient(toy.start)[1]
+    expected = toy.start - np.append(0.2 * grad[:2], 0.3 * np.sign(grad[2]))
+    np.testing.assert_allclose(toy.Read(task.vars), expected, atol=1e-5)
+    slots = {"beta1_power", "beta2_power", "toy/fc/b/var/Adam", "toy/fc/b/var/Adam_1"}
+    assert set(task.training.state) == slots

@@ -8,6 +8,7 @@ STEPS = np.array([0, 4, 5, 12, 20, 50])
 RAMP = "LinearRampupExponentialDecayScaledByNumSplitSchedule"
 POINTS = {"start": (2, 1.0), "limit": (22, 3.0)}
 SHARE = np.clip((STEPS - 2) / 20, 0, 1)
+PAIR = [schedule.LinearSchedule.Params(**POINTS), schedule.Constant.Params(value=1.5)]
 
 
 def Cos(progress):
@@ -18,6 +19,13 @@ def Cos(progress):
 CASES = [
     ("Constant", {"value": 3}, 3),
     ("ConstantOne", {}, 1),
+    ("AnnealingSchedule", {"factor": 0.9, "lower_bound": 0.2}, np.maximum(0.9**STEPS, 0.2)),
+    ("CombinedMinimumSchedule", {"schedules": PAIR}, np.minimum(1 + 2 * SHARE, 1.5)),
+    (
+        "CycleSchedule",
+        {"schedules": PAIR, "steps": [5, 2]},
+        np.where(STEPS % 7 < 5, 1 + 2 * SHARE, 1.5),
+    ),
     ("PiecewiseConstantSchedule", {"boundaries": [], "values": [2]}, 2),
     (
         "PiecewiseConstantSchedule",

@@ -166,3 +166,15 @@ def _FnMeta(p: MapLayer.Params | FnLayer.Params) -> Callable[..., Any]:
     if p.fn_meta is None:
         raise NotImplementedError(f"{p.name}: set fn_meta to use FPropMeta.")
     return p.fn_meta
+
+
+class IdentityLayer(BaseLayer):
+    """Returns its first input, for a template that is to do nothing."""
+
+    def FProp(self, theta: NestedMap, inputs: Any, *args: Any) -> Any:
+        """A tensor or a nest of tensors to the same. Further inputs are ignored."""
+        return tf.nest.map_structure(tf.identity, inputs)
+
+    @classmethod
+    def FPropMeta(cls, p: BaseLayer.Params, inputs: Any, *args: Any) -> NestedMap:
+        return NestedMap(flops=0, out_shapes=(inputs,))

@@ -5,6 +5,7 @@ from lingo.core.layers.convolution.conv2d import (
     Conv2DLayer,
     ConvLayer,
     DepthwiseConv2DLayer,
+    SeparableConv2DLayer,
 )
 from lingo.core.layers.convolution.general import (
     Conv2DLayerNoPadding,
@@ -19,5 +20,6 @@ __all__ = [
     "ConvLayer",
     "ConvolutionLayer",
     "DepthwiseConv2DLayer",
+    "SeparableConv2DLayer",
     "TransposedConvolutionLayer",
 ]

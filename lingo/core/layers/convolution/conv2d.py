@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import tensorflow as tf
 
 from lingo.core.base import tensors
@@ -9,8 +11,17 @@ from lingo.core.base.tshape import Shape
 from lingo.core.layers import activations, spatial
 from lingo.core.layers.convolution.framed import FramedConvolution
 from lingo.core.layers.normalization import BatchNormLayer
-from lingo.core.params import Probability, UnusedParams
+from lingo.core.params import CopyFieldsTo, Probability, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
+
+_FOR_THE_DEPTHWISE_PART = {
+    "batch_norm",
+    "bn_decay",
+    "causal_convolution",
+    "dilation_rate",
+    "filter_stride",
+    "weight_norm",
+}
 
 
 class BaseConv2DLayer(FramedConvolution):
@@ -82,6 +93,51 @@ class DepthwiseConv2DLayer(BaseConv2DLayer):
     """As `Conv2DLayer`, but each input channel is convolved alone, with filters of its own."""
 
     _IS_DEPTHWISE = True
+
+
+class SeparableConv2DLayer(Conv2DLayer):
+    """A depthwise convolution with the window of `filter_shape`, then a 1x1 `Conv2DLayer`.
+
+    Both have batch norm and weight norm if this layer has. Its own `params` become the second's.
+    """
+
+    class Params(Conv2DLayer.Params):
+        depth_multiplier: Size = 1
+        """How many channels the depthwise convolution makes of each."""
+        depthwise_tpl: DepthwiseConv2DLayer.Params = DepthwiseConv2DLayer.Params(activation="NONE")
+        """Its template."""
+
+    def __init__(self, params: Params) -> None:
+        params.Validate()
+        depthwise, pointwise = self._Parts(params)
+        super().__init__(pointwise)
+        self.CreateChild("depthwise_conv", depthwise)
+
+    @staticmethod
+    def _Parts(p: Params) -> tuple[DepthwiseConv2DLayer.Params, Params]:
+        *window, in_channels, out_channels = p.filter_shape
+        depthwise = p.depthwise_tpl.Copy()
+        depthwise.Set(filter_shape=(*window, in_channels, p.depth_multiplier))
+        CopyFieldsTo(p, depthwise, skip=set(p.GetKeys()) - _FOR_THE_DEPTHWISE_PART)
+        pointwise = p.Copy().Set(filter_stride=(1, 1), dilation_rate=(1, 1))
+        pointwise.filter_shape = (1, 1, in_channels * p.depth_multiplier, out_channels)
+        return depthwise, pointwise
+
+    def OutShape(self, in_shape: Iterable[int | None]) -> list[int | None]:
+        return super().OutShape(self.depthwise_conv.OutShape(in_shape))
+
+    def FProp(
+        self, theta: NestedMap, inputs: tf.Tensor, paddings: tf.Tensor | None = None
+    ) -> tuple[tf.Tensor, tf.Tensor | None]:
+        inputs, paddings = self.depthwise_conv.FProp(theta.depthwise_conv, inputs, paddings)
+        return super().FProp(theta, inputs, paddings)
+
+    @classmethod
+    def FPropMeta(cls, p: Params, inputs: Shape, paddings: Shape | None = None) -> NestedMap:  # type: ignore[override]
+        depthwise, pointwise = cls._Parts(p)
+        first = depthwise.cls.FPropMeta(depthwise, inputs, paddings)
+        second = super().FPropMeta(pointwise, *first.out_shapes)
+        return NestedMap(flops=first.flops + second.flops, out_shapes=second.out_shapes)
 
 
 ConvLayer = Conv2DLayer

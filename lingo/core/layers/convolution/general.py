@@ -82,7 +82,7 @@ class ConvolutionLayer(_PlainConvolution):
     """
 
     class Params(_PlainConvolution.Params):
-        padding: spatial.Padding = "SAME"
+        padding: Literal["SAME", "VALID", "CAUSAL"] = "SAME"
         """SAME gives `ceil(size / stride)` outputs, and VALID only those of whole windows. CAUSAL
         is SAME, but no output sees a later position on the first spatial axis."""
 

@@ -43,7 +43,7 @@ def Convolve(
         if len(window) == 3 and precision.IsCpu(x.device):
             # Without AVX-512, oneDNN's filter gradient is a hundred times slower if it has to pad.
             if padding == "SAME":
-                x, padding = _Pad(x, window, strides, is_causal=False), "VALID"
+                x, padding = _Pad(x, window, strides, padding), "VALID"
             if not _pywrap_util_port.IsMklEnabled():
                 return _ConvolveBySlices(x, filters, strides)
         if not depthwise:
@@ -57,8 +57,8 @@ def Convolve(
 
     is_dilated = spans != window
     has_strided_kernel = not is_dilated and not (depthwise and len(set(strides)) > 1)
-    if padding == "CAUSAL" or (padding == "SAME" and not has_strided_kernel):
-        x, padding = _Pad(x, spans, strides, is_causal=padding == "CAUSAL"), "VALID"
+    if padding in ("CAUSAL", "CENTERED") or (padding == "SAME" and not has_strided_kernel):
+        x, padding = _Pad(x, spans, strides, padding), "VALID"
     if has_strided_kernel:
         outputs = Kernel(x, strides, padding)
     else:
@@ -128,15 +128,17 @@ def _Subsample(x: tf.Tensor, strides: Sequence[int]) -> tf.Tensor:
     return x[:, *(slice(None, None, step) for step in strides)] if max(strides) > 1 else x
 
 
-def _Pad(x: tf.Tensor, spans: Sequence[int], strides: Sequence[int], is_causal: bool) -> tf.Tensor:
-    """Adds the zeros after which a VALID convolution is a SAME or a CAUSAL one."""
+def _Pad(x: tf.Tensor, spans: Sequence[int], strides: Sequence[int], padding: str) -> tf.Tensor:
+    """Adds the zeros after which a VALID convolution is a SAME, CAUSAL or CENTERED one."""
     margins = []
     for size, span, stride in zip(shapes.GetShape(x)[1:-1], spans, strides, strict=True):
         overhang = span - 1 - (size - 1) % stride if stride > 1 else span - 1
         total = max(overhang, 0) if isinstance(overhang, int) else tf.maximum(overhang, 0)
         margins.append([total // 2, total - total // 2])
-    if is_causal:
+    if padding == "CAUSAL":
         margins[0] = [spans[0] - 1, 0]
+    elif padding == "CENTERED":
+        margins[0] = [(spans[0] - 1) // 2, spans[0] // 2]
     return tf.pad(x, [[0, 0], *margins, [0, 0]])
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any, Literal
+
 import tensorflow as tf
 
 from lingo.core.base import shapes
@@ -11,6 +14,7 @@ from lingo.core.layers import spatial
 from lingo.core.layers.convolution.between import ConvBatchNormLayer, PaddingLayer
 from lingo.core.layers.convolution.framed import FramedConvolution
 from lingo.core.layers.dropout import DropoutLayer, DropoutRate
+from lingo.core.layers.pooling import GlobalPoolingLayer
 from lingo.core.params import ParamsError, Positive, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
@@ -19,12 +23,59 @@ __all__ = [
     "CausalConv2DLayerWithPadding",
     "CausalDepthwiseConv2DLayer",
     "CausalNormalizedDepthwiseConv2DLayer",
+    "ComputeConvOutputPadding",
+    "ComputeConvOutputShape",
     "Conv2DLayerWithPadding",
     "ConvBatchNormLayer",
     "DepthwiseConv2DLayer",
+    "GlobalPoolingLayer",
     "NormalizedDepthwiseConv2DLayer",
     "PaddingLayer",
 ]
+
+
+def ComputeConvOutputShape(
+    in_shape: Sequence[Any] | tf.Tensor,
+    t_stride: int,
+    f_stride: int,
+    outc: int | None = None,
+    padding: Literal["SAME", "VALID"] = "SAME",
+) -> list[Any]:
+    """`[batch, time, width, channels]` after these strides. `outc` replaces the channels.
+
+    SAME rounds the sizes up and VALID down, whatever the window. None is an unknown size.
+    """
+    batch, *sizes, channels = (in_shape[axis] for axis in range(4))
+    strided = [
+        None if size is None else (size + (stride - 1) * (padding == "SAME")) // stride
+        for size, stride in zip(sizes, (t_stride, f_stride), strict=True)
+    ]
+    return [batch, *strided, channels if outc is None else outc]
+
+
+def ComputeConvOutputPadding(
+    paddings: tf.Tensor,
+    window: int,
+    stride: int,
+    padding_algorithm: Literal["SAME", "VALID"] = "SAME",
+    v2_padding: bool = False,
+) -> tf.Tensor:
+    """The `[batch, time]` paddings after a convolution or pooling along time.
+
+    An output frame is padded if any frame in its window is. Without `v2_padding`, the frames that
+    would fill the last stride count as padded, and a stride of 1 changes nothing. With it and SAME,
+    an output frame is padded if the frame at its centre is.
+    """
+    paddings = tf.convert_to_tensor(paddings)
+    if v2_padding:
+        if padding_algorithm == "SAME":
+            return paddings[:, ::stride]
+    elif stride == 1:
+        return paddings
+    elif padding_algorithm == "VALID":
+        missing = -shapes.GetShape(paddings)[1] % stride
+        paddings = tf.pad(paddings, [[0, 0], [0, missing]], constant_values=1)
+    return spatial.OutPaddings(paddings, window, stride, padding_algorithm)
 
 
 class BaseConv2DLayerWithPadding(FramedConvolution):
@@ -34,6 +85,11 @@ class BaseConv2DLayerWithPadding(FramedConvolution):
         filter_stride: tuple[Size, Size] = (1, 1)
         bias_init: WeightInit = WeightInit.Constant(0.0)
         """How the bias starts."""
+        v2_padding: bool = False
+        """Centres output i on frame i·stride, and takes its padding from that frame.
+
+        With a stride, a sequence's outputs then do not depend on the length of its batch.
+        """
 
         def _UnusedParams(self) -> UnusedParams:
             if not self.bias:
@@ -52,8 +108,16 @@ class BaseConv2DLayerWithPadding(FramedConvolution):
         Returns `[batch, out_time, out_width, output_channels]` and its paddings.
         """
         inputs, paddings = self._CheckFrames(inputs, paddings)
-        outputs = self._AddBias(theta, self._Convolve(theta, inputs, self._PADDING))
+        padding = self._PADDING
+        if self.params.v2_padding and padding == "SAME":
+            padding = "CENTERED"
+        outputs = self._AddBias(theta, self._Convolve(theta, inputs, padding))
         return outputs, self._OutPaddings(paddings)
+
+    def _OutPaddings(self, paddings: tf.Tensor | None) -> tf.Tensor | None:
+        if paddings is None or not self.params.v2_padding:
+            return super()._OutPaddings(paddings)
+        return paddings[:, :: self.params.filter_stride[0]]
 
 
 class _CausalConvolution(BaseConv2DLayerWithPadding):

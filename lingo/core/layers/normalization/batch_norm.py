@@ -13,7 +13,7 @@ from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
 from lingo.core.devices import replicas
 from lingo.core.layers import spatial
-from lingo.core.params import ParamsError, Probability, Size, UnusedParams
+from lingo.core.params import ParamsError, Positive, Probability, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 _EPSILON = 1e-3
@@ -228,3 +228,16 @@ class BatchNormLayer(BaseLayer):
     @classmethod
     def FPropMeta(cls, p: Params, inputs: Shape, paddings: Shape | None = None) -> NestedMap:
         return NestedMap(flops=inputs.size * _FLOPS_PER_ELEMENT, out_shapes=(inputs,))
+
+
+class BatchNormLayerNoPadding(BatchNormLayer):
+    """A `BatchNormLayer` for pictures, with a faster decay and an epsilon of your choice."""
+
+    class Params(BatchNormLayer.Params):
+        decay: Probability = 0.997
+        epsilon: Positive = _EPSILON
+        """Added to the variance."""
+
+    @property
+    def epsilon(self) -> float:
+        return self.params.epsilon

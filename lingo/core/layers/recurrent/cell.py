@@ -1,4 +1,4 @@
-"""What a recurrent cell is, and what the LSTM and the GRU have in common."""
+"""What a recurrent cell is, and what the LSTM, the GRU and the SRU have in common."""
 
 from __future__ import annotations
 
@@ -70,6 +70,19 @@ class RNNCell(BaseLayer):
         """The size of the batch in one step's inputs."""
         return shapes.GetShape(inputs.act[0], 1)[0]
 
+    @property
+    def _input_axes(self) -> list[Axis]:
+        """The axes of each of `inputs.act`, after the batch."""
+        return [("num_input_nodes", self.params.num_input_nodes or None)]
+
+    def _StartingState(self, shape: list[Any]) -> tf.Tensor:
+        """One part of the state, as `zero_state_init_params` says."""
+        init = self.params.zero_state_init_params
+        if init.method == "zeros" or self.do_eval:
+            return tf.zeros(shape, self.fprop_dtype)
+        seed = self.NextSeed() + (init.seed or 0)
+        return tf.cast(tf.random.stateless_normal(shape, seed, alg="philox"), self.fprop_dtype)
+
     @abc.abstractmethod
     def FProp(
         self, theta: NestedMap, state0: NestedMap, inputs: NestedMap
@@ -95,7 +108,8 @@ class RNNCell(BaseLayer):
         whole sequence, so it can use a fused kernel or a backward loop of its own.
         """
         if "padding" not in inputs:
-            inputs = NestedMap(inputs, padding=tf.zeros_like(inputs.act[0][:, :, :1]))
+            shape = [*shapes.GetShape(inputs.act[0], 2), 1]
+            inputs = NestedMap(inputs, padding=tf.zeros(shape, inputs.act[0].dtype))
         # Cells tend to mask by multiplying, which NaN in a padded frame would survive.
         act = [tensors.ApplyPadding(inputs.padding, part) for part in inputs.act]
         inputs = NestedMap(inputs, act=act)
@@ -104,6 +118,15 @@ class RNNCell(BaseLayer):
 
 def Clip(c: tf.Tensor, cap: float | None) -> tf.Tensor:
     return c if cap is None else tf.clip_by_value(c, -cap, cap)
+
+
+def ZoneOut(cell: RNNCell, chance: float, old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+    """Keeps each entry of `old` by this chance, or in evaluation blends the two."""
+    if chance == 0:
+        return new
+    if cell.do_eval:
+        return chance * old + (1 - chance) * new
+    return tf.where(Bernoulli(tf.shape(new), cell.NextSeed(), chance), old, new)
 
 
 class GatedCell(RNNCell):
@@ -151,16 +174,8 @@ class GatedCell(RNNCell):
 
     def zero_state(self, theta: NestedMap, batch_size: tf.Tensor | int) -> NestedMap:
         """`m`, `[batch, num_output_nodes]`, and `c`, `[batch, hidden_size]`."""
-        init = self.params.zero_state_init_params
-
-        def Start(width: int) -> tf.Tensor:
-            if init.method == "zeros" or self.do_eval:
-                return tf.zeros([batch_size, width], self.fprop_dtype)
-            seed = self.NextSeed() + (init.seed or 0)
-            noise = tf.random.stateless_normal([batch_size, width], seed, alg="philox")
-            return tf.cast(noise, self.fprop_dtype)
-
-        return NestedMap(c=Start(self.hidden_size), m=Start(self.output_size))
+        c = self._StartingState([batch_size, self.hidden_size])
+        return NestedMap(c=c, m=self._StartingState([batch_size, self.output_size]))
 
     def GetOutput(self, state: NestedMap) -> tf.Tensor:
         return state.m
@@ -221,18 +236,10 @@ class GatedCell(RNNCell):
             state0 = state0.Transform(lambda old: tensors.ApplyPadding(inputs.reset, old))
         state1 = self._Advance(weights, state0, inputs.share)
         for key in ("c", "m"):
-            state1[key] = self._ZoneOut(state0[key], state1[key])
+            state1[key] = ZoneOut(self, self.params.zo_prob, state0[key], state1[key])
             if "padding" in inputs:
                 state1[key] = tensors.ApplyPadding(inputs.padding, state1[key], state0[key])
         return state1, NestedMap()
-
-    def _ZoneOut(self, old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-        chance = self.params.zo_prob
-        if chance == 0:
-            return new
-        if self.do_eval:
-            return chance * old + (1 - chance) * new
-        return tf.where(Bernoulli(tf.shape(new), self.NextSeed(), chance), old, new)
 
     @classmethod
     @abc.abstractmethod
@@ -240,10 +247,15 @@ class GatedCell(RNNCell):
         """The widths of all the gates, added up."""
 
     @classmethod
+    def _GatesInputWidth(cls, p: Any) -> int:
+        """The width of what the gates read."""
+        return int(p.num_input_nodes + p.num_output_nodes)
+
+    @classmethod
     def FPropMeta(cls, p: Params, state0: NestedMap, inputs: NestedMap) -> NestedMap:
         """The FLOPs are those of the matrix products."""
         batch, hidden = inputs.act[0][0], p.num_hidden_nodes or p.num_output_nodes
-        weights = (p.num_input_nodes + p.num_output_nodes) * cls._GatesWidth(p)
+        weights = cls._GatesInputWidth(p) * cls._GatesWidth(p)
         weights += p.num_hidden_nodes * p.num_output_nodes
         state1 = NestedMap(c=Shape([batch, hidden]), m=Shape([batch, p.num_output_nodes]))
         return NestedMap(flops=2 * batch * weights, out_shapes=(state1, NestedMap()))

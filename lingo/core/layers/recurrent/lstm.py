@@ -60,6 +60,8 @@ class LSTMCellSimple(GatedCell):
             if not self.enable_lstm_bias:
                 yield ["bias_init"], "the cell has no bias. Set its enable_lstm_bias."
 
+    _VECTORS_IN_BIAS = 1
+
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params
@@ -68,7 +70,7 @@ class LSTMCellSimple(GatedCell):
         if p.num_hidden_nodes:
             self.CreateVariable("w_proj", WeightParams([p.num_hidden_nodes, p.num_output_nodes]))
         if p.enable_lstm_bias:
-            self.CreateVariable("b", WeightParams([width], p.bias_init))
+            self.CreateVariable("b", WeightParams([width * self._VECTORS_IN_BIAS], p.bias_init))
 
     @property
     def num_gates(self) -> int:
@@ -149,3 +151,25 @@ class LayerNormalizedLSTMCellSimple(LSTMCellSimple):
         normal = Normalize(tf.reshape(mixed, [-1, self.hidden_size]), p.layer_norm_epsilon)
         gates = tf.reshape(normal, [-1, self._GatesWidth(p)]) * weights.ln_scale
         return tf.nn.bias_add(gates, weights.b) if p.enable_lstm_bias else gates
+
+
+class LayerNormalizedLSTMCell(LSTMCellSimple):
+    """As `LayerNormalizedLSTMCellSimple`, but `b` holds the biases, then the scales less 1."""
+
+    class Params(LSTMCellSimple.Params):
+        layer_norm_epsilon: Positive = 1e-8
+        """Added to the variance."""
+
+    _VECTORS_IN_BIAS = 2
+
+    def _InputBias(self, weights: NestedMap) -> None:
+        return None
+
+    def _Gates(self, weights: NestedMap, mixed: tf.Tensor) -> tf.Tensor:
+        p = self.params
+        normal = Normalize(tf.reshape(mixed, [-1, self.hidden_size]), p.layer_norm_epsilon)
+        gates = tf.reshape(normal, [-1, self._GatesWidth(p)])
+        if not p.enable_lstm_bias:
+            return gates
+        bias, scale = tf.split(weights.b, 2)
+        return gates * (1 + scale) + bias

@@ -1,9 +1,4 @@
-"""Layers that run cells over time-major sequences: Lingvo's `rnn_layers`.
-
-As in Lingvo, a cell's variables are named after the cell alone, without the layers around it. At a
-padded step a layer outputs its state as it was, or zeros if the step lies at either end of the
-sequence and is padded in the whole batch.
-"""
+"""Layers that run cells over time-major sequences. `layers/rnn.py` makes them public."""
 
 from __future__ import annotations
 
@@ -12,17 +7,21 @@ from typing import Any
 
 import tensorflow as tf
 
-from lingo.core.base import shapes
+from lingo.core.base import shapes, tensors
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.shapes import Axis, InputError
 from lingo.core.base.tshape import Shape
 from lingo.core.layers.dropout import DropoutLayer
 from lingo.core.layers.recurrent.cell import RNNCell
 from lingo.core.layers.recurrent.lstm import LSTMCellSimple
-from lingo.core.params import ParamsError, Size
+from lingo.core.layers.recurrent.scan import Recurrent
+from lingo.core.params import Count, ParamsError, Size
 from lingo.core.params.nested_map import NestedMap
 
-__all__ = ["FRNN", "BidirectionalFRNN", "StackedBiFRNNLayerByLayer", "StackedFRNNLayerByLayer"]
+
+def ResetMask(segment_id: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """For `[time, batch, 1]` ids: 0 at each step whose id differs from the step before, else 1."""
+    return tf.cast(tf.equal(segment_id, tf.concat([segment_id[:1], segment_id[:-1]], 0)), dtype)
 
 
 class FRNN(BaseLayer):
@@ -77,29 +76,33 @@ class FRNN(BaseLayer):
         if p.reverse:
             steps = steps.Transform(lambda x: tf.reverse(x, [0]))
         if p.packed_input:
-            ids = steps.pop("segment_id")
-            goes_on = tf.equal(ids, tf.concat([ids[:1], ids[:-1]], 0))
-            steps.reset_mask = tf.cast(goes_on, self.fprop_dtype)
+            steps.reset_mask = ResetMask(steps.pop("segment_id"), self.fprop_dtype)
         if not state0:
             state0 = self.zero_state(theta, shapes.GetShape(steps.act[0], 3)[1])
-        states, final = self.rnn_cell.FPropSequence(theta.cell, state0, steps)
+        states, final = self._Run(theta, state0, steps)
         outputs = self.rnn_cell.GetOutput(states)
         return tf.reverse(outputs, [0]) if p.reverse else outputs, final
+
+    def _Run(
+        self, theta: NestedMap, state0: NestedMap, steps: NestedMap
+    ) -> tuple[NestedMap, NestedMap]:
+        return self.rnn_cell.FPropSequence(theta.cell, state0, steps)
 
     def _Steps(self, inputs: Any, paddings: Any, segment_id: Any) -> NestedMap:
         """The checked arguments, as a cell takes them."""
         is_several = isinstance(inputs, list | tuple) and all(map(tf.is_tensor, inputs))
-        width = (
-            "num_input_nodes",
-            None if is_several else self.cell.params.num_input_nodes or None,
-        )
+        frame = self.rnn_cell._input_axes
+        if is_several:
+            frame[-1] = "width"
         act = [
-            self.CheckInput(part, "inputs", ["time", "batch", width])
+            self.CheckInput(part, "inputs", ["time", "batch", *frame])
             for part in (inputs if is_several else [inputs])
         ]
         axes: list[Axis] = [("time", act[0].shape[0]), ("batch", act[0].shape[1]), 1]
         steps = NestedMap(act=act)
         if paddings is not None:
+            if len(frame) > 1:  # They may have an axis of size 1 for each of a picture's.
+                paddings = tf.reshape(paddings, [*shapes.GetShape(paddings, 2), 1])
             steps.padding = self.CheckPaddings(paddings, "paddings", axes)
         if self.params.packed_input:
             if segment_id is None:
@@ -118,6 +121,28 @@ class FRNN(BaseLayer):
         meta = p.cell.cls.FPropMeta(p.cell, state0, step)
         outputs = Shape([time, batch, p.cell.num_output_nodes])
         return NestedMap(flops=time * meta.flops, out_shapes=(outputs, meta.out_shapes[0]))
+
+
+class RNN(FRNN):
+    """An `FRNN` that runs every step, so that at a padded one it always outputs its state."""
+
+    class Params(FRNN.Params):
+        sequence_length: Count = 0
+        """If positive, the inputs must have this many steps."""
+
+    def _Run(
+        self, theta: NestedMap, state0: NestedMap, steps: NestedMap
+    ) -> tuple[NestedMap, NestedMap]:
+        self._CheckShape(steps.act[0], "inputs", ["sequence_length", ...], None)
+        if "padding" not in steps:
+            steps.padding = tf.zeros([*shapes.GetShape(steps.act[0], 2), 1], self.fprop_dtype)
+        steps.act = [tensors.ApplyPadding(steps.padding, part) for part in steps.act]
+
+        def Step(weights: NestedMap, state: NestedMap, inputs: NestedMap) -> Any:
+            return self.rnn_cell.FProp(weights, state, inputs.step)
+
+        # `Recurrent` skips no steps if it does not see their padding.
+        return Recurrent(theta.cell, state0, NestedMap(step=steps), Step, accumulator_layer=self)
 
 
 class BidirectionalFRNN(BaseLayer):

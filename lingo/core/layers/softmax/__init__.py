@@ -3,12 +3,15 @@
 from lingo.core.layers.softmax.base import SoftmaxLayer
 from lingo.core.layers.softmax.full import FocalFullSoftmax, SimpleFullSoftmax
 from lingo.core.layers.softmax.shared import SharedSoftmaxLayer
+from lingo.core.layers.softmax.single_shard import EinsumSoftmax, SingleShardFullSoftmax
 from lingo.core.layers.softmax.smoothing import UniformLabelSmoother
 
 __all__ = [
+    "EinsumSoftmax",
     "FocalFullSoftmax",
     "SharedSoftmaxLayer",
     "SimpleFullSoftmax",
+    "SingleShardFullSoftmax",
     "SoftmaxLayer",
     "UniformLabelSmoother",
 ]

@@ -80,7 +80,7 @@ class SoftmaxLayer(BaseLayer):
             labels = self._Labels(x, class_ids, class_probabilities)
             xent, argmax = self._XentFromInputs(theta, x, labels, weights)
         else:
-            xent, argmax = self.XentLossFromLogits(
+            xent, argmax = self._XentFromLogits(
                 theta, logits, class_weights, class_ids, class_probabilities
             )
         return NestedMap(
@@ -125,6 +125,12 @@ class SoftmaxLayer(BaseLayer):
         shapes.CheckShape(logits, "logits", [..., ("num_classes", self.params.num_classes)])
         labels = self._Labels(logits, class_ids, class_probabilities)
         return self._Xent(logits, labels), tf.argmax(logits, axis=-1)
+
+    def _XentFromLogits(
+        self, theta: NestedMap, logits: tf.Tensor, weights: tf.Tensor, *labels: tf.Tensor | None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Calls `XentLossFromLogits`, whose arguments differ among Lingvo's layers."""
+        return self.XentLossFromLogits(theta, logits, weights, *labels)
 
     def _Labels(
         self, examples: tf.Tensor, ids: tf.Tensor | None, probabilities: tf.Tensor | None

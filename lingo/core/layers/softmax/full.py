@@ -9,7 +9,7 @@ from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.layers.dense import Project
 from lingo.core.layers.softmax import cross_entropy, sampled
 from lingo.core.layers.softmax.base import Inputs, SoftmaxLayer
-from lingo.core.params import Count, NonNegative, ParamsError, Size, UnusedParams
+from lingo.core.params import Count, NonNegative, Params, ParamsError, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 
@@ -105,31 +105,42 @@ class SimpleFullSoftmax(SoftmaxLayer):
         return tf.concat(shards, axis) if len(shards) > 1 else shards[0]
 
 
+class FocalParams(Params):
+    """The settings of a softmax that may have a focal loss."""
+
+    focal_loss_alpha: list[NonNegative] | None = None
+    """A weight for each class."""
+    focal_loss_gamma: NonNegative | None = None
+    """How strongly the loss of a likely class is damped."""
+
+    def _IsFocal(self) -> bool:
+        return self.focal_loss_alpha is not None or bool(self.focal_loss_gamma)
+
+    def _CheckAlpha(self, num_classes: int) -> None:
+        if self.focal_loss_alpha is not None and len(self.focal_loss_alpha) != num_classes:
+            raise ParamsError(
+                f"focal_loss_alpha has {len(self.focal_loss_alpha)} entries, but num_classes is "
+                f"{num_classes}."
+            )
+
+
 class FocalFullSoftmax(SimpleFullSoftmax):
     """A softmax whose loss counts easy examples less (Lin et al., 2017).
 
     Class c contributes -alpha[c]·(1 - p[c])^gamma·label[c]·log p[c].
     """
 
-    class Params(SimpleFullSoftmax.Params):
-        focal_loss_alpha: list[NonNegative] | None = None
-        """A weight for each class."""
-        focal_loss_gamma: NonNegative | None = None
-        """How strongly the loss of a likely class is damped."""
+    class Params(SimpleFullSoftmax.Params, FocalParams):
+        pass
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
-        alpha = params.focal_loss_alpha
-        if params.num_sampled and (alpha is not None or params.focal_loss_gamma):
+        if params.num_sampled and params._IsFocal():
             raise ParamsError("a focal loss needs every class, so num_sampled must be 0.")
-        if alpha is not None and len(alpha) != params.num_classes:
-            raise ParamsError(
-                f"focal_loss_alpha has {len(alpha)} entries, but num_classes is "
-                f"{params.num_classes}."
-            )
+        params._CheckAlpha(params.num_classes)
 
     def _Xent(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         p = self.params
-        if p.focal_loss_alpha is None and not p.focal_loss_gamma:
+        if not p._IsFocal():
             return super()._Xent(logits, labels)
         return cross_entropy.Focal(logits, labels, p.focal_loss_alpha, p.focal_loss_gamma)

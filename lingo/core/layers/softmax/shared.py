@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
-from lingo.core.layers.softmax.base import Inputs
+from lingo.core.layers.softmax.base import Inputs, SoftmaxLayer
 from lingo.core.layers.softmax.full import SimpleFullSoftmax
+from lingo.core.layers.softmax.single_shard import EinsumSoftmax
 from lingo.core.params import Count, ParamsError
 from lingo.core.params.nested_map import NestedMap
 
@@ -28,7 +29,7 @@ class SharedSoftmaxLayer(BaseLayer):
         """`num_classes`, as an embedding layer calls it. Set either."""
         scale_sqrt_depth: bool = False
         """Multiplies the embeddings by √`input_dim`."""
-        softmax: SimpleFullSoftmax.Params = SimpleFullSoftmax.Params()
+        softmax: SimpleFullSoftmax.Params | EinsumSoftmax.Params = SimpleFullSoftmax.Params()
         """The template of the softmax."""
         chunk_size: Count = 0
         """If positive, replaces the softmax's."""
@@ -40,7 +41,7 @@ class SharedSoftmaxLayer(BaseLayer):
         self.CreateChild("softmax", self._SoftmaxParams(self.params))
 
     @staticmethod
-    def _SoftmaxParams(p: Params) -> SimpleFullSoftmax.Params:
+    def _SoftmaxParams(p: Params) -> SoftmaxLayer.Params:
         softmax = p.softmax.Copy().Set(name=p.name, chunk_size=p.chunk_size or p.softmax.chunk_size)
         for name, synonym in (("input_dim", "embedding_dim"), ("num_classes", "vocab_size")):
             sizes = {p.Get(name), p.Get(synonym)} - {0}

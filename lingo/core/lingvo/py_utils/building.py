@@ -16,12 +16,12 @@ from lingo.core.base import initializers
 from lingo.core.base.layer import BaseLayer
 from lingo.core.devices import cluster, tpu
 from lingo.core.layers import experts
+from lingo.core.model import gradients
 from lingo.core.model.optimizer.base import VarGrad
 from lingo.core.params import Params, ParamsError, trees
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import UserError
 
-_tape: contextvars.ContextVar[tf.GradientTape | None] = contextvars.ContextVar("tape", default=None)
 _losses: contextvars.ContextVar[AuxLossContext | None] = contextvars.ContextVar("aux", default=None)
 
 
@@ -117,7 +117,7 @@ def CreateVariable(
 @contextlib.contextmanager
 def GradientTape(*args: Any, **kwargs: Any) -> Iterator[tf.GradientTape]:
     """A `tf.GradientTape` that `ComputeGradients` uses within."""
-    with tf.GradientTape(*args, **kwargs) as tape, contexts.Setting(_tape, tape):
+    with tf.GradientTape(*args, **kwargs) as tape, contexts.Setting(gradients.users_tape, tape):
         yield tape
 
 
@@ -158,13 +158,8 @@ def ComputeGradients(
     if compute_gradients_fn:
         hints = (grad_aggregation_method, colocate_gradients_with_ops, gate_gradients)
         grads = compute_gradients_fn(loss_or_activations, variables, *hints)
-    elif tape := _tape.get():
-        with tape.stop_recording():
-            grads = tape.gradient(loss_or_activations, variables)
-    elif tf.executing_eagerly():
-        raise UserError("Eagerly, compute the loss and its gradients within py_utils.GradientTape.")
     else:
-        grads = tf.gradients(loss_or_activations, variables)
+        grads = gradients.OfUsersLoss(loss_or_activations, variables)
     pairs = trained.Pack(map(VarGrad, variables, grads))
     return pairs.Filter(lambda pair: pair.grad is not None) if skip_none_gradients else pairs
 

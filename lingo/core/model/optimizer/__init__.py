@@ -2,6 +2,7 @@
 
 from lingo.core.model.optimizer.adafactor import XLAShardingAdafactor
 from lingo.core.model.optimizer.base import Base
+from lingo.core.model.optimizer.composite import CompositeOptimizer
 from lingo.core.model.optimizer.muon import Muon
 from lingo.core.model.optimizer.standard import SGD, Adagrad, Adam, AdamW, Momentum, RMSProp
 
@@ -11,6 +12,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Base",
+    "CompositeOptimizer",
     "Momentum",
     "Muon",
     "RMSProp",

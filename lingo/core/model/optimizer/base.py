@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable, Sequence
+import itertools
+import re
+from collections.abc import Container, Iterable, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import tensorflow as tf
@@ -54,10 +56,8 @@ class Base(BaseLayer):
 
     def Apply(self, lr: tf.Tensor | float, var_grad: Any) -> tf.Operation:
         """Takes one step at the rate `lr`, for a NestedMap or list of `VarGrad`."""
-        pairs = [VarGrad(*pair) for pair in nested_map.Flatten(var_grad)]
-        self.Prepare(Weight(_UniqueName(var, self._known), var, True) for var, _ in pairs)
         updates = []
-        for var, grad in pairs:
+        for var, grad in self._Prepared(var_grad):
             weight = self._known[var.ref()]
             slots = [self._state[f"{weight.name}/{slot}"] for slot in self._SlotSpecs(weight)]
             rate = tf.cast(tf.convert_to_tensor(lr, dtype_hint=var.dtype), var.dtype)
@@ -66,6 +66,12 @@ class Base(BaseLayer):
             updates.append(self._Update(weight, grad, rate, slots))
         with tf.control_dependencies([update for update in updates if update is not None]):
             return self._Finish()
+
+    def _Prepared(self, var_grad: Any) -> list[VarGrad]:
+        """The pairs as a list, once there is state for each of their variables."""
+        pairs = [VarGrad(*pair) for pair in nested_map.Flatten(var_grad)]
+        self.Prepare(Weight(_UniqueName(var, self._known), var, True) for var, _ in pairs)
+        return pairs
 
     def _SlotSpecs(self, weight: Weight) -> dict[str, tuple[Sequence[int], float]]:
         """The name, shape and first value of each slot of this weight."""
@@ -111,3 +117,10 @@ def _UniqueName(var: tf.Variable, known: dict[Any, Weight]) -> str:
         return known[var.ref()].name
     name: str = var.name.removesuffix(":0")
     return f"{name}_{len(known)}" if any(w.name == name for w in known.values()) else name
+
+
+def UnusedName(name: str, taken: Container[str]) -> str:
+    """`name`, numbered on as TensorFlow numbers a second `beta1_power` in Lingvo's checkpoints."""
+    stem = re.sub(r"_\d+$", "", name)
+    names = itertools.chain([name], (f"{stem}_{number}" for number in itertools.count(1)))
+    return next(candidate for candidate in names if candidate not in taken)

@@ -64,6 +64,9 @@ def _DecoderStep(layer, theta, state, t, x, _, aux=None, aux_paddings=None):
 
 EXAMPLES = [
     _OneQuery(attention.AdditiveAttention.Params()),
+    _OneQuery(
+        attention.LocationSensitiveAttention.Params(location_filter_size=3, location_num_filters=2)
+    ),
     _OneQuery(attention.DotProductAttention.Params(atten_logit_cap=2.0)),
     _OneQuery(
         attention.MultiHeadedAttention.Params(

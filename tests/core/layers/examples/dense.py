@@ -59,6 +59,18 @@ EXAMPLES = [
         WEIGHTED,
         {"class_probabilities": DISTRIBUTIONS},
     ),
+    Example(layers.SingleShardEmbeddingLayer.Params(**TABLE), [IDS]),
+    Example(
+        layers.OneHotEmbeddingLayer.Params(vocab_size=6, embedding_dim=6, uncertainty=0.1), [IDS]
+    ),
+    Example(layers.SingleShardFullSoftmax.Params(**CLASSES), WEIGHTED, LABELS),
+    Example(layers.EinsumSoftmax.Params(**CLASSES, focal_loss_gamma=2.0), WEIGHTED, LABELS),
+    Example(
+        layers.GradNormTracker.Params(),
+        [2.0],
+        call="GradientScale",
+        waive={"bfloat16": "it is always float32", "gradients": "its result is 0 or 1"},
+    ),
     Example(layers.SharedSoftmaxLayer.Params(**CLASSES), WEIGHTED, LABELS),
     Example(layers.SharedSoftmaxLayer.Params(**CLASSES), [IDS], call="EmbLookup", name="lookup"),
     Example(

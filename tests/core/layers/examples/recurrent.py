@@ -1,4 +1,4 @@
-from lingo.core import layers, rnn_cell, rnn_layers
+from lingo.core import attention, layers, rnn_cell, rnn_layers
 from lingo.core.layer_contract import Example, Floats, Paddings, Steps
 from lingo.core.py_utils import NestedMap
 
@@ -23,6 +23,28 @@ EXAMPLES = [
     Example(GRU.Copy().Set(num_hidden_nodes=6, enable_gru_bias=True), [_State(6), STEP]),
     Example(
         rnn_layers.FRNN.Params(cell=LSTM.Copy().Set(zo_prob=0.2)), SEQUENCE, steps=FRAME_BY_FRAME
+    ),
+    Example(rnn_cell.LayerNormalizedLSTMCell.Params(**WIDTHS), [_State(4), STEP]),
+    Example(
+        rnn_cell.SRUCell.Params(**WIDTHS, num_hidden_nodes=6, pointwise_peephole=True),
+        [_State(6), STEP],
+    ),
+    Example(
+        rnn_cell.ConvLSTMCell.Params(
+            inputs_shape=[None, 3, 2, 1], cell_shape=[None, 3, 2, 2], filter_shape=[2, 2]
+        ),
+        [
+            NestedMap(c=Floats("batch", 3, 2, 2), m=Floats("batch", 3, 2, 2)),
+            NestedMap(act=[Floats("batch", 3, 2, 1)], padding=Paddings("batch", 1)),
+        ],
+    ),
+    Example(rnn_layers.RNN.Params(cell=GRU), SEQUENCE, steps=FRAME_BY_FRAME),
+    Example(
+        rnn_layers.FRNNWithAttention.Params(
+            cell=LSTM.Copy().Set(num_input_nodes=5),
+            attention=attention.AdditiveAttention.Params(source_dim=3, query_dim=4, hidden_dim=2),
+        ),
+        [Floats("source", "batch", 3), Paddings("source", "batch"), *SEQUENCE],
     ),
     Example(rnn_layers.BidirectionalFRNN.Params(fwd=LSTM, bak=GRU), SEQUENCE),
     Example(

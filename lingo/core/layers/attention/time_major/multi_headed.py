@@ -160,6 +160,86 @@ class MultiHeadedAttention(BaseAttentionLayer):
             attention_state = NestedMap(inner=tf.nest.map_structure(self._JoinHeads, inner_state))
         return context, probs, attention_state
 
+    def ExtendSourcePacked(
+        self,
+        theta: NestedMap,
+        new_source_vecs: tf.Tensor,
+        new_source_contexts: tf.Tensor,
+        new_source_paddings: tf.Tensor | None,
+        new_source_segment_id: tf.Tensor | None,
+        cached_packed_src: NestedMap,
+        t: int | tf.Tensor | None = None,
+    ) -> NestedMap:
+        """Adds one frame to a source that is packed step by step.
+
+        Args:
+            theta: The weights.
+            new_source_vecs: `[batch, source_dim]`.
+            new_source_contexts: `[batch, dim]`.
+            new_source_paddings: `[batch]`, or None for a frame that is real.
+            new_source_segment_id: `[batch]`, or None for segment 0.
+            cached_packed_src: `source_vecs` and `source_contexts`, `[time, batch, hidden_dim]`, and
+                `source_padding` and `source_segment_id`, `[time, batch, heads]` or None.
+            t: Where the frame goes, in a cache of fixed size. None appends it.
+
+        Returns:
+            The new cache, for `ComputeContextVectorWithCachedSource`.
+        """
+        vecs = tf.expand_dims(new_source_vecs, 0)
+        contexts = vecs if new_source_contexts is None else tf.expand_dims(new_source_contexts, 0)
+        projected = self.ProjectSource(theta, vecs, contexts)
+        batch, heads = shapes.GetShape(vecs)[1], self.params.num_attention_heads
+        zeros = tf.zeros([batch], self.fprop_dtype)
+        inner = self.atten.PackSource(
+            theta.atten,
+            self._SplitHeads(projected.key),
+            self._SplitHeads(projected.value),
+            None,
+            self._ForEachHead(zeros[None], axis=1),
+        )
+        frame = {
+            "source_vecs": self._JoinHeads(inner.source_vecs[0]),
+            "source_contexts": self._JoinHeads(inner.source_contexts[:, 0]),
+        }
+        masks = {"source_padding": new_source_paddings, "source_segment_id": new_source_segment_id}
+        for key, mask in masks.items():
+            frame[key] = tf.repeat(
+                tf.reshape(zeros if mask is None else mask, [batch, 1]), heads, 1
+            )
+        extended = NestedMap(dict.fromkeys(frame))
+        for key, new in frame.items():
+            if (old := cached_packed_src.get(key)) is not None:
+                new = tf.cast(new[None], old.dtype)
+                if t is None:
+                    extended[key] = tf.concat([old, new], 0)
+                else:
+                    extended[key] = tf.tensor_scatter_nd_update(old, tf.reshape(t, [1, 1]), new)
+        return extended
+
+    def PackCachedSource(self, cached_src: NestedMap) -> NestedMap:
+        """A cache from `ExtendSourcePacked`, as `PackSource` would have packed its frames."""
+        packed = NestedMap(
+            source_vecs=self._SplitHeads(cached_src.source_vecs),
+            source_contexts=tf.transpose(self._SplitHeads(cached_src.source_contexts), [1, 0, 2]),
+        )
+        for key in ("source_padding", "source_segment_id"):
+            if cached_src.get(key) is not None:
+                packed[key] = self._SplitHeads(cached_src[key])[:, :, 0]
+        return packed
+
+    def ComputeContextVectorWithCachedSource(
+        self,
+        theta: NestedMap,
+        cached_src: NestedMap,
+        query_vec: tf.Tensor,
+        attention_state: Any = None,
+        per_step_source_padding: tf.Tensor | None = None,
+        query_segment_id: tf.Tensor | None = None,
+    ) -> Attended:
+        """`ComputeContextVectorWithSource` on a cache from `ExtendSourcePacked`."""
+        query = query_vec, attention_state, per_step_source_padding, query_segment_id
+        return self.ComputeContextVectorWithSource(theta, self.PackCachedSource(cached_src), *query)
+
     def ZeroAttentionState(
         self, source_length: int | tf.Tensor, decoder_batch_size: int | tf.Tensor
     ) -> NestedMap:

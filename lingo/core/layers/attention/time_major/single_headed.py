@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -52,6 +53,20 @@ class _SingleHeadedAttention(BaseAttentionLayer):
         *,
         causal: bool = False,
     ) -> Attended:
+        query = query_vec, per_step_source_padding, query_segment_id, causal
+        return (*self._Query(self._Attend, theta, packed_src, *query), attention_state)
+
+    def _Query(
+        self,
+        attend: Callable[..., tuple[tf.Tensor, tf.Tensor]],
+        theta: NestedMap,
+        packed_src: NestedMap,
+        query_vec: tf.Tensor,
+        per_step_source_padding: tf.Tensor | None,
+        query_segment_id: tf.Tensor | None,
+        causal: bool,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The context and the probabilities, from a function like `_Attend`."""
         keys = packed_src.source_vecs
         query, hidden, segment_id = self._CheckQuery(
             keys.shape[:2], query_vec, per_step_source_padding, query_segment_id
@@ -70,7 +85,7 @@ class _SingleHeadedAttention(BaseAttentionLayer):
             segment_mask = masks.AsLogits(
                 apart if padding is None else apart | (padding[:, None] > 0)
             )
-        context, probs = self._Attend(
+        context, probs = attend(
             theta,
             _GroupBySource(query, batch)[:, None],
             tf.transpose(keys, [1, 0, 2])[:, None],
@@ -78,7 +93,7 @@ class _SingleHeadedAttention(BaseAttentionLayer):
             masks.Mask(padding, hidden, segment_mask, causal),
             functools.partial(self.dropout.FProp, theta.dropout),
         )
-        return _Ungroup(context), _Ungroup(probs), attention_state
+        return _Ungroup(context), _Ungroup(probs)
 
     def _Keys(self, theta: NestedMap, source_vecs: tf.Tensor) -> tf.Tensor:
         return source_vecs
@@ -124,8 +139,10 @@ class AdditiveAttention(_SingleHeadedAttention):
         value: tf.Tensor,
         mask: masks.Mask,
         dropout: kernel.Dropout,
+        offset: tf.Tensor | None = None,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        hidden = tf.tanh(Project(query, theta.query_var)[:, :, :, None] + key[:, :, None])
+        summed = Project(query, theta.query_var)[:, :, :, None] + key[:, :, None]
+        hidden = tf.tanh(summed if offset is None else summed + offset)
         logits = Project(hidden, theta.hidden_var[:, None])[..., 0]
         return kernel.Pool(logits, value, mask, dropout=dropout)
 

@@ -1,0 +1,94 @@
+"""Softmaxes that keep one matrix: `SimpleFullSoftmax` under other names of variables."""
+
+from __future__ import annotations
+
+import abc
+
+import tensorflow as tf
+
+from lingo.core.base import factored
+from lingo.core.base.initializers import WeightInit, WeightParams
+from lingo.core.layers.combinators.linear import BiasLayer, LinearLayer
+from lingo.core.layers.dense import Project
+from lingo.core.layers.softmax import cross_entropy
+from lingo.core.layers.softmax.base import Inputs, SoftmaxLayer
+from lingo.core.layers.softmax.full import FocalParams
+from lingo.core.params.nested_map import NestedMap
+
+
+class _SingleShardSoftmax(SoftmaxLayer):
+    @abc.abstractmethod
+    def DenseWeights(self, theta: NestedMap) -> NestedMap:
+        """`wm`, `[input_dim, num_classes]`, and `bias` if there is one."""
+
+    @property
+    def wm_transposed(self) -> bool:
+        """False: the classes are the columns of `wm`."""
+        return False
+
+    def Logits(self, theta: NestedMap, inputs: Inputs) -> tf.Tensor:
+        """`[..., input_dim]` to `[..., num_classes]`."""
+        weights = self.DenseWeights(theta)
+        return self._Cap(Project(self._Join(inputs), weights.wm, weights.get("bias")))
+
+    def EmbLookup(self, theta: NestedMap, ids: tf.Tensor) -> tf.Tensor:
+        """The weights of the classes `ids`: `[...]` to `[..., input_dim]`."""
+        table = tf.transpose(self.DenseWeights(theta).wm)
+        return factored.Gather(table, self.CheckIds(ids, "ids", [...]))
+
+
+class SingleShardFullSoftmax(_SingleShardSoftmax):
+    """A softmax over all the classes, whose weights are `linear.w` and `bias.b`."""
+
+    def __init__(self, params: SoftmaxLayer.Params) -> None:
+        super().__init__(params)
+        p = self.params
+        linear = LinearLayer.Params(input_dims=p.input_dim, output_dims=p.num_classes)
+        self.CreateChild("linear", linear)
+        self.CreateChild("bias", BiasLayer.Params(dims=p.num_classes))
+
+    def DenseWeights(self, theta: NestedMap) -> NestedMap:
+        return NestedMap(wm=theta.linear.w, bias=theta.bias.b)
+
+    def XentLossFromLogits(  # type: ignore[override]
+        self,
+        theta: NestedMap,
+        logits: tf.Tensor,
+        class_ids: tf.Tensor | None = None,
+        class_probabilities: tf.Tensor | None = None,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """As that of `SoftmaxLayer`, but it takes no `class_weights`."""
+        return super().XentLossFromLogits(theta, logits, None, class_ids, class_probabilities)
+
+    def _XentFromLogits(
+        self, theta: NestedMap, logits: tf.Tensor, weights: tf.Tensor, *labels: tf.Tensor | None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        return self.XentLossFromLogits(theta, logits, *labels)
+
+
+class EinsumSoftmax(_SingleShardSoftmax):
+    """A softmax over all the classes, whose weights are `w` and `b`. Its loss may be focal."""
+
+    class Params(SoftmaxLayer.Params, FocalParams):
+        use_bias: bool = True
+        """Adds a bias to the logits."""
+
+    def __init__(self, params: Params) -> None:
+        super().__init__(params)
+        p = self.params
+        p._CheckAlpha(p.num_classes)
+        self.CreateVariable("w", WeightParams([p.input_dim, p.num_classes]))
+        if p.use_bias:
+            self.CreateVariable("b", WeightParams([p.num_classes], WeightInit.Constant(0.0)))
+
+    def DenseWeights(self, theta: NestedMap) -> NestedMap:
+        weights = NestedMap(wm=theta.w)
+        if self.params.use_bias:
+            weights.bias = theta.b
+        return weights
+
+    def _Xent(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        p = self.params
+        if not p._IsFocal():
+            return super()._Xent(logits, labels)
+        return cross_entropy.Focal(logits, labels, p.focal_loss_alpha, p.focal_loss_gamma)
