@@ -488,6 +488,7 @@ def Others(k):
     methods = ["KaimingUniformFanInRelu", "KaimingUniformFanInLeakyRelu"]
     methods += ["GaussianSqrtFanAvg", "UniformUnitScalingFanAvg"]
     cell = {"num_input_nodes": 1, "num_output_nodes": 1}
+    grid = {"inputs_shape": [None, 1, 1, 1], "cell_shape": [None, 1, 1, 1], "filter_shape": [1, 1]}
     heads = {"input_dim": 2, "num_heads": 1, "dim_per_head": 2}
     sentence = "the cat sat on the mat today"
     return {
@@ -580,6 +581,8 @@ def Others(k):
             lambda: Theta(k.rnn_cell.LSTMCellSimple, num_hidden_nodes=2, **cell),
             lambda: Theta(k.rnn_cell.LayerNormalizedLSTMCellSimple, **cell),
             lambda: Theta(k.rnn_cell.GRUCell, **cell),
+            lambda: Theta(k.rnn_cell.ConvLSTMCell, **grid),
+            lambda: Theta(k.layers.SingleShardEmbeddingLayer, vocab_size=2, embedding_dim=2),
             lambda: Theta(k.attention.AdditiveAttention, source_dim=1, query_dim=1, hidden_dim=2),
             lambda: Theta(k.batch_major_attention.MultiHeadedProjectionLayer, **heads),
             lambda: Theta(

@@ -61,6 +61,9 @@ class ConvLSTMCell(RNNCell):
         height, width, _ = self._input_sizes
         return [("height", height), ("width", width), "channels"]
 
+    def _TakesNoise(self, key: str) -> bool:
+        return True
+
     def zero_state(self, theta: NestedMap, batch_size: tf.Tensor | int) -> NestedMap:
         """`c` and `m`, each of `cell_shape`."""
         shape = [batch_size, *self._cell_sizes]
