@@ -19,6 +19,7 @@ from lingo.core.layers.convolution.time_padded import (
     Conv2DLayerWithPadding,
     ConvBatchNormLayer,
     DepthwiseConv2DLayer,
+    GlobalPoolingLayer,
     NormalizedDepthwiseConv2DLayer,
     PaddingLayer,
 )
@@ -307,6 +308,9 @@ class Builder(GatedConvolutionParts):
 
     def _Padding(self, name: str) -> LayerParams:
         return PaddingLayer.Params(name=name)
+
+    def _GlobalPooling(self, name: str, pooling_type: str) -> LayerParams:
+        return GlobalPoolingLayer.Params(name=name).Set(pooling_type=pooling_type)
 
     def _Add(self, name: str, residual_weight: float = 1.0) -> LayerParams:
         return ResidualAddLayer.Params(name=name, residual_weight=residual_weight)

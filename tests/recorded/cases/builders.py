@@ -166,6 +166,14 @@ def case_conv_lconv(case, method, **options):
     return _Run(case, getattr(b, method)("lconv", 4, 3, glu_with_tanh=True, **options))
 
 
+def case_centered_and_pooled(case):
+    b = _Builder(case.core.conv_layers_builder.Builder, norm_layer_tpl=None, v2_padding=True)
+    conv = b.Conv2D("conv", 2, 3, [3, 1], stride=[2, 1], activation="TANH")
+    layer = case.Build(b._Seq("net", conv, b._GlobalPooling("pool", "AVG")))
+    case.classes.clear()
+    return layer.FPropDefaultTheta(case.Floats(2, 4, 2, 2), case.Paddings([4, 2], 4))
+
+
 def case_lightweight(case):
     b = _Builder(case.core.conv_layers_builder.Builder)
     layer = case.Build(b.NormalizedDepthwiseConv2D("conv", 3, 2, 4), temperature=2.0, bias=True)
