@@ -196,15 +196,18 @@ def _Compile(source: str) -> Any:
     )
     environment.globals["raise_exception"] = Refuse
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    # Some templates mark the answers with a tag of transformers' own, which adds no text.
-    source = _GENERATION_TAG.sub(lambda x: f"{x[1]}{'endif' if x[2] else 'if true'}{x[3]}", source)
     try:
-        return environment.from_string(source)
+        return environment.from_string(WithoutGenerationTags(source))
     except jinja2.TemplateSyntaxError as error:
         raise DataError(
             f"The model's chat template is not valid Jinja, at its line {error.lineno}: "
             f"{error.message}"
         ) from None
+
+
+def WithoutGenerationTags(source: str) -> str:
+    """Some templates mark the answers with a tag of transformers' own, which adds no text."""
+    return _GENERATION_TAG.sub(lambda x: f"{x[1]}{'endif' if x[2] else 'if true'}{x[3]}", source)
 
 
 def _AnyOf(spellings: Sequence[str]) -> str:

@@ -72,8 +72,14 @@ def FetchFile(name: str, folder: Path, file: str) -> bool:
         try:
             checksum = hub.get_hf_file_metadata(url).etag
         except _Import(".errors").HfHubHTTPError as error:
-            if error.response.status_code != http.HTTPStatus.NOT_FOUND:
+            errors = _Import(".errors")
+            no_model = errors.RepositoryNotFoundError, errors.RevisionNotFoundError
+            if error.response.status_code != http.HTTPStatus.NOT_FOUND or isinstance(
+                error, no_model
+            ):
                 raise
+            if not file.endswith(".json"):  # A mirror may lack weights that the model has.
+                return False
             # The client leaves this mark too, but not after the bare 404 of a mirror of the hub.
             mark = folder.parents[1] / ".no_exist" / commit / file
             mark.parent.mkdir(parents=True, exist_ok=True)

@@ -135,7 +135,7 @@ def AtFullScale(samples: np.ndarray) -> np.ndarray:
     if peak <= _LOUDEST_FLOAT:
         return samples
     scale: float = next((scale for scale in _INTEGER_SCALES if peak <= scale), peak)
-    return samples / scale
+    return np.asarray(samples / scale)
 
 
 def Inspect(path: Path, segment: Segment = WHOLE, *, digested: int = 0) -> Facts:

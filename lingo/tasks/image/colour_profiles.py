@@ -7,6 +7,7 @@ are applied in TensorFlow ops, so that an export applies them too. Pillow applie
 from __future__ import annotations
 
 import io
+import struct
 
 import numpy as np
 import tensorflow as tf
@@ -23,23 +24,39 @@ _SRGB_TO_XYZ = [
 _SAME_AS_SRGB = 0.003  # Profiles of sRGB itself differ by up to about this, in linear light.
 _SPACE_OFFSET, _TAG_COUNT_WORD = 16, 32
 _FIXED_POINT = 65536.0
+_TAGS = (b"rXYZ", b"gXYZ", b"bXYZ", b"rTRC", b"gTRC", b"bTRC")
+_SPACE_OF_MODE = {"RGB": b"RGB ", "RGBA": b"RGB ", "P": b"RGB ", "CMYK": b"CMYK"}
+
+
+def ProfileOf(image: Image.Image) -> bytes:
+    """A colour picture's profile, or nothing. One that is left over from another mode is none."""
+    profile = bytes(image.info.get("icc_profile") or b"")
+    fits = profile[_SPACE_OFFSET : _SPACE_OFFSET + 4] == _SPACE_OF_MODE.get(image.mode)
+    return profile if fits else b""
 
 
 def NeedsPillow(image: Image.Image) -> bool:
-    """Whether a picture's profile is made of lookup tables, as those for print are."""
-    profile = image.info.get("icc_profile") or b""
-    space = profile[_SPACE_OFFSET : _SPACE_OFFSET + 4]
-    return space == b"CMYK" or (space == b"RGB " and b"rTRC" not in profile)
+    """Whether `ToSrgb` cannot take a picture's profile: it is damaged, or made of lookup tables."""
+    if not (profile := ProfileOf(image)):
+        return image.info.get("icc_profile", b"") is None  # Pillow could not inflate it.
+    start = 4 * (_TAG_COUNT_WORD + 1)
+    table = profile[start:][: 12 * int.from_bytes(profile[start - 4 : start])]
+    entries = struct.iter_unpack(">4sII", table[: len(table) // 12 * 12])
+    sound = {name for name, at, size in entries if at % 4 == 0 and 0 < at <= len(profile) - size}
+    return not sound.issuperset(_TAGS)
 
 
 def ConvertWithPillow(image: Image.Image) -> Image.Image:
-    """The picture in sRGB, as RGBA."""
-    profile = io.BytesIO(image.info["icc_profile"])
-    source = image if image.mode == "CMYK" else image.convert("RGBA")
+    """The picture in sRGB, as RGBA. As in a viewer, a damaged profile is passed over."""
+    rgba = image.convert("RGBA")
+    source, profile = image if image.mode == "CMYK" else rgba, io.BytesIO(ProfileOf(image))
     srgb = ImageCms.createProfile("sRGB")
-    converted = ImageCms.profileToProfile(source, profile, srgb, outputMode="RGB")
+    try:
+        converted = ImageCms.profileToProfile(source, profile, srgb, outputMode="RGB")
+    except ImageCms.PyCMSError:
+        return rgba
     assert converted is not None
-    converted.putalpha(image.convert("RGBA").getchannel("A"))
+    converted.putalpha(rgba.getchannel("A"))
     return converted
 
 
@@ -48,21 +65,26 @@ def ToSrgb(pixels: tf.Tensor, profile: tf.Tensor) -> tf.Tensor:
 
     Args:
         pixels: `[height, width, channels]`, as uint8, or as float32 from 0 to 65,535.
-        profile: The bytes of an ICC profile. The pixels stay as they are if it is empty, is for
-            grey pictures, or describes sRGB.
+        profile: The bytes of an ICC profile. The pixels stay as they are if it is empty, or
+            describes sRGB.
     """
-    space = tf.strings.substr(profile + bytes(20), _SPACE_OFFSET, 4)
-    is_for_colour = tf.reduce_any(tf.equal(space, [b"RGB ", b"CMYK"]))
-    has_colour = tf.shape(pixels)[2] >= 3
-    return tf.cond(is_for_colour & has_colour, lambda: _Converted(pixels, profile), lambda: pixels)
+    is_wanted = (tf.strings.length(profile) > 0) & (tf.shape(pixels)[2] >= 3)
+    return tf.cond(is_wanted, lambda: _Converted(pixels, profile), lambda: pixels)
+
+
+def OfSpace(profile: tf.Tensor, space: tf.Tensor | bytes) -> tf.Tensor:
+    """The profile if it is for this colour space, such as `b"RGB "`, or else an empty string."""
+    own = tf.strings.substr(profile + bytes(20), _SPACE_OFFSET, 4)
+    return tf.where(tf.equal(own, space), profile, b"")
 
 
 def _Converted(pixels: tf.Tensor, profile: tf.Tensor) -> tf.Tensor:
     white = 255 if pixels.dtype == tf.uint8 else 65535
-    length = tf.strings.length(profile) // 4 * 4
-    profile = tf.strings.substr(profile, 0, length) + bytes(40)  # A curve's reader may overshoot.
+    length = tf.strings.length(profile)
+    # A curve's reader may overshoot, and the whole is read in words of 4 bytes.
+    profile = tf.strings.substr(profile + bytes(44), 0, length // 4 * 4 + 44)
     words = tf.io.decode_raw(profile, tf.int32, little_endian=False)
-    primary_starts, curve_starts = tf.split(_TagStarts(words), 2)
+    primary_starts, curve_starts = tf.split(_TagStarts(words, length), 2)
     primaries = tf.cast(tf.gather(words, primary_starts[:, None] + [2, 3, 4]), tf.float32)
     to_srgb = tf.matmul(primaries / _FIXED_POINT, np.linalg.inv(_SRGB_TO_XYZ).astype(np.float32))
     levels = tf.linspace(0.0, 1.0, white + 1)
@@ -86,15 +108,17 @@ def _Converted(pixels: tf.Tensor, profile: tf.Tensor) -> tf.Tensor:
     return tf.cond(gap < _SAME_AS_SRGB, lambda: pixels, Convert)
 
 
-def _TagStarts(words: tf.Tensor) -> tf.Tensor:
+def _TagStarts(words: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
     """The index of the first word of each of the three primaries, and then of the three curves."""
-    names = np.frombuffer(b"rXYZgXYZbXYZrTRCgTRCbTRC", ">i4").astype(np.int32)
+    names = np.frombuffer(b"".join(_TAGS), ">i4").astype(np.int32)
+    words = tf.pad(words, [[0, _TAG_COUNT_WORD]])
     table = words[_TAG_COUNT_WORD + 1 :][: 3 * words[_TAG_COUNT_WORD]]
-    is_tag = tf.equal(table[::3], names[:, None])
-    starts = tf.reduce_max(tf.where(is_tag, table[1::3] // 4, 0), axis=1)
+    tags, offsets, sizes = tf.unstack(tf.reshape(table[: tf.size(table) // 3 * 3], [-1, 3]), 3, 1)
+    is_sound = tf.equal(offsets % 4, 0) & (sizes >= 0) & (offsets <= length - sizes)
+    starts = tf.reduce_max(tf.where(tf.equal(tags, names[:, None]) & is_sound, offsets // 4, 0), 1)
     return shapes.Checked(
         starts,
-        tf.reduce_all((starts > 0) & (starts < tf.size(words) - 10)),
+        tf.reduce_all(starts > 0),
         "its colour profile is damaged, or is made of lookup tables, as those for print are. "
         "Convert it to sRGB.",
     )

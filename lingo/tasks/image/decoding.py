@@ -245,15 +245,25 @@ def _ArrayLayout(encoded: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
 
 
 def _Profile(encoded: tf.Tensor) -> tf.Tensor:
-    """The ICC profile in a file, or an empty string."""
+    """The ICC profile of a file's colours, or an empty string."""
 
     def Jpeg() -> tf.Tensor:
-        # Each segment has its number and their count, its part, and the next one's first 4 bytes.
-        segments = tf.raw_ops.StringSplitV2(input=encoded[None], sep=b"ICC_PROFILE\0").values[1:]
-        parts = tf.strings.substr(segments + b"\0\0", 2, -1)
-        lengths = tf.strings.length(parts) - 6
-        joined = tf.strings.reduce_join(tf.strings.substr(parts, tf.zeros_like(lengths), lengths))
-        return tf.strings.substr(joined, 0, _BigEndian(joined, 0))
+        # The segments are read in turn, since some hold other pictures with their own profiles.
+        def IsBeforePixels(start: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+            marker = _Bytes(encoded, start, 2)
+            return tf.equal(marker[0], 0xFF) & tf.not_equal(marker[1], 0xDA)
+
+        def AddPart(start: tf.Tensor, profile: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            size = 2 + tf.reduce_sum(_Bytes(encoded, start + 2, 2) * [256, 1])
+            segment = tf.strings.substr(encoded, start, size)
+            is_part = tf.reduce_all(tf.equal(_Bytes(segment, 4, 12), list(b"ICC_PROFILE\0")))
+            part = tf.strings.substr(segment, tf.where(is_part, 18, tf.strings.length(segment)), -1)
+            return start + size, tf.ensure_shape(profile + part, [])
+
+        _, profile = tf.while_loop(IsBeforePixels, AddPart, (tf.constant(2), tf.constant(b"")))
+        channels = tf.io.extract_jpeg_shape(encoded)[2]
+        space = tf.where(channels > 3, b"CMYK", tf.where(channels > 1, b"RGB ", b"none"))
+        return colour_profiles.OfSpace(profile, space)
 
     def Png() -> tf.Tensor:
         parts = _Split(_Split(encoded, b"IDAT")[0], b"iCCP")
@@ -261,18 +271,19 @@ def _Profile(encoded: tf.Tensor) -> tf.Tensor:
 
         def Inflate() -> tf.Tensor:
             after_name = _Split(tf.strings.substr(parts[1], 0, length), b"\0\0")[-1]
-            return tf.io.decode_compressed(after_name, "ZLIB")
+            return colour_profiles.OfSpace(tf.io.decode_compressed(after_name, "ZLIB"), b"RGB ")
 
         is_chunk = (tf.size(parts) > 1) & (length > 0) & (length < tf.strings.length(parts[-1]))
-        return tf.cond(is_chunk, Inflate, lambda: tf.constant(b""))
+        has_colour = _Bytes(encoded, 25, 1)[0] & 2 > 0
+        return tf.cond(is_chunk & has_colour, Inflate, lambda: tf.constant(b""))
 
     def Webp() -> tf.Tensor:
         length = tf.reduce_sum(_Bytes(encoded, 34, 3) * [1, 1 << 8, 1 << 16])
-        return tf.strings.substr(encoded, 38, length)
+        return colour_profiles.OfSpace(tf.strings.substr(encoded, 38, length), b"RGB ")
 
     def Array() -> tf.Tensor:
         end = tf.minimum(_ArrayLayout(encoded)[2], tf.strings.length(encoded))
-        return tf.strings.substr(encoded, end, -1)
+        return colour_profiles.OfSpace(tf.strings.substr(encoded, end, -1), b"RGB ")
 
     has_webp_chunk = tf.reduce_all(tf.equal(_Bytes(encoded, 30, 4), list(b"ICCP")))
     return tf.case(

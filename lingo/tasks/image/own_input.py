@@ -231,7 +231,7 @@ class PictureInput(ClassInput):
     def _ContentInFormat1(self) -> Iterator[bytes]:
         digest = hashlib.sha256()
         for example in self.catalogue.Set(self.params.split).Tracked("Matching pictures"):
-            digest.update(tf.fingerprint([pictures.Read(example.path, 1)]).numpy().tobytes())
+            digest.update(tf.fingerprint([pictures.BytesInFormat1(example.path)]).numpy().tobytes())
         yield digest.digest()
         yield ascii([self.params.class_names, [x.label for x in self.examples]]).encode()
 

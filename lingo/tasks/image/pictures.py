@@ -150,14 +150,28 @@ def Read(path: Path, reading_version: int = 2) -> bytes:
         _RefuseFurtherPages(path, image, reading_version)
         if _IsNative(image, reading_version):
             return path.read_bytes()
-        file = io.BytesIO()
+        file, profile = io.BytesIO(), colour_profiles.ProfileOf(image)
         if (values := _DeepValues(path, image, reading_version)) is not None:
             np.save(file, np.ascontiguousarray(values, "<f4"))
-            return file.getvalue() + bytes(image.info.get("icc_profile") or b"")
+            return file.getvalue() + profile
         upright = ImageOps.exif_transpose(image)
         if reading_version > 1 and colour_profiles.NeedsPillow(image):
-            upright = colour_profiles.ConvertWithPillow(upright)
-        upright.convert("RGBA").save(file, "PNG", compress_level=0)
+            upright, profile = colour_profiles.ConvertWithPillow(upright), b""
+        upright.convert("RGBA").save(file, "PNG", compress_level=0, icc_profile=profile)
+        return file.getvalue()
+
+
+def BytesInFormat1(path: Path) -> bytes:
+    """The bytes by which a run of format 1 knows a picture: the file's own, or those of a PNG."""
+    with _Opened(path) as image:
+        if _IsNative(image, reading_version=1):
+            return path.read_bytes()
+        upright, file = ImageOps.exif_transpose(image), io.BytesIO()
+        if upright.mode.startswith("I"):
+            upright = Image.fromarray(np.clip(np.asarray(upright), 0, 65535).astype(np.uint16))
+        else:
+            upright = upright.convert("RGBA")
+        upright.save(file, "PNG", compress_level=0)
         return file.getvalue()
 
 

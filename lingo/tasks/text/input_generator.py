@@ -35,7 +35,8 @@ _OTHER_TEXTS = (
     "tweet",
 )
 _PADDING = 0.3
-"""The most of a batch. With less, a small set would fall into batches of a few texts each."""
+"""The largest share of a batch that may be padding. With less, a small set would fall into
+batches of a few texts each."""
 
 
 class TextInput(LabelInput):

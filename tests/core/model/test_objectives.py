@@ -81,6 +81,7 @@ def Proposed(folder, labels, **settings):
         (["a|b", "a", "b", "", "c | a"], "classes", ["a", "b", "c"]),
         (['["a", "b|c"]', "[]", "['d']", "[3 7]"], "classes", ["3", "7", "a", "b|c", "d"]),
         (["[1, 0, 0, 1]", "[0.0, 1.0, 0.0, 0.0]", "[0 1 0 1]"], "classes", ["0", "1", "3"]),
+        (["1", "2", "3", "1,2", "2,3", "1,2,3"], "classes", ["1", "2", "3"]),
         (["a|b", "b|a", "b|c"], "classes", ["a", "b", "c"]),
         (["a", "b", "c", "a b", "b c", "c a"], "classes", ["a", "b", "c"]),
         (["card", "credit", "credit card"], "class", ["card", "credit", "credit card"]),

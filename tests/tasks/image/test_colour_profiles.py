@@ -122,3 +122,40 @@ def test_srgb_and_older_runs_keep_every_pixel(tmp_path):
     np.testing.assert_array_equal(
         as_before(pictures.Read(_Saved(tmp_path / "a.png", _P3()), 1)), RGB
     )
+
+
+def test_a_profile_that_is_not_the_pictures_own_changes_nothing(tmp_path):
+    def Decoded(name, profile, mode="RGB", appended=b""):
+        path = _Saved(tmp_path / name, profile, Image.fromarray(RGB).convert(mode))
+        path.write_bytes(path.read_bytes() + appended)
+        return DECODE(pictures.Read(path)).astype(int)
+
+    second_picture = _Saved(tmp_path / "second.jpg", _P3()).read_bytes()
+    plain = Decoded("a.jpg", None)
+    assert (Decoded("a.jpg", None, appended=second_picture) == plain).all()
+    assert (Decoded("a.jpg", _ForPrint()) == plain).all()
+    assert np.abs(Decoded("a.jpg", _P3()[:300]) - plain).max() <= 2  # Pillow decodes this one.
+    for name in ("a.png", "a.tif"):
+        assert (Decoded(name, _ForPrint()) == RGB).all()
+    for name in ("a.jpg", "a.png", "a.tif"):
+        assert (Decoded(name, _P3(), "L") == Decoded(name, None, "L")).all()
+
+
+def test_a_profile_with_unaligned_tags_goes_to_pillow(tmp_path):
+    profile = bytearray(_P3())
+    end = 132 + 12 * profile[131]
+    for place in range(136, end, 12):
+        struct.pack_into(">I", profile, place, struct.unpack_from(">I", profile, place)[0] + 1)
+    profile.insert(end, 0)
+    struct.pack_into(">I", profile, 0, len(profile))
+    path = _Saved(tmp_path / "a.png", bytes(profile))
+    assert _Gap(path, ImageCms.Intent.PERCEPTUAL) == 0
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Convert it to sRGB"):
+        DECODE(path.read_bytes())
+
+
+def test_format_1_knows_a_deep_tiff_by_its_png(tmp_path):
+    deep, png = Image.fromarray(np.uint16(RGB[..., 0]) * 200), io.BytesIO()
+    deep.save(tmp_path / "a.tif")
+    deep.save(png, "PNG", compress_level=0)
+    assert pictures.BytesInFormat1(tmp_path / "a.tif") == png.getvalue()

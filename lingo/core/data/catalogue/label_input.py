@@ -222,6 +222,8 @@ def _List(label: str) -> list[str] | None:
 def _NumberWithComma(labels: Collection[str]) -> str:
     """A label such as `3,5` or `1.234,5`, if most labels are so, or are plain numbers."""
     with_comma = list(filter(_NUMBER_WITH_COMMA.fullmatch, labels))
+    if any(re.fullmatch(r"\d+(,\d+){2,}", label) for label in set(labels) - set(with_comma)):
+        return ""  # No number is written as 1,2,3.
     are_most = 2 * (len(with_comma) + sum(map(_IsNumber, labels))) > len(labels)
     return with_comma[0] if with_comma and are_most else ""
 
@@ -293,7 +295,7 @@ def _MayBeCodes(counts: collections.Counter[str]) -> bool:
     """Whether labels recur as the names of classes do, should they look like numbers."""
     if _HasWord(counts):
         return False  # `Check` then names that label, with its line and the same cure.
-    if _AreWhole(counts):  # However many classes are rare, most examples are of the others.
+    if _AreWhole(counts):  # Most examples share their code with another, even if many are rare.
         return 2 * sum(count for count in counts.values() if count > 1) >= counts.total()
     return counts.total() >= _EXAMPLES_FOR_A_CODE * len(counts) and len(counts) <= _MOST_CODES
 

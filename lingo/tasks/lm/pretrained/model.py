@@ -17,7 +17,7 @@ from lingo.core.base import compilation, precision
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.devices import memory
 from lingo.core.model.serving_functions import ServingFunction, Tensors
-from lingo.core.pretrained.chat import ChatTemplate
+from lingo.core.pretrained.chat import ChatTemplate, WithoutGenerationTags
 from lingo.errors import DataError
 from lingo.tasks.lm import prompts
 from lingo.tasks.lm.model import LanguageModel
@@ -77,7 +77,9 @@ class PretrainedLm(LanguageModel, pretrained.PretrainedTask):
 
     def ServingMetadata(self) -> dict[str, Any]:
         tokenizer = self.input_generator.tokenizer
-        template = ChatTemplate(tokenizer, datetime.date.today()).source
+        if not self.input.params.conversations:
+            return super().ServingMetadata()
+        template = WithoutGenerationTags(ChatTemplate(tokenizer, datetime.date.today()).source)
         chat = {"chat_template": template, "special_tokens": tokenizer.special_tokens}
         return super().ServingMetadata() | chat
 
