@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.recorded import harness, training
 
 
-def LingvosPart(name, folder):
+def LingvosPart(name: str, folder: Path) -> None:
     """Trains afresh, then resumes from the checkpoint that lingo has left in `folder`."""
     source = training.Load(name, "lingvo")
     absl_flags.FLAGS.mark_as_parsed()  # Lingvo's checkpointer reads flags.
@@ -32,7 +32,7 @@ def LingvosPart(name, folder):
     (folder / "results.json").write_text(json.dumps(harness.AsJson(results)))
 
 
-def Compare(name, lingvo_python, record):
+def Compare(name: str, lingvo_python: str, record: bool) -> list[str]:
     """Prints the losses of both packages, and returns the lines that say where they differ."""
     with tempfile.TemporaryDirectory() as temporary:
         folder, source = Path(temporary), training.Load(name, "lingo")
@@ -58,7 +58,7 @@ def Compare(name, lingvo_python, record):
     return [f"{name}: {line}" for line in harness.Differences(ours, trained)]
 
 
-def Main():
+def Main() -> int:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("lingvo_python")
     parser.add_argument("models", nargs="*", default=training.MODELS)
@@ -66,7 +66,8 @@ def Main():
     parser.add_argument("--part_in", type=Path, help=argparse.SUPPRESS)
     flags = parser.parse_intermixed_args()
     if flags.part_in:
-        return LingvosPart(*flags.models, flags.part_in)
+        LingvosPart(flags.models[0], flags.part_in)
+        return 0
     lines = [x for name in flags.models for x in Compare(name, flags.lingvo_python, flags.record)]
     print("\n".join(lines) or "They agree.")
     return 1 if lines else 0

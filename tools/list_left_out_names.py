@@ -13,6 +13,8 @@ import pkgutil
 import subprocess
 import sys
 import textwrap
+from collections.abc import Iterator
+from typing import Any
 
 HEAD = """\
 # The modules, classes and functions of Lingvo 0.14.2 that lingo leaves out, under their parents.
@@ -22,7 +24,7 @@ HEAD = """\
 """
 
 
-def LingvosNames(path):
+def LingvosNames(path: str) -> list[str]:
     """The modules of a package of Lingvo's, or what one of its modules defines."""
     try:
         module = importlib.import_module(f"lingvo{path}")
@@ -41,13 +43,13 @@ def LingvosNames(path):
     ]
 
 
-def Answer():
+def Answer() -> None:
     """Runs under Lingvo: answers each path on standard input with a line of names."""
     for line in sys.stdin:
         print(json.dumps(LingvosNames(line.strip())), flush=True)
 
 
-def Ours(parent, name):
+def Ours(parent: Any, name: str) -> Any:
     """What lingo has under this name, or None."""
     if not hasattr(parent, name) and hasattr(parent, "__path__"):
         try:
@@ -57,7 +59,7 @@ def Ours(parent, name):
     return getattr(parent, name, None)
 
 
-def LeftOut(lingvo, path):
+def LeftOut(lingvo: Any, path: str) -> Iterator[tuple[str, list[str]]]:
     """Yields `(parent, names)` for this module of both packages, and for those within it."""
     print(path, file=lingvo.stdin, flush=True)
     parent = importlib.import_module(f"lingo{path}")
@@ -69,10 +71,10 @@ def LeftOut(lingvo, path):
             yield from LeftOut(lingvo, f"{path}.{name}")
 
 
-def main(python):
+def main(python: str) -> None:
     from lingo.core import left_out
 
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([python, __file__, "--answer"], **pipes) as lingvo:
         entries = [f"{parent} = {' '.join(names)}" for parent, names in LeftOut(lingvo, "")]
     lines = [textwrap.fill(entry, 100, subsequent_indent="  ") for entry in entries]

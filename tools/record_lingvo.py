@@ -9,15 +9,16 @@ It rewrites tests/recorded/values/FAMILY.json. A case that fails is shown and le
 
 import sys
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from tests.recorded import harness
 
 
-def Fields(params, prefix=""):
+def Fields(params: Any, prefix: str = "") -> dict[str, Any]:
     """The defaults as they are stored, with the fields of plain groups under dotted keys."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, value in params.IterParams():
         stored = harness.AsJson(value)
         if stored == "Params":
@@ -27,14 +28,14 @@ def Fields(params, prefix=""):
     return fields
 
 
-def Defaults(cls):
+def Defaults(cls: Any) -> dict[str, Any]:
     """The fields that a layer adds to those of every layer, or whose defaults it changes."""
     base = next(base for base in cls.__mro__ if base.__name__ == "BaseLayer")
     common = Fields(base.Params())
     return {key: x for key, x in Fields(cls.Params()).items() if common.get(key, ...) != x}
 
 
-def Record(family):
+def Record(family: str) -> int:
     """Writes a family's values, and returns how many of its cases failed."""
     recorded, failures = {}, 0
     for name, function in harness.Cases(family).items():

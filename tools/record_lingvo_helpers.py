@@ -7,11 +7,12 @@ import json
 import runpy
 import sys
 from pathlib import Path
+from typing import Any
 
 FOLDER = Path(__file__).parents[1] / "tests" / "core" / "lingvo"
 
 
-def Record(script, has_shapes):
+def Record(script: dict[str, Any], has_shapes: bool) -> dict[str, Any]:
     """Maps each call's name to its result, or to the kind of error that it raises."""
     tools = script["Tools"]("lingvo", has_shapes)
     results = {}
@@ -28,7 +29,7 @@ def Record(script, has_shapes):
     return results
 
 
-def main():
+def main() -> None:
     script = runpy.run_path(str(FOLDER / "helper_calls.py"))
     with_shapes, without_shapes = Record(script, True), Record(script, False)
     lines = []

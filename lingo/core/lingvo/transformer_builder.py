@@ -376,8 +376,9 @@ class Builder(conv_layers_builder.GatedConvolutionParts):
     # Single layers.
 
     def _AttentionTemplate(self, layer_idx: int | None) -> MultiHeadedAttention.Params:
-        given: MultiHeadedAttention.Params | list[MultiHeadedAttention.Params]
-        given = self.params.atten_tpl
+        given: MultiHeadedAttention.Params | list[MultiHeadedAttention.Params] = (
+            self.params.atten_tpl
+        )
         if not isinstance(given, list):
             return given
         if layer_idx is None or layer_idx >= len(given):
