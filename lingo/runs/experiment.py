@@ -10,6 +10,7 @@ from typing import Any
 
 from lingo import datasets, model_registry
 from lingo.core.base import precision
+from lingo.core.base.layer import BaseLayer
 from lingo.core.data.generators import own as own_inputs
 from lingo.core.devices import mesh
 from lingo.core.model.model_params import BaseModelParams, SingleTaskModelParams
@@ -26,6 +27,7 @@ from lingo.core.params import (
 )
 from lingo.core.params.errors import ParamNameError
 from lingo.core.params.settings import Receipt, Setting
+from lingo.core.params.trees import AllParams
 from lingo.core.runtime import engines
 from lingo.core.runtime.run_folder import Record
 from lingo.errors import DatasetError, Suggest, UserError
@@ -340,6 +342,9 @@ def _Rebuild(params: Any, recorded: list[Setting], stored: list[Setting]) -> Non
     for setting in recorded:
         text.Load(params, [setting])
     today = settings.Split(params.ToText())
+    for own in AllParams(params) if stored else ():
+        if isinstance(own, BaseLayer.Params):
+            own._ResetOmitted()
     text.Load(params, stored)
     # A record sets a list item by item, so it cannot say that the list was made shorter.
     lists = tuple(f"{x.key.partition('[')[0]}[" for x in recorded if "[" in x.key)

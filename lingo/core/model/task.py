@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from lingo.core.base import random_streams, updates
 from lingo.core.base.layer import BaseLayer, Weight
+from lingo.core.base.weight_noise import WeightNoise
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.model import lora, schedule, serving_functions, splits, train_params
 from lingo.core.model.averages import WeightAverages
@@ -25,6 +26,7 @@ from lingo.core.model.train_params import EvalParams, TrainParams
 from lingo.core.model.training import Training
 from lingo.core.params import CopyFieldsTo, ParamsError, UnusedParams
 from lingo.core.params.nested_map import NestedMap
+from lingo.core.params.trees import AllParams
 
 
 class BaseTask(BaseLayer):
@@ -66,6 +68,11 @@ class BaseTask(BaseLayer):
             if self.params.vn.scale:
                 raise ParamsError("a task's vn.scale should not be specified. Set train.vn_std.")
             self.params.vn.Set(scale=train.vn_std, start_step=train.vn_start_step)
+        elif train.vn_std and any(map(_HasOwnNoise, AllParams(self.params))):
+            raise ParamsError(
+                "train.vn_std adds noise to every weight, but a layer has a vn of its own. Set the "
+                "task's vn.global_vn, so that each layer's is followed."
+            )
         if not self.params.is_inference:  # A served model adds the changes to its weights.
             storage_dtype = functools.partial(lora.StorageDtype, train.lora)
             self._place = dataclasses.replace(self._place, storage_dtype=storage_dtype)
@@ -344,3 +351,7 @@ def _MakeGlobalStep() -> tf.Variable:
         if tf.executing_eagerly():
             return tf.Variable(0, dtype=tf.int64, name="global_step", trainable=False)
         return random_streams.GetOrCreateGlobalStepVar()
+
+
+def _HasOwnNoise(p: object) -> bool:
+    return isinstance(p, BaseLayer.Params) and p.vn != WeightNoise()

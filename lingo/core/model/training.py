@@ -140,15 +140,15 @@ class Training:
         """Each loss's. If these are a part of a `whole` batch, their term of its gradients."""
         results = []
         losses = [
-            (learner, weights, name, loss)
+            (learner, weights, place, loss)
             for learner, weights in zip(self._learners, self._weights, strict=True)
-            for name, loss in zip(learner.loss_names, learner.Losses(metrics), strict=True)
+            for place, loss in enumerate(_LossesOf(learner, metrics))
         ]
-        for learner, weights, name, (loss, loss_weight) in losses:
+        for learner, weights, place, (loss, loss_weight) in losses:
             scale = tf.cast(self._loss_scale.value + 0, loss.dtype) if self._loss_scale else None
             seed, part = scale, None
             if whole is not None:
-                own_weight, loss_weight = loss_weight, whole[name][1]
+                own_weight, loss_weight = loss_weight, _LossesOf(learner, whole)[place][1]
                 part = tf.math.divide_no_nan(own_weight, loss_weight)
                 seed = part if scale is None else part * scale
             grads = differentiate(loss, [w.variable for w in weights], seed) if weights else []
@@ -204,6 +204,11 @@ class Training:
         with tf.control_dependencies([diverged[0]]):
             done = [_When(test, changes) for test, changes in outcomes]
         return metrics | {DIVERGED: diverged}, tf.group(done)
+
+
+def _LossesOf(learner: Learner, metrics: Metrics) -> Sequence[tuple[tf.Tensor, tf.Tensor]]:
+    """A single loss comes by way of `Loss`, which a subclass may override."""
+    return learner.Losses(metrics) if len(learner.loss_names) > 1 else [learner.Loss(metrics)]
 
 
 def _FiniteIfWeightless(grads: list[tf.Tensor], part: tf.Tensor) -> list[tf.Tensor]:

@@ -259,6 +259,11 @@ class Params(metaclass=ParamsMeta):
             if name not in self._OMITTED_IF_DEFAULT or not _Same(value, self._fields[name].default)
         ]
 
+    def _ResetOmitted(self) -> None:
+        """Gives its default to each param that a text leaves out if it has that value."""
+        for name in self._OMITTED_IF_DEFAULT:
+            self._values[name] = trees.Copy(self._fields[name].default)
+
     def _Use(self, name: str) -> None:
         if name in self._receipts:
             self._receipts[name].used = True

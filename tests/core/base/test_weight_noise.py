@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from lingo.core import base_layer, base_model, cluster_factory, layers, optimizer, py_utils
-from lingo.core.params import ParamsError
+from lingo.core import base_layer, base_model, cluster_factory, layers, learner, optimizer, py_utils
+from lingo.core.params import ParamsError, settings
 from lingo.core.py_utils import NestedMap, VariationalNoiseParams, WeightInit, WeightParams
+from lingo.runs import experiment
+from lingo.tasks.lm.model import LanguageModel
 
 SIZE = 4000
 
@@ -73,6 +75,35 @@ def test_the_gradient_is_taken_at_the_noisy_weights():
 def test_a_tasks_scale_comes_from_its_train_params():
     with pytest.raises(ParamsError, match=r"Set train\.vn_std"):
         MakeTask(global_vn=True, scale=0.1)
+
+
+def test_noise_on_every_weight_is_refused_beside_a_layers_own():
+    p = LanguageModel.Params(name="task")
+    p.train.Set(vn_std=0.5, vn_start_step=0)
+    p.lm.emb.vn = py_utils.DisableVN()
+    with pytest.raises(ParamsError, match=r"Set the task's vn\.global_vn"):
+        p.Instantiate()
+
+
+def test_a_run_without_noise_resumes_without_it_after_its_code_has_changed():
+    p = layers.FCLayer.Params(name="fc")
+    stored = settings.Split(p.ToText())
+    p.Set(vn=VariationalNoiseParams(0.5, True), enable_vn=True)
+    experiment._Rebuild(p, [], stored)
+    assert not p.vn.is_on and not p.enable_vn
+
+
+def test_a_learners_own_loss_is_what_is_minimised():
+    class OfOwn(learner.Learner):
+        def Loss(self, metrics):
+            return metrics["own"]
+
+    p = Task.Params(name="task")
+    p.train.learner = OfOwn.Params(learning_rate=SIZE / 4, optimizer=optimizer.SGD.Params())
+    task = p.Instantiate()
+    task.own.vars.w.assign(tf.ones([SIZE]))
+    task.TrainStep(BATCH)
+    np.testing.assert_allclose(task.own.vars.w, 0.5, rtol=1e-5)
 
 
 def test_a_softmax_has_new_noise_at_each_call():

@@ -183,6 +183,14 @@ class ConformerLayer(BaseLayer):
                 f"is_causal rules out atten_right_context={p.atten_right_context}. To look ahead "
                 "even so, give CommonParams both contexts."
             )
+        attention = getattr(p.trans_atten_tpl, "atten_tpl", None)
+        for name in ("left_context", "right_context"):
+            mask, window = p.Get(f"atten_{name}"), getattr(attention, name, None)
+            if mask is not None and window is not None and mask > window:
+                raise ParamsError(
+                    f"atten_{name} is {mask}, but the local attention sees only {window} frames. "
+                    f"Set trans_atten_tpl.atten_tpl.{name} in its place."
+                )
         if p.fflayer_weight_sharing and not p.fflayer_start_tpl:
             raise ParamsError("fflayer_weight_sharing needs an fflayer_start_tpl.")
         for key, child in _ChildParams(p).items():

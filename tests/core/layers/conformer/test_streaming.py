@@ -115,3 +115,16 @@ def test_a_block_computes_in_the_dtype_that_it_is_given():
     y, _, next_state = narrow.StreamStep(narrow.theta, frames, state)
     assert y.dtype == tf.bfloat16
     assert next_state.Transform(lambda x: x.dtype) == state.Transform(lambda x: x.dtype)
+
+
+def test_a_mask_that_is_wider_than_the_local_attention_is_refused():
+    p = ConformerLayer.CommonParams(
+        input_dim=4,
+        atten_num_heads=2,
+        kernel_size=3,
+        fflayer_hidden_dim=4,
+        atten_left_context=4,
+        atten_right_context=0,
+    )
+    with pytest.raises(ParamsError, match=r"Set trans_atten_tpl\.atten_tpl\.left_context"):
+        p.Set(name="block", atten_left_context=8).Instantiate()
