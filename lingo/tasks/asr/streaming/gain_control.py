@@ -1,4 +1,4 @@
-"""Evens out the level of a spectrogram from its past alone."""
+"""Causal gain control: normalises a spectrogram's level using only its past frames."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from lingo.core.params.nested_map import NestedMap
 
 __all__ = ["GainControl"]
 
-_LEAST_SHARE = 3e-3  # No frame is made fainter than this, so a bang cannot hide what follows it.
-_LEAST_POWER = 1e-2  # Far below the rounding noise of 16 bits. It keeps zeros from being amplified.
-_FLOOR = 1e-5  # Bins with less of the recent power than this all look alike.
+# The gain never makes a frame fainter than this, so a bang cannot hide what follows it.
+_MIN_RELATIVE_POWER = 3e-3
+_MIN_POWER = 1e-2  # Keeps silence from being amplified. It is far below 16-bit rounding noise.
+_FLOOR = 1e-5  # Bins with a smaller share of the recent power than this all look alike.
 
 
 class GainControl(BaseLayer):
@@ -32,16 +33,22 @@ class GainControl(BaseLayer):
         """Keeps differences in loudness: this power, in decibels, is always the divisor."""
 
     def zero_state(self, batch_size: int | tf.Tensor) -> tf.Tensor:
-        """The powers of the frames before a stream's first."""
+        """Returns the `earlier_powers` for the start of a stream, `[batch, num_frames]` zeros."""
         return tf.zeros([batch_size, self.params.num_frames])
 
     def FProp(
         self, theta: NestedMap, inputs: tf.Tensor, earlier_powers: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Scales log magnitudes, `[batch, time, bins, 1]`, that follow frames of known power.
+        """Turns log magnitudes into features that do not depend on the recording's level.
+
+        Args:
+            theta: The weights, of which there are none.
+            inputs: The log magnitudes, `[batch, time, bins, 1]`.
+            earlier_powers: The mean power of each frame before them, `[batch, num_frames]`.
 
         Returns:
-            The features, of the same shape, and `earlier_powers` followed by the frames' own.
+            The features, in the shape of `inputs`, and `earlier_powers` followed by the mean power
+            of each new frame.
         """
         p = self.params
         power = tf.exp(2 * tensors.Widen(inputs))
@@ -49,9 +56,14 @@ class GainControl(BaseLayer):
         powers = tf.concat([earlier_powers, frame_powers], 1)
         if p.fixed_level is None:
             weights = np.arange(1.0, p.num_frames + 1) ** 3  # No sound drops out abruptly.
-            places = tf.range(tf.shape(inputs)[1])[:, None] + tf.range(1, p.num_frames + 1)
-            recent = tf.reduce_sum(tf.gather(powers, places, axis=1) * (weights / weights.sum()), 2)
-            level = tf.minimum(recent, frame_powers / _LEAST_SHARE)[:, :, None, None] + _LEAST_POWER
+            window_indices = tf.range(tf.shape(inputs)[1])[:, None] + tf.range(1, p.num_frames + 1)
+            recent = tf.reduce_sum(
+                tf.gather(powers, window_indices, axis=1) * (weights / weights.sum()), 2
+            )
+            level = (
+                tf.minimum(recent, frame_powers / _MIN_RELATIVE_POWER)[:, :, None, None]
+                + _MIN_POWER
+            )
         else:
             level = 10 ** (p.fixed_level / 10)
         return tf.cast(tf.math.log(power / level + _FLOOR) / 4 + 1, inputs.dtype), powers

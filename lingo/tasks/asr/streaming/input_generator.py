@@ -1,4 +1,4 @@
-"""Training input for a network that hears its pauses, since no segmenter cuts them out."""
+"""Training input for the streaming recogniser, which has no segmenter and so hears every pause."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from lingo.tasks.asr.input_generator import Row, SpeechInput
 __all__ = ["StreamingInput"]
 
 _SILENT_SECONDS = 3.0  # About as far back as the network hears.
-_LEAD_SECONDS = 1.0  # Are put before a row, and hold a bang and the pause after it.
+_LEAD_SECONDS = 1.0  # The length of the lead-in that holds a bang and the pause after it.
 _BANG_SECONDS = (0.2, 0.8)
 _BANG_LEVELS = (-10.0, 45.0)  # In decibels above the speech.
 
@@ -23,10 +23,10 @@ class StreamingInput(SpeechInput):
         noisy_share: Probability = 0.4
         joined_share: Probability = 0.7
         paused_share: Probability = 0.25
-        """How many of the joined batches are given long silences, which noise may then fill."""
+        """The share of the joined batches that get long silences, which noise may then fill."""
         bang_share: Probability = 0.25
-        """In how many of the batches each row starts with a cough, a bang or the like, which may be
-        far louder than its speech."""
+        """The share of the batches in which each row starts with a cough, a bang or the like, which
+        may be far louder than its speech."""
 
         def _UnusedParams(self) -> UnusedParams:
             yield from super()._UnusedParams()
@@ -34,16 +34,17 @@ class StreamingInput(SpeechInput):
                 yield ["paused_share"], "nothing is joined. Set input.joined_share."
 
     def _Augment(self, rows: list[Row], random: np.random.Generator) -> list[Row]:
-        # An offset would make a step wherever silence is added.
+        # A DC offset would make a step wherever silence is added.
         rows = [row._replace(samples=row.samples - row.samples.mean()) for row in rows]
         rows = super()._Augment(rows, random)
         if random.uniform() >= self.params.bang_share:
             return rows
-        # Bangs come last, since clipping and noise go by a row's level and would drown its speech.
-        return [self._AfterBang(row, random) for row in rows]
+        # Bangs come last, since clipping and noise scale with a row's level. After a loud bang
+        # they would drown the speech.
+        return [self._PrependBang(row, random) for row in rows]
 
-    def _AfterBang(self, row: Row, random: np.random.Generator) -> Row:
-        """The row after a fixed length of silence that holds a sound somewhere."""
+    def _PrependBang(self, row: Row, random: np.random.Generator) -> Row:
+        """Prepends `_LEAD_SECONDS` of silence, with a cough or other sound somewhere within it."""
         rate = self.params.sample_rate
         generate = nonspeech.Coughs if random.integers(2) else nonspeech.Generate
         sound = generate(round(rate * random.uniform(*_BANG_SECONDS)), rate, random)
@@ -63,7 +64,7 @@ class StreamingInput(SpeechInput):
         return [self._WithSilences(rows[start::count], random) for start in range(count)]
 
     def _WithSilences(self, rows: list[Row], random: np.random.Generator) -> Row:
-        """The rows in turn, with a fixed length of silence shared out unevenly around them."""
+        """Joins the rows into one, and spreads `_SILENT_SECONDS` of silence around them."""
         shares = random.dirichlet(np.full(len(rows) + 1, 0.6))
         first, *pauses = (shares * _SILENT_SECONDS * self.params.sample_rate).astype(int)
         sounds, texts, names = zip(*rows, strict=True)

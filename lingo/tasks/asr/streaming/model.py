@@ -26,12 +26,12 @@ from lingo.tasks.asr.streaming.stream import SpeechStream, StreamHandler, Stream
 
 __all__ = ["StreamingAsrModel"]
 
-_MOST_FRAMES = 64  # Are encoded at once, since attention within a chunk takes its length squared.
-_PAUSE_SECONDS = 1.0  # So long after its last letter a word has ended, even if no space followed.
-_FIXED = {
+_MAX_FRAMES_AT_ONCE = 64  # Attention within a chunk costs the square of the chunk's length.
+_PAUSE_SECONDS = 1.0  # A pause this long ends a word, even if no space followed it.
+_REQUIRED_SETTINGS = {
     "segmenter": None,
     "frontend.pad_end": False,
-    "frontend.preemph": 1.0,  # Only the differences between samples count, and so no offset does.
+    "frontend.preemph": 1.0,  # This keeps only differences of samples, and so removes a DC offset.
     "frontend.compute_energy": False,
     "frontend.per_bin_stddev": None,
     "frontend.stack_left_context": 0,
@@ -50,20 +50,20 @@ class StreamingAsrModel(AsrModel):
 
     class Params(AsrModel.Params):
         segmenter: None = None
-        """There is none, since it would need the whole recording."""
+        """Must be None, because a segmenter would need the whole recording."""
         frontend: MelAsrFrontend.Params = MelAsrFrontend.Params(preemph=1.0, output_floor=1e-4)
         gain_control: GainControl.Params = GainControl.Params()
         """Evens out the spectrogram's level."""
         encoder: StreamingEncoder.Params = StreamingEncoder.Params()
         decoder: CtcDecoder.Params = CtcDecoder.Params(beam_size=1)
         initial_frames: Count = 5
-        """Training allows no letter in so many of the encoder's frames at a recording's start. The
-        network thus learns to hear most of a word before it spells it, and not to guess."""
+        """The number of encoder frames at a recording's start in which training allows no letter.
+        The network thus learns to hear most of a word before it spells it, and not to guess."""
         final_frames: Size = 7
-        """For so many of the encoder's frames after a recording's end, letters may still come."""
+        """The number of encoder frames after a recording's end in which letters may still come."""
 
     def __init__(self, params: Params) -> None:
-        for key, value in _FIXED.items():
+        for key, value in _REQUIRED_SETTINGS.items():
             if params.Get(key) != value:
                 raise ParamsError(f"to stream, {key} must be {value}, not {params.Get(key)}.")
         if params.initial_frames >= params.final_frames:
@@ -81,14 +81,15 @@ class StreamingAsrModel(AsrModel):
         self.CreateChild("gain_control", p.gain_control)
         if self.frontend.window_frame_size < step:
             raise ParamsError("to stream, frontend.frame_size_ms must be at least frame_step_ms.")
-        # These are numbers of samples. An encoder's frame is made of a hop and what precedes it.
+        # These are numbers of samples. Each encoder frame advances by `_hop` samples, and also
+        # reads the `_overlap` samples before those.
         self._hop = self.encoder.stride * step
         self._overlap = self._hop - 2 * step + self.frontend.window_frame_size
         self._final_silence = (p.encoder.right_context + p.final_frames) * self._hop
 
     @property
     def look_ahead_ms(self) -> float:
-        """The most audio that must follow a moment before the probabilities for it are given."""
+        """The most audio that must follow a moment before the stream scores that moment."""
         milliseconds: float = 1000 * self._hop / self._rate
         return (1 + self.params.encoder.right_context) * milliseconds
 
@@ -117,7 +118,7 @@ class StreamingAsrModel(AsrModel):
     def _Features(
         self, theta: NestedMap, samples: tf.Tensor, earlier_powers: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """What `GainControl` makes of the spectrogram of `[batch, time]` samples."""
+        """Maps `[batch, time]` samples to the features and powers that `GainControl` returns."""
         batch = NestedMap(src_inputs=samples * audio.FULL_SCALE, paddings=tf.zeros_like(samples))
         spectrogram = self.frontend.FProp(theta.frontend, batch).src_inputs
         x, powers = self.gain_control.FProp(theta.gain_control, spectrogram, earlier_powers)
@@ -131,15 +132,15 @@ class StreamingAsrModel(AsrModel):
         samples = tf.where(tf.sequence_mask(lengths, tf.shape(samples)[1]), samples, last)
         samples = tf.concat([tf.tile(samples[:, :1], [1, self._overlap]), samples], 1)
         x, _ = self._Features(theta, samples, self.gain_control.zero_state(batch))
-        heard = (lengths + self._final_silence) // self._hop
-        paddings = 1 - tf.sequence_mask((heard + 1) * stride - 1, tf.shape(x)[1], x.dtype)
+        num_hops = (lengths + self._final_silence) // self._hop
+        paddings = 1 - tf.sequence_mask((num_hops + 1) * stride - 1, tf.shape(x)[1], x.dtype)
         if p.augmenter:
             x, paddings = self.augmenter.FProp(theta.augmenter, x, paddings)
         features = self.encoder.FProp(theta.encoder, x, paddings).features
-        # A stream never gives the last frames, which lack their right context.
-        given, most = (n // self._hop + p.final_frames for n in (lengths, time))
-        paddings = 1 - tf.sequence_mask(given, most, x.dtype)
-        return NestedMap(features=features[:, :most], paddings=paddings)
+        # The last frames lack their right context. A stream never outputs them, so drop them here.
+        num_frames, max_frames = (n // self._hop + p.final_frames for n in (lengths, time))
+        paddings = 1 - tf.sequence_mask(num_frames, max_frames, x.dtype)
+        return NestedMap(features=features[:, :max_frames], paddings=paddings)
 
     def _RowLosses(
         self, theta: NestedMap, encoded: NestedMap, labels: tf.Tensor, lengths: tf.Tensor
@@ -163,14 +164,23 @@ class StreamingAsrModel(AsrModel):
     def Probabilities(
         self, theta: NestedMap, samples: tf.Tensor, lengths: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """`[batch, outputs, ids]` for whole recordings, and how many outputs each one has."""
-        with compilation.Portable(True):  # A stream's Fourier transform rounds unlike the fast one.
+        """Scores whole recordings as a stream would.
+
+        Returns:
+            CTC's probabilities, `[batch, outputs, ids]`, and each recording's number of outputs.
+        """
+        with compilation.Portable(True):  # Use a stream's Fourier transform, and its rounding.
             encoded = self._Encode(theta, samples, lengths)
         logits, outputs = self.decoder.Logits(theta.decoder, encoded)
         return tf.nn.softmax(logits), outputs
 
     def Transcribe(self, theta: NestedMap, samples: tf.Tensor, lengths: tf.Tensor) -> NestedMap:
-        """As `[batch]`: each recording's `text`, its path's `log_probs`, and `truncated`."""
+        """Transcribes whole recordings as a stream would.
+
+        Returns:
+            Each recording's `text`, the `log_probs` of its likeliest path, and `truncated`, which
+            is always False. Each is `[batch]`.
+        """
         probs, outputs = self.Probabilities(theta, samples, lengths)
 
         def Text(row: tf.Tensor) -> tf.Tensor:
@@ -194,7 +204,7 @@ class StreamingAsrModel(AsrModel):
 
     @functools.cached_property
     def run_function(self) -> RunSubgraph:
-        """Runs the serving function `step` on arrays, as every stream of this task does."""
+        """A function that runs the serving function `step` on arrays. All streams share it."""
         step = self.ServingFunctions()["step"]
         traced = tf.function(step.Fetches, input_signature=[step.specs], autograph=False)
         return lambda _, /, **feeds: {key: x.numpy() for key, x in traced(feeds).items()}
@@ -202,13 +212,19 @@ class StreamingAsrModel(AsrModel):
     def Step(
         self, samples: tf.Tensor, sample_rate: tf.Tensor, is_last: tf.Tensor, state: tf.Tensor
     ) -> Tensors:
-        """Takes the next `[time]` samples of a stream, and its state, which is zeros at first.
+        """Transcribes the next chunk of a stream.
+
+        Args:
+            samples: The chunk, `[time]`, from -1 to 1. It may be empty.
+            sample_rate: The rate of the samples in hertz, which must be the model's.
+            is_last: Whether this chunk ends the recording.
+            state: Zeros for the first chunk, and after that the previous call's `next_state`.
 
         Returns:
             The `texts` to append to the transcript, `probs` `[outputs, ids]`, and `next_state`.
         """
         theta, hop, overlap = self.theta, self._hop, self._overlap
-        samples = self._Checked(samples, sample_rate)
+        samples = self._CheckedSamples(samples, sample_rate)
         old = _Unpack(state, self._ZeroState())
         has_begun = old.has_begun | (tf.size(samples) > 0)
         first = tf.reduce_sum(samples[:1])  # It is 0 if the chunk is empty.
@@ -220,7 +236,7 @@ class StreamingAsrModel(AsrModel):
         end = size - size % hop
 
         def Read(start: tf.Tensor, network: NestedMap, probs: tf.Tensor) -> tuple[Any, ...]:
-            stop = tf.minimum(start + _MOST_FRAMES * hop, end)
+            stop = tf.minimum(start + _MAX_FRAMES_AT_ONCE * hop, end)
             new_probs, network = self._StepNetwork(theta, unread[start : stop + overlap], network)
             return stop, network, tf.concat([probs, new_probs], 0)
 
@@ -249,7 +265,11 @@ class StreamingAsrModel(AsrModel):
     def _StepNetwork(
         self, theta: NestedMap, samples: tf.Tensor, state: NestedMap
     ) -> tuple[tf.Tensor, NestedMap]:
-        """The probabilities for the overlap and a whole number of hops, and the next state."""
+        """Runs the network on `_overlap` samples followed by a whole number of hops.
+
+        Returns:
+            The probabilities, `[outputs, ids]`, and the network's next state.
+        """
         x, powers = self._Features(theta, samples[None], state.powers)
         encoded, encoder_state = self.encoder.StreamStep(theta.encoder, x, state.encoder)
         logits, outputs = self.decoder.Logits(theta.decoder, encoded)
@@ -259,7 +279,10 @@ class StreamingAsrModel(AsrModel):
         return probs, NestedMap(powers=powers, encoder=encoder_state)
 
     def _ZeroState(self) -> NestedMap:
-        """It has the latest `samples`, of which `num_unread` have not filled a hop yet."""
+        """Returns a stream's first state, before `_Pack` flattens it.
+
+        A state keeps the latest `samples`. The last `num_unread` of them do not yet fill a hop.
+        """
         powers, encoder = self.gain_control.zero_state(1), self.encoder.zero_state(1)
         return NestedMap(
             has_begun=tf.constant(False),
@@ -269,8 +292,12 @@ class StreamingAsrModel(AsrModel):
             search=self._search.zero_state(),
         )
 
-    def _Checked(self, samples: tf.Tensor, sample_rate: tf.Tensor) -> tf.Tensor:
-        """ONNX has no assertions. So a fault gives an op the size -1, and the error names it."""
+    def _CheckedSamples(self, samples: tf.Tensor, sample_rate: tf.Tensor) -> tf.Tensor:
+        """Returns `samples`, and fails at run time if their rate or range is wrong.
+
+        ONNX has no assertions. So a fault gives a `tf.fill` the size -1. The resulting error quotes
+        that op's name, which says what to change.
+        """
         in_range = tf.cast(tf.abs(samples) <= audio.LOUDEST_FLOAT, tf.int32)
         faults = {
             f"resample_the_audio_to_{self._rate}_Hz": tf.not_equal(sample_rate, self._rate),
@@ -308,11 +335,12 @@ class StreamingAsrModel(AsrModel):
 
 
 def _Pack(state: NestedMap) -> tf.Tensor:
-    """A state as one vector of floats, which is all that a client has to keep."""
+    """Flattens a state into one vector of floats, which is all that a client has to keep."""
     return tf.concat([tf.reshape(tf.cast(x, tf.float32), [-1]) for x in state.Flatten()], 0)
 
 
 def _Unpack(vector: tf.Tensor, like: NestedMap) -> NestedMap:
+    """Undoes `_Pack`. The state `like` gives the structure, shapes and dtypes."""
     leaves = like.Flatten()
     parts = tf.split(vector, [x.shape.num_elements() for x in leaves])
     pairs = zip(parts, leaves, strict=True)

@@ -1,4 +1,4 @@
-"""From CTC's probabilities to text, within the graph, with a state of fixed size."""
+"""Turns CTC's probabilities into text, within the graph and with a state of fixed size."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import tensorflow as tf
 from lingo.core.params.nested_map import NestedMap
 from lingo.tasks.asr import vocabulary
 
-_NOTHING, _UNKNOWN = 0, 1  # The first of every search's texts.
+_NOTHING, _UNKNOWN = 0, 1  # The indices of "" and `<unk>` in every search's `_texts`.
 
 
 class Search(abc.ABC):
@@ -20,34 +20,39 @@ class Search(abc.ABC):
 
     Args:
         tokens: The text of each id. The blank's id follows the last.
-        least_probability: What is no likelier than this is written as `<unk>`.
-        pause: After so many blanks in a row, a word has ended.
+        least_probability: A letter or word that is no likelier than this is written as `<unk>`.
+        pause: The number of blanks in a row that ends a word.
     """
 
     _texts: list[str]
-    """All that it can write."""
+    """Every text that the search can write."""
 
     def __init__(self, tokens: Sequence[str], least_probability: float, pause: int) -> None:
         self._blank, self._space = len(tokens), tokens.index(" ")
         self._least_probability, self._pause = least_probability, pause
 
     def zero_state(self) -> NestedMap:
-        """The blanks since the last letter or pause, and what is known of the current word."""
+        """Returns the first state: the count of `blanks` in a row, and the current `word`."""
         return NestedMap(blanks=tf.constant(0), word=self._NewWord())
 
     def Step(
         self, probs: tf.Tensor, is_last: tf.Tensor | bool, state: NestedMap
     ) -> tuple[tf.Tensor, NestedMap]:
-        """The `[count]` texts that the next `[outputs, ids]` probabilities add, and the state."""
+        """Reads the next `[outputs, ids]` probabilities of a stream.
+
+        Returns:
+            A vector of the texts to append to the transcript, and the next state.
+        """
         count = tf.shape(probs)[0] + tf.cast(is_last, tf.int32)
-        probs = tf.concat([probs, tf.one_hot([self._space], self._blank + 1)], 0)  # For the end.
+        # A final space ends the last word. It is read only if `is_last`.
+        probs = tf.concat([probs, tf.one_hot([self._space], self._blank + 1)], 0)
 
         def Read(t: tf.Tensor, old: NestedMap, written: tf.Tensor) -> tuple[Any, ...]:
-            own = tf.gather(probs, t)
-            likeliest = tf.argmax(own, 0, tf.int32)
+            frame_probs = tf.gather(probs, t)
+            likeliest = tf.argmax(frame_probs, 0, tf.int32)
             blanks = tf.where(tf.equal(likeliest, self._blank), old.blanks + 1, 0)
             ends_word = tf.equal(blanks, self._pause) | tf.equal(likeliest, self._space)
-            text, word = self._Extend(old.word, own, likeliest, ends_word)
+            text, word = self._Extend(old.word, frame_probs, likeliest, ends_word)
             new = NestedMap(blanks=blanks % self._pause, word=word)
             is_written = tf.cast(tf.not_equal(text, _NOTHING), tf.int32)
             return t + 1, new, tf.concat([written, text[None][:is_written]], 0)
@@ -62,13 +67,17 @@ class Search(abc.ABC):
 
     @abc.abstractmethod
     def _NewWord(self) -> NestedMap:
-        """What is known of a word before it begins. It is all zeros."""
+        """Returns the state of a word that has not begun. It must be all zeros."""
 
     @abc.abstractmethod
     def _Extend(
         self, word: NestedMap, probs: tf.Tensor, likeliest: tf.Tensor, ends_word: tf.Tensor
     ) -> tuple[tf.Tensor, NestedMap]:
-        """Takes one output. Returns the index of the text to write, and what is known now."""
+        """Extends the current word by one output, whose probabilities are `probs`, `[ids]`.
+
+        Returns:
+            The index in `_texts` of the text to write, and the word's new state.
+        """
 
 
 class LetterSearch(Search):
@@ -100,7 +109,8 @@ class WordSearch(Search):
     """When a word ends, writes the likeliest of the known words, or nothing if that is likelier.
 
     A word's probability is that of all its paths. CTC's forward algorithm keeps two sums for each
-    prefix of a known word: of the paths that are still on its last letter, and of those past it.
+    prefix of a known word. `on` sums the paths that are still on the prefix's last letter, and
+    `past` sums those that have gone on to a blank or a space.
     """
 
     def __init__(
@@ -110,12 +120,12 @@ class WordSearch(Search):
         ids = {token: n for n, token in enumerate(tokens)}
         words = [word for word in words if set(word) <= ids.keys()]
         prefixes = sorted({""} | {word[: n + 1] for word in words for n in range(len(word))})
-        places = {prefix: n for n, prefix in enumerate(prefixes)}
-        self._parents = np.array([places[x[:-1]] for x in prefixes], np.int32)
+        index_of = {prefix: n for n, prefix in enumerate(prefixes)}
+        self._parents = np.array([index_of[x[:-1]] for x in prefixes], np.int32)
         self._letters = np.array([ids[x[-1]] if x else self._blank for x in prefixes], np.int32)
         self._is_empty = np.array([not x for x in prefixes], np.float32)
         self._needs_no_blank = (self._letters != self._letters[self._parents]).astype(np.float32)
-        self._choices = np.array([places[word] for word in ["", *words]], np.int32)
+        self._choices = np.array([index_of[word] for word in ["", *words]], np.int32)
         self._texts = ["", *(f"{word} " for word in [vocabulary.UNKNOWN, *words])]
 
     def _NewWord(self) -> NestedMap:

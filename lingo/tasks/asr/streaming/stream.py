@@ -14,7 +14,7 @@ from lingo.tasks.asr import audio, handler
 
 __all__ = ["SpeechStream"]
 
-_MOST_SECONDS = 10  # Go to the model at once, which bounds the memory.
+_MAX_SECONDS_AT_ONCE = 10  # Longer audio goes to the model in parts, which bounds the memory.
 
 
 class StreamSpec(NamedTuple):
@@ -75,8 +75,9 @@ class SpeechStream:
         return array.astype(np.float32).ravel()
 
     def _Send(self, samples: np.ndarray, is_last: bool) -> None:
+        """Runs the model on the samples, part by part, and updates the state and the text."""
         rate = self._spec.sample_rate
-        size = _MOST_SECONDS * rate
+        size = _MAX_SECONDS_AT_ONCE * rate
         count = max(math.ceil(len(samples) / size), int(is_last))
         for number in range(count):
             fetches = self._run(
