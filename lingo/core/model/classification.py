@@ -100,7 +100,7 @@ class Mistake(NamedTuple):
     truth: int
     prediction: int
     shown: Any
-    """Its text, its picture, or None."""
+    """What a report shows of the example: its text, its picture, or None."""
 
 
 class ConfusionMetric(BaseMetric):

@@ -40,9 +40,9 @@ class MetricHistoryParams(Params):
     jobname: str | None = None
     """`eval_<set>` or `decoder_<set>`. None is the job on `Dev` that has the task's main metric."""
     metric: str | None = None
-    """One of its metrics. None is the task's main one."""
+    """The name of a metric of `jobname`. None is the task's main metric."""
     minimize: bool | None = None
-    """Whether lower is better. None goes by the metric's name."""
+    """Whether lower is better. None infers it from the metric's name."""
 
 
 class EarlyStop:

@@ -20,7 +20,7 @@ class LazyArray(NamedTuple):
 
 
 class LazyArrays(Mapping[str, np.ndarray]):
-    """It keeps no array that it has read. Its names and shapes cost nothing."""
+    """A mapping that reads each array on demand and keeps none. Names and shapes cost nothing."""
 
     def __init__(self, entries: Mapping[str, LazyArray]) -> None:
         self._entries = entries

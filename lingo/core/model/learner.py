@@ -184,6 +184,7 @@ class Learner(BaseLayer):
         return self.optimizer.Apply(learning_rate, [VarGrad(w.variable, g) for w, g in pairs])
 
     def _Regularize(self, pairs: WeightGrads) -> tuple[WeightGrads, dict[str, tf.Tensor]]:
+        """Adds the L2 and L1 penalties' gradients. Returns the new pairs, and the penalties."""
         p, figures = self.params, {}
         penalties = (
             ("l2_loss", p.l2_regularizer_weight, tf.nn.l2_loss, tf.identity),
@@ -202,6 +203,7 @@ class Learner(BaseLayer):
         return pairs, figures
 
     def _Clip(self, pairs: WeightGrads, norm: tf.Tensor) -> WeightGrads:
+        """Clips each gradient alone, and then scales all by what their global `norm` calls for."""
         p = self.params
         if limit := p.clip_gradient_single_norm_to_value:
             pairs = [(weight, tf.clip_by_norm(grad, limit)) for weight, grad in pairs]

@@ -92,8 +92,8 @@ def Adapt(root: BaseLayer, p: LoraParams) -> list[Weight]:
     """
     if not p.rank:
         return root.Weights()
-    own = [weight for weight in root.Weights() if not IsAdapterWeight(weight.name)]
-    trainable = [weight for weight in own if weight.variable.trainable]
+    base_weights = [weight for weight in root.Weights() if not IsAdapterWeight(weight.name)]
+    trainable = [weight for weight in base_weights if weight.variable.trainable]
     fully_trained = _Find(trainable, "also_train", p.also_train, "weight") if p.also_train else []
     taken = {weight.name for weight in fully_trained}
     matrices = [w for w in trainable if _IsMatrix(w.name, _Shape(w))]
@@ -155,6 +155,7 @@ def _Compile(param: str, pattern: str) -> re.Pattern[str]:
 
 
 def _Find(weights: list[Weight], param: str, pattern: str, kind: str) -> list[Weight]:
+    """Returns the weights whose names match `train.lora.<param>`, and raises if none does."""
     regex = _Compile(param, pattern)
     found = [weight for weight in weights if regex.search(weight.name)]
     if not found:

@@ -117,7 +117,7 @@ class SingleTaskModel(BaseModel):
         task: BaseTask.Params = REQUIRED
         """The task."""
         input: BaseInputGenerator.Params | None = None
-        """Its input. In text, `task.input.*` is another spelling of `input.*`."""
+        """The task's input. In text, `task.input.*` is another spelling of `input.*`."""
 
         _ALIASES = {"train": "task.train", "task.input": "input"}
 

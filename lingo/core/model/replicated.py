@@ -21,16 +21,18 @@ from lingo.core.model.task import BaseTask
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import UserError
 
-# Each exchange costs a round trip, but packing costs two copies, and huge messages fresh memory.
+# Tensors smaller than this are packed together, because each all-reduce costs a round trip. Larger
+# ones go alone, because packing costs two copies, and a huge message needs fresh memory.
 _PACK_BYTES = 4 << 20
 
 
 class ReplicatedStep:
-    """Gives what one device would for the whole batch.
+    """A step over several replicas, with the result that one device gives for the whole batch.
 
-    Replicas meet twice. After the forward pass they add up their metrics, which tells each its part
-    of each loss's weight. Each then differentiates its loss times that part, so the gradients only
-    need adding up, and are right even where a layer such as batch norm has joined the replicas.
+    The replicas communicate twice. After the forward pass they sum their metrics, from which each
+    learns its share of each loss's weight. Each differentiates its loss times that share, and then
+    they sum their gradients. The sum is right even if a layer such as batch norm mixes the
+    replicas' rows.
     """
 
     def __init__(self, task: BaseTask, strategy: tf.distribute.Strategy) -> None:
@@ -48,60 +50,70 @@ class ReplicatedStep:
         with training.Stepping():
             count = self._task.params.train.accumulation_steps
             backwards = gradients.AccumulateEach(self._Passes, count)
-            steps = self._OnEach(lambda one: training.Apply(_Summed(one)), backwards)
+            steps = self._RunOnEachReplica(
+                lambda one: training.Apply(_SumOverReplicas(one)), backwards
+            )
         metrics: Metrics = steps[0][0]
         return metrics
 
     def _Passes(self) -> list[Backward]:
+        """Reads one batch, and runs each local replica's forward and backward pass on its rows."""
         # Every process reads the whole batch, so the order of examples does not depend on how many
         # there are, and one position says where all of them stand.
         batch = self._task.input_generator.GetPreprocessedInputBatch()
         batch = self._task.FixShapesIfCompiled(batch)
         parts = [(index, *replicas.Split(batch, index, self._count)) for index in self._indices]
-        return self._OnEach(lambda part: self._Pass(*part), parts)
+        return self._RunOnEachReplica(lambda part: self._Pass(*part), parts)
 
     def _Pass(self, index: int | tf.Tensor, rows: NestedMap, share: replicas.RowRange) -> Backward:
-        """The whole batch's metrics, with this replica's terms of the gradients and updates."""
-        task = self._task
-        all_sum = functools.partial(_SumMidway, task)
-        replica = replicas.Replica(share, all_sum, tf.compat.v1.get_default_graph())
-        # An observer expects one pass, whose calls nest.
-        is_first = tf.is_tensor(index) or not index
-        unseen = contextlib.nullcontext() if is_first else calls.Observe(lambda _, run: run())
-        with splits.AsReplica(index, replica), unseen, updates.CollectUpdates() as moves:
-            with tf.GradientTape(persistent=task.training.num_losses > 1) as tape:
-                own, _ = task.Forward(rows)
-            own = metrics_lib.Counted(own, share.IsReal(tf.int32))
-            whole = metrics_lib.FromSums(own, iter(_AllSum(metrics_lib.Terms(own))))
-            losses = task.training.Gradients(own, tape.gradient, whole)
-        part = tf.cast(share.size, tf.float64) / tf.cast(share.total, tf.float64)
-        moves = [
-            dataclasses.replace(move, value=move.value * tf.cast(part, move.value.dtype))
-            for move in moves
-        ]
-        return Backward(whole, losses, moves)
+        """Runs the forward and backward pass of the replica `index` on its rows.
 
-    def _OnEach(self, function: Callable[[Any], Any], inputs: Sequence[Any]) -> list[Any]:
-        """`function` on each local replica's input. Inputs and results may be any objects."""
+        Returns:
+            The metrics of the whole batch, and this replica's terms of the gradients and of the
+            updates to moving averages. Those terms have yet to be summed over the replicas.
+        """
+        task = self._task
+        all_sum = functools.partial(_SumDuringPass, task)
+        replica = replicas.Replica(share, all_sum, tf.compat.v1.get_default_graph())
+        # An observer of the layers' calls expects one pass, so it sees only the first replica.
+        is_first = tf.is_tensor(index) or not index
+        unobserved = contextlib.nullcontext() if is_first else calls.Observe(lambda _, run: run())
+        with splits.AsReplica(index, replica), unobserved, updates.CollectUpdates() as averages:
+            with tf.GradientTape(persistent=task.training.num_losses > 1) as tape:
+                local_metrics, _ = task.Forward(rows)
+            local_metrics = metrics_lib.Counted(local_metrics, share.IsReal(tf.int32))
+            batch_metrics = metrics_lib.FromSums(
+                local_metrics, iter(_AllSum(metrics_lib.Terms(local_metrics)))
+            )
+            losses = task.training.Gradients(local_metrics, tape.gradient, batch_metrics)
+        fraction = tf.cast(share.size, tf.float64) / tf.cast(share.total, tf.float64)
+        averages = [
+            dataclasses.replace(update, value=update.value * tf.cast(fraction, update.value.dtype))
+            for update in averages
+        ]
+        return Backward(batch_metrics, losses, averages)
+
+    def _RunOnEachReplica(self, function: Callable[[Any], Any], inputs: Sequence[Any]) -> list[Any]:
+        """Calls `function` on each local replica's input. Inputs and results may be any objects."""
         results = {}
-        places = self._strategy.experimental_distribute_values_from_function(
+        local_indices = self._strategy.experimental_distribute_values_from_function(
             lambda context: self._indices.index(context.replica_id_in_sync_group)
         )
         outer = contextvars.copy_context()  # Each replica is traced in a thread of its own.
 
         @tf.autograph.experimental.do_not_convert
-        def Run(place: int) -> None:
-            results[place] = outer.copy().run(function, inputs[place])
+        def Run(index: int) -> None:
+            results[index] = outer.copy().run(function, inputs[index])
 
-        self._strategy.run(Run, (places,))
-        return [results[place] for place in range(len(inputs))]
+        self._strategy.run(Run, (local_indices,))
+        return [results[index] for index in range(len(inputs))]
 
 
 class OneProgramStep(ReplicatedStep):
-    """The same step as a TPU needs it: one program of static shapes, which every replica runs."""
+    """A `ReplicatedStep` for TPUs: one program of static shapes, which every replica runs."""
 
     def Read(self) -> list[NestedMap]:
-        """The step's batches, less their strings, which a TPU cannot hold. The host runs this."""
+        """Reads the step's batches on the host, without their strings, which a TPU cannot hold."""
         task, batches = self._task, []
         with task.training.Stepping():
             for _ in range(task.params.train.accumulation_steps):
@@ -110,7 +122,7 @@ class OneProgramStep(ReplicatedStep):
         return batches
 
     def TakeOn(self, batches: list[NestedMap]) -> Metrics:
-        """As `Take`, on what `Read` gave."""
+        """Takes a step on the batches that `Read` returned, and returns the metrics."""
         task, strategy = self._task, self._strategy
         for batch in batches:
             self._CheckShapes(batch)
@@ -123,7 +135,7 @@ class OneProgramStep(ReplicatedStep):
                     size = next(x.shape[0] for x in rows.Flatten() if x.shape.rank)
                     share = replicas.RowRange(index * size, size, size * self._count)
                     passes.append(self._Pass(index, rows, share))
-                metrics, done = task.training.Apply(_Summed(gradients.Combine(passes)))
+                metrics, done = task.training.Apply(_SumOverReplicas(gradients.Combine(passes)))
                 with tf.control_dependencies([done]):
                     return {name: tuple(map(tf.identity, pair)) for name, pair in metrics.items()}
 
@@ -159,8 +171,12 @@ class OneProgramStep(ReplicatedStep):
                 )
 
 
-def _SumMidway(task: BaseTask, value: tf.Tensor) -> tf.Tensor:
-    """`_AllSum` within a pass, during which the other replicas use the same accumulators."""
+def _SumDuringPass(task: BaseTask, value: tf.Tensor) -> tf.Tensor:
+    """Sums `value` over the replicas in the middle of a pass.
+
+    The other replicas are traced meanwhile, and change the task's accumulators, which all replicas
+    share. So this restores the accumulators' state afterwards.
+    """
     states = [(one, dict(vars(one))) for one in task.accumulators.Flatten()]
     (total,) = _AllSum([value])
     for accumulator, state in states:
@@ -171,25 +187,25 @@ def _SumMidway(task: BaseTask, value: tf.Tensor) -> tf.Tensor:
 def _AllSum(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Each tensor's sum over the replicas."""
     sums = list(tensors)
-    for places in _Packs(tensors):
-        flat = [tf.reshape(tensors[place], [-1]) for place in places]
+    for indices in _PackIndices(tensors):
+        flat = [tf.reshape(tensors[index], [-1]) for index in indices]
         total = tf.distribute.get_replica_context().all_reduce("sum", tf.concat(flat, 0))
         parts = tf.split(total, [tf.size(x) for x in flat], num=len(flat))
-        for place, part in zip(places, parts, strict=True):
-            sums[place] = tf.reshape(part, tf.shape(tensors[place]))
+        for index, part in zip(indices, parts, strict=True):
+            sums[index] = tf.reshape(part, tf.shape(tensors[index]))
     return sums
 
 
-def _Packs(tensors: Sequence[tf.Tensor]) -> Iterator[list[int]]:
-    """The indices of the tensors that travel together: small ones of one dtype, or a large one."""
+def _PackIndices(tensors: Sequence[tf.Tensor]) -> Iterator[list[int]]:
+    """Yields the indices of the tensors of each all-reduce: small ones of a dtype, or one large."""
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         pack, total = [], 0
-        for place in (place for place, tensor in enumerate(tensors) if tensor.dtype == dtype):
-            size = (tensors[place].shape.num_elements() or 0) * dtype.size
+        for index in (index for index, tensor in enumerate(tensors) if tensor.dtype == dtype):
+            size = (tensors[index].shape.num_elements() or 0) * dtype.size
             if size >= _PACK_BYTES:
-                yield [place]
+                yield [index]
                 continue
-            pack.append(place)
+            pack.append(index)
             total += size
             if total >= _PACK_BYTES:
                 yield pack
@@ -198,15 +214,16 @@ def _Packs(tensors: Sequence[tf.Tensor]) -> Iterator[list[int]]:
             yield pack
 
 
-def _Summed(backward: Backward) -> Backward:
+def _SumOverReplicas(backward: Backward) -> Backward:
+    """Sums the gradients and the updates to moving averages over the replicas."""
     grads = [
         tf.ensure_shape(grad, weight.variable.shape)
         for loss in backward.gradients
         for weight, grad in zip(loss.weights, loss.grads, strict=True)
     ]
-    sums = iter(_AllSum(grads + [move.value for move in backward.updates]))
+    sums = iter(_AllSum(grads + [update.value for update in backward.updates]))
     return Backward(
         backward.metrics,
         [loss._replace(grads=[next(sums) for _ in loss.grads]) for loss in backward.gradients],
-        [dataclasses.replace(move, value=next(sums)) for move in backward.updates],
+        [dataclasses.replace(update, value=next(sums)) for update in backward.updates],
     )

@@ -105,7 +105,7 @@ class PiecewiseConstantSchedule(BaseSchedule):
         boundaries: list[Count] = REQUIRED
         """The steps at which the next value begins, in rising order."""
         values: list[float] = REQUIRED
-        """One more than there are boundaries."""
+        """The values, in order. There must be one more of them than of `boundaries`."""
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

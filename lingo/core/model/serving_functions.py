@@ -36,7 +36,7 @@ class ServingFunction:
     example: Callable[[int], Mapping[str, Any]] | None = None
     """Gives feeds for that many examples, to check exports with. Any left out are made up."""
     portable: bool = False
-    """It takes numbers and has only plain ops, so it goes into ONNX and LiteRT files too."""
+    """Whether it takes numbers and has only plain ops, and so goes into ONNX and LiteRT too."""
     exported: bool = True
     """False keeps it for `predict` alone, where it may call Python."""
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)

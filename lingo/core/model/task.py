@@ -141,7 +141,7 @@ class BaseTask(BaseLayer):
     def MainMetric(self) -> tuple[str, str]:
         """The job, `eval` or `decoder`, and its figure that chooses the best checkpoint on `Dev`.
 
-        A task that reports no `log_pplx` goes by its `loss`.
+        A task that reports no `log_pplx` is judged by its `loss`.
         """
         return "eval", "log_pplx"
 
@@ -282,6 +282,7 @@ class BaseTask(BaseLayer):
         return self.FProp(self.MakeTheta(self._AddNoise) if is_noisy else self.theta, input_batch)
 
     def _AddNoise(self, weight: Weight) -> tf.Tensor:
+        """Returns a weight's value, with noise of `vn_std` from `vn_start_step` on if trainable."""
         train, variable = self.params.train, weight.variable
         if not variable.trainable:
             return variable
@@ -347,6 +348,11 @@ def _CanDecode(cls: type[BaseTask]) -> bool:
 
 
 def _LearnerParams(train: TrainParams, defaults: TrainParams) -> list[Learner.Params]:
+    """Returns each learner's params: those in `train.learner`, or one set copied from `train`.
+
+    If `train.learner` is set, a learning param of `train` that differs from `defaults` is refused,
+    because it would have no effect.
+    """
     if train.learner is None:
         others = set(train.GetKeys()) - set(LearningParams().GetKeys())
         return [CopyFieldsTo(train, Learner.Params(name="loss"), skip=others)]

@@ -60,7 +60,7 @@ class RoundRobinScheduler(TaskScheduler):
 
     class Params(TaskScheduler.Params):
         tasks: list[str] = REQUIRED
-        """Their names."""
+        """The names of the tasks."""
 
     @property
     def tasks(self) -> list[str]:

@@ -111,11 +111,11 @@ class EvalParams(Params):
     The last evaluation reads the whole set, unless that has no end.
     """
     decoder_samples_per_summary: Count | None = None
-    """The same for decoding. None takes `samples_per_summary`."""
+    """Like `samples_per_summary`, for decoding. None takes that param's value."""
     start_eval_after: Count = 0
     """Evaluations before this step are left out while training goes on."""
     start_decoder_after: Count = 0
-    """The same for decoding."""
+    """Decodings before this step are left out while training goes on."""
     load_checkpoint_from: str = ""
     """The checkpoint that an evaler or decoder job scores, in place of one of the run's own."""
 

@@ -75,7 +75,8 @@ class DenseBuilder:
         c_dim: Count | None = None
         """An expert has room for at least this many of a group's choices."""
         capacity_factor: NonNegative | None = None
-        """It has room for this times the group's tokens over `e_dim`. 2 is an even share."""
+        """An expert's capacity is this times the group's tokens, divided by `e_dim`. 2 is an even
+        share."""
 
         num_devices: Size = 1
         """The default of `num_groups`."""
@@ -88,15 +89,16 @@ class DenseBuilder:
         mhd_w_split: SplitDims = [0, 1, -1]
         """Attention's weights."""
         kv_mhd_w_split: SplitDims = None
-        """Those for keys and values. None is `mhd_w_split`, except that one head stays whole."""
+        """The weights of keys and values. None is `mhd_w_split`, except that one head stays
+        whole."""
         mh_wi_split: SplitDims = [0, 1]
         """A feed-forward network's first weights."""
         hm_wo_split: SplitDims = [1, 0]
-        """Its second weights."""
+        """A feed-forward network's second weights."""
         emh_split: SplitDims = [0, -1, -1]
         """The experts' first weights."""
         ehm_split: SplitDims = [0, -1, -1]
-        """Their second weights."""
+        """The experts' second weights."""
         one_hot_ids_split: SplitDims = None
         """If set, ids are embedded by a product with one-hot vectors, `[b, l, vocabulary]`."""
         emb_out_split: SplitDims = [0, -1, -1]

@@ -109,6 +109,7 @@ class ParallelBlock(Attending):
     def _CreatePieces(
         self, name: str, size: int, init: WeightInit, split: Sequence[int] | None
     ) -> None:
+        """Creates a weight of width `size` in pieces, each up to `proj_weight_hdim` heads wide."""
         b, axis = self.builder.params, int(name.startswith("get_w_in/"))
         heads = b.Get("proj_weight_hdim")
         piece = min(size, heads * self.builder.head_dim)

@@ -29,17 +29,18 @@ class XLAShardingAdafactor(Base):
         beta2: Decay = 0.999
         """The decay of the mean squared gradient, which is corrected for its start at 0."""
         decay_exponent_pow: Positive | None = None
-        """Replaces `beta2`: at step t, counted from 1, the decay is 1 - t^-this."""
+        """Replaces `beta2`: at step t, counted from 1, the decay is `1 - t **
+        -decay_exponent_pow`."""
         decay_exponent_offset: Count = 0
-        """The global step from which that t counts, as when fine-tuning."""
+        """The global step from which `decay_exponent_pow` counts its steps, as when fine-tuning."""
         clipping_threshold: Positive | None = None
         """Limits the root mean square of a variable's step, before it is scaled by the rate."""
         multiply_by_parameter_scale: bool = True
-        """Makes the rate relative to the variable's root mean square, or to 0.001 if more."""
+        """Multiplies the rate by the variable's root mean square, taken to be at least 0.001."""
         factored: bool = True
         """False keeps a second moment for every weight."""
         min_dim_size_to_factor: Size = 128
-        """A variable is factored only if two of its axes are this long."""
+        """A variable is factored only if two of its axes are at least this long."""
         cond_is_finite: bool = False
         """Leaves a variable and its state alone at a step that would put NaN or Inf in them."""
 
@@ -58,14 +59,14 @@ class XLAShardingAdafactor(Base):
             raise ParamsError("decay_exponent_offset has no effect without decay_exponent_pow.")
 
     def _FactoredAxes(self, shape: tf.TensorShape) -> list[int]:
-        """The longest axis and the next, or none if a variable of this shape is not factored."""
+        """Returns the two longest axes, or [] if a variable of this shape is not factored."""
         p = self.params
         axes = [axis for axis, size in enumerate(shape) if size >= p.min_dim_size_to_factor]
         axes.sort(key=lambda axis: -shape[axis])
         return axes[:2] if p.factored and len(axes) >= 2 else []
 
     def _SlotSpecs(self, weight: Weight) -> dict[str, tuple[Sequence[int], float]]:
-        """The mean step if there is one, then the second moments."""
+        """Lists the moving mean of the steps, if `beta1` is set, and then the second moments."""
         shape = weight.variable.shape
         shapes = [[*shape[:axis], *shape[axis + 1 :]] for axis in self._FactoredAxes(shape)]
         shapes = ([list(shape)] if self.params.beta1 else []) + (shapes or [list(shape)])
@@ -96,8 +97,8 @@ class XLAShardingAdafactor(Base):
     def _SecondMoments(
         self, grad: tf.Tensor, slots: list[tf.Variable]
     ) -> tuple[list[tf.Tensor], tf.Tensor]:
-        """The slots' next values, and 1/√ of the mean squared gradient that they stand for."""
-        axes, share = self._FactoredAxes(grad.shape), tf.cast(self._NewShare(), grad.dtype)
+        """Returns the slots' next values, and 1/√ of the mean squared gradient they estimate."""
+        axes, share = self._FactoredAxes(grad.shape), tf.cast(self._OneMinusDecay(), grad.dtype)
         square = tf.square(grad) + _MIN_SQUARE
         seen = [tf.reduce_mean(square, axis) for axis in axes] or [square]
         moments = [(1 - share) * old + share * new for old, new in zip(slots, seen, strict=True)]
@@ -109,8 +110,8 @@ class XLAShardingAdafactor(Base):
         rows, columns = tf.expand_dims(rows, axes[0]), tf.expand_dims(columns, axes[1])
         return moments, tf.math.rsqrt(rows) * tf.math.rsqrt(columns)
 
-    def _NewShare(self) -> tf.Tensor:
-        """1 - the decay: the weight of this step's gradient in the second moments."""
+    def _OneMinusDecay(self) -> tf.Tensor:
+        """Returns the weight that this step's squared gradient gets in the second moments."""
         p, step = self.params, random_streams.GetGlobalStep()
         if step is None:
             raise UserError(

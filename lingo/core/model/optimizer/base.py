@@ -60,7 +60,7 @@ class Base(BaseLayer):
         As in Lingvo's optimisers of these names, the batch's `weight` changes nothing.
         """
         updates = []
-        for var, grad in self._Prepared(var_grad):
+        for var, grad in self._PreparePairs(var_grad):
             known = self._known[var.ref()]
             slots = [self._state[f"{known.name}/{slot}"] for slot in self._SlotSpecs(known)]
             rate = tf.cast(tf.convert_to_tensor(lr, dtype_hint=var.dtype), var.dtype)
@@ -70,14 +70,14 @@ class Base(BaseLayer):
         with tf.control_dependencies([update for update in updates if update is not None]):
             return self._Finish()
 
-    def _Prepared(self, var_grad: Any) -> list[VarGrad]:
-        """The pairs as a list, once there is state for each of their variables."""
+    def _PreparePairs(self, var_grad: Any) -> list[VarGrad]:
+        """Flattens `var_grad` to a list of pairs, and makes any state that they still lack."""
         pairs = [VarGrad(*pair) for pair in nested_map.Flatten(var_grad)]
         self.Prepare(Weight(_UniqueName(var, self._known), var, True) for var, _ in pairs)
         return pairs
 
     def _SlotSpecs(self, weight: Weight) -> dict[str, tuple[Sequence[int], float]]:
-        """The name, shape and first value of each slot of this weight."""
+        """Maps the name of each slot of this weight to the slot's shape and initial value."""
         return {}
 
     @abc.abstractmethod
@@ -106,11 +106,18 @@ class Base(BaseLayer):
 
 
 def _SlotSplit(weight: Weight, shape: Sequence[int]) -> list[int] | None:
-    """A slot lies as its weight does, in the axes that it has: all, or all but one."""
-    whole = weight.variable.shape.as_list()
-    for gone in reversed(range(len(whole) + 1)):
-        if weight.split and list(shape) == whole[:gone] + whole[gone + 1 :]:
-            return [*weight.split[:gone], *weight.split[gone + 1 :]]
+    """Returns how a slot is sharded over the mesh, or None if it is not.
+
+    A slot that has all the axes of its weight, or all but one, is sharded along them as the weight
+    is.
+    """
+    weight_shape = weight.variable.shape.as_list()
+    for missing_axis in reversed(range(len(weight_shape) + 1)):
+        if (
+            weight.split
+            and list(shape) == weight_shape[:missing_axis] + weight_shape[missing_axis + 1 :]
+        ):
+            return [*weight.split[:missing_axis], *weight.split[missing_axis + 1 :]]
     return None
 
 
@@ -123,7 +130,10 @@ def _UniqueName(var: tf.Variable, known: dict[Any, Weight]) -> str:
 
 
 def UnusedName(name: str, taken: Container[str]) -> str:
-    """`name`, numbered on as TensorFlow numbers a second `beta1_power` in Lingvo's checkpoints."""
+    """Returns `name` or, if it is taken, the first free one of `name_1`, `name_2` and so on.
+
+    That is how TensorFlow numbers a second `beta1_power` in Lingvo's checkpoints.
+    """
     stem = re.sub(r"_\d+$", "", name)
     names = itertools.chain([name], (f"{stem}_{number}" for number in itertools.count(1)))
     return next(candidate for candidate in names if candidate not in taken)

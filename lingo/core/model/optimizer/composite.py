@@ -53,10 +53,11 @@ class CompositeOptimizer(Base):
         weights = list(weights)
         super().Prepare(weights)
         for pattern, optimizer in self._optimizers.items():
-            if own := [weight for weight in weights if self._PatternOf(weight) == pattern]:
-                optimizer.Prepare(own)
+            if matching := [weight for weight in weights if self._PatternOf(weight) == pattern]:
+                optimizer.Prepare(matching)
 
     def _PatternOf(self, weight: Weight) -> str:
+        """Returns the key of `optimizer_map` that selects this weight."""
         name = f"{weight.name}:0"  # As TensorFlow spells it, which Lingvo's patterns are for.
         found = [key for key in self._optimizers if key != _DEFAULT and re.match(key, name)]
         if len(found) > 1:
@@ -65,10 +66,12 @@ class CompositeOptimizer(Base):
 
     def Apply(self, lr: tf.Tensor | float, var_grad: Any, weight: Any = None) -> tf.Operation:
         """Takes one step, at the rates of `optimizer_map` and not at `lr`."""
-        pairs, steps = self._Prepared(var_grad), []
+        pairs, steps = self._PreparePairs(var_grad), []
         for pattern, optimizer in self._optimizers.items():
-            if own := [x for x in pairs if self._PatternOf(self._known[x.var.ref()]) == pattern]:
-                steps.append(optimizer.Apply(self.params.optimizer_map[pattern][1], own))
+            if matching := [
+                x for x in pairs if self._PatternOf(self._known[x.var.ref()]) == pattern
+            ]:
+                steps.append(optimizer.Apply(self.params.optimizer_map[pattern][1], matching))
         return tf.group(steps)
 
     def _Update(

@@ -18,29 +18,30 @@ from lingo.core.model.optimizer.standard import AdamW
 from lingo.core.params import ParamsError, Positive, Size
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
-"""Repeated, it takes any singular value from about 0.003 to 1 into 0.7 to 1.2."""
+"""The coefficients of the Newton-Schulz polynomial. Applied repeatedly, it maps any singular value
+between about 0.003 and 1 to a value between 0.7 and 1.2."""
 
 
 class Muon(AdamW):
     """Steps each hidden matrix along its momentum with all singular values set near 1.
 
-    Vectors, embeddings and output layers go by AdamW. The steps are scaled to the size of Adam's,
+    AdamW trains vectors, embeddings and output layers. The steps are scaled to the size of Adam's,
     so one rate serves both (Jordan et al., 2024; Liu et al., 2025). A weight `[in, heads, dim]` is
-    the matrix `[in, heads·dim]`, and a filter `[..., out]` of more axes is `[-1, out]`.
+    treated as the matrix `[in, heads·dim]`, and a filter `[..., out]` of more axes as `[-1, out]`.
     """
 
     class Params(AdamW.Params):
         name: str = "Muon"
         momentum: Decay = 0.95
-        """The decay of a matrix's mean gradient, which is used as Nesterov does."""
+        """The decay of a matrix's mean gradient, which is used as Nesterov momentum."""
         step_size: Positive = 0.2
         """The root mean square of a matrix's step, at a rate of 1."""
         iterations: Size = 5
-        """How many Newton-Schulz steps make it orthogonal. Each costs three matrix products."""
+        """The number of Newton-Schulz iterations in a step. Each costs three matrix products."""
         adam_variables: str = "emb|softmax|gating|/gate/var|depthwise"
         """A regular expression that finds the names of the matrices to leave to AdamW."""
         stacked_variables: str = r"/w[io](_\d+)?/var"
-        """One for weights of three axes that are a matrix for each expert."""
+        """A regular expression that finds the three-axis weights that hold a matrix per expert."""
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -64,8 +65,8 @@ class Muon(AdamW):
         if shape is None:
             return super()._Update(weight, grad, lr, slots)
         if shape not in self._shared_steps:  # Matrices of one shape are traced once.
-            own = functools.partial(self._Step, shape)
-            self._shared_steps[shape] = compilation.Shared(own, inline=sharding.IsOnMesh())
+            step_fn = functools.partial(self._Step, shape)
+            self._shared_steps[shape] = compilation.Shared(step_fn, inline=sharding.IsOnMesh())
         mean, step = self._shared_steps[shape](slots[0].value(), tf.convert_to_tensor(grad), lr)
         if weight.regularized:
             step += lr * p.weight_decay * var
@@ -75,15 +76,15 @@ class Muon(AdamW):
     def _Step(
         self, shape: Sequence[int], mean: tf.Tensor, grad: tf.Tensor, lr: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The new mean gradient of a weight that is a matrix of `shape`, and its step."""
+        """Returns a weight's new mean gradient and its step, viewing it as matrices of `shape`."""
         p = self.params
         mean = p.momentum * mean + (1 - p.momentum) * grad
-        ahead = tf.reshape(p.momentum * mean + (1 - p.momentum) * grad, shape)
-        direction = tf.reshape(Orthogonalize(ahead, p.iterations), grad.shape)
+        nesterov = tf.reshape(p.momentum * mean + (1 - p.momentum) * grad, shape)
+        direction = tf.reshape(Orthogonalize(nesterov, p.iterations), grad.shape)
         return mean, direction * (lr * p.step_size * math.sqrt(max(shape[-2:])))
 
     def _MatrixShape(self, name: str, shape: Sequence[int]) -> tuple[int, ...] | None:
-        """The weight as one or more matrices, or None if it goes by AdamW."""
+        """Returns the weight's shape as a matrix or a stack of them, or None if AdamW trains it."""
         if len(shape) < 2 or self._adam.search(name) or name.endswith("/b/var"):
             return None  # A bias for each head has two axes too.
         if len(shape) == 3:
@@ -94,7 +95,7 @@ class Muon(AdamW):
 
 
 def Orthogonalize(x: tf.Tensor, iterations: int) -> tf.Tensor:
-    """Matrices `[..., rows, columns]` with the same singular vectors, and values near 1."""
+    """Moves the singular values of `[..., rows, columns]` near 1, keeping the singular vectors."""
     is_tall = x.shape[-2] > x.shape[-1]  # The products are taken on the smaller side.
     x *= tf.math.rsqrt(tf.reduce_sum(tf.square(x), [-2, -1], keepdims=True) + 1e-30)
     a, b, c = _QUINTIC

@@ -14,20 +14,20 @@ from lingo.core.model.optimizer.base import Base, Decay
 from lingo.core.params import NonNegative, Positive
 
 
-def _Rows(grad: tf.IndexedSlices) -> dict[str, tf.Tensor]:
-    """A sparse gradient as the sparse kernels take it, with each row once."""
+def _SparseInputs(grad: tf.IndexedSlices) -> dict[str, tf.Tensor]:
+    """Returns the `grad` and `indices` for a sparse kernel, with repeated rows summed."""
     indices, positions = tf.unique(grad.indices)
     rows = tf.math.unsorted_segment_sum(grad.values, positions, tf.size(indices))
     return {"grad": rows, "indices": indices}
 
 
-def _Run(name: str, grad: tf.Tensor | tf.IndexedSlices, **inputs: Any) -> tf.Operation:
+def _RunKernel(name: str, grad: tf.Tensor | tf.IndexedSlices, **inputs: Any) -> tf.Operation:
     """Runs the kernel `ResourceApply<name>`, or the sparse one, which leaves other rows alone."""
     if sharding.IsOnMesh():
         return unfused.Assign(unfused.KERNELS[name](grad=grad, **inputs))
     inputs = {key: getattr(value, "handle", value) for key, value in inputs.items()}
     if isinstance(grad, tf.IndexedSlices):
-        return getattr(tf.raw_ops, f"ResourceSparseApply{name}")(**_Rows(grad), **inputs)
+        return getattr(tf.raw_ops, f"ResourceSparseApply{name}")(**_SparseInputs(grad), **inputs)
     return getattr(tf.raw_ops, f"ResourceApply{name}")(grad=grad, **inputs)
 
 
@@ -69,7 +69,7 @@ class Momentum(Base):
     ) -> tf.Operation:
         p = self.params
         options = {"momentum": p.alpha, "use_nesterov": p.use_nesterov}
-        return _Run("Momentum", grad, var=weight.variable, accum=slots[0], lr=lr, **options)
+        return _RunKernel("Momentum", grad, var=weight.variable, accum=slots[0], lr=lr, **options)
 
 
 class RMSProp(Base):
@@ -93,7 +93,7 @@ class RMSProp(Base):
     ) -> tf.Operation:
         p = self.params
         options = {"rho": p.decay, "momentum": p.momentum, "epsilon": p.epsilon}
-        return _Run(
+        return _RunKernel(
             "RMSProp", grad, var=weight.variable, ms=slots[0], mom=slots[1], lr=lr, **options
         )
 
@@ -104,7 +104,7 @@ class Adagrad(Base):
     class Params(Base.Params):
         name: str = "Adagrad"
         initial_accumulator_value: Positive = 1.0
-        """Where that sum starts."""
+        """The initial value of the sum of squares."""
 
     def _SlotSpecs(self, weight: Weight) -> dict[str, tuple[Sequence[int], float]]:
         shape = weight.variable.shape
@@ -113,7 +113,7 @@ class Adagrad(Base):
     def _Update(
         self, weight: Weight, grad: tf.Tensor, lr: tf.Tensor, slots: list[tf.Variable]
     ) -> tf.Operation:
-        return _Run("Adagrad", grad, var=weight.variable, accum=slots[0], lr=lr)
+        return _RunKernel("Adagrad", grad, var=weight.variable, accum=slots[0], lr=lr)
 
 
 class Adam(Base):
@@ -147,10 +147,12 @@ class Adam(Base):
     ) -> tf.Operation:
         scalars = self._Scalars(weight, lr)
         dense = tf.convert_to_tensor(grad)  # Adam moves every row at every step.
-        return _Run("Adam", dense, var=weight.variable, m=slots[0], v=slots[1], lr=lr, **scalars)
+        return _RunKernel(
+            "Adam", dense, var=weight.variable, m=slots[0], v=slots[1], lr=lr, **scalars
+        )
 
     def _Scalars(self, weight: Weight, lr: tf.Tensor) -> dict[str, tf.Tensor]:
-        """The kernel's other inputs. Weights of one rate share them, which keeps a graph small."""
+        """Returns the kernel's scalar inputs, which weights of one rate share in a graph."""
         p, key = self.params, (lr.ref(), weight.rate_multiplier)
         if key not in self._scalars_of_step:
             self._scalars_of_step[key] = {
@@ -185,7 +187,7 @@ class AdamW(Adam):
         self, weight: Weight, grad: tf.Tensor, lr: tf.Tensor, slots: list[tf.Variable]
     ) -> tf.Operation:
         var, shrunk = weight.variable, []
-        self._Scalars(weight, lr)  # Made here, they do not wait for this weight's decay.
+        self._Scalars(weight, lr)  # Cache them now, so that they do not wait for the decay.
         if weight.regularized:
             with tf.control_dependencies([getattr(grad, "values", grad)]):
                 shrunk = [var.assign_sub(lr * self.params.weight_decay * var, read_value=False)]

@@ -70,4 +70,5 @@ KERNELS: dict[str, Callable[..., Changes]] = {
 
 
 def Assign(changes: Changes) -> tf.Operation:
+    """Returns an op that gives each variable its next value."""
     return tf.group([variable.assign(value, read_value=False) for variable, value in changes])
