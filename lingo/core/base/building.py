@@ -35,7 +35,7 @@ class Weight:
     """How many times the learning rate it is trained at.
 
     Such a weight is in larger units than the others. So the norm of all gradients, and Adam's
-    epsilon, go by its gradient times this.
+    epsilon, use its gradient multiplied by this.
     """
 
 
@@ -48,7 +48,7 @@ class Place:
     scope: str
     """The prefix of its variables' names."""
     outer_scope: str = ""
-    """That prefix without the layer's own part."""
+    """`scope` without the layer's own part."""
     stack: tuple[int, ...] = ()
     """Leading axes that enclosing layers add to its variables."""
     shared: Mapping[str, Any] = dataclasses.field(default_factory=dict)

@@ -73,7 +73,7 @@ class WeightInit(Params):
     ] = "xavier"
     """The distribution."""
     scale: float = 1.000001
-    """Its scale. The odd default marks an initialiser that nobody chose, which is inherited."""
+    """The distribution's scale. The odd default marks an unset initialiser, which is inherited."""
     seed: int | None = None
     """Variables of equal seed share one stream of numbers. None takes it from their names."""
 
@@ -148,7 +148,7 @@ def InitialValue(
     layer_seed: int | None = None,
     stack: Sequence[int] = (),
 ) -> tf.Tensor:
-    """Draws `[*stack, *shape]` values for the variable `name`. Fans go by `shape` alone.
+    """Draws `[*stack, *shape]` values for the variable `name`. Only `shape` sets the fans.
 
     The numbers are those of the first run of Lingvo's stateful op. Drawing them without state
     makes them the same eagerly and in a graph, whatever was built before.
@@ -191,6 +191,7 @@ def _OpSeed(init: WeightInit, name: str, layer_seed: int | None) -> int:
 
 
 def _Gain(init: WeightInit) -> float:
+    """Returns the part of the values' scale that does not depend on the variable's shape."""
     match init.method:
         case "kaiming_uniform_fanin_relu":
             return math.sqrt(2)

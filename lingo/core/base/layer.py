@@ -247,9 +247,11 @@ class BaseLayer(metaclass=building.LayerMeta):
         """Every variable of this layer and those beneath it, once each."""
         return [weight for layer in self.Layers() for weight in layer._weights.Flatten()]
 
-    def _Tree(self, own: Callable[[BaseLayer], NestedMap]) -> NestedMap:
-        """Returns a map in the shape of the layer tree, holding `own(layer)` for each layer."""
-        return NestedMap(self._children.Transform(lambda child: child._Tree(own)), **own(self))
+    def _Tree(self, values_of: Callable[[BaseLayer], NestedMap]) -> NestedMap:
+        """Returns a map in the shape of the layer tree, with `values_of(layer)` for each layer."""
+        return NestedMap(
+            self._children.Transform(lambda child: child._Tree(values_of)), **values_of(self)
+        )
 
     def __getattr__(self, name: str) -> Any:
         if isinstance(member := getattr(type(self), name, None), property):
@@ -372,6 +374,15 @@ class BaseLayer(metaclass=building.LayerMeta):
         stack: int | None = None,
         shared: Mapping[str, BaseLayer] | None = None,
     ) -> Any:
+        """Builds the child `key` from a copy of `params`, or takes the layer shared under that key.
+
+        Args:
+            key: The child's key in this layer, and its name if `params` gives none.
+            params: The child's params.
+            scope: The child's part of its variables' names. None is its name.
+            stack: The size of a new leading axis on all of its variables, for a repeated layer.
+            shared: Existing layers that the child takes as its own children, by key.
+        """
         if not isinstance(params, BaseLayer.Params):
             raise ParamsError(f"the child {key} needs a layer's Params(), but has {params!r}.")
         params = self.CopyBaseParams(self._params, params.Copy())

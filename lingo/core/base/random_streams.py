@@ -72,8 +72,8 @@ def Pass() -> contextlib.AbstractContextManager[object]:
 def ForReplica(index: tf.Tensor | int) -> contextlib.AbstractContextManager[object]:
     """Gives a replica random draws of its own, without advancing the enclosing stream."""
     outer = _current.get() or _Stream()
-    own = dataclasses.replace(outer, draws=outer.draws.copy(), replica=index)
-    return contexts.Setting(_current, own)
+    replica_stream = dataclasses.replace(outer, draws=outer.draws.copy(), replica=index)
+    return contexts.Setting(_current, replica_stream)
 
 
 def RandomLayerPaths() -> set[str]:
@@ -107,8 +107,8 @@ def NextSeed(path: str, layer_seed: int | None = None, *, shared: bool = False) 
     fixed = repr((GraphSeed(), layer_seed, path, stream.branch, stream.Count(path)))
     words = struct.unpack("<2q", hashlib.blake2b(fixed.encode(), digest_size=16).digest())
     index = tf.constant(0, tf.int64)
-    own = () if shared or stream.replica is None else (stream.replica,)
-    for loop_index in (*stream.indices, *own):
+    replica_key = () if shared or stream.replica is None else (stream.replica,)
+    for loop_index in (*stream.indices, *replica_key):
         index = index * _INDEX_MULTIPLIER + tf.cast(loop_index, tf.int64)
     return tf.bitwise.bitwise_xor(tf.constant(words, tf.int64), tf.stack([_Step(), index]))
 
@@ -183,6 +183,6 @@ class Fork:
 def _Step() -> tf.Tensor:
     step = GetGlobalStep()
     if step is None:
-        # A hand-written loop has no step to go by, and must not get the same mask for ever.
+        # A hand-written loop has no step to seed from, and must not get the same mask for ever.
         return tf.random.uniform([], maxval=2**62, dtype=tf.int64)
     return step

@@ -77,6 +77,7 @@ class Shape:
 
 
 def _ToDim(dim: Any) -> Dim:
+    """Converts a size to an int or a SymPy expression. A name or None becomes a symbol."""
     if isinstance(dim, numbers.Integral):
         return int(dim)
     import sympy  # Slow to import, and most shapes are plain numbers.

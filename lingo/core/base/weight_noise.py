@@ -70,6 +70,7 @@ def Add(
 
 
 def _Norm(x: tf.Tensor, kind: str, is_first_axis_channels: bool) -> tf.Tensor:
+    """Returns the root mean square for L2, or the largest magnitude: overall or per channel."""
     if kind == "L2":
         # The floor keeps the gradient finite for a weight of zeros.
         return tf.sqrt(tf.maximum(tf.reduce_mean(tf.square(x)), 1e-30))

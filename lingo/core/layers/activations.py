@@ -43,7 +43,8 @@ Activation = Literal[
 GatedActivation = Literal[
     "BILINEAR_GLU", "GELU_APPROXIMATE_GLU", "GELU_GLU", "GLU", "RELU_GLU", "SWISH_GLU"
 ]
-"""These halve the width: they multiply the first half by an activation of the second."""
+"""Gated activations halve the width: they multiply the first half by an activation of the
+second."""
 
 
 class _Entry(NamedTuple):

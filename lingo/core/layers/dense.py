@@ -239,6 +239,7 @@ def _Widths(p: FeedForwardNet.Params) -> list[int]:
 
 
 def _Projections(p: FeedForwardNet.Params) -> list[ProjectionLayer.Params]:
+    """Returns the params of each layer's projection. By default, batch norm replaces the bias."""
     options = {
         name: _PerLayer(p, name) for name in ("activation", "batch_norm", "has_bias", "weight_norm")
     }

@@ -10,7 +10,7 @@ from lingo.core.base.layer import BaseLayer
 from lingo.core.params import NonNegative, Probability
 from lingo.core.params.nested_map import NestedMap
 
-_LEAST_WEIGHT_TO_REJECT = 0.75
+_MIN_WEIGHT_TO_REJECT = 0.75
 _EPSILON = 1e-6
 
 
@@ -51,7 +51,7 @@ class GradNormTracker(BaseLayer):
         deviation = tf.sqrt(tf.maximum(theta.log_mean_squared / weight - mean**2, _EPSILON))
         limit = tf.math.expm1(mean + p.clip_threshold * deviation)
         limit = tf.maximum(limit, p.grad_norm_clip_cap_min)
-        is_spike = (norm > limit) & (theta.total_weight > _LEAST_WEIGHT_TO_REJECT)
+        is_spike = (norm > limit) & (theta.total_weight > _MIN_WEIGHT_TO_REJECT)
         rejected = tf.cast(is_spike | is_nan, tf.float32)
 
         log = tf.math.log1p(tf.minimum(norm, limit))
@@ -66,9 +66,9 @@ class GradNormTracker(BaseLayer):
         self, theta: NestedMap, grad_norm: tf.Tensor, has_nan: tf.Tensor | None = None
     ) -> tf.Tensor:
         """Returns `GradientScale` and updates the averages at once, for a custom training loop."""
-        with updates.CollectUpdates() as moves:
+        with updates.CollectUpdates() as averages:
             scale = self.GradientScale(theta, grad_norm, has_nan)
-        with tf.control_dependencies([scale, *(move.value for move in moves)]):
-            moved = updates.ApplyUpdates(moves)
+        with tf.control_dependencies([scale, *(update.value for update in averages)]):
+            moved = updates.ApplyUpdates(averages)
         with tf.control_dependencies([moved]):
             return tf.identity(scale)

@@ -37,7 +37,7 @@ class PoolingLayer(BaseLayer):
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params
-        if not 1 <= len(p.window_shape) == len(p.window_stride) <= 3:
+        if len(p.window_shape) != len(p.window_stride) or not 1 <= len(p.window_shape) <= 3:
             raise ParamsError(
                 f"window_shape {p.window_shape} and window_stride {p.window_stride} must have the "
                 "same length, of 1 to 3."
@@ -80,6 +80,7 @@ class PoolingLayer(BaseLayer):
         return kernel(x, p.window_shape, p.window_stride, p.padding_algorithm, data_format)
 
     def _PoolPadded(self, x: tf.Tensor, paddings: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Pools only the unpadded frames, and returns the outputs and their paddings."""
         p = self.params
         along_time = p.window_shape[0], p.window_stride[0], p.padding_algorithm
         if p.pooling_type == "MAX":

@@ -127,11 +127,13 @@ class RotaryPositionalEmbeddingLayer(_Sinusoids):
         slowdown: Positive = 1.0
         """Divides the frequencies, to stretch a model over a longer context than it began with."""
         original_context: Size | None = None
-        """That first context. If it is set, only the slow pairs are slowed, as in Llama 3."""
+        """The context length before `slowdown`. If it is set, only the slow pairs are slowed, as in
+        Llama 3."""
         slow_turns: Positive = 1.0
         """A pair that turns fewer times than this in `original_context` is slowed in full."""
         fast_turns: Positive = 4.0
-        """One that turns more times than this is not slowed. Those between are slowed in part."""
+        """A pair that turns more times than this is not slowed. Pairs between the two limits are
+        slowed in part."""
 
         def _UnusedParams(self) -> UnusedParams:
             if self.slowdown == 1:

@@ -55,13 +55,14 @@ class SpectrumAugmenter(BaseLayer):
         time_mask_max_ratio: Probability | list[Probability] = 1.0
         """A span is cut to this share of its utterance."""
         use_dynamic_time_mask_max_frames: bool | list[bool] = False
-        """That share of the utterance takes the place of `time_mask_max_frames`."""
+        """Limits a span by `time_mask_max_ratio` of its utterance, and not by
+        `time_mask_max_frames`."""
         time_masks_per_frame: NonNegative | list[NonNegative] = 0.0
         """If positive, how many spans there are for each frame, up to `time_mask_count`."""
         time_warp_max_frames: Count | list[Count] = 0
         """The warp moves one frame by at most this many, and stretches both sides to fit."""
         time_warp_max_ratio: Probability | list[Probability] = 0.0
-        """It also moves by at most this share of the utterance. 0 warps nothing."""
+        """The warp also moves its frame by at most this share of the utterance. 0 warps nothing."""
         time_warp_bound: _Bound | list[_Bound] = "static"
         """With `dynamic`, only that share limits the warp."""
         domain_ids: list[int] = [0]

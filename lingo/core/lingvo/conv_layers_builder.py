@@ -210,6 +210,7 @@ class Builder(GatedConvolutionParts):
         return self._Residual(name, conv, input_dim, residual_dropout_prob)
 
     def _Residual(self, name: str, conv: LayerParams, dim: int, drop_prob: float) -> LayerParams:
+        """A residual block: layer norm, a gated linear unit, `conv`, a projection and dropout."""
         before = self._Seq(
             "pre_conv",
             self._LN("ln", dim),
@@ -289,6 +290,7 @@ class Builder(GatedConvolutionParts):
         return p
 
     def _BiasNoPadding(self, name: str, dims: int) -> LayerParams:
+        """A bias on a bare tensor. This builder's `_Bias` also takes and returns paddings."""
         return super()._Bias(name, dims)
 
     def _Bias(self, name: str, dims: int) -> LayerParams:  # type: ignore[override]

@@ -76,7 +76,7 @@ class Builder(conv_layers_builder.GatedConvolutionParts):
         ff_hidden_dim: Size = 4
         """The width within the feed-forward blocks."""
         ff_activation_fn: Activation = "RELU"
-        """Their activation."""
+        """The activation of the feed-forward blocks."""
         relu_dropout_prob: DropoutRate = 0.0
         """Dropout after it."""
         ff_residual_weight: float = 1.0
@@ -91,21 +91,21 @@ class Builder(conv_layers_builder.GatedConvolutionParts):
         conv_activation: Activation = "RELU"
         """The activation in `_DepthwiseConv2D`."""
         norm_layer_tpl: LayerParams | None = None
-        """Its norm. None is batch norm."""
+        """The norm in `_DepthwiseConv2D`. None is batch norm."""
 
         num_experts: Count = 0
         """The experts of `MoE`. See `TransformerShardedMoeLayer` for this and the next four."""
         num_groups: Size = 1
         """The groups in which frames compete for them."""
         expert_capacity_dim: Count = 0
-        """The least room in an expert."""
+        """The minimum capacity of an expert, in tokens."""
         expert_capacity_factor: NonNegative = 1.0
-        """Its room, as a multiple of an even share."""
+        """An expert's capacity, as a multiple of an even share of the tokens."""
         moe_activation: Activation | GatedActivation = "RELU"
         """The experts' activation."""
 
         num_splits: Size = 1
-        """Above 1, makes a stack a pipeline of so many stages, whose names replace the stack's."""
+        """Above 1, makes a stack a pipeline of this many stages. Their names replace its own."""
         num_micro_batches: Size = 1
         """How many parts that pipeline cuts the batch into."""
 
@@ -145,6 +145,7 @@ class Builder(conv_layers_builder.GatedConvolutionParts):
         return self._Seq(name, *subs)
 
     def _MaybeSplit(self, name: str, blocks: Sequence[LayerParams]) -> LayerParams | None:
+        """Returns the blocks as a pipeline, or None if the params ask for none."""
         p = self.params
         if p.num_splits == p.num_micro_batches == 1:
             return None

@@ -72,6 +72,10 @@ def StepPositions(time_step: int | tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
 def _ExtendTimeMajor(
     name: str, old: Any, new: tf.Tensor, time_step: int | tf.Tensor | None
 ) -> tf.Tensor:
+    """Writes `new`, `[batch, steps, ...]`, into the `[time, batch, ...]` cache at `time_step`.
+
+    If `time_step` is None, the steps are appended.
+    """
     old = tf.cast(old, new.dtype)
     shapes.CheckShape(old, f"the cached {name}", ["time", ("batch", new.shape[0]), *new.shape[2:]])
     if time_step is None:

@@ -117,7 +117,7 @@ class ReshapeLayer(BaseLayer):
 
     class Params(BaseLayer.Params):
         shape: list[int] = REQUIRED
-        """That shape. One size may be -1, for whatever is left."""
+        """The new shape. One size may be -1, for whatever is left."""
 
     def FProp(self, theta: NestedMap, inp: tf.Tensor) -> tf.Tensor:
         """`tf.reshape(inp, shape)`."""
@@ -134,7 +134,7 @@ class ConcatLayer(BaseLayer):
 
     class Params(BaseLayer.Params):
         axis: int = REQUIRED
-        """That axis."""
+        """The axis along which to join them."""
 
     def FProp(self, theta: NestedMap, *inps: tf.Tensor) -> tf.Tensor:
         """`tf.concat(inps, axis)`."""

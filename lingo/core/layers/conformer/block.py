@@ -51,9 +51,9 @@ class ConformerLayer(BaseLayer):
         layer_order: LayerOrder = "mhsa_before_conv"
         """The order of self-attention (`mhsa`) and convolution, or the only one of them."""
         atten_left_context: Size | None = None
-        """Masks all but so many frames back, counting the current one. None is no mask."""
+        """Masks all but this many frames back, counting the current one. None is no mask."""
         atten_right_context: Count | None = None
-        """Masks all but so many frames ahead. A local attention needs neither mask."""
+        """Masks all but this many frames ahead. A local attention needs neither mask."""
         dropout_prob: DropoutRate | None = None
         """Replaces both dropout rates of `trans_atten_tpl`."""
         fflayer_start_tpl: BaseLayer.Params | None = TransformerFeedForwardLayer.Params()

@@ -105,7 +105,7 @@ class SeparableConv2DLayer(Conv2DLayer):
         depth_multiplier: Size = 1
         """How many channels the depthwise convolution makes of each."""
         depthwise_tpl: DepthwiseConv2DLayer.Params = DepthwiseConv2DLayer.Params(activation="NONE")
-        """Its template."""
+        """The template of the depthwise convolution."""
 
     def __init__(self, params: Params) -> None:
         params.Validate()

@@ -22,7 +22,7 @@ from lingo.core.params.nested_map import NestedMap
 class TransformerShardedMoeLayer(ResidualLayer):
     """x + `residual_weight`·MoE(norm(x)): each frame goes to the two experts that it gates highest.
 
-    In training an expert takes only so many frames, and padding takes none of that room. In
+    In training an expert has a limited capacity, and padding takes none of it. In
     evaluation it takes all, so a frame's output depends on that frame alone, and decoding step by
     step equals the full pass. `CollectRouting` gives the loss that keeps the experts' loads even.
     """

@@ -90,11 +90,13 @@ def Mix(
     gates = tf.nn.softmax(Project(tensors.Widen(x), tensors.Widen(gate)))
     expert, chosen, weight = _Top2Gating(gates, is_real)
     if is_shared:
-        place, slots, is_kept = _AssignSlotsOnReplica(gates, is_real, chosen, all_groups, capacity)
+        position, slots, is_kept = _AssignSlotsOnReplica(
+            gates, is_real, chosen, all_groups, capacity
+        )
     else:
-        place, slots, is_kept = _AssignSlots(gates, is_real, chosen, capacity)
+        position, slots, is_kept = _AssignSlots(gates, is_real, chosen, capacity)
 
-    slot_of_choice = tf.where(is_kept, expert * slots + place, experts * slots)
+    slot_of_choice = tf.where(is_kept, expert * slots + position, experts * slots)
     choice_of_slot = _Invert(slot_of_choice, experts * slots)
     dispatched = _GatherRows(tf.concat([x, x], 1), choice_of_slot, slot_of_choice)
     dispatched = sharding.Split(tf.reshape(dispatched, [groups, experts, slots, dim]), group_split)
@@ -151,11 +153,11 @@ def _AssignSlots(
     choice got a slot.
     """
     _, size, experts = shapes.GetShape(gates)
-    place = _PositionsInExpert(chosen)
-    slots = capacity.Slots(size, experts) if capacity else _CapacityWithoutDrops(place, size)
-    is_kept = (tf.reduce_sum(chosen, -1) > 0) & (place < slots)
+    position = _PositionsInExpert(chosen)
+    slots = capacity.Slots(size, experts) if capacity else _CapacityWithoutDrops(position, size)
+    is_kept = (tf.reduce_sum(chosen, -1) > 0) & (position < slots)
     report.Report(_RoutingStatistics(gates, is_real, chosen, is_kept))
-    return place, slots, is_kept
+    return position, slots, is_kept
 
 
 def _AssignSlotsOnReplica(
@@ -205,10 +207,10 @@ def _PositionsInExpert(chosen: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.cumsum(chosen, 1, exclusive=True) * chosen, -1)
 
 
-def _CapacityWithoutDrops(place: tf.Tensor, tokens: int | tf.Tensor) -> int | tf.Tensor:
+def _CapacityWithoutDrops(position: tf.Tensor, tokens: int | tf.Tensor) -> int | tf.Tensor:
     """Returns the slots that the busiest expert needs, or `tokens` if shapes must be static."""
     is_static = compilation.IsCompiling() or sharding.IsOnMesh()
-    return tokens if is_static else tf.maximum(tf.reduce_max(place), 0) + 1
+    return tokens if is_static else tf.maximum(tf.reduce_max(position), 0) + 1
 
 
 def _RoutingStatistics(

@@ -131,13 +131,14 @@ class BatchNormLayer(BaseLayer):
         full = spatial.Arrange(self.params.data_format, batch, sizes, 1)
         given = paddings.shape.as_list()
         if len(given) > len(full) or any(
-            None not in (ours, theirs) and ours not in (1, theirs)
-            for ours, theirs in zip(given, full, strict=True)
+            None not in (size, full_size) and size not in (1, full_size)
+            for size, full_size in zip(given, full, strict=True)
         ):
             raise shapes.InputError(f"paddings must broadcast to {full}, but has shape {given}.")
         return paddings
 
     def _Moments(self, inputs: tf.Tensor, paddings: tf.Tensor | None) -> Moments:
+        """Returns each channel's mean and biased variance over the unpadded positions."""
         x = tensors.Widen(inputs)
         batch, others, _ = spatial.SplitShape(self.params.data_format, range(x.shape.rank))
         axes = [batch, *others]
@@ -147,6 +148,7 @@ class BatchNormLayer(BaseLayer):
             return mean, variance
         if paddings is None:
             paddings = tf.zeros([1] * x.shape.rank, x.dtype)
+        # The number of positions that each entry of `paddings` is broadcast to.
         repeats = tf.size(x) // tf.maximum(tf.size(paddings) * self.params.dim, 1)
         count = tf.reduce_sum(1 - tf.cast(paddings, x.dtype)) * tf.cast(repeats, x.dtype)
         total = tf.reduce_sum(tensors.ApplyPadding(paddings, x), axes)

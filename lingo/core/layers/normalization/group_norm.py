@@ -89,6 +89,10 @@ class GroupNormLayer(BaseLayer):
     def _Normalize(
         self, theta: NestedMap, inputs: tf.Tensor, paddings: tf.Tensor | None, state: NestedMap
     ) -> tuple[tf.Tensor, tf.Tensor | None, NestedMap]:
+        """Returns the normalised inputs, the paddings and the next state.
+
+        Only a `cumulative` norm uses `state`, which holds the running totals of earlier frames.
+        """
         p = self.params
         inner_axes = ["any"] * (p.input_rank - 3)
         inputs = self.CheckInput(inputs, "inputs", ["batch", "time", *inner_axes, "dim"])

@@ -67,6 +67,7 @@ def _HasRows(x: tf.Tensor, axis: int) -> bool:
 
 
 def _SplitBatch(inputs: Any, count: int, axis: int) -> list[Any]:
+    """Splits the inputs along `axis` into at most `count` micro-batches of nearly equal size."""
     rows = BatchSize(inputs, axis)
     if isinstance(rows, int):
         count = max(1, min(count, rows))
@@ -89,6 +90,7 @@ def _ConcatMicroBatches(parts: list[Any], axis: int) -> Any:
 
 
 def _RunStage(stage: Stage, device: str, parts: list[Any]) -> list[Any]:
+    """Runs one stage on each micro-batch in order, to be recomputed in the backward pass."""
     fork = random_streams.Fork()
 
     def Step(theta: Any, index: tf.Tensor, inputs: Any) -> Any:

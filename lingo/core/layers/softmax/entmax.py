@@ -60,6 +60,7 @@ def entmax_loss(
 
 
 def _Bisect(logits: tf.Tensor, alpha: float, axis: int, n_iter: int, normalize: bool) -> tf.Tensor:
+    """Returns entmax's probabilities, finding by bisection the threshold at which they sum to 1."""
     if alpha <= 1:
         raise ParamsError(f"entmax needs an alpha above 1, not {alpha}.")
     scaled = tf.stop_gradient(logits) * (alpha - 1)

@@ -13,7 +13,7 @@ from lingo.core.params import ParamsError, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 BOTTLENECK_REDUCTION = 4
-"""A bottleneck's inner convolutions are so many times narrower than its output."""
+"""A bottleneck's inner convolutions are this many times narrower than its output."""
 
 
 class ResNetEncoder(PictureEncoder):
@@ -43,7 +43,7 @@ class ResNetEncoder(PictureEncoder):
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params
-        if not 0 < len(p.stage_dims) == len(p.stage_depths):
+        if not p.stage_dims or len(p.stage_dims) != len(p.stage_depths):
             raise ParamsError("stage_dims and stage_depths must have an entry for each stage.")
         self.CreateChild("stem", _Stem.Params(conv=_Conv(7, 3, p.stem_dim, 2)))
         self.CreateChildren("blocks", BlockParams(p))
@@ -71,6 +71,7 @@ def BlockParams(p: ResNetEncoder.Params) -> list[_Block.Params]:
 def _Branch(
     p: ResNetEncoder.Params, input_dim: int, dim: int, stride: int
 ) -> list[_NormedConvolution.Params]:
+    """Returns the convolutions of a block's residual branch: two, or a bottleneck's three."""
     if not p.bottleneck:
         return [_Conv(3, input_dim, dim, stride), _Conv(3, dim, dim, 1, relu=False)]
     inner = dim // BOTTLENECK_REDUCTION

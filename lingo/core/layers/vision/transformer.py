@@ -39,13 +39,13 @@ class VisionTransformer(PictureEncoder):
         patch_size: Size = 16
         """The side of a patch, in pixels."""
         grid_size: Size = 14
-        """There are position embeddings for a square of so many patches a side."""
+        """The side, in patches, of the square grid that has position embeddings."""
         interpolate_positions: bool = False
         """Takes pictures of other sizes too, by bicubic interpolation of those embeddings."""
         activation: Activation | GatedActivation = "GELU"
-        """That of the feed-forward layers."""
+        """The activation of the feed-forward layers."""
         epsilon: NonNegative = 1e-6
-        """That of the layer norms."""
+        """The epsilon of the layer norms."""
         qkv_bias: bool = True
         """Gives the queries, keys and values a bias."""
         layer_scale: bool = False
@@ -133,6 +133,7 @@ class _Patches(BaseLayer):
         return tf.concat([class_token, tokens], axis=1) + self._Positions(theta, rows, columns)
 
     def _Positions(self, theta: NestedMap, rows: int, columns: int) -> tf.Tensor:
+        """Returns the position embeddings of the class token and of `rows` x `columns` patches."""
         p, grid = self.params, self.params.grid_size
         if not isinstance(rows, int) or not isinstance(columns, int):
             raise InputError(

@@ -98,8 +98,8 @@ def WeightedAvgOfMetrics(metrics: Iterable[_Metrics]) -> dict[str, tuple[tf.Tens
         for name, pair in one.items():
             pairs[name].append(pair)
     means = {}
-    for name, own in sorted(pairs.items()):
-        values, weights = zip(*own, strict=True)
+    for name, weighted_values in sorted(pairs.items()):
+        values, weights = zip(*weighted_values, strict=True)
         means[name] = WeightedAvg(tf.stack(values), tf.stack(weights), name=name)
     return means
 

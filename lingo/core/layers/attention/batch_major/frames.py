@@ -24,13 +24,13 @@ class PaddingLayer(BaseLayer):
 
 
 class StrideLayer(BaseLayer):
-    """Keeps every so many frames, beginning with the first."""
+    """Keeps every `stride`-th frame, beginning with the first."""
 
     class Params(BaseLayer.Params):
         stride: Count = 0
         """The step between those that are kept. 0 keeps the first frame alone."""
         first_n: Size | None = None
-        """Drops all after so many frames of the input."""
+        """Reads only this many frames at the start of the input, and drops the rest."""
         axis: Size = 1
         """The axis of time."""
 

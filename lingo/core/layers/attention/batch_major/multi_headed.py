@@ -82,7 +82,7 @@ class MultiHeadedAttention(BaseLayer):
         relative_bias_tpl: BaseLayer.Params | None = None
         """Adds to the logits by position: a `BucketedRelativeBias`, or a layer called as it is."""
         sliding_window: Size | None = None
-        """Lets a query see only so many keys up to its own position, its own among them."""
+        """Lets a query see only this many keys up to its own position, its own among them."""
         atten_logit_cap: NonNegative = 0.0
         """A cap c above 0 turns each logit into c·tanh(logit / c)."""
         atten_extra_logit: float | None = None
@@ -284,6 +284,7 @@ class MultiHeadedAttention(BaseLayer):
         segment_mask: tf.Tensor | None,
         per_step_padding: tf.Tensor | None,
     ) -> masks.Mask:
+        """Checks the shapes of the paddings and the segment mask, and bundles them as a `Mask`."""
         batch, target = ("batch", query.shape[0]), ("target", query.shape[1])
         source = ("source", source_length)
         if paddings is not None:

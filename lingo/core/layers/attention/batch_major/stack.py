@@ -51,7 +51,7 @@ class StackedTransformerLayers(BaseLayer):
         )
         """The layers. Each entry of a list serves an equal run of consecutive layers."""
         sliding_window: Size | None = None
-        """Lets self-attention see only so many steps, the present one among them."""
+        """Lets self-attention see only this many steps, the present one among them."""
         global_layers: list[Count] = []
         """The layers, counted from 0, that have no such window."""
         global_rope_tpl: BaseLayer.Params | None = None
@@ -59,7 +59,7 @@ class StackedTransformerLayers(BaseLayer):
         final_layer_norm: bool = False
         """Normalises the outputs."""
         layernorm_tpl: BaseLayer.Params = LayerNorm.Params()
-        """That norm."""
+        """The norm that `final_layer_norm` applies."""
         remat: bool = False
         """Recomputes each layer's activations for the gradient, so as not to keep them."""
         num_stages: Size = 1
@@ -270,6 +270,7 @@ def _AllLayerParams(p: StackedTransformerLayers.Params) -> list[TransformerLayer
 def _LayerParams(
     p: StackedTransformerLayers.Params, template: TransformerLayer.Params, index: int
 ) -> TransformerLayer.Params:
+    """Returns the params of layer `index`: its template, with the stack's settings applied."""
     layer = template.Copy().Set(
         name=f"layer_{index}",
         input_dim=p.mdl_dim,

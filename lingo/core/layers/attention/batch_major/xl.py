@@ -45,6 +45,7 @@ class MultiHeadedAttentionXL(MultiHeadedAttention):
         position: tf.Tensor,
         source_length: int | tf.Tensor,
     ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns q + `u`, to multiply by the keys, and (q + `v`)·r, to add to the logits."""
         query, other_bias = super()._PositionBias(theta, query, position, source_length)
         target = shapes.GetShape(query)[1]
         # Each distance is projected once, and not once for each pair that it separates.

@@ -331,6 +331,7 @@ def _Projections(p: MultiHeadedAttention.Params) -> dict[str, list[int]]:
 
 
 def _InnerParams(p: MultiHeadedAttention.Params) -> BaseAttentionLayer.Params:
+    """Returns the params of the attention that each head computes, at the width of one head."""
     dim = p.hidden_dim // p.num_attention_heads
     inner = p.inner_atten_params.Copy().Set(
         name=p.inner_atten_params.name or "inner_att",
