@@ -94,9 +94,9 @@ def UncalledOverrides(cls: type, is_hook: Callable[[str], bool]) -> Iterator[tup
     Yields:
         Each method's name, as `Class.method`, and its explanation.
     """
-    own = [base for base in cls.__mro__ if not base.__module__.startswith("lingo.")]
-    inherited = [base for base in cls.__mro__ if base not in own]
-    members = [(base, name, _CodeOf(x)) for base in own for name, x in vars(base).items()]
+    user_classes = [base for base in cls.__mro__ if not base.__module__.startswith("lingo.")]
+    inherited = [base for base in cls.__mro__ if base not in user_classes]
+    members = [(base, name, _CodeOf(x)) for base in user_classes for name, x in vars(base).items()]
     for base, name, code in members:
         if not (code and is_hook(name)) or any(name in vars(x) for x in inherited):
             continue

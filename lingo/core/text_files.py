@@ -123,6 +123,7 @@ class _Undecodable(Exception):
 
 
 def _Pieces(path: Path, blocks: Iterator[bytes], codec: str) -> Iterator[str]:
+    """Decodes a file's blocks into pieces of text. Raises at a NUL or an undecodable byte."""
     block = next(blocks, b"")
     _CheckStart(path, block, codec)
     decoder = codecs.getincrementaldecoder(codec)()

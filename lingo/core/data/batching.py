@@ -90,6 +90,10 @@ class Batcher:
     def _ProcessRecord(
         self, record: tf.Tensor, source_id: tf.Tensor | None = None
     ) -> ProcessedRecord:
+        """Runs the processor on a record, finds its bucket, and decides whether to keep it.
+
+        A record is dropped if its bucket key is negative, or if it is too long.
+        """
         o = self._options
         if self.wants_source_id:
             result = self._processor(source_id=source_id, record=record)

@@ -29,7 +29,7 @@ class Feeder:
         dtypes: The dtype of each tensor in a tuple.
         shapes: Their shapes. `set_many_fed_tensors` needs them.
         capacity: How many tuples each queue holds. A source waits while it is full.
-        shared_name: What the queue goes by on each device, in every process.
+        shared_name: The queue's name on each device, in every process.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Feeder:
         self._runner.sources.append(self._queue.enqueue(self._Checked(tensors)))
 
     def set_many_fed_tensors(self, tensors: Sequence[tf.Tensor]) -> None:
-        """The same, for tensors with a tuple at each index of their first axis."""
+        """Like `set_fed_tensors`, for tensors with a tuple at each index of their first axis."""
         self._runner.sources.append(self._queue.enqueue_many(self._Checked(tensors)))
 
     def get_fed_tensors(self) -> list[tf.Tensor]:

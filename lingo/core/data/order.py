@@ -41,8 +41,13 @@ def WithRareClassesRepeated(classes: Sequence[Set[Hashable]], share: float) -> n
     >>> WithRareClassesRepeated([{"car"}, {"car", "tram"}, set(), {"car"}], 0.5).tolist()
     [0, 1, 1, 2, 3]
     """
-    counts = collections.Counter(name for own in classes for name in own)
-    rarest = np.array([min(map(counts.__getitem__, own), default=len(classes)) for own in classes])
+    counts = collections.Counter(name for example_classes in classes for name in example_classes)
+    rarest = np.array(
+        [
+            min(map(counts.__getitem__, example_classes), default=len(classes))
+            for example_classes in classes
+        ]
+    )
     repeats = np.maximum(np.rint(share * len(classes) / rarest), 1)
     return np.repeat(np.arange(len(classes)), repeats.astype(int))
 

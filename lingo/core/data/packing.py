@@ -44,7 +44,9 @@ def Pack(examples: tf.data.Dataset, length: int, padding: Any) -> tf.data.Datase
         for i, (group, fill) in enumerate(zip(_Groups(packed), _Groups(padding), strict=True)):
             tokens = tf.cast(tf.where(tf.sequence_mask(lengths[:, i])), tf.int32)
             owner, position = tf.unstack(tokens, 2, axis=1)
-            places = tf.stack([tf.gather(row, owner), tf.gather(starts[:, i], owner) + position], 1)
+            indices = tf.stack(
+                [tf.gather(row, owner), tf.gather(starts[:, i], owner) + position], 1
+            )
             values = {
                 name: (tf.gather_nd(x, tokens), fill[name])
                 for name, x in group.items()
@@ -53,7 +55,7 @@ def Pack(examples: tf.data.Dataset, length: int, padding: Any) -> tf.data.Datase
             values |= {"segment_ids": (tf.gather(segment, owner), 0), "segment_pos": (position, 0)}
             for name, (x, constant) in values.items():
                 blank = tf.fill(tf.concat([[count, length], tf.shape(x)[1:]], 0), constant)
-                rows = tf.tensor_scatter_nd_update(blank, places, x)
+                rows = tf.tensor_scatter_nd_update(blank, indices, x)
                 group[name] = tf.ensure_shape(rows, [None, length, *x.shape[1:]])
         return tf.math.unsorted_segment_sum(keys, row, count), packed
 

@@ -24,8 +24,8 @@ _log = logging.getLogger(__name__)
 
 _SAMPLED_RECORDS = 1000
 # Each stretch ends with up to one batch for each bucket that had to be filled up, so it is long.
-_LEAST_STRETCH_RECORDS = 4096
-_LEAST_STRETCH_BATCHES = 128
+_MIN_STRETCH_RECORDS = 4096
+_MIN_STRETCH_BATCHES = 128
 _RECORDS_TO_A_PACKED_ROW = 16
 
 
@@ -71,7 +71,12 @@ class Pipeline:
             lead = order.Lead(position, number, o.num_splits) if o.num_splits > 1 else None
             return self._batcher.Batches(records, dropped, fill_up=is_endless, lead=lead)
 
-        count = 1 if once else None if is_endless else -(-o.repeat_count // self._StretchSize())
+        if once:
+            count = 1
+        elif is_endless:
+            count = None
+        else:
+            count = -(-o.repeat_count // self._StretchSize())
         stream = order.Stretches(Batches, position, count, o.num_splits).prefetch(4)
         return inline.Keep(self._RequireAnyKept(stream) if is_endless else stream)
 
@@ -86,6 +91,7 @@ class Pipeline:
             return order.RequireAny(inline.Keep(kept), stream, fault)
 
     def _CheckRepeatable(self) -> None:
+        """Refuses a `repeat_count` for mixed sources, and a source with nothing to read."""
         o = self._options
         if len(self._weights) > 1 and o.repeat_count > 0:
             raise ParamsError("Sources that are mixed by weight never end: set repeat_count to -1.")
@@ -103,10 +109,10 @@ class Pipeline:
         """
         o = self._options
         records = sum(self._sources[i].count for i in self._weights)
-        rows = _LEAST_STRETCH_BATCHES * sum(o.bucket_batch_limit) // o.num_splits
+        rows = _MIN_STRETCH_BATCHES * sum(o.bucket_batch_limit) // o.num_splits
         wanted = rows * (_RECORDS_TO_A_PACKED_ROW if o.packed_length else 1)
         unit = mixing.BLOCK if len(self._weights) > 1 else records
-        return -(-max(records, wanted, _LEAST_STRETCH_RECORDS) // unit)
+        return -(-max(records, wanted, _MIN_STRETCH_RECORDS) // unit)
 
     def _Stretch(self, number: tf.Tensor) -> tf.data.Dataset:
         """Returns the records of one stretch, the unit that resuming replays."""

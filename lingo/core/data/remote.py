@@ -53,8 +53,10 @@ class Service:
             self._dispatcher = service.DispatchServer(config)
         except (tf.errors.OpError, RuntimeError):
             raise peers.PortError(address) from None
-        own = f"[{host}]:%port%" if ":" in host else f"{host}:%port%"
-        self._worker = service.WorkerServer(service.WorkerConfig(local, worker_address=own))
+        address_template = f"[{host}]:%port%" if ":" in host else f"{host}:%port%"
+        self._worker = service.WorkerServer(
+            service.WorkerConfig(local, worker_address=address_template)
+        )
         for name, dataset in self._offered.items():
             service.register_dataset(local, dataset, dataset_id=name)
 
@@ -143,10 +145,10 @@ def _Identity(generator: Input) -> str:
     if fingerprint:  # Otherwise only the paths tell one set of data from another.
         ignored |= {"data_dir", "file_pattern"}
     lines = generator.params.ToText().splitlines()
-    own = [line for line in lines if not ignored & set(line.partition(" :")[0].split("."))]
+    kept = [line for line in lines if not ignored & set(line.partition(" :")[0].split("."))]
     limits = getattr(generator, "infeed_bucket_batch_limit", None)
     specs = tf.nest.flatten(_Local(generator).element_spec)
-    text = repr((own, limits, fingerprint, specs))
+    text = repr((kept, limits, fingerprint, specs))
     return f"lingo-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 

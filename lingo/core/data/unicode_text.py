@@ -26,7 +26,7 @@ UNSPACED = f"{HAN}{KANA}\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff"
 """The scripts without spaces between words: these two, Thai, Lao, Tibetan, Burmese and Khmer."""
 
 _LAST_WITH_ACCENTS = 0x2FFFF  # No later character has a decomposition or a combining class.
-_MOST_ACCENTS = 32  # On one letter, as in Unicode's stream-safe format.
+_MAX_ACCENTS = 32  # On one letter, as in Unicode's stream-safe format.
 _PLAIN_FORMS = {
     **dict.fromkeys("\u2018\u2019\u201a\u02bc", "'"),
     **dict.fromkeys("\u201c\u201d\u201e\u00ab\u00bb", '"'),
@@ -53,8 +53,8 @@ def ComposePieces(pieces: Iterable[str]) -> Iterator[str]:
     held = ""
     for piece in pieces:
         text = unicodedata.normalize("NFC", held + piece)
-        held = text[-_MOST_ACCENTS:]
-        yield text[:-_MOST_ACCENTS]
+        held = text[-_MAX_ACCENTS:]
+        yield text[:-_MAX_ACCENTS]
     yield held
 
 
@@ -74,18 +74,18 @@ def NormalizeInGraph(texts: tf.Tensor) -> tf.Tensor:
         _: tf.Tensor, characters: tf.Tensor, ranks: tf.Tensor, rows: tf.Tensor
     ) -> list[tf.Tensor]:
         """Joins each base with the first character after it that composes with it."""
-        places = tf.range(tf.size(characters))
+        positions = tf.range(tf.size(characters))
         is_base = tf.equal(ranks, 0)
-        base_places = tf.concat([[0], places[is_base]], 0)
+        base_places = tf.concat([[0], positions[is_base]], 0)
         bases = tf.gather(base_places, tf.cumsum(tf.cast(is_base, tf.int32), exclusive=True))
         pairs = tf.gather(characters, bases) + characters
         composed = compositions.Replace(pairs)
-        is_in_reach = tf.equal(bases, places - 1) | (ops.Before(ranks, 256) < ranks)
+        is_in_reach = tf.equal(bases, positions - 1) | (ops.Before(ranks, 256) < ranks)
         joins = is_in_reach & tf.equal(rows, tf.gather(rows, bases)) & tf.not_equal(composed, pairs)
         joins &= ~tf.gather(joins, bases)  # That base is about to join an earlier one.
-        count = tf.size(places)
-        first = tf.math.unsorted_segment_min(tf.where(joins, places, count), bases, count)
-        joins = tf.equal(places, tf.gather(first, bases))
+        count = tf.size(positions)
+        first = tf.math.unsorted_segment_min(tf.where(joins, positions, count), bases, count)
+        joins = tf.equal(positions, tf.gather(first, bases))
         characters = tf.tensor_scatter_nd_update(characters, bases[joins][:, None], composed[joins])
         return [tf.reduce_any(joins), characters[~joins], ranks[~joins], rows[~joins]]
 

@@ -113,10 +113,10 @@ def TopK(values: tf.Tensor, count: int | tf.Tensor) -> tuple[tf.Tensor, tf.Tenso
     blocks = tf.reshape(values, [rows, (size + excess) // _BLOCK_SIZE, _BLOCK_SIZE])
     # The blocks are put back in order, so that the first of equal values still wins.
     chosen = tf.sort(tf.math.top_k(tf.reduce_max(blocks, 2), count).indices)
-    top, places = tf.math.top_k(
+    top, indices = tf.math.top_k(
         tf.reshape(_Take(blocks, chosen), [rows, count * _BLOCK_SIZE]), count
     )
-    return top, _Take(chosen, places // _BLOCK_SIZE) * _BLOCK_SIZE + places % _BLOCK_SIZE
+    return top, _Take(chosen, indices // _BLOCK_SIZE) * _BLOCK_SIZE + indices % _BLOCK_SIZE
 
 
 def _SelectTop(candidates: NestedMap, by: tf.Tensor, count: int) -> NestedMap:

@@ -119,7 +119,9 @@ def Solve(problem: Problem, body_of: Callable[[Problem], Body], start: NestedMap
     def Stage(prompts: tf.Tensor, search: NestedMap, best: NestedMap) -> list[Any]:
         search = _Loop(body_of(problem.Only(prompts)), search, tf.size(prompts) * 3 // 4)
         best = tf.nest.map_structure(
-            lambda of_all, own: tf.tensor_scatter_nd_update(of_all, prompts[:, None], own),
+            lambda of_all, of_prompts: tf.tensor_scatter_nd_update(
+                of_all, prompts[:, None], of_prompts
+            ),
             best,
             search.best,
         )

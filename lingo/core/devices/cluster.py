@@ -25,7 +25,7 @@ class JobParams(Params):
     replicas: Count = 1
     """How many processes there are."""
     targets: str = ""
-    """Their addresses, as `host:port`, split by commas."""
+    """The processes' addresses, as `host:port`, separated by commas."""
     gpus_per_replica: Count = 0
     """How many GPUs each process uses. With 0 it uses CPU devices."""
     cpus_per_replica: Size = 1
@@ -243,10 +243,10 @@ class Cluster:
 
     def GetPlacer(self) -> LeastLoadedPlacer:
         """Spreads variables over the parameter servers: `with tf.device(cluster.GetPlacer()):`."""
-        own = self.WorkerDeviceInModelSplit(0)
+        worker_device = self.WorkerDeviceInModelSplit(0)
         is_scoring = self.job in ("evaler", "decoder")
         servers = [] if is_scoring else self.ListDevices(self.params.ps).ravel().tolist()
-        return LeastLoadedPlacer(servers or [own], own)
+        return LeastLoadedPlacer(servers or [worker_device], worker_device)
 
     # Variations.
 

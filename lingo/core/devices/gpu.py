@@ -22,7 +22,7 @@ _is_deterministic = False
 def CheckDriverHasGpu() -> None:
     """Raises UserError if the machine has NVIDIA's driver but TensorFlow finds no GPU."""
     are_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    # The driver brings nvidia-smi, in containers and under WSL too. ./run goes by the same sign.
+    # The driver brings nvidia-smi, in containers and under WSL too. ./run looks for it too.
     if not (tf.config.list_physical_devices("GPU") or are_hidden) and shutil.which("nvidia-smi"):
         raise UserError(
             f"This machine has NVIDIA's driver, but TensorFlow can use no GPU.\n{CURE}\n"

@@ -38,6 +38,7 @@ def MakeCpus(count: int) -> bool:
 
 
 def RequireGpus(count: int) -> None:
+    """Raises UserError if this process can use fewer than `count` GPUs."""
     if CountGpus() < count <= len(tf.config.list_physical_devices("GPU")):
         raise UserError(
             f"This process was started with {CountGpus()} of the machine's GPUs, and needs "

@@ -25,7 +25,7 @@ def Total() -> int | None:
 
 
 def Require(weights: int, dtype: tf.DType, *, trains: bool, moments: int = 0) -> None:
-    """Raises UserError if so many weights cannot fit.
+    """Raises UserError if this number of weights cannot fit in memory.
 
     In training each also has its gradient, and the optimiser's `moments`.
     """

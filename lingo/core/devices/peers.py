@@ -155,6 +155,7 @@ class Watchdog:
             self._wait = outer
 
     def _Watch(self) -> None:
+        """Polls for ever, and ends the process if a peer is lost while a wait drags on."""
         while True:
             wait = self._wait
             time.sleep(_POLL_SECONDS)

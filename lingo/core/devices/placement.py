@@ -36,8 +36,8 @@ class LeastLoadedPlacer:
             attr = op.node_def.attr
             shape, dtype = tf.TensorShape(attr["shape"].shape), tf.as_dtype(attr["dtype"].type)
             device = self.Place(op.name, shape, dtype)
-        own = tf.DeviceSpec.from_string(op.device or "")
-        return str(tf.DeviceSpec.from_string(device).make_merged_spec(own).to_string())
+        requested = tf.DeviceSpec.from_string(op.device or "")
+        return str(tf.DeviceSpec.from_string(device).make_merged_spec(requested).to_string())
 
     def Create(self, next_creator: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
         """Creates a placed variable. Eager code takes no device function, so it uses this."""

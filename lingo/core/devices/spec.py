@@ -42,8 +42,8 @@ def ParseTfConfig(text: str, *, synchronous: bool) -> tuple[Jobs, str | None, in
     """
     try:
         config = json.loads(text)
-        cluster, own = config.get("cluster", {}), config.get("task", {})
-        job, task = own.get("type"), int(own.get("index", 0))
+        cluster, this_task = config.get("cluster", {}), config.get("task", {})
+        job, task = this_task.get("type"), int(this_task.get("index", 0))
         if not all(isinstance(tasks, list) for tasks in cluster.values()) or task < 0:
             raise ValueError("each job needs a list of addresses, and the index is 0 or more")
         if not isinstance(job, str | None):

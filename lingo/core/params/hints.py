@@ -153,6 +153,7 @@ def _IsClass(hint: Any) -> bool:
 
 
 def _CheckNumber(value: Any, kind: type) -> Any:
+    """Converts a number to `kind`, which is bool, int or float, or raises TypeMismatch."""
     if not isinstance(value, numbers.Real) or value != value:
         raise TypeMismatch
     if kind is bool:

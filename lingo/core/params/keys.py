@@ -37,7 +37,7 @@ def Join(prefix: str, part: str) -> str:
 def Items(container: Any) -> Iterator[tuple[str, Any]]:
     """Returns each item with its part of a key: `[0]` in a list or tuple, `['key']` in a dict.
 
-    A list of `(name, Params)` pairs goes by `[name]`, as long as the names can serve as keys.
+    A list of `(name, Params)` pairs is keyed by `[name]`, if the names can serve as keys.
     """
     if isinstance(container, Mapping):
         return ((f"[{values.Format(key)}]", item) for key, item in container.items())
@@ -67,4 +67,4 @@ def _IsNamedList(container: Any) -> bool:
         and re.fullmatch(r"[\w./-]+", item[0])
         and not item[0].isdecimal()
     }
-    return 0 < len(names) == len(container)
+    return len(names) > 0 and len(names) == len(container)

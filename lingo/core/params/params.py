@@ -238,6 +238,7 @@ class Params(metaclass=ParamsMeta):
                 self._Assign(name, value)
 
     def _Assign(self, name: str, value: Any) -> None:
+        """Checks a value against the param's type, stores it, and notes the line that set it."""
         self._CheckMutable(name)
         if name not in self._values:
             self._AssignOption(name, value)

@@ -60,6 +60,7 @@ def Visit(
 
 
 def _Parts(value: Any) -> list[tuple[str, Any]] | None:
+    """Returns the `(key, item)` pairs within Params or a container, or None for a leaf."""
     if IsParams(value):
         return list(value.IterParams())
     if isinstance(value, Mapping):

@@ -50,6 +50,7 @@ def Format(value: Any) -> str:
 
 
 def _FormatItem(value: Any) -> str:
+    """Formats a value as text that is the same in every process. Strings are quoted."""
     if isinstance(value, (np.ndarray, np.generic)):
         value = value.tolist()
     for kind, codec in hints.CODECS.items():
@@ -60,7 +61,8 @@ def _FormatItem(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_FormatItem, value))}]"
     if isinstance(value, tuple):
-        return f"({', '.join(map(_FormatItem, value))}{',' * (len(value) == 1)})"
+        trailing_comma = "," if len(value) == 1 else ""
+        return f"({', '.join(map(_FormatItem, value))}{trailing_comma})"
     if isinstance(value, Mapping):
         return f"{{{', '.join(f'{_FormatItem(k)}: {_FormatItem(v)}' for k, v in value.items())}}}"
     if isinstance(value, (set, frozenset)) and value:  # Their own order differs in every process.
@@ -215,6 +217,7 @@ def _LiteralType(word: str) -> type | None:
 
 
 def _ConvertWord(word: str, hint: Any) -> Any:
+    """Parses one word, which may be quoted, as the type `hint`, or raises TypeMismatch."""
     quoted = re.fullmatch(QUOTED, word, re.DOTALL)
     text = _ESCAPE.sub(_Unescape, word[1:-1]) if quoted else word
     if hint is str:

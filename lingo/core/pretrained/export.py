@@ -43,7 +43,7 @@ class ModelToExport:
     source: str | None = None
     """The name or folder of the published model that it started from, if any."""
     config: str | None = None
-    """That model's `ConfigAsset()`, if the run kept it."""
+    """The published model's `ConfigAsset()`, if the run kept it."""
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Values that replace fields of that config, such as `id2label`."""
     why_no_adapter: str = ""

@@ -42,7 +42,7 @@ class PretrainedTask(BaseTask):
         pretrained: str = ""
         """A folder as `save_pretrained` writes it, or the name of a model on Hugging Face's hub."""
         pretrained_config: assets.File = None
-        """That model's `config.json`, which the run keeps for its exports."""
+        """The pretrained model's `config.json`, which the run keeps for its exports."""
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -115,7 +115,7 @@ class PretrainedClassifierTask(ClassifierTask, PretrainedTask):
 
     class Params(PretrainedTask.Params):
         head_rate_multiplier: Positive = 1.0
-        """The head's learning rate is so many times `train.learning_rate`."""
+        """The head's learning rate is this many times `train.learning_rate`."""
         predict_embedding: bool = False
         """Adds each input's `embedding` to the lines of `predict`. The exports always have it."""
 

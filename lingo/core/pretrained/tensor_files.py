@@ -121,6 +121,7 @@ def WriteFile(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
 
 
 def _Shards(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
+    """Groups the tensors in order, and ends each group once it reaches `SHARD_BYTES`."""
     shard, size = {}, 0
     for name, tensor in tensors:
         shard[name] = np.asarray(tensor, order="C")

@@ -16,7 +16,7 @@ from lingo.errors import DataError
 
 
 def Rows(architecture: Architecture, network: BaseLayer) -> Iterator[tuple[Entry, Weight | None]]:
-    """Each row of the architecture's table, with the network's weight for it if there is one."""
+    """Yields each entry of the architecture's table, with the network's weight for it or None."""
     variables = network.vars
     weights = {weight.variable.ref(): weight for weight in network.Weights()}
     for entry in architecture.Table(network.params):
@@ -53,12 +53,13 @@ class PublishedWeights(Mapping[str, np.ndarray]):
             if entry.part in (Part.BELOW_HEAD, Part.HEAD) and not head_rows:
                 continue
             if weight is None:
-                self._ShapeMismatch(f"it has no {entry.ours} for {entry.theirs[0]}")
+                self._RaiseMismatch(f"it has no {entry.ours} for {entry.theirs[0]}")
             self._rows[weight.name] = entry, weight.variable
             shapes = entry.layout.Shapes(weight.variable.shape.as_list())
             if entry.part is Part.HEAD:
                 shapes = [(head_size, *shape[1:]) for shape in shapes]
             if entry.part is Part.FIRST_ROWS and stored[0]:
+                # The published tensor may have more rows than the variable, but not fewer.
                 rows = max(files.Shape(stored[0][0])[:1], shapes[0][:1])
                 shapes = [(*rows, *shape[1:]) for shape in shapes]
             for name, spellings, shape in zip(entry.theirs, stored, shapes, strict=True):
@@ -66,7 +67,7 @@ class PublishedWeights(Mapping[str, np.ndarray]):
         if pattern := architecture.NOT_WEIGHTS:
             unused = {name for name in unused if not re.search(pattern, name)}
         if unused:
-            self._ShapeMismatch(f"it has no place for {min(unused)}")
+            self._RaiseMismatch(f"it has no place for {min(unused)}")
 
     def Shape(self, name: str) -> tuple[int, ...]:
         """The shape of a weight, without reading it."""
@@ -101,13 +102,17 @@ class PublishedWeights(Mapping[str, np.ndarray]):
 
     def _CheckStored(self, name: str, stored: list[str], shape: tuple[int, ...]) -> None:
         if not stored:
-            self._ShapeMismatch(f"{name} is missing")
+            self._RaiseMismatch(f"{name} is missing")
         for spelling in stored:
             self._files.RequireFloats(spelling)
             if (found := self._files.Shape(spelling)) != shape:
-                self._ShapeMismatch(f"{spelling} is {list(found)}, and should be {list(shape)}")
+                self._RaiseMismatch(f"{spelling} is {list(found)}, and should be {list(shape)}")
 
     def _Read(self, name: str, entry: Entry) -> np.ndarray:
+        """Reads a published tensor, and checks that any tied copies of it are equal.
+
+        Of a head's tensor it returns only the `head_rows`.
+        """
         first, *others = self._StoredNames(name, entry)
         tensor = self._files[first]
         for other in others:
@@ -118,7 +123,7 @@ class PublishedWeights(Mapping[str, np.ndarray]):
                 )
         return tensor[self._head_rows] if entry.part is Part.HEAD else tensor
 
-    def _ShapeMismatch(self, reason: str) -> NoReturn:
+    def _RaiseMismatch(self, reason: str) -> NoReturn:
         raise DataError(
             f"The weights in {self._files.folder} do not fit the network: {reason}. Check the "
             "model's config.json, and any override of the network's params."

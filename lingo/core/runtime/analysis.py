@@ -35,6 +35,7 @@ class Analysis:
         return calls.Observe(self._Watch)
 
     def _Watch(self, call: calls.Call, run: Callable[[], Any]) -> Any:
+        """Runs a layer's call, and records the layer's order, output shape and FLOPs."""
         self._order.setdefault(call.layer, len(self._order))
         self._inner_flops.append([])
         try:
@@ -77,8 +78,8 @@ class Analysis:
 
     def _Rows(self, layer: BaseLayer, depth: int, device: str) -> Iterator[tuple[str, ...]]:
         """Yields the rows of `layer` and its children. `device` is for layers without weights."""
-        places = {_ShortName(w.variable.device) or device for w in layer.Weights()}
-        device = ",".join(sorted(places)) or device
+        devices = {_ShortName(w.variable.device) or device for w in layer.Weights()}
+        device = ",".join(sorted(devices)) or device
         yield (
             "  " * depth + layer.params.name,
             type(layer).__name__,

@@ -83,6 +83,7 @@ def _MatMul(op: tf.Operation) -> tf.Tensor:
 
 
 def _Einsum(op: tf.Operation) -> tf.Tensor:
+    """Counts the multiplications of an `Einsum` op."""
     operands, result = op.get_attr("equation").decode().split("->")
     first, _, second = operands.partition(",")
     before, _, after = first.partition("...")

@@ -125,6 +125,7 @@ class TimedRun:
 
     @contextlib.contextmanager
     def _Timing(self, session: Session) -> Iterator[None]:
+        """Times the step within the context, and adds it to `steps` if it was completed."""
         key, number = session.task_name, session.step
         position = self.model.GetTask(key).input_generator.position
         self._waited.assign(0)

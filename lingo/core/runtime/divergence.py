@@ -71,6 +71,7 @@ class _Replay:
             self._CheckGradients(tape, loss)
 
     def _Watch(self, call: calls.Call, run: Callable[[], Any]) -> Any:
+        """Runs a layer's call, and raises `_Found` if its inputs or outputs are not finite."""
         visit = _Visit(call.layer, _Floats([call.args, call.kwargs]))
         if self._running and not _AreFinite(visit.inputs):
             caller = _Name(self._running[-1])

@@ -137,7 +137,7 @@ class HeldOutJob(abc.ABC):
 
     @property
     def inputs_by_task(self) -> dict[str, BaseInputGenerator]:
-        """The same inputs under their tasks' names, which is "" in a model of one task."""
+        """Maps each task's name to its input. In a model of one task the name is ""."""
         return {key: reader.input for key, reader in self._readers.items()}
 
     @property
@@ -273,6 +273,7 @@ class Decoder(HeldOutJob):
         return {**scores, **signatures}
 
     def _WriteReports(self, key: str, reports: Mapping[str, Any]) -> None:
+        """Writes text reports to files. Markdown reports and pictures go to TensorBoard."""
         step = int(self._model.global_step.numpy())
         for name, report in reports.items():
             if isinstance(report, str):

@@ -33,11 +33,11 @@ class Lockstep:
         if not engine.has_peers:
             return state
         for variable in (model.NetworkVariables() | model.TrainerVariables()).values():
-            own = np.asarray(engine.Read(variable))
+            local_value = np.asarray(engine.Read(variable))
             variable.assign(
-                np.frombuffer(engine.BroadcastFromChief(own.tobytes()), own.dtype).reshape(
-                    own.shape
-                )
+                np.frombuffer(
+                    engine.BroadcastFromChief(local_value.tobytes()), local_value.dtype
+                ).reshape(local_value.shape)
             )
         archive = io.BytesIO()
         plain = {k: np.asarray(v) for k, v in state.items()}

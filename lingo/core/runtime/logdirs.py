@@ -57,6 +57,7 @@ def _Files(folder: Path) -> Iterator[Path]:
 
 
 def _IsHarmless(path: Path) -> bool:
+    """Whether a path has a harmless name, is an empty file, or receives this command's output."""
     if any(fnmatch(path.name.lower(), pattern) for pattern in _HARMLESS_NAMES):
         return True
     if not path.is_file():

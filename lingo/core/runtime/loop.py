@@ -155,6 +155,7 @@ class Trainer:
         return session.stop_reason is not None
 
     def _Iterate(self, session: Session) -> None:
+        """Takes one step on a sampled task, with the hooks before and after it."""
         key = session.task_name = self._model.SampleTaskName(session.step)
         for hook in self._hooks.values():
             hook.IterationStarted(session)

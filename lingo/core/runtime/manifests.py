@@ -51,6 +51,7 @@ class Manifests:
 
 
 def _Read(manifest: Path) -> set[tuple[str, str]]:
+    """Returns the `(name, sha256)` pairs that a manifest lists, or none if it is missing."""
     entries: set[tuple[str, str]] = set()
     if not manifest.is_file():
         return entries

@@ -106,6 +106,11 @@ class NameMatcher:
     def _Rearranged(
         self, variable: tf.Variable, source: str, ours: NamedAxis, theirs: NamedAxis
     ) -> np.ndarray:
+        """Returns the variable's value, with each row that the checkpoint also names taken from it.
+
+        `ours` is the model's named axis, and `theirs` the checkpoint's. If their other axes differ,
+        the stored tensor `source` is returned as it is.
+        """
         assert ours.axis is not None and theirs.axis is not None
         shards = [self._tensors[source.replace(theirs.weight, shard)] for shard in theirs.shards]
         old = np.moveaxis(np.concatenate(shards, theirs.axis), theirs.axis, 0)

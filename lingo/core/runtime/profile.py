@@ -77,8 +77,8 @@ class Profile:
         self._costs: dict[_Key, _Cost] = collections.defaultdict(_Cost)
         for key in run.model.task_names:
             pairs = zip(run.steps, op_runs, strict=False)  # A step that was cut short has ops too.
-            if own := [(step, ops) for step, ops in pairs if step.task_name == key]:
-                self._AddTask(run, own[0][0], [ops for _, ops in own])
+            if task_steps := [(step, ops) for step, ops in pairs if step.task_name == key]:
+                self._AddTask(run, task_steps[0][0], [ops for _, ops in task_steps])
 
     def _AddTask(self, run: TimedRun, sample: Step, op_runs: list[Sequence[OpRun]]) -> None:
         """Adds a task's costs: times from all its steps, and shapes and FLOPs from `sample`."""
@@ -138,6 +138,7 @@ class Profile:
         return tables.Table((*header, *_FIGURES), rows, left=3)
 
     def _LayerRows(self, layer: BaseLayer, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+        """Yields the table's rows for a layer and those below it, if they have weights or costs."""
         weights = analysis.CountWeights(layer)
         if weights or any(key.layer[: len(path)] == path for key in self._costs):
             shapes = _Shorten(self._inputs.get(layer, ""))
@@ -180,7 +181,8 @@ class Profile:
 
 def _Shorten(text: str) -> str:
     shapes = text.split()
-    return " ".join(shapes[:_SHOWN_SHAPES] + ["..."] * (len(shapes) > _SHOWN_SHAPES))
+    ellipsis = ["..."] if len(shapes) > _SHOWN_SHAPES else []
+    return " ".join(shapes[:_SHOWN_SHAPES] + ellipsis)
 
 
 def _FindKey(task: BaseLayer, label: str, name: str, op_type: str) -> _Key:

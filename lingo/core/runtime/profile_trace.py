@@ -97,6 +97,7 @@ def Read(path: Path) -> list[list[OpRun]]:
 
 
 def _Events(plane: Any) -> Iterator[_Event]:
+    """Yields the events of one plane of the profiler's trace, with times in seconds."""
     names = {key: metadata.name for key, metadata in plane.stat_metadata.items()}
 
     def Value(stat: Any) -> Any:
@@ -112,6 +113,7 @@ def _Events(plane: Any) -> Iterator[_Event]:
 
 
 def _HostOps(events: list[_Event]) -> Iterator[OpRun]:
+    """Yields the CPU's runs of ops, apart from ops that only contain others or receive tensors."""
     # An op that may wait, such as a read or a call of XLA, has two events with a number in common.
     ends = {event.stats.get("_c"): event.start for event in events if event.name == f"{_ASYNC}Done"}
     for name, start, seconds, stats in events:

@@ -63,6 +63,7 @@ class Progress(Hook):
         _log.log(level, f"step {session.step:,}/{self._max_steps:,}  {self._Figures(session)}")
 
     def _Figures(self, session: Session) -> str:
+        """Returns the loss as text, with the speed and the time left once those are known."""
         text = f"loss {session.metrics['loss']:.4f}"
         (first, uncounted), (last, _) = self._recent[0], self._recent[-1]
         if last > first:

@@ -69,6 +69,7 @@ def _ExitingOnSecondInterrupt() -> Iterator[None]:
 
 
 def _Watch(reader: socket.socket) -> None:
+    """Reads signal numbers from `reader`. Announces the first, and exits at a later Ctrl-C."""
     first = None
     while data := reader.recv(1):
         if data[0] not in _SIGNALS:

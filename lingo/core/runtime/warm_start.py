@@ -183,6 +183,7 @@ def _Match(regex: str, name: str) -> re.Match[str] | None:
 
 
 def _Rename(template: str, match: re.Match[str] | None) -> str:
+    """Fills a rule's template with the match's groups, by `%s` or by backreferences."""
     assert match is not None
     try:
         name = template % match.groups() if "%" in template else match.expand(template)
@@ -195,8 +196,8 @@ def _Rename(template: str, match: re.Match[str] | None) -> str:
 
 def UnexpectedWeights(model: BaseModel, tensors: Arrays) -> list[str]:
     """The weights in a checkpoint that the model does not have."""
-    own = {weight.name for weight in model.Weights()}
-    return sorted(name for name in tensors if name.endswith("/var") and name not in own)
+    model_names = {weight.name for weight in model.Weights()}
+    return sorted(name for name in tensors if name.endswith("/var") and name not in model_names)
 
 
 def _Report(what: str, names: list[str]) -> None:

@@ -98,6 +98,7 @@ class _Writer:
         return loaded
 
     def WriteInferenceGraph(self, graph: Any) -> None:
+        """Stages the inference graph's file, and checks its results against the reference."""
         path, names = self._run / inference_graph.FILE, self._served.exported
         staged = self._stage(path)
         files.WriteText(staged, inference_graph.ToText(graph))

@@ -117,8 +117,10 @@ class GShardDecode:
         size = spm.vocab_size if spm else 0
         if spm and task:
             p = task.params
-            own = p.input and assets.References(p.input).get("tokenizer.spm_model")
-            is_other = own and assets.Digest(own) != assets.Digest(str(spm.params.spm_model))
+            stored_vocabulary = p.input and assets.References(p.input).get("tokenizer.spm_model")
+            is_other = stored_vocabulary and assets.Digest(stored_vocabulary) != assets.Digest(
+                str(spm.params.spm_model)
+            )
             if is_other or size != p.vocab_size:
                 raise UserError(
                     f"The SentencePiece model, of {size:,} pieces, is not the vocabulary of "

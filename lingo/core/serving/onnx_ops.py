@@ -79,10 +79,10 @@ def _ConvertOneHot(graph: Any, node: Any, *_: Any) -> None:
     indices, depth, on, off = node.input
     new, axis = _Replacement(graph, node), node.get_attr_value("axis", -1)
     later_axes = 0 if axis == -1 else graph.get_rank(indices) - axis
-    places = new.Op("Range", new.Constant(0), new.Int64(depth), new.Constant(1))
-    places = new.Op("Reshape", places, new.Constant([-1] + [1] * later_axes))
+    positions = new.Op("Range", new.Constant(0), new.Int64(depth), new.Constant(1))
+    positions = new.Op("Reshape", positions, new.Constant([-1] + [1] * later_axes))
     indices = new.Op("Unsqueeze", new.Int64(indices), new.Constant([axis]))
-    new.Finish("Where", new.Op("Equal", indices, places), on, off)
+    new.Finish("Where", new.Op("Equal", indices, positions), on, off)
 
 
 def _ConvertFloorOp(graph: Any, node: Any, *_: Any) -> None:

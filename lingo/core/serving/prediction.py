@@ -143,6 +143,7 @@ class Prediction:
             _log.info("Passed over %d other file(s) in %s, as %s.", skipped, path, first_skipped)
 
     def _Read(self) -> Iterator[_Example]:
+        """Yields the examples of each input file. An unreadable file counts as a failure."""
         for path, relative in self._files:
             try:
                 path.stat()  # So that handlers need not report a missing file themselves.
@@ -162,8 +163,10 @@ class Prediction:
         return self._WithoutSuffix(path)
 
     def _WithoutSuffix(self, path: Path) -> Path:
-        own = [suffix for suffix in self._handler.suffixes if path.name.lower().endswith(suffix)]
-        length = max(map(len, own), default=len(path.suffix))
+        matching = [
+            suffix for suffix in self._handler.suffixes if path.name.lower().endswith(suffix)
+        ]
+        length = max(map(len, matching), default=len(path.suffix))
         return path.with_name(path.name[: len(path.name) - length] or path.name)
 
     def _Predict(self, batch: list[_Example], run: RunSubgraph) -> list[Mapping[str, Any] | None]:

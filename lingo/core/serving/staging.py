@@ -37,7 +37,7 @@ def Staging() -> Iterator[Callable[[Path], Path]]:
             cleanup.callback(shutil.rmtree, staging_dir, ignore_errors=True)
             with files.Writing(target):  # The lock tells ClearLeftovers that the folder is in use.
                 locks.Flock(cleanup.enter_context((staging_dir / _LOCK).open("ab")), fcntl.LOCK_EX)
-            moves.append((staging_dir / target.name, target))  # A writer may go by the suffix.
+            moves.append((staging_dir / target.name, target))  # A writer may read the suffix.
             return staging_dir / target.name
 
         yield Stage

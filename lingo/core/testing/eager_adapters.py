@@ -18,7 +18,7 @@ def SkipIfEager(
     cond: Callable[[], bool] = _IsEager,
     msg: str = "It does not run eagerly.",
 ) -> Callable[..., Any]:
-    """Skips the decorated test when the tests run eagerly, or else when `cond()` holds."""
+    """Skips the decorated test if `cond()` holds, which by default means in eager mode."""
 
     @functools.wraps(test_func)
     def Run(self: tf.test.TestCase, *args: Any, **kwargs: Any) -> Any:
@@ -35,7 +35,7 @@ def SkipIfNonEager(
     cond: Callable[[], bool] = lambda: not _IsEager(),
     msg: str = "It does not run in a graph.",
 ) -> Callable[..., Any]:
-    """Skips the decorated test when the tests run in graphs, or else when `cond()` holds."""
+    """Skips the decorated test if `cond()` holds, which by default means in graph mode."""
     return SkipIfEager(test_func, cond=cond, msg=msg)
 
 

@@ -156,6 +156,7 @@ def _Entry(key: object) -> Path:
 def _Write(
     entry: Path, dtypes: Mapping[str, npt.DTypeLike], parts: Iterable[Mapping[str, npt.ArrayLike]]
 ) -> None:
+    """Appends each part's arrays to one file per name, and writes the file of counts last."""
     counts = dict.fromkeys(dtypes, 0)
     for part in parts:
         for name, values in part.items():

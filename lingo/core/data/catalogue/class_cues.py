@@ -12,8 +12,8 @@ import numpy as np
 
 from lingo.core.data.catalogue.examples import Examples
 
-_MOST_IN_CLASS, _MOST_CLASSES, _MOST_IN_ALL = 40, 150, 1200
-_FEWEST_RELIABLE = 8  # A class of fewer examples says little about its own mean and variance.
+_MAX_PER_CLASS, _MAX_CLASSES, _MAX_IN_ALL = 40, 150, 1200
+_MIN_RELIABLE = 8  # A class of fewer examples says little about its own mean and variance.
 _TINY = 1e-3
 
 
@@ -26,9 +26,9 @@ def SampleClasses(examples: Examples, fewest: int = 1) -> list[Examples]:
     for index, example in enumerate(examples):
         members[example.label].append(index)
     classes = [indices for _, indices in sorted(members.items()) if len(indices) >= fewest]
-    classes.sort(key=lambda indices: -min(len(indices), _FEWEST_RELIABLE))
-    classes = classes[:_MOST_CLASSES] if len(classes) > 1 else []
-    size = min(_MOST_IN_CLASS, _MOST_IN_ALL // max(len(classes), 1))
+    classes.sort(key=lambda indices: -min(len(indices), _MIN_RELIABLE))
+    classes = classes[:_MAX_CLASSES] if len(classes) > 1 else []
+    size = min(_MAX_PER_CLASS, _MAX_IN_ALL // max(len(classes), 1))
     return [examples.Take(indices).Sample(size) for indices in classes]
 
 
@@ -37,7 +37,7 @@ def SmallSampleMargin(samples: Sequence[Examples]) -> np.ndarray:
 
     A margin is two standard errors of the distance. Only small classes contribute to it.
     """
-    errors = np.array([1 / len(x) if len(x) < _FEWEST_RELIABLE else 0 for x in samples])
+    errors = np.array([1 / len(x) if len(x) < _MIN_RELIABLE else 0 for x in samples])
     return np.asarray(2 * np.sqrt(errors[:, None] + errors))
 
 
@@ -56,9 +56,7 @@ def Distances(classes: Sequence[np.ndarray], noise: float = _TINY) -> np.ndarray
         pooled = np.average(variances, axis=0, weights=counts - 1)
     else:  # Nothing shows how a class varies, so any difference may be what tells two apart.
         pooled = np.zeros(means.shape[1])
-    variances = np.where(
-        counts[:, None] < _FEWEST_RELIABLE, np.maximum(variances, pooled), variances
-    )
+    variances = np.where(counts[:, None] < _MIN_RELIABLE, np.maximum(variances, pooled), variances)
     variances += noise**2 + _TINY**2
     return np.asarray(
         np.abs(means[:, None] - means) / np.sqrt((variances[:, None] + variances) / 2)

@@ -17,7 +17,7 @@ from lingo.core.data.readers.marks import DEV
 from lingo.core.params import Probability
 from lingo.errors import DataError, Suggest
 
-_MOST_GROWTH = 5
+_MAX_GROWTH = 5
 """Repeating rare classes makes a pass of training at most this many times as long."""
 
 
@@ -95,7 +95,7 @@ class ClassInput(CatalogueInput):
         counts = collections.Counter(name for names in classes for name in names)
         repeats = _Repeats(counts, self.params.rare_class_share)
         times = np.array([max(repeats[name] for name in names) for names in classes])
-        while times.sum() > _MOST_GROWTH * len(times):  # Many rare classes would drown the rest.
+        while times.sum() > _MAX_GROWTH * len(times):  # Many rare classes would drown the rest.
             times = np.minimum(times, times.max() // 2)
         return np.repeat(np.arange(len(classes)), times)
 

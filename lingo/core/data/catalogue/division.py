@@ -20,7 +20,7 @@ Sets = dict[str, np.ndarray]
 """The indices of each set's examples in the inventory."""
 
 _NEVER = 2.0  # Above every draw.
-_FEWEST_TO_SCORE = 5  # A class of this many examples can spare one for the dev set.
+_MIN_TO_SCORE = 5  # A class of this many examples can spare one for the dev set.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,7 +180,7 @@ def _FirstOfClasses(labels: np.ndarray, clusters: np.ndarray, order: np.ndarray)
     firsts = np.full(len(counts), len(order))
     np.minimum.at(firsts, classes, ranks[clusters])
     return np.asarray(
-        order[SortedUnique(firsts[(firsts < len(order)) & (counts >= _FEWEST_TO_SCORE)])]
+        order[SortedUnique(firsts[(firsts < len(order)) & (counts >= _MIN_TO_SCORE)])]
     )
 
 

@@ -18,7 +18,7 @@ from lingo.core.data.catalogue.examples import Examples
 from lingo.core.devices import cluster_factory
 
 BATCH_SIZE = 4
-"""The same for every run, since a batch's size may change the last bits of a sum."""
+"""Every run uses this size, because a batch's size may change the last bits of a sum."""
 MAX_BYTES = cache.MAX_BYTES // 4
 """A set with larger features than this does not get them stored."""
 

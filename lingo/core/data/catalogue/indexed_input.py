@@ -189,7 +189,9 @@ class CatalogueInput(BaseInputGenerator):
             sets = [catalogue.Set(split)]
             if split == TRAIN:
                 sets += catalogue.Others(split)
-            for example in (x for own in sets for x in own.Tracked(f"Checking {self.NOUN}")):
+            for example in (
+                x for examples in sets for x in examples.Tracked(f"Checking {self.NOUN}")
+            ):
                 try:
                     self.Check(example)
                     if check:
@@ -235,7 +237,7 @@ class CatalogueInput(BaseInputGenerator):
             return self._OrderOf(count, position, once, shuffled=self.SHUFFLES_ONE_PASS or not once)
         gather = Gatherer(repeated)
         batches = self._OrderOf(len(repeated), position, once, shuffled=True)
-        return batches.map(lambda end, places: (end, gather(places)))
+        return batches.map(lambda end, indices: (end, gather(indices)))
 
     @tf.autograph.experimental.do_not_convert
     def _OrderOf(self, count: int, position: int, once: bool, shuffled: bool) -> tf.data.Dataset:

@@ -34,9 +34,9 @@ _OTHER_NAMES = ("labels", "class", "category", "target", "intent", "sentiment", 
 _WITH_UNIT = re.compile(rf"[$€£¥]\s?{_NUMBER.pattern}|{_NUMBER.pattern}\s?[%$€£¥]", re.ASCII)
 _SEPARATORS = "|;,"
 _LARGEST_NUMBER = 1e15  # Adam squares a gradient that goes as its inverse, in float32.
-_FEWEST_WHOLE_NUMBERS = 20
-_FEWEST_SUMMANDS = 10
-_MOST_CODES, _EXAMPLES_FOR_A_CODE = 50, 5
+_MIN_WHOLE_NUMBERS = 20
+_MIN_SUMMANDS = 10
+_MAX_CODES, _EXAMPLES_FOR_A_CODE = 50, 5
 
 
 class LabelInput(class_input.ClassInput):
@@ -163,7 +163,7 @@ class LabelInput(class_input.ClassInput):
             return [label] if label and p.label_kind == "class" else []
         names = _ParseList(label)
         if names and len(names) > 2 and set(names) <= {"0", "1"}:  # A flag for each class.
-            return [str(place) for place, flag in enumerate(names) if flag == "1"]
+            return [str(index) for index, flag in enumerate(names) if flag == "1"]
         if names is None:
             names = label.split(p.label_separator) if p.label_separator else [label]
         return list(dict.fromkeys(ClassName(name.strip()) for name in names if name.strip()))
@@ -250,7 +250,7 @@ def _NumberWithComma(labels: Collection[str]) -> str:
 def _RefuseUnclear(labels: Collection[str], source: str) -> None:
     """Refuses labels that would be read as classes, although they hardly are."""
     with_units = [label for label in labels if _WITH_UNIT.fullmatch(label)]
-    if len(with_units) >= _FEWEST_WHOLE_NUMBERS:
+    if len(with_units) >= _MIN_WHOLE_NUMBERS:
         raise DataError(
             f"In {source}, labels such as {with_units[0]!r} are numbers with a unit. Leave out the "
             "unit, and they are learnt as numbers."
@@ -273,7 +273,7 @@ def _RefuseUnclear(labels: Collection[str], source: str) -> None:
 def _RefuseTotal(inventory: Inventory, split: str) -> None:
     """Refuses a set that ends with the sum of its labels, as a spreadsheet often does."""
     indices = inventory.Marked(split)
-    if len(indices) <= _FEWEST_SUMMANDS:
+    if len(indices) <= _MIN_SUMMANDS:
         return
     last = next(inventory.Read(indices[-1:]))
     if not _IsNumber(last.label):
@@ -281,7 +281,7 @@ def _RefuseTotal(inventory: Inventory, split: str) -> None:
     others = [float(x.label) for x in inventory.Read(indices[:-1]) if _IsNumber(x.label)]
     total = float(last.label)
     is_sum = math.isclose(math.fsum(others), total, rel_tol=1e-3) and total not in others
-    if is_sum and np.count_nonzero(others) >= _FEWEST_SUMMANDS:
+    if is_sum and np.count_nonzero(others) >= _MIN_SUMMANDS:
         raise DataError(
             last.Fault(f"its label {last.label} is the total of the others. Remove that row.")
         )
@@ -292,9 +292,9 @@ def _RefuseRowPerLabel(inventory: Inventory) -> None:
     train = inventory.Marked(TRAIN)
     contents, labels = (inventory.columns[name][train] for name in ("contents", "labels"))
     _, firsts = np.unique(contents ^ labels, return_index=True)
-    _, places, num_labels = np.unique(contents[firsts], return_index=True, return_counts=True)
-    if 4 * np.sum(num_labels > 1) > len(num_labels) >= _FEWEST_WHOLE_NUMBERS:
-        example = next(inventory.Read(train[firsts[places[num_labels > 1]]]))
+    _, indices, num_labels = np.unique(contents[firsts], return_index=True, return_counts=True)
+    if 4 * np.sum(num_labels > 1) > len(num_labels) >= _MIN_WHOLE_NUMBERS:
+        example = next(inventory.Read(train[firsts[indices[num_labels > 1]]]))
         raise DataError(
             f"In {inventory.location}, over a quarter of the examples occur with several labels, "
             f"as {example.where or example.name} does. Give each one row, with a list such as "
@@ -334,7 +334,7 @@ def _MayBeCodes(counts: collections.Counter[str]) -> bool:
         return False  # `Check` then names that label, with its line and the same cure.
     if _AreWhole(counts):  # Most examples share their code with another, even if many are rare.
         return 2 * sum(count for count in counts.values() if count > 1) >= counts.total()
-    return counts.total() >= _EXAMPLES_FOR_A_CODE * len(counts) and len(counts) <= _MOST_CODES
+    return counts.total() >= _EXAMPLES_FOR_A_CODE * len(counts) and len(counts) <= _MAX_CODES
 
 
 def _Kind(counts: collections.Counter[str]) -> LabelKind:
@@ -346,4 +346,4 @@ def _Kind(counts: collections.Counter[str]) -> LabelKind:
         return "class"
     if _HasNonNumber(counts):  # Among numbers, `NaN` or `n/a` is more likely a gap than a class.
         return "number"
-    return "class" if _AreWhole(numbers) and len(numbers) < _FEWEST_WHOLE_NUMBERS else "number"
+    return "class" if _AreWhole(numbers) and len(numbers) < _MIN_WHOLE_NUMBERS else "number"

@@ -272,10 +272,10 @@ class RunSets:
         in_order = keys[order]
         sets, faults, is_new = {}, {}, np.ones(len(keys), bool)
         for split, remembered in stored.sets.items():
-            places = np.searchsorted(in_order, remembered)
-            is_within = places < len(keys)
-            places = places[is_within]
-            sets[split] = order[places[in_order[places] == remembered[is_within]]]
+            indices = np.searchsorted(in_order, remembered)
+            is_within = indices < len(keys)
+            indices = indices[is_within]
+            sets[split] = order[indices[in_order[indices] == remembered[is_within]]]
             is_new[sets[split]] = False
         for split in dict.fromkeys([*stored.sets, *inventory.sources]):
             marked = inventory.Marked(split)
@@ -291,7 +291,7 @@ class RunSets:
 
 
 def ListingParams(p: Any) -> Params:
-    """Those of an input's params that its `List` and `Inspect` may depend on."""
+    """Returns the params of an input that its `List` and `Inspect` may depend on."""
     chosen = Params()
     for name in (*_LOCATION_PARAMS, "group_columns", *p.cls.LISTING_PARAMS):
         chosen.Define(name, p.Get(name), "")

@@ -36,7 +36,7 @@ class BaseInputGeneratorFromFiles(BaseInputGenerator):
         file_pattern: str | list[str] | list[tuple[str, NonNegative]] = ""
         """A pattern such as `tfrecord:train-*`, a list of them, or `(pattern, weight)` pairs."""
         encoding: str | None = None
-        """That of the files of a `text:` pattern, as `--encoding` names it. None means UTF-8."""
+        """The encoding of a `text:` pattern's files, as `--encoding` names it. None means UTF-8."""
         use_within_batch_mixing: bool = False
         """Draws each example's source by weight. Patterns with weights need it."""
         file_random_seed: int = 301
@@ -227,7 +227,7 @@ class BaseSequenceInputGenerator(BaseInputGeneratorFromFiles):
         target_max_length: Size | None = 300
         """The length that `StringsToIds` pads or cuts a text to."""
         source_max_length: Size | None = None
-        """The same with `is_source`, if it differs."""
+        """The length that `StringsToIds` uses with `is_source`. None is `target_max_length`."""
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -279,7 +279,8 @@ class BaseSequenceInputGenerator(BaseInputGeneratorFromFiles):
 
     def _InputOpBucketingArgs(self) -> dict[str, Any]:
         p = self.params
-        if p.batch_size and p.bucket_batch_limit == [8] != [p.batch_size]:
+        # [8] is the default limit.
+        if p.batch_size and p.bucket_batch_limit == [8] and p.batch_size != 8:
             raise ParamsError(f"{self.path}: batch_size is not used. Set bucket_batch_limit.")
         return {
             "bucket_upper_bound": list(p.bucket_upper_bound),

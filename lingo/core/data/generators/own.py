@@ -89,6 +89,7 @@ class BaseArrayInput(BaseInputGenerator):
 
     @functools.cached_property
     def _arrays(self) -> dict[str, np.ndarray]:
+        """The checked result of `Arrays`, cut to `num_samples`, with float64 cast to `dtype`."""
         p, given = self.params, self.Arrays()
         where = f"{type(self).__name__}.Arrays"
         if not isinstance(given, Mapping):
@@ -280,6 +281,7 @@ def _CountThatFits(examples: tf.data.Dataset, most_bytes: int) -> tf.Tensor:
 
 
 def _Fields(data: Any, name: str) -> Mapping[str, Any]:
+    """Returns `data` as a dict of fields. A pair becomes `data` and `label`."""
     if isinstance(data, tuple) and len(data) == 2:
         return {"data": data[0], "label": data[1]}
     if not isinstance(data, Mapping):

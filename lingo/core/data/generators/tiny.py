@@ -34,7 +34,7 @@ class BaseTinyDatasetInput(BaseInputGenerator):
         data: str = "x_train"
         """The name of the array of examples."""
         data_dtype: tf.DType = tf.uint8
-        """Its dtype."""
+        """The dtype of the examples."""
         data_shape: tuple[Count, ...] = (0, 0, 0)
         """The shape of one example. A 0 stands for any size."""
         label: str = "y_train"
@@ -64,6 +64,7 @@ class BaseTinyDatasetInput(BaseInputGenerator):
 
     @functools.cached_property
     def _loaded(self) -> tuple[np.ndarray, np.ndarray]:
+        """The examples and their labels, checked against the shape and dtypes in the params."""
         p = self.params
         examples, labels = map(np.asarray, self._Load())
         where = f"{p.data} in {self._Source()}"
@@ -98,7 +99,7 @@ class BaseTinyDatasetInput(BaseInputGenerator):
 
     @property
     def labels(self) -> np.ndarray:
-        """`[count]`."""
+        """The label of each example, `[count]`."""
         return self._loaded[1][: self.params.num_samples or None]
 
     def Fingerprint(self) -> str:

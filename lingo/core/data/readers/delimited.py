@@ -74,6 +74,7 @@ def _IsWellQuoted(path: Path, lines: Lines, header: Header) -> bool:
 
 
 def _QuotedRecords(path: Path, lines: Lines, header: Header) -> Iterator[tuple[int, list[str]]]:
+    """Yields the first line number and the cells of each record, obeying quotes strictly."""
     below = itertools.islice(lines(), header.line, None)
     reader = _Reader((f"{line}\n" for line in below), header.separator, strict=True)
     number = header.line + 1

@@ -42,7 +42,7 @@ class Row:
     line: int
     """The line on which it starts, or in a workbook its row number."""
     cells: Mapping[str, str]
-    """It lacks the optional columns that the table lacks."""
+    """The text of each cell, by column name. Optional columns that the table lacks are left out."""
 
     @property
     def where(self) -> str:
@@ -145,7 +145,7 @@ def ColumnNames(path: Path, *, encoding: str | None = None) -> list[str]:
 
 
 def Languages(path: Path, *, encoding: str | None = None) -> list[str]:
-    """The keys within Hugging Face's `translation` in the first objects of JSON. Else none."""
+    """The keys within Hugging Face's `translation` in the first objects of JSON, if any."""
     if workbook.IsWorkbook(path) or not (objects := _JsonObjects(path, encoding)):
         return []
     nested = (dict(pairs).get(_TRANSLATION) for pairs in _FirstObjects(path, objects))
@@ -255,6 +255,7 @@ def _CompleteRows(
 def _TabbedRecords(
     path: Path, lines: delimited.Lines, names: Sequence[str], problems: Problems
 ) -> _Records:
+    """Yields the rows of a tab-separated file with no header, whose columns are `names`."""
     no_header = delimited.Header(line=0, names=[], separator="\t", is_quoted=False)
     width = 0
     for line, record in delimited.Records(path, lines, no_header):
@@ -273,6 +274,7 @@ def _TabbedRecords(
 def _DelimitedRecords(
     path: Path, lines: delimited.Lines, wanted: Sequence[Column], problems: Problems
 ) -> _Records:
+    """Yields the wanted cells of each row of a CSV or TSV file, with the row's line number."""
     header = delimited.FindHeader(lines(), wanted)
     if len(header.names) == 1 and ".tsv" in path.name.lower():  # The header shows no separator.
         header = dataclasses.replace(header, separator="\t")
@@ -301,6 +303,7 @@ def _Trimmed(record: list[str]) -> list[str]:
 def _JsonRecords(
     path: Path, objects: Iterable[tuple[int, str]], wanted: Sequence[Column], problems: Problems
 ) -> _Records:
+    """Yields the wanted cells of each JSON object, from `(line number, JSON text)` pairs."""
     locate = functools.lru_cache(64)(functools.partial(columns.Locate, wanted, where=""))
     spaced = {column.name for column in wanted if column.keeps_spaces}
     nested = {column.name for column in wanted if column.holds_json}
@@ -356,6 +359,7 @@ def _Flattened(pairs: _Pairs) -> _Pairs:
 
 
 def _JsonCell(key: str, value: object, keeps_spaces: bool) -> str:
+    """Returns a JSON value as a cell's text. A null is "", and a list or object is refused."""
     if isinstance(value, (list, tuple)):
         raise DataError(f": {key} must be text or a number, not a list or an object.")
     if isinstance(value, bool):

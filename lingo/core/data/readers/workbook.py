@@ -107,6 +107,10 @@ def _RefuseSeveral(path: Path, headers: Sequence[_Header]) -> None:
 def _Records(
     path: Path, sheet: Any, indices: Mapping[str, int], first_row: int, problems: Problems
 ) -> Records:
+    """Yields the number and the cells of each row from `first_row` on.
+
+    A cell that is merged downward counts in each row that it covers. Hidden rows are refused.
+    """
     merged_down_to, hidden = _MergedCellsAndHiddenRows(path, sheet)
     merged: dict[int, tuple[int, Any]] = {}  # By column: the last row of a merged cell, and it.
     with contextlib.closing(_FormulaResults(path, sheet.title)) as results:
@@ -265,6 +269,7 @@ def _FilledRows(path: Path, sheet: Any) -> Iterator[tuple[int, Sequence[Any]]]:
 
 
 def _Rows(path: Path, sheet: Any) -> Iterator[tuple[int, Sequence[Any]]]:
+    """Yields each row of the sheet with its number, counted from 1."""
     sheet.reset_dimensions()  # Some programs state too small a size, which would drop rows.
     rows = enumerate(sheet.iter_rows(), 1)
     while True:

@@ -38,7 +38,7 @@ class RecordFile:
     digest: int
     """A checksum of the records, whichever way they are compressed or encoded."""
     compression: str
-    """As TensorFlow names it."""
+    """The file's compression, as TensorFlow names it."""
     needs_python: bool = False
     """Whether TensorFlow's own reader would misread it."""
 

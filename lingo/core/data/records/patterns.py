@@ -64,6 +64,7 @@ def _Shards(stem: str, count: int, suffix: str) -> list[Path]:
 
 
 def _Advice(text: str) -> str:
+    """Returns a hint for the error about a pattern that matches no file, or ""."""
     path = Path(text)
     if re.match(r"\w+:/", text):
         return " Only local files are read: copy or mount the data."

@@ -21,7 +21,7 @@ from lingo.errors import DataError
 VERIFIED_BYTES = 1 << 30
 """How much of a source has its checksums verified beforehand. The rest is verified when read."""
 
-_MOST_FILES_NAMED = 20
+_MAX_FILES_NAMED = 20
 
 
 class Source:
@@ -97,6 +97,7 @@ class Source:
         return order.Shuffle(records, o.file_buffer_size, self._seed, number)
 
     def _Read(self, file_numbers: tf.Tensor, width: int) -> tf.data.Dataset:
+        """Returns this replica's records of the numbered files, reading `width` files in turn."""
         o = self._options
         starts = np.cumsum([0] + [file.count for file in self.files[:-1]])
         columns = (
@@ -136,8 +137,8 @@ def _CheckAll(form: Format, paths: Sequence[Path], budget: float) -> list[Record
             faults.append(str(error))
         except OSError as error:
             faults.append(f"Cannot read {path}: {error.strerror}.")
-    if len(faults) > _MOST_FILES_NAMED:
-        faults[_MOST_FILES_NAMED:] = [f"And {len(faults) - _MOST_FILES_NAMED:,} more files."]
+    if len(faults) > _MAX_FILES_NAMED:
+        faults[_MAX_FILES_NAMED:] = [f"And {len(faults) - _MAX_FILES_NAMED:,} more files."]
     if faults:
         raise DataError("\n".join(faults))
     return files

@@ -25,9 +25,9 @@ class Table:
     def Find(self, strings: tf.Tensor) -> tf.Tensor:
         """The value of each of `[n]` strings, or MISSING."""
         known, wanted = tf.constant(self._fingerprints), _Fingerprints(strings)
-        places = tf.searchsorted(known, wanted)
-        is_known = tf.equal(tf.gather(known, places), wanted)
-        return tf.where(is_known, tf.gather(self._values, places), MISSING)
+        indices = tf.searchsorted(known, wanted)
+        is_known = tf.equal(tf.gather(known, indices), wanted)
+        return tf.where(is_known, tf.gather(self._values, indices), MISSING)
 
 
 def _Fingerprints(strings: tf.Tensor) -> tf.Tensor:

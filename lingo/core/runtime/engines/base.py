@@ -69,7 +69,9 @@ class Engine:
         kind = tf.DeviceSpec.from_string(cluster.available_devices.flat[0]).device_type
         last = cluster.num_devices_per_replica - 1
         used = f"{kind}:0" + (f" to {kind}:{last}" if last else "")
-        return used + f" of each of {cluster.num_replicas} workers" * (cluster.num_replicas > 1)
+        if cluster.num_replicas > 1:
+            used += f" of each of {cluster.num_replicas} workers"
+        return used
 
     # Variables.
 

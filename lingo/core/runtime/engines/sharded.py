@@ -54,8 +54,8 @@ class Sharded(Engine):
 
     def Describe(self, model: BaseModel) -> str:
         values = [weight.variable.read_value() for weight in model.Weights()]
-        own = sum(dtensor.unpack(value)[0].shape.num_elements() for value in values)
-        share = own / sum(value.shape.num_elements() for value in values)
+        per_device = sum(dtensor.unpack(value)[0].shape.num_elements() for value in values)
+        share = per_device / sum(value.shape.num_elements() for value in values)
         kind, shape = self.mesh.device_type(), "x".join(map(str, self.mesh.shape()))
         devices = f"{kind}:0 to {kind}:{self.mesh.size - 1}"
         return f"{devices}, as a {shape} mesh with {share:.0%} of the weights on each"

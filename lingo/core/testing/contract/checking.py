@@ -96,6 +96,7 @@ def EagerlyInFullPrecision() -> Iterator[None]:
 
 
 def _Judge(subject: Subject, clause: str) -> Outcome:
+    """Checks one clause of the layer contract, and returns the outcome without raising."""
     if clause in subject.example.waive:
         return Outcome(clause, "waived", subject.example.waive[clause])
     try:

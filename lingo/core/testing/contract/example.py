@@ -42,7 +42,7 @@ class Example:
     """The arguments after `theta`: `Floats`, `Ids`, `Paddings` and `Given`, nested at will in
     NestedMaps, lists and tuples. Anything else is passed as it is."""
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """Likewise, the arguments that go by name."""
+    """The keyword arguments, which are described in the same way as `inputs`."""
     _: dataclasses.KW_ONLY
     name: str = ""
     """Tells examples of one class apart."""

@@ -54,6 +54,7 @@ class Recording:
         self.has_experts = bool(routings)
 
     def _Watch(self, call: calls.Call, run: Callable[[], Any]) -> Any:
+        """Runs a layer's call and, in eager mode, records it with its arguments and output."""
         if not tf.executing_eagerly() or call.layer is self.task:
             return run()
         caller = self._running[-1] if self._running else self.task.path

@@ -18,7 +18,7 @@ from lingo.core.testing.contract.verdicts import NotApplicable
 from lingo.core.testing.soundness.model_under_test import Fault, ModelUnderTest, Read
 from lingo.core.testing.soundness.recording import Recording
 
-_MOST_STEPS = 50
+_MAX_STEPS = 50
 
 
 def Data(subject: ModelUnderTest) -> None:
@@ -88,7 +88,7 @@ def Learning(subject: ModelUnderTest) -> None:
         task.training.Prepare()
         step = tf.function(task.TrainStep, autograph=False)
         first = latest = _Losses(task, batch)
-        for _ in range(_MOST_STEPS):  # A schedule may start near zero.
+        for _ in range(_MAX_STEPS):  # A schedule may start near zero.
             if step(batch)[DIVERGED][0]:
                 raise _Divergence(task)
             latest = _Losses(task, batch)
@@ -97,7 +97,7 @@ def Learning(subject: ModelUnderTest) -> None:
         else:
             raise Fault(
                 task.learners[0].path,
-                f"{_MOST_STEPS} steps on one batch take the loss from {first[0]:.6g} to "
+                f"{_MAX_STEPS} steps on one batch take the loss from {first[0]:.6g} to "
                 f"{latest[0]:.6g}. Check the learning rate and its schedule.",
             )
 

@@ -42,8 +42,8 @@ def numbers(tmp_path, write):
 
 @pytest.fixture
 def short_stretches(monkeypatch):
-    monkeypatch.setattr(pipeline, "_LEAST_STRETCH_RECORDS", 1)
-    monkeypatch.setattr(pipeline, "_LEAST_STRETCH_BATCHES", 1)
+    monkeypatch.setattr(pipeline, "_MIN_STRETCH_RECORDS", 1)
+    monkeypatch.setattr(pipeline, "_MIN_STRETCH_BATCHES", 1)
     monkeypatch.setattr(mixing, "BLOCK", 32)
 
 
