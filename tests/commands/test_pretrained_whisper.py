@@ -178,7 +178,7 @@ def test_a_window_whose_text_stops_early_is_halved(tmp_path, monkeypatch, second
         return tf.one_hot(tf.fill([tf.size(sizes), 2], round(50 * second_read)), 200)
 
     monkeypatch.setattr(windows, "LONG_SECONDS", 2)
-    monkeypatch.setattr(model, "_MOST_UNREAD_SECONDS", 1)
+    monkeypatch.setattr(model, "_MAX_UNREAD_SECONDS", 1)
     monkeypatch.setattr(Transcriber, "Search", Search)
     monkeypatch.setattr(Transcriber, "Alignment", Alignment)
     task, word = Published(tmp_path, language="fr").task, Say("(this)", 0)

@@ -70,7 +70,7 @@ def test_a_text_beyond_the_most_steps_is_read_once(tmp_path, monkeypatch):
 
 def test_volumes_beyond_the_most_steps_give_as_many_voxels_as_they_have(tmp_path, monkeypatch):
     monkeypatch.setattr(planning, "_STEPS", (1, 1))
-    monkeypatch.setattr(planning, "_MOST_PATCHES_PER_VISIT", 1)
+    monkeypatch.setattr(planning, "_MAX_PATCHES_PER_VISIT", 1)
     monkeypatch.setattr(planning, "PatchShape", lambda *_: (4, 4, 4))
     p = Derived("volume.own.UNet", tmp_path, **{"input.trim_padding": False})
     voxels = len(p.input.cls.ExamplesFor(p.input)) * 16 * 14 * 8

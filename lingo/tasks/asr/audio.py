@@ -78,7 +78,7 @@ class Facts(NamedTuple):
     frames: int
     rate: int
     digest: bytes
-    """Of the samples that were read."""
+    """A digest of the samples that were read."""
 
     @property
     def seconds(self) -> float:
@@ -244,6 +244,7 @@ def _Blocks(path: Path, segment: Segment) -> Iterator[tuple[np.ndarray, int]]:
 
 @contextlib.contextmanager
 def _Open(path: Path, trusts_estimates: bool = False) -> Iterator[_LibsndfileSound | _FfmpegSound]:
+    """Opens a sound with libsndfile, or failing that with FFmpeg. A fault becomes a DataError."""
     try:
         if path.exists() and not path.is_file():  # Opening a named pipe would wait for ever.
             raise _Fault("it is not a regular file")

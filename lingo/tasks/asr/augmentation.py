@@ -12,7 +12,7 @@ NARROW_RATES = (8000, 11025)
 """The sample rates of telephones and of old recordings."""
 
 _SIGNAL_TO_NOISE = (8.0, 45.0)  # In decibels.
-_MOST_OVERDRIVE = 45.0  # In decibels. Little but the signs of the samples is left then.
+_MAX_OVERDRIVE = 45.0  # In decibels. Little but the signs of the samples is left then.
 # In seconds. Words that run together overlap at their faint ends.
 _TIGHT_GAPS, _LOOSE_GAPS = (-0.1, 0.0), (0.0, 0.25)
 _FRAMES_PER_SECOND = 50
@@ -28,7 +28,7 @@ def Narrow(samples: np.ndarray, rate: int, random: np.random.Generator) -> np.nd
 
 def Clip(samples: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """Clips the samples as too high a gain would, and restores their level."""
-    limit = np.abs(samples).max() / 10 ** (random.uniform(0, _MOST_OVERDRIVE) / 20)
+    limit = np.abs(samples).max() / 10 ** (random.uniform(0, _MAX_OVERDRIVE) / 20)
     clipped = samples.clip(-limit, limit)
     return np.asarray(clipped * (samples.std() / (clipped.std() or 1)), np.float32)
 

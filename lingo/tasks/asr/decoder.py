@@ -27,7 +27,7 @@ from lingo.core.params.nested_map import NestedMap
 __all__ = ["BaseDecoder", "CtcDecoder", "Speller"]
 left_out.ExplainIn(__name__)
 
-_MOST_TOKENS_A_FRAME = 2  # At 25 frames a second, over twice the letters of the fastest speech.
+_MAX_TOKENS_PER_FRAME = 2  # At 25 frames a second, over twice the letters of the fastest speech.
 
 
 class BaseDecoder(BaseLayer):
@@ -131,8 +131,8 @@ class CtcDecoder(BaseDecoder):
         labels = tf.where(
             lengths[:, None] > 0, tf.pad(labels, [[0, 0], [0, 1]]), self.params.vocab_size
         )
-        places = tf.where(tf.sequence_mask(tokens, tf.shape(labels)[1]))
-        sparse = tf.SparseTensor(places, tf.gather_nd(labels, places), tf.shape(labels, tf.int64))
+        indices = tf.where(tf.sequence_mask(tokens, tf.shape(labels)[1]))
+        sparse = tf.SparseTensor(indices, tf.gather_nd(labels, indices), tf.shape(labels, tf.int64))
         outputs = tf.maximum(outputs, 1)  # It also refuses a filler row, which has no frames.
         return tf.compat.v1.nn.ctc_loss(sparse, logits, outputs), tokens
 
@@ -331,7 +331,7 @@ class Speller(BaseDecoder):
 
 
 def _MostTokens(frames: tf.Tensor) -> tf.Tensor:
-    return _MOST_TOKENS_A_FRAME * frames + 4 * tf.sign(frames)
+    return _MAX_TOKENS_PER_FRAME * frames + 4 * tf.sign(frames)
 
 
 def _CountFrames(encoded: NestedMap) -> tf.Tensor:

@@ -57,7 +57,7 @@ class BaseEncoder(BaseLayer):
         self.CreateChild("dropout", DropoutLayer.Params(keep_prob=1 - p.dropout_prob))
 
     def CountFrames(self, frames: int) -> int:
-        """How many frames come out for so many that go in."""
+        """Returns the number of output frames for this number of input frames."""
         return -(-frames // self.stride)
 
     def FProp(self, theta: NestedMap, inputs: tf.Tensor, paddings: tf.Tensor) -> NestedMap:
@@ -75,7 +75,7 @@ class BaseEncoder(BaseLayer):
         """Frame i of the result is made of the `2 * stride - 1` inputs from `i * stride` on."""
         x = self.CheckInput(inputs, "inputs", ["batch", "time", "input_dim", 1])
         paddings = self.CheckPaddings(paddings, "paddings", ["batch", "time"])
-        # Else where the strided windows lie would depend on the length of the batch.
+        # Otherwise the strided windows' positions would depend on the length of the batch.
         spare = (self.stride - shapes.GetShape(x)[1] % self.stride) % self.stride
         x = tf.pad(x, [[0, 0], [0, spare], [0, 0], [0, 0]])
         paddings = tf.pad(paddings, [[0, 0], [0, spare]], constant_values=1)
@@ -96,7 +96,7 @@ class ConformerEncoder(BaseEncoder):
 
     class Params(BaseEncoder.Params):
         num_heads: Size = 4
-        """Of the self-attention."""
+        """The number of self-attention heads."""
         kernel_size: Size = 15
         """How many frames the depthwise convolution sees."""
         hidden_dim: Count = 0

@@ -55,7 +55,7 @@ class MelAsrFrontend(BaseAsrFrontend):
     class Params(BaseAsrFrontend.Params):
         name: str = "frontend"
         sample_rate: Positive = 16000.0
-        """Of the audio, in hertz."""
+        """The audio's sample rate, in hertz."""
         frame_size_ms: Positive = 25.0
         """The length of a window."""
         frame_step_ms: Positive = 10.0
@@ -125,7 +125,7 @@ class MelAsrFrontend(BaseAsrFrontend):
         return p.num_bins * (p.stack_left_context + 1 + p.stack_right_context)
 
     def CountFrames(self, samples: int) -> int:
-        """The fewest frames, padding aside, that so many samples give in any batch."""
+        """Returns the fewest unpadded frames that this number of samples gives in any batch."""
         whole = (samples - self.window_frame_size) // self.window_frame_step + 1
         return -(-max(whole - self.params.stack_right_context, 0) // self.params.frame_stride)
 
@@ -160,7 +160,7 @@ class MelAsrFrontend(BaseAsrFrontend):
 
     def _Mono(self, values: tf.Tensor) -> tf.Tensor:
         values = tensors.Widen(values)
-        extra = [1] * (values.shape.rank == 3)
+        extra = [1] if values.shape.rank == 3 else []
         shapes.CheckShape(values, "src_inputs and paddings", ["batch", "samples", *extra])
         return values[..., 0] if extra else values
 

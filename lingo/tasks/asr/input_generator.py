@@ -27,12 +27,12 @@ JOINED_SECONDS = 5.0
 """Utterances are joined up to about this length. Longer ones have several words already."""
 
 _LENGTHS_PER_SECOND = 25  # Batches come in few lengths, since kernels are prepared for each.
-# Noise may make a row longer by so many seconds, and longer than its bucket by so many.
+# The seconds that noise may add to a row, and by which the row may then exceed its bucket.
 _NOISE_SECONDS, _NOISE_BEYOND_BUCKET = 0.4, 0.08
-_LEVEL_JITTER = 8.0  # In decibels. Sounds that are joined differ in level by about so much.
-_MOST_QUIETER = 25.0  # In decibels. The segmenter makes a yet quieter voice a piece of its own.
-_MOST_LONE_SHARE = 0.1
-_FEWEST_FIXED_TOKENS = 16
+_LEVEL_JITTER = 8.0  # In decibels. Sounds that are joined differ in level by about this much.
+_MAX_ATTENUATION = 25.0  # In decibels. The segmenter makes a yet quieter voice a piece of its own.
+_MAX_LONE_SHARE = 0.1
+_MIN_FIXED_TOKENS = 16
 _NEWER_SHARES = (
     "rare_class_share",
     "narrowband_share",
@@ -214,7 +214,7 @@ class SpeechInput(CatalogueInput):
         texts = [example.label for example in self.examples]
         counts = collections.Counter(texts)
         wanted = self.params.rare_class_share * max(counts.values())
-        if sum(count == 1 for count in counts.values()) > _MOST_LONE_SHARE * len(texts):
+        if sum(count == 1 for count in counts.values()) > _MAX_LONE_SHARE * len(texts):
             return np.arange(len(texts))  # These are sentences, and not a set of commands.
         # One that occurs once is then a misspelling, so none is repeated more times than it occurs.
         repeats = [np.clip(int(wanted / counts[text]), 1, counts[text]) for text in texts]
@@ -299,7 +299,7 @@ class SpeechInput(CatalogueInput):
         bucket = tf.math.count_nonzero(tf.constant(widths[:-1], tf.int32) < time)
         more_rows = shapes.DoubledUntil(tf.gather(limits, bucket), rows) - rows
         more_samples = shapes.DoubledUntil(tf.gather(widths, bucket), time) - time
-        more_tokens = shapes.DoubledUntil(_FEWEST_FIXED_TOKENS, tokens) - tokens
+        more_tokens = shapes.DoubledUntil(_MIN_FIXED_TOKENS, tokens) - tokens
         padded = NestedMap(
             batch,
             samples=tf.pad(batch.samples, [[0, 0], [0, more_samples]]),
@@ -311,6 +311,7 @@ class SpeechInput(CatalogueInput):
         )
 
     def _Samples(self, example: Example) -> np.ndarray:
+        """Returns an example's samples at `sample_rate`, and caches them while there is room."""
         p, facts = self.params, FactsOf(example)
         key = facts.digest + facts.rate.to_bytes(4)
         if key in self._cache:
@@ -346,7 +347,7 @@ class SpeechInput(CatalogueInput):
         return changed
 
     def _Join(self, rows: list[Row], random: np.random.Generator) -> list[Row]:
-        """The same utterances in fewer rows. Those of like level, often one voice's, share one."""
+        """Joins the utterances into fewer rows, grouping those of like level, often one voice's."""
         p = self.params
         fitting = int(JOINED_SECONDS * p.sample_rate / max(len(row.samples) for row in rows))
         most = min(p.most_joined, fitting, len(rows) // self._splits)
@@ -359,7 +360,7 @@ class SpeechInput(CatalogueInput):
             parts = [self._PerhapsNonspeech(rows[n], random) for n in random.permutation(group)]
             sounds, texts, names = zip(*parts, strict=True)
             is_quieter = random.uniform(size=len(sounds)) < p.quieter_share
-            gains = 10 ** (-random.uniform(0, _MOST_QUIETER, len(sounds)) * is_quieter / 20)
+            gains = 10 ** (-random.uniform(0, _MAX_ATTENUATION, len(sounds)) * is_quieter / 20)
             scaled = [sound * gain for sound, gain in zip(sounds, gains.tolist(), strict=True)]
             samples = augmentation.Join(scaled, p.sample_rate, random)
             joined.append(Row(samples, transcripts.Join(texts), "+".join(names)))

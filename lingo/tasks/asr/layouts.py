@@ -27,7 +27,7 @@ _COLUMNS = (
 _AUDIO_FOLDERS = ("", "clips/", "wavs/")  # Common Voice and LJ Speech name their files bare.
 _COMMON_VOICE_SETS = {"train.tsv": "train", "dev.tsv": "dev", "test.tsv": "test"}
 _RECORDINGS_TO_HOLD_OUT_WHOLE = 10  # With fewer, one of them would be too large a dev set.
-_MOST_TRANSCRIPTS = 3  # Of one whole recording, which several people may have written down.
+_MAX_TRANSCRIPTS = 3  # Of one whole recording, which several people may have written down.
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _DIGIT_TEST_TAKES = 5
 _LIBRISPEECH_SETS = {
@@ -59,6 +59,7 @@ def ListTables(listing: Listing) -> Utterances:
 
 
 def _Rows(listing: Listing) -> Iterator[tuple[Origin, Row]]:
+    """Yields the rows of the data's tables. Of Common Voice it reads only the sets' tables."""
     releases = sorted({path.parent for path in listing.files if _IsOfCommonVoice(listing, path)})
     if not releases or not listing.location.is_dir():
         yield from listing.Rows(_COLUMNS, lists=audio.IsAudio, headerless=_RowsOfCorpus)
@@ -102,7 +103,7 @@ def _RefuseSegmentsWithoutTimes(listing: Listing, found: list[tuple[Origin, Exam
         if not (times := example.facts["times"]) or times.start is None:
             transcripts_of[example.files[0], example.facts["channel"]][example.label] = origin
     for (file, _), origins in transcripts_of.items():
-        if len(origins) > _MOST_TRANSCRIPTS:
+        if len(origins) > _MAX_TRANSCRIPTS:
             listing.problems.Add(
                 f"{next(iter(origins.values())).where}: {file} has {len(origins):,} different "
                 "transcripts, and no times. Give each its seconds in the columns start and end."

@@ -9,7 +9,7 @@ from lingo.tasks.asr.input_generator import ReadSamples
 
 _CLEAR, _FAINT = 2.0, 1.5  # Distances between transcripts, in standard deviations.
 _NOISE = 2.0  # In decibels. A smaller difference is none, however alike the recordings are.
-_FEWEST_RECORDINGS = 3  # With fewer, a transcript's level is only that of its speaker.
+_MIN_RECORDINGS = 3  # With fewer, a transcript's level is only that of its speaker.
 _FRAMES_PER_SECOND = 40
 _BANDS, _PARTS = 10, 3
 _AUDIBLE = 0.01  # A smaller share of the power may be background noise, which betrays the level.
@@ -17,7 +17,7 @@ _AUDIBLE = 0.01  # A smaller share of the power may be background noise, which b
 
 def TellsTranscriptsApart(utterances: Examples, rate: int) -> bool:
     """Whether two transcripts have recordings that differ clearly in level, and in little else."""
-    samples = class_cues.SampleClasses(utterances, _FEWEST_RECORDINGS)
+    samples = class_cues.SampleClasses(utterances, _MIN_RECORDINGS)
     if not samples:
         return False
     cues = [np.stack([_Cues(ReadSamples(x, rate), rate) for x in each]) for each in samples]
@@ -31,7 +31,7 @@ def TellsTranscriptsApart(utterances: Examples, rate: int) -> bool:
 
 
 def _Cues(samples: np.ndarray, rate: int) -> np.ndarray:
-    """In decibels: the level, the duration, and the shape of the spectrum in each third."""
+    """Returns the level, the duration, and the spectrum's shape in each third, in decibels."""
     size = rate // _FRAMES_PER_SECOND
     frames = np.pad(samples - samples.mean(), (0, -len(samples) % size)).reshape([-1, size])
     spectra = np.abs(np.fft.rfft(frames * np.hanning(size))) ** 2 + 1e-20

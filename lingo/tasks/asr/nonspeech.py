@@ -20,7 +20,7 @@ def Generate(length: int, rate: int, random: np.random.Generator) -> np.ndarray:
         return np.asarray(sound / sound.std())
     while start < length:
         size = round(rate * _LogUniform(random, *_EVENT_SECONDS))
-        if not random.integers(3):  # Else most sounds of a word's length would be cut short.
+        if not random.integers(3):  # Otherwise most sounds of a word's length would be cut short.
             size = min(length - start, round(rate * _EVENT_SECONDS[1]))
         time = np.arange(size) / rate
         event = _Event(time, rate, random)
@@ -121,7 +121,7 @@ def _Coloured(sound: np.ndarray, rate: int, random: np.random.Generator) -> np.n
 
 
 def _Envelope(time: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """It rises at once or slowly, then holds or dies away, and may waver."""
+    """Draws a loudness curve: it rises at once or slowly, holds or dies away, and may waver."""
     seconds = time[-1] + 1e-3
     attack, release = (seconds * _LogUniform(random, 0.002, 0.6) for _ in range(2))
     envelope = np.minimum(time / attack, 1) * np.minimum((seconds - time) / release, 1)

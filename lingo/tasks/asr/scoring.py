@@ -68,6 +68,7 @@ class Scorer:
 
 
 def _Align(reference: list[str], hypothesis: list[str], chunks: Iterable[Any]) -> str:
+    """Returns three aligned lines: the reference, the hypothesis, and S, I or D at each error."""
     columns = [["REF:", "HYP:", "    "]]
     for chunk in chunks:
         said = reference[chunk.ref_start_idx : chunk.ref_end_idx]

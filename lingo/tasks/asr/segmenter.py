@@ -15,7 +15,7 @@ __all__ = ["SpeechSegmenter"]
 
 _FRAMES_PER_SECOND = 100
 # These are numbers of frames.
-_SMOOTHING = 5  # A frame's power is the mean of so many.
+_SMOOTHING = 5  # A frame's power is the mean over this many frames.
 _SYLLABLE = 7  # What stays loud for less than this is a click.
 _WORD = 13  # The shortest.
 _GAP = 10  # The least between two sounds whose levels are judged apart.
@@ -60,10 +60,10 @@ class SpeechSegmenter(BaseLayer):
     class Params(BaseLayer.Params):
         name: str = "segmenter"
         sample_rate: Size = 16000
-        """Of the audio, in hertz. The task sets it to its front end's."""
+        """The audio's sample rate, in hertz. The task sets it to its front end's."""
         quietest_level: float = -40.0
-        """That of the quietest training speech, in decibels. A sound below it must stand further
-        out from its background to count as speech, and one far below it never does."""
+        """The level of the quietest training speech, in decibels. A sound below it must stand
+        further out from its background to count as speech, and one far below it never does."""
         fixed_level: float | None = None
         """Keeps differences in loudness: every recording gets the gain that speech of this level,
         in decibels, needs. None brings each to the same level."""
@@ -127,16 +127,16 @@ class SpeechSegmenter(BaseLayer):
         # A silent row keeps its first frame until the end, since not every op takes empty inputs.
         is_silent = ~tf.reduce_any(analysis.is_speech, 1)
         is_spare = is_silent[:, None] & tf.equal(tf.range(tf.shape(analysis.power)[1]), 0)
-        places = tf.cast(tf.where(analysis.is_speech | is_spare), tf.int32)
+        frame_indices = tf.cast(tf.where(analysis.is_speech | is_spare), tf.int32)
         # From here on there is one entry for each frame of speech, row after row.
-        rows, frames = places[:, 0], places[:, 1]
+        rows, frames = frame_indices[:, 0], frame_indices[:, 1]
         pauses = frames - _Previous(frames, 0) - 1
         is_first = tf.not_equal(rows, _Previous(rows, -1))
         is_first |= pauses > round(p.longest_pause * _FRAMES_PER_SECOND)
-        is_faint = _VoiceShares(analysis, places, is_first, pauses) < _Power(-p.speech_range)
+        is_faint = _VoiceShares(analysis, frame_indices, is_first, pauses) < _Power(-p.speech_range)
         is_first |= tf.math.logical_xor(is_faint, _Previous(is_faint, False))
         longest = max(round(p.longest_piece * _FRAMES_PER_SECOND), 1)
-        power = tf.gather_nd(analysis.power, places)
+        power = tf.gather_nd(analysis.power, frame_indices)
         is_first = _SplitLongPieces(is_first, frames, pauses, power, longest)
         spans = _Spans(rows[is_first], frames[is_first], frames[_Next(is_first, True)] + 1)
         is_kept = ~tf.gather(is_silent, spans.rows)
@@ -154,13 +154,15 @@ class SpeechSegmenter(BaseLayer):
             and its `length`, which is 0 if there is no speech.
         """
         analysis = self._Analyse(samples[None], tf.shape(samples))
-        places = tf.cast(tf.where(analysis.is_speech), tf.int32)
-        frames = places[:, 1]
+        frame_indices = tf.cast(tf.where(analysis.is_speech), tf.int32)
+        frames = frame_indices[:, 1]
         pauses = frames - _Previous(frames, 0) - 1
         is_first = tf.equal(tf.range(tf.size(frames)), 0)
         return NestedMap(
             level=_Decibels(tf.reduce_max(_Sustained(analysis.power))),
-            range=-_Decibels(tf.reduce_min(_VoiceShares(analysis, places, is_first, pauses))),
+            range=-_Decibels(
+                tf.reduce_min(_VoiceShares(analysis, frame_indices, is_first, pauses))
+            ),
             pause=tf.maximum(tf.reduce_max(pauses[1:]), 0) / _FRAMES_PER_SECOND,
             length=tf.reduce_sum(frames[-1:] + 1 - frames[:1]) / _FRAMES_PER_SECOND,
         )
@@ -299,11 +301,11 @@ def _MaxInPiece(values: tf.Tensor, is_first: tf.Tensor) -> tf.Tensor:
 
 
 def _VoiceShares(
-    analysis: _Frames, places: tf.Tensor, is_first: tf.Tensor, pauses: tf.Tensor
+    analysis: _Frames, frame_indices: tf.Tensor, is_first: tf.Tensor, pauses: tf.Tensor
 ) -> tf.Tensor:
     """Returns, for each frame of speech, its voice's peak power over its piece's."""
-    sustained = tf.gather_nd(_Sustained(analysis.power), places)
-    vowels = tf.cast(tf.gather_nd(analysis.is_vowel, places), tf.float32)
+    sustained = tf.gather_nd(_Sustained(analysis.power), frame_indices)
+    vowels = tf.cast(tf.gather_nd(analysis.is_vowel, frame_indices), tf.float32)
     opens_sound = is_first | (pauses >= _GAP)
     order = tf.cumsum(tf.ones_like(sustained))
     sizes = _MaxInPiece(order, opens_sound) + _MaxInPiece(-order, opens_sound) + 1

@@ -81,6 +81,7 @@ def Channels(cells: Iterable[str]) -> dict[str, int]:
 
 
 def _Seconds(row: Row, name: str) -> float | None:
+    """Parses the time in the column `name`, or else `<name>_ms`. Returns None if both are blank."""
     column, unit = (name, 1.0) if row.cells.get(name) else (f"{name}_ms", 1000.0)
     if not (cell := row.cells.get(column)):
         return None

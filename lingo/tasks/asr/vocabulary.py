@@ -13,8 +13,8 @@ from lingo.tasks.asr import transcripts
 UNKNOWN = "<unk>"
 """Stands in a transcript for what was heard but not recognised."""
 
-_MOST_WORDS = 200
-_MOST_LONE_SHARE = 0.02
+_MAX_WORDS = 200
+_MAX_LONE_SHARE = 0.02
 
 
 def IsClosed(texts: Iterable[str]) -> bool:
@@ -29,10 +29,10 @@ def IsClosed(texts: Iterable[str]) -> bool:
     counts: collections.Counter[str] = collections.Counter()
     for text in texts:
         counts.update(transcripts.Words(text))
-        if len(counts) > _MOST_WORDS:
+        if len(counts) > _MAX_WORDS:
             return False
     lone = sum(count == 1 for count in counts.values())
-    return lone < _MOST_LONE_SHARE * counts.total()
+    return lone < _MAX_LONE_SHARE * counts.total()
 
 
 def MarkUnrecognised(

@@ -20,7 +20,7 @@ _HEADINGS = (0.0, math.pi / 2)
 _SEAM = math.pi / 4
 """Where one direction ends and the other starts: away from the headings that roads make common."""
 _MAX_LOG_SCALE = 4.0
-_FEWEST_FIXED_MATCHES = 1024
+_MIN_FIXED_MATCHES = 1024
 
 
 class AnchorClass(Params):
@@ -35,7 +35,8 @@ class AnchorClass(Params):
     match_iou: Probability = 0.6
     """An anchor with this IoU from above learns the object. So does each object's best anchor."""
     background_iou: Probability = 0.45
-    """One with less for every object learns that it is background. The rest learn nothing."""
+    """An anchor whose IoU with every object is lower learns that it is background. Anchors between
+    the two limits learn nothing."""
     weight: Positive = 1.0
     """How much its objects count in the losses."""
 
@@ -43,12 +44,12 @@ class AnchorClass(Params):
 
 
 class Anchors:
-    """One for each cell of a grid, class and two headings, in that order.
+    """The anchor boxes: one for each grid cell, each class and both headings, in that order.
 
     Args:
         classes: What to detect.
         xs: The centres of the grid's rows.
-        ys: Those of its columns.
+        ys: The centres of the grid's columns.
     """
 
     def __init__(self, classes: Sequence[AnchorClass], xs: np.ndarray, ys: np.ndarray) -> None:
@@ -68,13 +69,15 @@ class Anchors:
         self.count = len(xs) * len(ys) * self.per_cell
 
     def Boxes(self) -> tf.Tensor:
-        """`[count, 7]`."""
-        own = [[0, 0, kind.z, *kind.size, turn] for kind in self._classes for turn in _HEADINGS]
+        """Returns every anchor's box, `[count, 7]`."""
+        cell_boxes = [
+            [0, 0, kind.z, *kind.size, turn] for kind in self._classes for turn in _HEADINGS
+        ]
         along_x, along_y = (
             tf.constant(centres, tf.float32)[:, None, None] * tf.one_hot(axis, 7)
             for axis, centres in enumerate([self._xs, self._ys])
         )
-        return tf.reshape(along_x[:, None] + along_y + tf.constant(own, tf.float32), [-1, 7])
+        return tf.reshape(along_x[:, None] + along_y + tf.constant(cell_boxes, tf.float32), [-1, 7])
 
     def Labels(self) -> tf.Tensor:
         """`[count]`: the index of each one's class."""
@@ -93,7 +96,7 @@ class Anchors:
             np.stack(np.broadcast_arrays(x, y, kind.z, *kind.size, turn), 1)
             for x, y, turn in itertools.product(xs, ys, _HEADINGS)
         )
-        return max(float(geometry.IoUBev(boxes, own).max(initial=0)) for own in nearby)
+        return max(float(geometry.IoUBev(boxes, anchors).max(initial=0)) for anchors in nearby)
 
     def Assign(self, boxes: tf.Tensor, types: tf.Tensor) -> NestedMap:
         """What each anchor should learn from `[batch, objects, 7]` boxes of these types.
@@ -144,12 +147,14 @@ class Anchors:
         is_background = tf.reshape(assigned.is_background, [-1, self.count])
         order = tf.argsort(assigned.indices)
         frame = tf.gather(assigned.indices, order) // self.count
-        place = tf.range(tf.size(frame)) - tf.searchsorted(frame, frame)
-        width = shapes.DoubledUntil(_FEWEST_FIXED_MATCHES, tf.reduce_max(place) + 1)
+        index_in_frame = tf.range(tf.size(frame)) - tf.searchsorted(frame, frame)
+        width = shapes.DoubledUntil(_MIN_FIXED_MATCHES, tf.reduce_max(index_in_frame) + 1)
 
         def Rows(values: tf.Tensor) -> tf.Tensor:
             shape = [tf.shape(is_background)[0], width, *values.shape[1:]]
-            return tf.scatter_nd(tf.stack([frame, place], 1), tf.gather(values, order), shape)
+            return tf.scatter_nd(
+                tf.stack([frame, index_in_frame], 1), tf.gather(values, order), shape
+            )
 
         return NestedMap(
             is_background=is_background,

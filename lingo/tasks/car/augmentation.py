@@ -13,7 +13,7 @@ from lingo.tasks.car import geometry
 
 __all__ = ["Augmentation"]
 
-_FEWEST_POINTS = 5
+_MIN_POINTS = 5
 """An object with fewer is not worth pasting."""
 
 
@@ -58,7 +58,7 @@ class Augmentation:
         for points, types, boxes in scenes:
             for i in np.flatnonzero(np.isin(types, list(found))):
                 inside = points[_Within(points, boxes[i])]
-                if len(inside) >= _FEWEST_POINTS:
+                if len(inside) >= _MIN_POINTS:
                     found[types[i]].append(Scene(inside, types[i : i + 1], boxes[i : i + 1]))
         return found
 

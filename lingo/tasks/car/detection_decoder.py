@@ -90,6 +90,7 @@ def DecodeWithNMS(
 def _PerClass(
     value: float | Sequence[float], name: str, scores: tf.Tensor, is_oriented: bool
 ) -> tf.Tensor:
+    """Returns a threshold as float64, after checking that it is one number or one per class."""
     thresholds = tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.float64), tf.float64)
     if thresholds.shape.rank and not is_oriented:
         raise UserError(

@@ -106,11 +106,11 @@ class Calibration:
     camera_to_image: np.ndarray
     """`[3, 4]`, from that frame to the left colour image."""
     image_size: tuple[int, int]
-    """Its width and height."""
+    """The width and height of the left colour image."""
 
     @property
     def focal_length(self) -> float:
-        """In pixels."""
+        """The left colour camera's focal length, in pixels."""
         return float((self.camera_to_image @ _UPRIGHT)[0, 0])
 
     def IsInView(self, points: np.ndarray) -> np.ndarray:
@@ -248,6 +248,7 @@ def Words(path: Path, encoding: str | None = None) -> Iterator[tuple[str, list[s
 
 
 def _Numbers(words: Iterable[str], names: Iterable[str], where: str) -> list[float]:
+    """Parses the words as finite numbers. `names` and `where` serve the error message."""
     numbers = []
     for word, name in zip(words, names, strict=False):
         try:

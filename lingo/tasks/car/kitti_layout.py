@@ -20,9 +20,9 @@ FEWEST_TO_SPLIT = 50
 LAYOUT = "training/velodyne/*.bin, training/calib/*.txt and training/label_2/*.txt"
 SAMPLE_SIZE = 100
 """Enough frames to show what a set is like."""
-_MOST_EMPTY_BOXES = 0.75
+_MAX_EMPTY_BOX_SHARE = 0.75
 """Far and hidden objects are labelled too, so some boxes are rightly empty."""
-_MOST_UNSEEN_BOXES = 0.01
+_MAX_UNSEEN_BOX_SHARE = 0.01
 """About 0.03% of KITTI's own boxes have no corner in the image, and 4.5% have no centre in it."""
 _KITTI_FOCAL_LENGTHS = (707, 722)
 """In pixels. Its camera was calibrated anew on each day of recording."""
@@ -128,7 +128,7 @@ def CheckLabelsAreInView(frames: Sequence[Frame]) -> None:
         is_in_view = frame.calibration.IsInView(corners.reshape(-1, 3)).reshape(-1, 8)
         unseen += [frame.name for box in is_in_view if not box.any()]
     total = sum(len(frame.objects[1]) for frame in frames)
-    if len(unseen) > max(1, _MOST_UNSEEN_BOXES * total):
+    if len(unseen) > max(1, _MAX_UNSEEN_BOX_SHARE * total):
         raise DataError(
             f"{len(unseen):,} of the {total:,} labelled boxes in {len(frames):,} frames of "
             f"{frames[0].scan.parent} lie outside the camera's view, first in frame {unseen[0]}. "
@@ -143,7 +143,7 @@ def CheckLabelsMeetPoints(frames: Sequence[Frame]) -> None:
     is_empty = np.concatenate(
         [~geometry.IsWithinBBox3D(f.Points()[:, :3], f.objects[1]).any(0) for f in frames]
     )
-    if is_empty.sum() > _MOST_EMPTY_BOXES * len(is_empty):
+    if is_empty.sum() > _MAX_EMPTY_BOX_SHARE * len(is_empty):
         raise DataError(
             f"{is_empty.sum():,} of the {len(is_empty):,} labelled boxes in {len(frames):,} frames "
             f"of {frames[0].scan.parent} hold no point. Scans and labels must both be in metres, "

@@ -22,7 +22,7 @@ _FOUND_IOU = 0.5
 
 
 class KittiReport(BaseMetric):
-    """Its value is the mean 3D AP, moderate and at 40 recalls, of the detector's classes.
+    """A metric whose value is the mean 3D AP of the detector's classes, moderate and at 40 recalls.
 
     It leaves out a class with no object that counts, and is NaN if that is so for all of them.
 

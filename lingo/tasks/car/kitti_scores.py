@@ -123,6 +123,7 @@ def Score(
 
 
 def _Warn(scores: Scores, found: Objects) -> None:
+    """Warns of too few labelled objects, and of detections that cannot count in the scores."""
     counts = {k: n for k, n in scores.objects.items() if scores.detections[k.rpartition("/")[0]]}
     if warning := kitti_protocol.FewObjectsWarning(counts):
         _log.warning("%s", warning)

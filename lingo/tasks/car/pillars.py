@@ -51,7 +51,7 @@ _PRIOR_LOGIT = math.log(0.01 / 0.99)
 _HUBER_DELTA = 1 / 9
 _OUTPUTS = (1, 7, 1)
 """An anchor's logit, residuals and direction."""
-_FEWEST_FIXED_POINTS = 4096
+_MIN_FIXED_POINTS = 4096
 _SMALL = {"z": -0.6, "match_iou": 0.5, "background_iou": 0.35}
 
 
@@ -151,7 +151,8 @@ class PointPillars(BaseTask):
         class_weights *= assigned.weights
 
         def WeightedSum(losses: tf.Tensor) -> tf.Tensor:
-            """Of `[matched anchors, terms]`."""
+            """Sums `[matched anchors, terms]` losses, each weighted by its anchor's
+            `class_weights`."""
             return tf.reduce_sum(class_weights[:, None] * losses)
 
         def Focal(margins: tf.Tensor) -> tf.Tensor:
@@ -196,9 +197,9 @@ class PointPillars(BaseTask):
         kitti_layout.CheckLabelsMeetPoints(sample)
         types, boxes = map(np.concatenate, zip(*(frame.objects for frame in frames), strict=True))
         closest = {
-            kind.name: self.anchors.BestIoU(kind, own)
+            kind.name: self.anchors.BestIoU(kind, class_boxes)
             for kind in self.params.classes
-            if len(own := boxes[types == kind.name.lower()])
+            if len(class_boxes := boxes[types == kind.name.lower()])
         }
         faults = [
             f"The best anchor for a {c.name} has an IoU of {closest[c.name]:.2f}, and needs "
@@ -296,8 +297,8 @@ class PointPillars(BaseTask):
         found = prediction.Unbatch(decode_out, self.anchors.names)
         report = metrics[kitti_report.MAIN_METRIC]
         return [
-            (report.Update(scan, own), own.ToJson())
-            for scan, own in zip(decode_out.scans, found, strict=True)
+            (report.Update(scan, detections), detections.ToJson())
+            for scan, detections in zip(decode_out.scans, found, strict=True)
         ]
 
     def NamedAxes(self) -> list[NamedAxis]:
@@ -370,5 +371,5 @@ class PointPillars(BaseTask):
 def _Padded(points: tf.Tensor) -> tf.Tensor:
     """`[batch, points, 4]`, filled up to one of a few numbers of points."""
     count = shapes.GetShape(points)[1]
-    spare = shapes.DoubledUntil(_FEWEST_FIXED_POINTS, count) - count
+    spare = shapes.DoubledUntil(_MIN_FIXED_POINTS, count) - count
     return tf.pad(tf.cast(points, tf.float32), [[0, 0], [0, spare], [0, 0]], constant_values=FAR)

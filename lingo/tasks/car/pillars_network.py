@@ -37,9 +37,9 @@ class PillarEncoder(BaseLayer):
         x_range: tuple[float, float] = (0.0, 69.12)
         """The grid's extent ahead of the scanner, in metres."""
         y_range: tuple[float, float] = (-39.68, 39.68)
-        """Its extent to the left."""
+        """The grid's extent to the left, in metres."""
         z_range: tuple[float, float] = (-3.0, 1.0)
-        """Its extent upward."""
+        """The grid's extent upward, in metres."""
         pillar_size: Positive = 0.16
         """The side of a column."""
         output_dim: Size = 64
@@ -49,7 +49,8 @@ class PillarEncoder(BaseLayer):
         scales_reflectance: bool = True
         """Reads a scan's reflectance as 0 to 1, to 255 or to 65,535, as its mean shows."""
         reads_percent: bool = True
-        """Of those that it would read as 0 to 255, one with nothing over 100 runs to 100."""
+        """Reads a scan as 0 to 100, and not as 0 to 255, if none of its reflectances is over
+        100."""
 
         _IN_OLDER_RUNS = {"scales_reflectance": False, "reads_percent": False}
 
@@ -94,7 +95,7 @@ class PillarEncoder(BaseLayer):
         return tf.scatter_nd(pillars[:, None], pooled, shape)
 
     def _EncodeAll(self, theta: NestedMap, points: tf.Tensor, is_used: tf.Tensor) -> tf.Tensor:
-        """The same in shapes that do not depend on the points' values, as XLA needs.
+        """Encodes the points in shapes that do not depend on the points' values, as XLA needs.
 
         The points that are not used move to the first pillar of one more frame, which is dropped.
         """
@@ -157,7 +158,7 @@ class Backbone(BaseLayer):
         stage_dims: list[Size] = [64, 128, 256]
         """The channels of each stage."""
         stage_layers: list[Size] = [4, 6, 6]
-        """Its number of 3x3 convolutions."""
+        """The number of 3x3 convolutions in each stage."""
         upsampled_dim: Size = 128
         """The channels that each stage adds to the output."""
         bn_decay: Probability = 0.99

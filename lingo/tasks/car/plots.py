@@ -54,15 +54,15 @@ def Breakdown(
     """A panel for each class: its `ap` and `recall` in each bin, over bars of its `objects`."""
     figure, grid = _Panels(len(classes))
     for axes, (name, columns) in zip(grid, classes.items(), strict=True):
-        places, counts = np.arange(len(bins)), axes.twinx()
-        counts.bar(places, columns["objects"], color="0.5", alpha=0.25)
+        positions, counts = np.arange(len(bins)), axes.twinx()
+        counts.bar(positions, columns["objects"], color="0.5", alpha=0.25)
         counts.set(ylabel="objects (bars)", ylim=(0, max(1.05 * columns["objects"].max(), 1)))
         counts.yaxis.get_major_locator().set_params(integer=True)
         for key, label in (("ap", "AP"), ("recall", "recall")):
             percent = np.where(columns["objects"] > 0, 100 * columns[key], np.nan)
-            axes.plot(places, percent, "o-", label=label, markersize=4)
+            axes.plot(positions, percent, "o-", label=label, markersize=4)
         axes.set(title=name, xlabel=quantity, ylabel="%", ylim=(0, 103))
-        axes.set_xticks(places, bins, rotation=90 if len(bins) > 4 else 0, fontsize=7)
+        axes.set_xticks(positions, bins, rotation=90 if len(bins) > 4 else 0, fontsize=7)
         axes.legend(fontsize=8)
     return _Render(figure)
 

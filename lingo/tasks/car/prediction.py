@@ -104,6 +104,8 @@ class ScanHandler(PredictHandler):
     def _Fields(
         self, points: np.ndarray, calibration: Calibration | None, found: Detections
     ) -> dict[str, Any]:
+        """Returns a scan's detections and picture, and a KITTI result file if it is calibrated."""
+
         def Draw(path: Path) -> None:
             birds_eye.Draw(self._extent, points, *found).save(path, "PNG")
 

@@ -20,7 +20,7 @@ _GROUND_TOLERANCE_METRES = 0.75
 """More than a slope moves the ground by, and less than a scanner's height above it."""
 _DISTANCE_FACTOR = 8.0
 _REFLECTANCE_FACTOR = 4.0
-_MOST_REFLECTANCE_SPREAD = 50.0
+_MAX_REFLECTANCE_SPREAD = 50.0
 """Scans of one scanner differ by less. Those that are read on different scales differ by more."""
 
 
@@ -36,7 +36,7 @@ class ScanRanges(Params):
     reflectance: tuple[float, float] = (-math.inf, math.inf)
     """The mean reflectance of a scan, as a share of its full scale."""
     peak_reflectance: tuple[float, float] = (-math.inf, math.inf)
-    """Its highest reflectance, as such a share."""
+    """The highest reflectance of a scan, as a share of its full scale."""
     has_reflectance: bool = False
     """Whether the reflectance differs from point to point in every scan."""
 
@@ -119,7 +119,7 @@ def OtherGround(seen: ScanRanges) -> float | None:
 def CheckOneScale(name: str, seen: ScanRanges) -> None:
     """Refuses training scans whose reflectance would be read on different scales."""
     low, high = seen.reflectance
-    if 0 < low * _MOST_REFLECTANCE_SPREAD < high:
+    if 0 < low * _MAX_REFLECTANCE_SPREAD < high:
         raise DataError(
             f"The scans of {name} have mean reflectances from {low:g} to {high:g} of the scale "
             "that each seems to have. Divide them by the scanner's full scale."

@@ -116,7 +116,7 @@ class BaseClassifier(PictureTask):
 
     @abc.abstractmethod
     def _Features(self, theta: NestedMap, images: tf.Tensor) -> tf.Tensor:
-        """`[batch, height, width, channels]` to `[batch, softmax.input_dim]`."""
+        """Maps `[batch, height, width, channels]` pictures to `[batch, softmax.input_dim]`."""
 
     def _Targets(self, labels: tf.Tensor) -> dict[str, tf.Tensor]:
         """The softmax's `class_ids` or `class_probabilities`."""
@@ -227,6 +227,7 @@ class ModelV1(BaseClassifier):
             )
 
     def _FlatSize(self) -> int:
+        """Returns the number of features of a picture after the last pooling layer."""
         p = self.params
         shape: Any = p.input.Get("data_shape") if p.input and "data_shape" in p.input else ()
         if len(shape) != 3 or not all(shape):

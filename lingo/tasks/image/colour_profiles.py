@@ -61,7 +61,7 @@ def ConvertWithPillow(image: Image.Image) -> Image.Image:
 
 
 def ToSrgb(pixels: tf.Tensor, profile: tf.Tensor) -> tf.Tensor:
-    """The same pixels in sRGB, with their dtype and any alpha.
+    """Converts pixels to sRGB, keeping their dtype and any alpha.
 
     Args:
         pixels: `[height, width, channels]`, as uint8, or as float32 from 0 to 65,535.
@@ -133,11 +133,11 @@ def _Curve(words: tf.Tensor, shorts: tf.Tensor, levels: tf.Tensor) -> tf.Tensor:
 
     def Table() -> tf.Tensor:
         table = tf.cast(shorts[6:][: words[2]], tf.float32) / 65535
-        places = levels * tf.cast(tf.size(table) - 1, tf.float32)
+        positions = levels * tf.cast(tf.size(table) - 1, tf.float32)
         below, above = (
-            tf.gather(table, tf.cast(x, tf.int32)) for x in (places, tf.math.ceil(places))
+            tf.gather(table, tf.cast(x, tf.int32)) for x in (positions, tf.math.ceil(positions))
         )
-        return below + (above - below) * (places - tf.floor(places))
+        return below + (above - below) * (positions - tf.floor(positions))
 
     def Gamma() -> tf.Tensor:
         return levels ** tf.where(words[2] > 0, tf.cast(shorts[6], tf.float32) / 256, 1)

@@ -18,13 +18,13 @@ from lingo.core import progress_bar
 from lingo.core.data.catalogue import Example
 from lingo.tasks.image import pictures
 
-_MOST_DISTANCE = 4.0  # Between thumbnails, as a root mean square in levels of 255.
+_MAX_DISTANCE = 4.0  # Between thumbnails, as a root mean square in levels of 255.
 _SHARE_OF_CLASS = 0.25  # Copies lie much closer together than the pictures of their class do.
-_FEWEST_FOR_SPREAD = 5
-_MOST_COPIES = 12  # More pictures than this look alike for another reason, such as a fixed camera.
+_MIN_FOR_SPREAD = 5
+_MAX_COPIES = 12  # More pictures than this look alike for another reason, such as a fixed camera.
 _BLOCK = 256
 _COMPARED_SIDE = 64
-_MOST_MEAN_ERROR, _MOST_LOCAL_ERROR = 0.15, 0.8  # In standard deviations of the picture's levels.
+_MAX_MEAN_ERROR, _MAX_LOCAL_ERROR = 0.15, 0.8  # In standard deviations of the picture's levels.
 
 
 def Find(examples: Sequence[Example]) -> Iterator[tuple[int, int]]:
@@ -42,7 +42,7 @@ def Find(examples: Sequence[Example]) -> Iterator[tuple[int, int]]:
             (members[a], members[b]) for a, b in _NearPairs(thumbnails.astype(np.float32))
         ]
 
-    @functools.lru_cache(maxsize=2 * _MOST_COPIES)
+    @functools.lru_cache(maxsize=2 * _MAX_COPIES)
     def Grey(index: int) -> Image.Image:
         return pictures.Grey(examples[index].path, 2 * _COMPARED_SIDE)
 
@@ -55,8 +55,8 @@ def Find(examples: Sequence[Example]) -> Iterator[tuple[int, int]]:
 
 def _NearPairs(thumbnails: np.ndarray) -> list[tuple[int, int]]:
     """The pairs among one class's `[pictures, pixels]` that are unusually close."""
-    limit, size = _MOST_DISTANCE, thumbnails.shape[1]
-    if len(thumbnails) >= _FEWEST_FOR_SPREAD:
+    limit, size = _MAX_DISTANCE, thumbnails.shape[1]
+    if len(thumbnails) >= _MIN_FOR_SPREAD:
         limit = min(limit, _SHARE_OF_CLASS * float(np.sqrt(thumbnails.var(axis=0).mean())))
     # Only those of about the same mean can be close, so each is compared with few others.
     order = np.argsort(thumbnails.mean(axis=1), kind="stable")
@@ -68,7 +68,7 @@ def _NearPairs(thumbnails: np.ndarray) -> list[tuple[int, int]]:
         low, high = np.searchsorted(means, [means[start] - limit, means[block][-1] + limit])
         distances = squares[block, None] + squares[low:high] - 2 * rows[block] @ rows[low:high].T
         for row, is_near in enumerate(distances < size * limit**2, start):
-            if 1 < np.count_nonzero(is_near) <= _MOST_COPIES:
+            if 1 < np.count_nonzero(is_near) <= _MAX_COPIES:
                 neighbours[row] = (low + np.flatnonzero(is_near)).tolist()
     return [
         (int(order[row]), int(order[other]))
@@ -86,5 +86,5 @@ def _AreSamePicture(first: Image.Image, second: Image.Image) -> bool:
     scaled = (x.resize((width, height), Image.Resampling.BICUBIC) for x in (first, second))
     a, b = (np.asarray(x, np.float32) for x in scaled)
     errors, contrast = np.abs(a - b), min(a.std(), b.std())
-    is_close = np.sqrt(np.square(errors).mean()) < _MOST_MEAN_ERROR * contrast
-    return bool(is_close and errors.max() < _MOST_LOCAL_ERROR * contrast)
+    is_close = np.sqrt(np.square(errors).mean()) < _MAX_MEAN_ERROR * contrast
+    return bool(is_close and errors.max() < _MAX_LOCAL_ERROR * contrast)

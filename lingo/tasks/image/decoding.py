@@ -216,6 +216,7 @@ def _Jpeg(encoded: tf.Tensor, side: int | None) -> tf.Tensor:
 
 
 def _Png(encoded: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Decodes a PNG, with alpha only if it has transparency, and turns it upright by its EXIF."""
     head = _Split(encoded, b"IDAT")[0]
     # The alpha that TensorFlow adds to a picture of under 8 bits is almost 0, so none is asked for.
     pixels = tf.cond(
@@ -343,6 +344,7 @@ def _FirstFrame(encoded: tf.Tensor) -> tf.Tensor:
 
 
 def _GifOrWebp(encoded: tf.Tensor) -> tf.Tensor:
+    """Decodes the first frame, and applies a GIF's transparency or a WebP's EXIF orientation."""
     pixels = _FirstFrame(encoded)
 
     def Webp() -> tf.Tensor:
@@ -402,9 +404,9 @@ def _Upright(pixels: tf.Tensor, head: tf.Tensor, marker: bytes) -> tf.Tensor:
 
     def Turn() -> tf.Tensor:
         # For each orientation: whether to swap the axes, then to reverse the rows and the columns.
-        moves = [[0, 0, 0], [0, 0, 0], [0, 0, 1], [0, 1, 1], [0, 1, 0]]
-        moves += [[1, 0, 0], [1, 0, 1], [1, 1, 1], [1, 1, 0]]
-        move = tf.gather(moves, _Orientation(parts[1]))
+        transforms = [[0, 0, 0], [0, 0, 0], [0, 0, 1], [0, 1, 1], [0, 1, 0]]
+        transforms += [[1, 0, 0], [1, 0, 1], [1, 1, 1], [1, 1, 0]]
+        move = tf.gather(transforms, _Orientation(parts[1]))
         swapped = tf.transpose(pixels, [move[0], 1 - move[0], 2])
         return tf.reverse(swapped, tf.where(move[1:])[:, 0])
 

@@ -2,7 +2,7 @@
 
 A file does not say how much of its depth it uses: a 16-bit PNG may hold 8, 12 or 16 bits, or a
 thermal camera's narrow band. So a run takes one range from all its training pictures, and a later
-picture that does not fit that range goes by the depth that its own values show.
+picture that does not fit that range is scaled by the depth that its own values show.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _CEILINGS = (1.25, *_WHITES[1:])
 _UNDERSHOOT = 0.05
 _NARROW = 1 / 8  # Values that span less than this share of their depth are stretched.
 _WIDENED = 257  # A picture of 8 bits that is saved in 16 has only multiples of this.
-_MOST_MEASURED = 1 << 16
+_MAX_MEASURED = 1 << 16
 _OUTLIERS = 1000  # One value in so many, at either end, may be a dead or a hot pixel.
 _KNEE = 32
 
@@ -39,7 +39,7 @@ class Levels(NamedTuple):
 def Measure(colour: np.ndarray) -> Levels:
     """The levels of a picture's colour channels. `_MeasureInGraph` does the same."""
     flat = colour.ravel()
-    values = np.sort(flat[:: flat.size // _MOST_MEASURED | 1]).astype(np.float64)
+    values = np.sort(flat[:: flat.size // _MAX_MEASURED | 1]).astype(np.float64)
     shadow, highlight = values[len(values) // _OUTLIERS], values[-1 - len(values) // _OUTLIERS]
     if shadow == highlight:
         shadow, highlight = flat.min(), flat.max()
@@ -55,7 +55,7 @@ def Measure(colour: np.ndarray) -> Levels:
 def _MeasureInGraph(colour: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """The `shadow`, `highlight` and `white` that `Measure` gives."""
     flat = tf.reshape(colour, [-1])
-    values = tf.sort(flat[:: tf.bitwise.bitwise_or(tf.size(flat) // _MOST_MEASURED, 1)])
+    values = tf.sort(flat[:: tf.bitwise.bitwise_or(tf.size(flat) // _MAX_MEASURED, 1)])
     outliers = tf.size(values) // _OUTLIERS
     shadow, highlight = values[outliers], values[-1 - outliers]
     is_flat = tf.equal(shadow, highlight)

@@ -12,7 +12,7 @@ from lingo.tasks.image import decoding
 
 _FINE = 4  # Strokes are thickened at this multiple of the final size.
 _STROKE = 0.11  # The width of a stroke, as a share of the digit's box.
-_LEAST_CONTRAST = 16
+_MIN_CONTRAST = 16
 _WIDEST = 2.5  # Ink that is wider than this, against its height, is several digits.
 _DECODED_SIDE = 256
 
@@ -36,14 +36,14 @@ def Decode(encoded: tf.Tensor, shape: Sequence[int], box: int) -> tf.Tensor:
         paper = _MedianOfBorder(grey)
         contrast = tf.reduce_max(grey) - paper
         message = "it is blank, and this model reads one digit."
-        ink = shapes.Checked(grey - paper, contrast >= _LEAST_CONTRAST, message) / contrast
+        ink = shapes.Checked(grey - paper, contrast >= _MIN_CONTRAST, message) / contrast
         ink = tf.clip_by_value(2 * ink - 0.5, 0, 1)  # The paper's grain and shade become 0.
         inked = tf.cast(tf.where(ink > 0), tf.int32)
         start, end = tf.reduce_min(inked, 0), tf.reduce_max(inked, 0) + 1
         offset = _CentreOfMass(ink) - [height / 2, width / 2]
         is_as_trained = (
             tf.reduce_all(tf.equal(tf.shape(grey), [height, width]))
-            & (paper < _LEAST_CONTRAST)
+            & (paper < _MIN_CONTRAST)
             & (tf.abs(tf.reduce_max(end - start) - box) <= box // 4)
             & tf.reduce_all(tf.abs(offset) <= box / 8)
         )
@@ -69,8 +69,8 @@ def _LightOnDark(grey: tf.Tensor) -> tf.Tensor:
 
 def _CentreOfMass(ink: tf.Tensor) -> tf.Tensor:
     def Mean(mass: tf.Tensor) -> tf.Tensor:
-        places = tf.range(tf.size(mass), dtype=tf.float32) + 0.5
-        return tf.reduce_sum(mass * places) / tf.reduce_sum(mass)
+        coordinates = tf.range(tf.size(mass), dtype=tf.float32) + 0.5
+        return tf.reduce_sum(mass * coordinates) / tf.reduce_sum(mass)
 
     return tf.stack([Mean(tf.reduce_sum(ink, 1)), Mean(tf.reduce_sum(ink, 0))])
 
@@ -100,7 +100,7 @@ def _InBox(ink: tf.Tensor, box: int) -> tf.Tensor:
 
 
 def _Scaled(ink: tf.Tensor, side: tf.Tensor | int) -> tf.Tensor:
-    """The same picture, with this as its longer side."""
+    """Resizes the picture so that its longer side is `side`."""
     size = tf.maximum(tf.shape(ink) * side // tf.reduce_max(tf.shape(ink)), 1)
     return tf.image.resize(ink[..., None], size, antialias=True)[..., 0]
 

@@ -45,7 +45,8 @@ class PictureInput(ClassInput):
         value_range: tuple[float, float] | None = None
         """The values that are black and white in deep pictures: those of over 8 bits, or floats."""
         least_contrast: NonNegative = 0.0
-        """That of the faintest deep training picture, of 255. One far below has another depth."""
+        """The contrast of the faintest deep training picture, on a scale of 255. A picture with far
+        less does not fit `value_range`, and is taken to have another bit depth."""
         aspect_ratios: tuple[Positive, Positive] | None = None
         """The least and most width over height in training. Serving refuses what is far beyond."""
         needs_colour: bool = False

@@ -15,7 +15,7 @@ Filter = Literal["bilinear", "bicubic"]
 _RADIUS = {"bilinear": 1, "bicubic": 2}
 _CUBIC_SLOPE = -0.5
 _WEIGHT_BITS = 15  # A weight is an int16,
-_MOST_FRACTION_BITS = 22  # and their sum with 8-bit values an int32.
+_MAX_FRACTION_BITS = 22  # and their sum with 8-bit values an int32.
 
 
 def ScaleAndCrop(
@@ -73,7 +73,7 @@ def _Taps(old_size: tf.Tensor, new_size: tf.Tensor, method: Filter) -> tuple[tf.
     weights /= tf.reduce_sum(weights, axis=0)
 
     # They get as many fraction bits as the largest one leaves room for.
-    units = tf.constant([2.0**bits for bits in range(_MOST_FRACTION_BITS + 1)], tf.float64)
+    units = tf.constant([2.0**bits for bits in range(_MAX_FRACTION_BITS + 1)], tf.float64)
     fits = tf.reduce_max(weights) * units + 0.5 < 2**_WEIGHT_BITS
     unit = tf.reduce_max(tf.where(fits, units, 0))
     weights = tf.sign(weights) * tf.floor(tf.abs(weights) * unit + 0.5) / unit

@@ -62,7 +62,7 @@ class ResNet(BaseLayer):
         stem_dim: Size = 16
         """The channels of the first convolution."""
         stem_stride: Size = 1
-        """Its stride, which makes large pictures cheap."""
+        """The stride of the first convolution. A larger one makes large pictures cheap."""
         stage_dims: list[Size] = [32, 64, 128]
         """The channels of each stage."""
         blocks_per_stage: Size = 1

@@ -29,7 +29,7 @@ _LINE_OR_PART = re.compile(
     rf"|.{{{_SHORTEST},{_LONGEST}}}?[.!?。](?= )"  # Or else some sentences,
     rf"|.{{1,{_LONGEST}}}(?= )|.{{1,{_LONGEST}}}"  # some words, or some characters.
 )
-_BOILERPLATE_PLACES = 5  # A long line among so many different neighbours is part of a template.
+_BOILERPLATE_PLACES = 5  # A long line among this many different neighbours is part of a template.
 _BLOCK_LINES = 50_000  # How far ahead such lines are looked for.
 _ABOUT_NAME = re.compile(r"(readme|licen[cs]e|copying|(sha\d*|md5)sums)(\.\w+)?", re.IGNORECASE)
 _METADATA_NAME = re.compile(r"dataset.(infos?|dict|metadata)\.json")  # Hugging Face's and Kaggle's.

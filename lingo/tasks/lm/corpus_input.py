@@ -59,7 +59,8 @@ class CorpusInput(CatalogueInput):
         normalize_text: bool = True
         """Composes the accents (NFC) of all text, and drops byte-order marks and CR line ends."""
         characters: str | None = None
-        """Those of the training text. Others in a prompt are respelt or refused. None takes all."""
+        """The characters of the training text. Others in a prompt are respelt or refused. None
+        accepts all."""
 
         _ALIASES = {"dev_fraction": "dev_share"}
         _IN_OLDER_RUNS = {
@@ -167,9 +168,9 @@ class CorpusInput(CatalogueInput):
             if not once:  # Each epoch cuts the text at other places, and it wraps at the end.
                 epochs = tf.range(end - p.batch_size, end) // windows
                 starts += tf.ensure_shape(epochs * int(0.618 * p.length + 1), chosen.shape) % count
-            places = starts[:, None] + tf.range(p.length + 1, dtype=tf.int64)
-            tokens = tf.cast(read(places % (count + 1)), tf.int32)
-            weights = tf.cast((places[:, 1:] <= count) | (not once), tf.float32)
+            indices = starts[:, None] + tf.range(p.length + 1, dtype=tf.int64)
+            tokens = tf.cast(read(indices % (count + 1)), tf.int32)
+            weights = tf.cast((indices[:, 1:] <= count) | (not once), tf.float32)
             batch = NestedMap(ids=tokens[:, :-1], labels=tokens[:, 1:], weights=weights)
             return end, batch
 

@@ -40,6 +40,7 @@ class CountingInput(BaseInputGenerator):
         return numbers.map(lambda number: (number + 1, self._Batch(number)))
 
     def _Batch(self, number: tf.Tensor) -> NestedMap:
+        """Returns the batch of this number. Each packed segment counts up by a random stride."""
         p = self.params
         seed = tf.stack([tf.constant(self._seed, tf.int64), number])
         shape, column = [4, p.batch_size, p.seq_len], tf.range(p.seq_len)

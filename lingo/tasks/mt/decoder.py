@@ -53,7 +53,7 @@ class TransformerDecoder(Embedder):
         ln_output: bool = False
         """Normalises the last layer's outputs."""
         ln_tpl: BaseLayer.Params = LayerNorm.Params()
-        """That norm."""
+        """The norm that `ln_output` applies."""
         softmax: SoftmaxLayer.Params | SharedSoftmaxLayer.Params = SimpleFullSoftmax.Params(
             num_classes=32000, num_shards=8
         )

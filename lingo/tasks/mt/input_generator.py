@@ -29,7 +29,7 @@ left_out.ExplainIn(__name__)
 
 _SHORTEST_ROW = 64  # Shorter rows leave more of themselves empty, and longer ones slow attention.
 _PAIRS_PER_TOKEN_OF_A_BATCH = 8  # A stretch then has about a hundred batches.
-_SAMPLE_PAIRS = 5000  # So many show what is usual in a training set.
+_SAMPLE_PAIRS = 5000  # This many pairs show what is usual in a training set.
 _FITS, _TOO_LONG, _UNALIGNED = range(3)
 _UNALIGNED_FAULT = "it cannot be split, since its two sides have different numbers of sentences."
 
@@ -47,10 +47,10 @@ class _Encoded(NamedTuple):
     lengths: np.ndarray
     """`[pairs, 2]`, of the pairs that fit. One that is split counts once for each sentence."""
     longest_source: int
-    """In characters."""
+    """The length of the longest source, in characters."""
     too_long: Examples
     unaligned: Examples
-    """Those that are to be split, but whose two sides have different numbers of sentences."""
+    """The pairs that are to be split, but whose two sides have different numbers of sentences."""
     fitting: Examples
 
 
@@ -84,11 +84,13 @@ class BasePairInput(CatalogueInput):
         normalize_text: bool = True
         """Composes the accents (NFC) of all text, and drops byte-order marks and CR line ends."""
         characters: str | None = None
-        """Those of the training sources. Others are respelt or refused. None accepts all."""
+        """The characters of the training sources. Others are respelt or refused. None accepts
+        all."""
         longest_source: Count = 0
         """The characters in the longest training source. Longer ones are split. 0 is no limit."""
         most_sentences: Count = 0
-        """99% of training sources have at most so many sentences. More are split. 0 is no limit."""
+        """The most sentences in 99% of training sources. Longer sources are split. 0 is no
+        limit."""
         split_pairs: bool = True
         """Splits training pairs with more than `most_sentences` too, as prediction does."""
 
@@ -115,7 +117,7 @@ class BasePairInput(CatalogueInput):
 
     @classmethod
     def HoldOutRule(cls, p: Any) -> HoldOut:
-        return HoldOut(most=2000)  # So many give a steady BLEU, and more are slow to decode.
+        return HoldOut(most=2000)  # This many give a steady BLEU, and more are slow to decode.
 
     # What the training set shows.
 
@@ -339,9 +341,9 @@ class BasePairInput(CatalogueInput):
         def Pairs(block: tf.Tensor) -> tf.data.Dataset:
             """Reads a block of pairs at once, since their ids may come from the disk."""
             bounds = read_bounds(2 * block[:, None] + tf.range(3, dtype=tf.int64))
-            places = tf.ragged.range(bounds[:, 0], bounds[:, 2])
-            ids = read_ids(places.values)
-            within = bounds - bounds[:, :1] + places.row_starts()[:, None]
+            id_indices = tf.ragged.range(bounds[:, 0], bounds[:, 2])
+            ids = read_ids(id_indices.values)
+            within = bounds - bounds[:, :1] + id_indices.row_starts()[:, None]
 
             def Pair(offsets: tf.Tensor) -> tuple[tf.Tensor, NestedMap]:
                 start, middle, end = tf.unstack(offsets, 3)

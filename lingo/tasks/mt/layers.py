@@ -32,7 +32,7 @@ class TransformerStack(BaseLayer):
         ln_output: bool = False
         """Normalises the outputs."""
         ln_tpl: BaseLayer.Params = LayerNorm.Params()
-        """That norm."""
+        """The norm that `ln_output` applies."""
         packed_input: bool = False
         """Rows hold several sentences, which segment ids keep apart."""
 

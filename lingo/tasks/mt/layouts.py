@@ -283,6 +283,7 @@ def _NoteEnglishSource(listing: Listing, name: str) -> None:
 
 
 def _FromTable(listing: Listing, path: Path, split: str) -> Pairs:
+    """Yields the pairs of a table. Rows with a blank side are left out, with a note."""
     encoding = listing.params.encoding
     source, target = _Columns(listing, path)
     is_empty, faults = True, listing.problems.count

@@ -37,7 +37,8 @@ class TransformerModel(BaseTask):
 
     class Params(BaseTask.Params):
         encoder: TransformerEncoder.Params = TransformerEncoder.Params()
-        """Its `shared_emb`, if any, must equal the decoder's `softmax`: they are one table."""
+        """The encoder. Its `shared_emb`, if any, must equal the decoder's `softmax`, because they
+        are one table."""
         decoder: TransformerDecoder.Params = TransformerDecoder.Params()
         """The decoder."""
         decode: decoding.Decoder.Params = decoding.Decoder.Params(strategy="beam", max_steps=300)

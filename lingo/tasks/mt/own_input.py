@@ -18,7 +18,7 @@ class ParallelTextInput(BasePairInput):
         source_name: str | None = None
         """The source's column, or the end of its files' names, as `de` in `train.de`."""
         target_name: str | None = None
-        """The same for the target."""
+        """The target's column, or the end of its files' names."""
         strip_markup: bool = True
         """Reads only the sentences of parallel files that have WMT's or IWSLT's tags."""
         reads_bzip2_and_xz: bool = True

@@ -52,15 +52,15 @@ def SplitPairs(pairs: Sequence[tuple[str, str]], most: int) -> list[list[tuple[s
     numbers of sentences.
     """
     found = [[pair] for pair in pairs]
-    places = [n for n, (source, _) in enumerate(pairs) if most and _INNER_STOP.search(source)]
-    if places:
+    indices = [n for n, (source, _) in enumerate(pairs) if most and _INNER_STOP.search(source)]
+    if indices:
         with tf.__internal__.eager_context.eager_mode():  # The caller may be building a graph.
-            sides = [Split(tf.constant([pairs[n][side] for n in places])) for side in (0, 1)]
+            sides = [Split(tf.constant([pairs[n][side] for n in indices])) for side in (0, 1)]
             parts = [side.to_list() for side in sides]
-        for place, sources, targets in zip(places, *parts, strict=True):
+        for index, sources, targets in zip(indices, *parts, strict=True):
             if len(sources) > most:
                 aligned = zip(sources, targets, strict=True) if len(sources) == len(targets) else ()
-                found[place] = [(source.decode(), target.decode()) for source, target in aligned]
+                found[index] = [(source.decode(), target.decode()) for source, target in aligned]
     return found
 
 

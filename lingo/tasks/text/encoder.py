@@ -37,7 +37,7 @@ class TextEncoder(BaseLayer):
         head_input: Literal["first", "mean"] = "first"
         """The first token's vector, as in published heads, or the standardised mean of them all."""
         pooler_activation: Activation = "TANH"
-        """That of the layer between that and the head."""
+        """The activation of the pooler, the layer between `head_input` and the head."""
         num_classes: Count = 0
         """The outputs of the head, whose matrix starts at zero. With 0 there is none."""
         bias_init: float = 0.0

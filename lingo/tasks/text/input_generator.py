@@ -49,7 +49,7 @@ class TextInput(LabelInput):
         max_length: Size = 512
         """The most tokens of a text or a pair, with the special ones. The rest is cut off."""
         batch_tokens: Size = 4096
-        """Long texts come fewer to a batch, so that it has at most so many tokens."""
+        """Long texts come fewer to a batch, so that it has at most this many tokens."""
         text_column: str = "text"
         """The column that holds the text, or the first of a pair."""
         pair_column: str = "text_pair"

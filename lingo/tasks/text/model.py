@@ -23,7 +23,7 @@ from lingo.tasks.text.input_generator import BETWEEN_PAIR, TextInput
 
 __all__ = ["TextClassifier"]
 
-_MOST_UNKNOWN = 0.2
+_MAX_UNKNOWN_SHARE = 0.2
 """With a larger share of unknown tokens, the texts are in a script that the model cannot read."""
 
 
@@ -48,7 +48,7 @@ class TextClassifier(pretrained.PretrainedClassifierTask):
             raise ParamsError(f"input.max_length must not be over the model's limit, {context:,}.")
 
     def ComputePredictions(self, theta: NestedMap, batch: NestedMap) -> NestedMap:
-        """`embedding` `[batch, dim]` and `logits` `[batch, classes]`."""
+        """Returns the `embedding`, `[batch, dim]`, and the `logits`, `[batch, classes]`."""
         p, mask = self.params, tf.cast(batch.attention_mask, self.fprop_dtype)
         outputs: NestedMap = self.network.FProp(
             theta.network, batch.input_ids, 1 - mask, batch.token_type_ids
@@ -65,7 +65,7 @@ class TextClassifier(pretrained.PretrainedClassifierTask):
         super().CheckData(generator)
         if isinstance(generator, TextInput):
             share = generator.counts["unknown"].sum() / generator.counts["tokens"].sum()
-            if share > _MOST_UNKNOWN:
+            if share > _MAX_UNKNOWN_SHARE:
                 raise DataError(
                     f"{share:.0%} of the tokens in the {generator.params.split} set are unknown to "
                     f"{self.params.pretrained}. Choose a model for your language, such as "

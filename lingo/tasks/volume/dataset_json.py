@@ -54,6 +54,7 @@ def Above(file: Path, location: Path) -> Description | None:
 
 
 def Read(path: Path) -> Description:
+    """Reads a `dataset.json` as the Medical Segmentation Decathlon or nnU-Net writes it."""
     try:
         content = json.loads(text_files.ReadText(path))
     except json.JSONDecodeError as error:

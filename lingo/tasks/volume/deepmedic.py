@@ -37,7 +37,7 @@ class DeepMedic(BaseNetwork):
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params
-        if not (len(p.dims) == len(p.factors) > 0 and all(p.dims)):
+        if not p.dims or len(p.dims) != len(p.factors) or not all(p.dims):
             raise ParamsError(f"dims needs a list of channels for each of the factors {p.factors}.")
 
         def Chain(name: str, input_dim: int, dims: list[int], window: int) -> None:

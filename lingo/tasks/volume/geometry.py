@@ -43,7 +43,7 @@ class Frame:
         shape, file_spacing = np.take(self._box_shape, self.axes), grid.spacing[self.axes]
         self.shape = ShapeAt(shape, file_spacing, file_spacing if spacing is None else spacing)
         self.extent: np.ndarray = shape * file_spacing
-        """In millimetres."""
+        """The length of each axis, in millimetres."""
         self.spacing: np.ndarray = self.extent / self.shape
 
     @property

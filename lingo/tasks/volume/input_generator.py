@@ -43,7 +43,8 @@ class VolumeInput(CatalogueInput):
     class Params(CatalogueInput.Params):
         batch_size: Size = 2
         test_every: Annotated[int, Range(at_least=2)] | None = None
-        """If the data has no `test` set, every so many cases, in order of name, are that."""
+        """If the data has no `test` set, every nth training case in order of name makes one, for
+        this n."""
         use_dataset_json: bool = True
         """Takes label names, modalities and validation cases from the data's `dataset.json`."""
         num_channels: Size = 1
@@ -120,7 +121,8 @@ class VolumeInput(CatalogueInput):
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         p = self.params
-        if not 2 <= len(set(p.label_values)) == len(p.label_values) <= cases.MAX_CLASSES:
+        has_repeats = len(set(p.label_values)) != len(p.label_values)
+        if has_repeats or not 2 <= len(p.label_values) <= cases.MAX_CLASSES:
             raise ParamsError(
                 f"label_values needs 2 to {cases.MAX_CLASSES} different numbers, but has "
                 f"{len(p.label_values)}: {p.label_values[:12]}."

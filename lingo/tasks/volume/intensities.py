@@ -62,12 +62,15 @@ class Levels(NamedTuple):
         return Levels(dark, bright, bool(-1100 < dark < -900 and has_soft_tissue))
 
     def Offset(self, usual: Sequence[float]) -> int:
-        """Returns 1024 if these levels are CT's `usual` ones plus that offset, or else 0."""
+        """Returns `CT_OFFSET` if this CT scan seems to have that offset added, and otherwise 0.
+
+        `usual` holds the dark and bright levels of the training scans, in Hounsfield units.
+        """
         gaps = np.subtract((self.dark, self.bright), usual)
         lacks_negatives = self.dark > -50  # Fat is at -100.
         return CT_OFFSET if lacks_negatives and (gaps > CT_OFFSET / 2).all() else 0
 
-    def Less(self, offset: float) -> Levels:
+    def Minus(self, offset: float) -> Levels:
         return Levels(self.dark - offset, self.bright - offset, self.is_hounsfield)
 
 
@@ -104,19 +107,29 @@ def MeanAndDeviation(values: np.ndarray) -> tuple[float, float]:
 
 
 def Standardised(values: np.ndarray, region: np.ndarray, labelled: Sequence[float]) -> np.ndarray:
-    """Standardises by the tissue of `region`. The scale is linear over the range `labelled`."""
+    """Standardises `values` by the mean and deviation of the tissue among the voxels `region`.
+
+    Results far from 0 are compressed. The scale stays linear for at least 4 deviations each way,
+    and over `labelled`, the range of the labelled structures in deviations.
+    """
     mean, deviation = MeanAndDeviation(region)
     return _Compressed((values - mean) / deviation, max([_LINEAR_DEVIATIONS, *map(abs, labelled)]))
 
 
 def Absolute(values: np.ndarray, labelled: Sequence[float]) -> np.ndarray:
-    """Maps the range `labelled` to -2 to 2, in the same way for every scan."""
+    """Maps `labelled`, the range of the labelled structures' intensities, to -2 to 2.
+
+    The map is the same for every scan. Values outside the range are compressed, not clipped.
+    """
     low, high = labelled
     return _Compressed((values - (low + high) / 2) / ((high - low) / 4 or 1.0), 2.0)
 
 
 def Hounsfield(values: np.ndarray, usual: Sequence[float]) -> np.ndarray:
-    """Returns CT in Hounsfield units: without an offset, and with air for scanner's padding."""
+    """Returns CT in Hounsfield units, without any offset and with the scanner's padding as air.
+
+    `usual` is as in `Levels.Offset`.
+    """
     return np.asarray(np.maximum(values - Levels.Of(values).Offset(usual), _AIR))
 
 

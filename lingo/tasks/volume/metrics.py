@@ -40,6 +40,7 @@ def Score(truth: np.ndarray, found: np.ndarray, spacing: np.ndarray) -> Scores:
 
 
 def _Hausdorff95(first: np.ndarray, second: np.ndarray, spacing: np.ndarray) -> float:
+    """Returns the larger of the two 95th percentiles of distance between two masks' surfaces."""
     ndimage = extras.Import("scipy.ndimage", "Scoring volumes")
     (box,) = ndimage.find_objects((first | second).view(np.uint8))
     surfaces = [solid[box] & ~ndimage.binary_erosion(solid[box]) for solid in (first, second)]

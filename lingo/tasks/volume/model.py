@@ -37,15 +37,16 @@ class Segmenter(BaseTask):
 
     class Params(BaseTask.Params):
         network: layers.BaseNetwork.Params = UNet.Params()
-        """From a patch to its logits."""
+        """The network, which maps a patch to its logits."""
         cross_entropy_weight: NonNegative = 1.0
-        """The part of the loss that is the voxels' mean cross-entropy."""
+        """The weight in the loss of the voxels' mean cross-entropy."""
         small_class_share: Probability = 0.01
-        """In that mean, a class with a smaller share of the voxels counts as if it had this one."""
+        """In the cross-entropy, a class with a smaller share of the voxels counts as if it had this
+        share."""
         dice_weight: NonNegative = 1.0
-        """The part that is 1 less the foreground classes' mean soft Dice."""
+        """The weight of the Dice loss, which is 1 minus the foreground classes' mean soft Dice."""
         dice_of_absent_classes: bool = False
-        """That mean also takes in the classes that a batch lacks, which suppresses rare ones."""
+        """The mean Dice also counts the classes that a batch lacks, which suppresses rare ones."""
         window_shape: tuple[Size, Size, Size] | None = None
         """The voxels of a whole volume that are labelled at once. None takes a patch's."""
         window_overlap: Annotated[float, Range(at_least=0, below=1)] = 0.25

@@ -22,13 +22,13 @@ from lingo.tasks.volume.unet import UNet
 Proposals = Iterator[tuple[str, Any]]
 
 _PASSES, _STEPS = 16, (300, 5000)
-_MOST_PATCHES_PER_VISIT = 32
+_MAX_PATCHES_PER_VISIT = 32
 _WINDOW_VOXELS = 64**3
 _NARROWEST_CT_RANGE = 200  # Or the noise of a scan would fill the whole scale.
 _WIDEST_CT_RANGE = 600  # Of one class, which may hold a stent or a stone.
-_MOST_SQUEEZE = 3
+_MAX_SQUEEZE = 3
 _UNNAMED_QUANTITATIVE = "quantitative"
-_FEWEST_TO_COMPARE = 6
+_MIN_TO_COMPARE = 6
 
 
 def FromData(p: Any, patch_voxels: int, propose_steps: bool) -> Proposals:
@@ -86,6 +86,7 @@ def _CheckEach(facts: Mapping[Case, Facts], check: Callable[[Case, Facts], None]
 
 
 def _Labels(p: Any, facts: Mapping[Case, Facts], description: Description | None) -> Proposals:
+    """Proposes `ignore_label`, `label_values` and `label_names` from the cases' labels."""
     if description:
         yield "input.ignore_label", description.ignore_label
     values = {value for case_facts in facts.values() for value in case_facts.label_values} - {
@@ -97,7 +98,8 @@ def _Labels(p: Any, facts: Mapping[Case, Facts], description: Description | None
             f"{sorted(values)[:10]}, but there must be 2 to {cases.MAX_CLASSES}."
         )
     ones, highs = ([x for x in facts if value in facts[x].label_values] for value in (1, 255))
-    is_unclear = values == {0, 1, 255} != set(p.label_values) and not set(ones) & set(highs)
+    has_1_and_255 = values == {0, 1, 255}
+    is_unclear = has_1_and_255 and set(p.label_values) != values and not set(ones) & set(highs)
     if is_unclear and p.seen:
         raise DataError(
             f"{ones[0].label} marks its foreground with 1, and {highs[0].label} with 255. Use one "
@@ -159,7 +161,7 @@ def _LabelsFollowAbsoluteValues(train: Sequence[Facts], channel: int) -> bool:
                 by_class[structure.value].append([lowest, lowest / tissue])
     for rows in by_class.values():
         absolute, relative = np.ptp(np.percentile(np.log(rows), [25, 75], axis=0), axis=0)
-        if len(rows) >= _FEWEST_TO_COMPARE and relative > max(3 * absolute, 0.1):
+        if len(rows) >= _MIN_TO_COMPARE and relative > max(3 * absolute, 0.1):
             return True
     return False
 
@@ -195,7 +197,7 @@ def _LinearRange(spans: Sequence[np.ndarray], is_ct: bool) -> tuple[float, float
         reach = np.array([-_WIDEST_CT_RANGE, _WIDEST_CT_RANGE])
         spans = [span.clip(*(np.clip(0, *span) + reach)) for span in spans]
     (low, high), *others = sorted((span.tolist() for span in spans), key=lambda x: max(map(abs, x)))
-    widest = _MOST_SQUEEZE * max(high - low, narrowest or max(abs(low), abs(high)))
+    widest = _MAX_SQUEEZE * max(high - low, narrowest or max(abs(low), abs(high)))
     for class_low, class_high in others:
         if max(high, class_high) - min(low, class_low) <= widest:
             low, high = min(low, class_low), max(high, class_high)
@@ -205,21 +207,26 @@ def _LinearRange(spans: Sequence[np.ndarray], is_ct: bool) -> tuple[float, float
 
 def _Ranges(p: Any, train: Sequence[Facts], facts: Mapping[Case, Facts]) -> Proposals:
     """Refuses a case that is unlike the rest, and proposes the ranges in `input.seen`."""
-    outlines = [ranges.InHounsfieldUnits(own.outline, p) for own in train]
-    yield "input.seen.oriented", any(own.is_oriented for own in outlines)
-    usual_spacing = np.quantile([own.spacing for own in outlines], 0.5, axis=0, method="lower")
+    outlines = [ranges.InHounsfieldUnits(measured.outline, p) for measured in train]
+    yield "input.seen.oriented", any(measured.is_oriented for measured in outlines)
+    usual_spacing = np.quantile(
+        [measured.spacing for measured in outlines], 0.5, axis=0, method="lower"
+    )
 
-    def CheckCase(case: Case, own: Facts) -> None:
+    def CheckCase(case: Case, measured: Facts) -> None:
         with case.Naming():
-            ranges.CheckAmongCases(ranges.InHounsfieldUnits(own.outline, p), usual_spacing, p)
+            ranges.CheckAmongCases(ranges.InHounsfieldUnits(measured.outline, p), usual_spacing, p)
 
     _CheckEach(facts, CheckCase)
-    levels = np.array([own.levels for own in outlines])
-    yield "input.seen.spacings", ranges.Spans([own.spacing for own in outlines])
-    yield "input.seen.extents", ranges.Spans([own.extent for own in outlines])
+    levels = np.array([measured.levels for measured in outlines])
+    yield "input.seen.spacings", ranges.Spans([measured.spacing for measured in outlines])
+    yield "input.seen.extents", ranges.Spans([measured.extent for measured in outlines])
     yield "input.seen.dark_levels", ranges.Spans(levels[..., 0])
     yield "input.seen.bright_levels", ranges.Spans(levels[..., 1])
-    yield "input.seen.tilts", ranges.Spans(np.round([own.tilts for own in outlines], 1) + 0.0)
+    yield (
+        "input.seen.tilts",
+        ranges.Spans(np.round([measured.tilts for measured in outlines], 1) + 0.0),
+    )
 
 
 def _AirShare(p: Any, train: Sequence[Facts]) -> Proposals:
@@ -258,7 +265,7 @@ def _Patches(p: Any, train: Sequence[Facts], patch_voxels: int, propose_steps: b
         yield "task.window_shape", PatchShape(covering, p.input.spacing, multiples, largest)
 
     patches = np.maximum(shapes / p.input.patch_shape, 1).prod(axis=1)
-    yield "input.patches_per_visit", min(int(np.median(patches)), _MOST_PATCHES_PER_VISIT)
+    yield "input.patches_per_visit", min(int(np.median(patches)), _MAX_PATCHES_PER_VISIT)
     if propose_steps:
         per_pass = patches.sum() / p.input.batch_size
         steps = np.clip(round(_PASSES * per_pass, -2), *_STEPS)

@@ -59,6 +59,7 @@ def ScaleOf(channel: int, p: Any) -> dict[str, Any]:
 
 
 def _Normalised(values: np.ndarray, mask: np.ndarray | None, channel: int, p: Any) -> np.ndarray:
+    """Scales one channel as `ScaleOf` says. Statistics come from within `mask`, if there is one."""
     scale = ScaleOf(channel, p)
     if scale["is_ct"]:
         values = intensities.Hounsfield(values, p.usual_levels[channel])
@@ -97,11 +98,12 @@ def TrainingClasses(scan: Scan, frame: geometry.Frame, p: Any) -> np.ndarray:
 
 def _RestoreThinParts(resampled: np.ndarray, original: np.ndarray) -> None:
     """Puts back each foreground voxel that fell between the new ones and left none of its kind."""
-    places = np.nonzero((original != 0) & (original != IGNORED))
-    classes = original[places]
+    foreground = np.nonzero((original != 0) & (original != IGNORED))
+    classes = original[foreground]
     scales = np.divide(resampled.shape, original.shape)
     moved = [
-        ((indices + 0.5) * scale).astype(int) for indices, scale in zip(places, scales, strict=True)
+        ((indices + 0.5) * scale).astype(int)
+        for indices, scale in zip(foreground, scales, strict=True)
     ]
     padded, is_lost = np.pad(resampled, 1), np.ones(len(classes), bool)
     for step in np.ndindex(3, 3, 3):

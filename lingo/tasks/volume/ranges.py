@@ -43,7 +43,7 @@ class Seen(Params):
     air_share: Probability = 1.0
     """The most of a scan, without its padding, that is as dark as air."""
     oriented: bool = False
-    """Their headers tell left from right, so a scan's must too."""
+    """Whether training scans' headers tell left from right. If so, a new scan's must too."""
 
 
 def Spans(rows: Any) -> list[_Span]:
@@ -56,7 +56,7 @@ def InHounsfieldUnits(outline: Outline, p: Any) -> Outline:
     levels = list(outline.levels)
     for index, (modality, usual) in enumerate(zip(p.modalities, p.usual_levels, strict=False)):
         if intensities.IsCt(modality):
-            levels[index] = levels[index].Less(levels[index].Offset(usual))
+            levels[index] = levels[index].Minus(levels[index].Offset(usual))
     return outline._replace(levels=levels)
 
 

@@ -25,7 +25,7 @@ _SAMPLED_UTTERANCES = 200
 _SAMPLED_SECONDS = 30  # Of each.
 _MEASURED_UTTERANCES = 1000
 _SHORTEST_PAUSE = 0.25  # In seconds. Words have gaps within them that are nearly as long.
-_LEAST_STDDEV = 0.1  # A bin that is silent in training must not blow up on other audio.
+_MIN_STDDEV = 0.1  # A bin that is silent in training must not blow up on other audio.
 
 
 class Recognizer(SingleTaskModelParams):
@@ -93,7 +93,7 @@ class Recognizer(SingleTaskModelParams):
     def _ProposeNormalisation(self, p: Any, utterances: Examples) -> Iterator[tuple[str, Any]]:
         if (features := SampleFeatures(p.task, utterances)).size:
             # Rounded, so that every machine records the same.
-            mean, stddev = features.mean(0), np.maximum(features.std(0), _LEAST_STDDEV)
+            mean, stddev = features.mean(0), np.maximum(features.std(0), _MIN_STDDEV)
             yield "task.frontend.per_bin_mean", mean.round(2).tolist()
             yield "task.frontend.per_bin_stddev", stddev.round(2).tolist()
 
@@ -113,7 +113,7 @@ class Recognizer(SingleTaskModelParams):
             return
         yield "task.least_probability", self.LEAST_PROBABILITY
         words = sorted({word for text in AsWritten() for word in text.split()})
-        if all(map(transcripts.IsSpaced, words)):  # Else nothing shows where a word ends.
+        if all(map(transcripts.IsSpaced, words)):  # Only spaces show where a word ends.
             yield "task.known_words", words
 
 

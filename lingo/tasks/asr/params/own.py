@@ -72,10 +72,10 @@ class Conformer(Recognizer):
             yield from SpeechInput.ProposeWholePass(p)
 
     def _ProposeFromAudio(self, p: Any, facts: Sequence[audio.Facts]) -> Iterator[tuple[str, Any]]:
-        is_wideband = statistics.median_low(own.rate for own in facts) >= 16000
+        is_wideband = statistics.median_low(recording.rate for recording in facts) >= 16000
         yield "input.sample_rate", 16000 if is_wideband else 8000
         # More audio is given more steps, but fewer passes: 80 over 5 minutes, 8 over 10 hours.
-        seconds = sum(own.seconds for own in facts)
+        seconds = sum(recording.seconds for recording in facts)
         if seconds < 3600 * self.LITTLE_HOURS:
             _log.info(
                 "With so little speech, a model that has heard other voices and words will likely "
@@ -98,7 +98,7 @@ class StreamingConformer(Conformer):
     def Task(self) -> AsrModel.Params:
         p = super().Task()
         p.frontend.num_bins = 40
-        p.frontend.lower_edge_hertz = 125.0  # Else mains hum would turn the gain down.
+        p.frontend.lower_edge_hertz = 125.0  # Otherwise mains hum would turn the gain down.
         p.augmenter = SpectrumAugmenter.Params(
             freq_mask_max_bins=7,
             freq_mask_count=2,

@@ -40,7 +40,7 @@ class Whisper(pretrained.PretrainedModelParams):
     LORA_RATE = 2e-3
     FULL_RATE = 4e-5
     WIDTH = 384
-    """Those rates are for a network of this width. A wider one gets less."""
+    """The width of network that `LORA_RATE` and `FULL_RATE` suit. A wider one gets lower rates."""
     MIN_STEPS = 30
     USUAL_STEPS = 200
     """A set that gives fewer steps is read up to `MAX_EPOCHS` times, and a larger one once."""

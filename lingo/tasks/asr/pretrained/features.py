@@ -19,7 +19,7 @@ _RANGE = 8.0  # In powers of ten: all that is 80 dB below a window's peak counts
 def LogMel(samples: tf.Tensor, num_bins: int, seconds: int) -> tf.Tensor:
     """`[batch, time]` samples from -1 to 1, to `[batch, 100 * seconds, num_bins]`.
 
-    Each row is first filled up with zeros to so many seconds, or cut there.
+    Each row is first padded with zeros, or cut, to a length of `seconds`.
     """
     size = seconds * RATE
     samples = tf.cast(samples, tf.float32)[:, :size]

@@ -115,6 +115,7 @@ class TimedTranscripts(AudioHandler):
         return windows
 
     def _Line(self, windows: Sequence[_Window]) -> dict[str, Any]:
+        """Returns what `predict` gives for one recording: its text, languages and subtitles."""
         cues = [cue for window in windows for cue in subtitles.Cues(window.words)]
         texts = ("".join(word.text for word in window.words) for window in windows)
         codes = [list(self._tokens.languages)[language] for language in _Languages(windows)]

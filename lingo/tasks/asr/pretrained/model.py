@@ -27,7 +27,7 @@ from lingo.tasks.asr.segmenter import SpeechSegmenter
 
 __all__ = ["WhisperModel"]
 
-_MOST_UNREAD_SECONDS = 3
+_MAX_UNREAD_SECONDS = 3
 _DOUBTFUL_LOG_PROB = -1.0  # For each token. Both thresholds are those of Radford et al.
 _SURE_PROBABILITY, _SURE_SECONDS = 0.9, 5  # What a window needs to keep its own language.
 _ABOUT_A_WINDOW = ("rows", "starts", "ends", "languages", "no_speech_probs")
@@ -123,13 +123,13 @@ class WhisperModel(pretrained.PretrainedTask):
         decoder, weights = self.network.decoder, theta.network.decoder
         outputs = decoder.FProp(weights, ids, encoded)[:, transcriber.prompt_length - 1 :]
 
-        places, ends = tf.range(tf.shape(outputs)[1]), lengths[:, None]
-        labels = tf.where(places < ends, tf.pad(text, [[0, 0], [0, 1]]), self.tokens.eos_id)
+        positions, ends = tf.range(tf.shape(outputs)[1]), lengths[:, None]
+        labels = tf.where(positions < ends, tf.pad(text, [[0, 0], [0, 1]]), self.tokens.eos_id)
         # A row that is too long, as a held-out or an augmented one may be, has no loss.
         fits = input_batch.lengths <= tf.cast((self._seconds + 0.1) * features.RATE, tf.int32)
         if "is_example" in input_batch:
             fits &= input_batch.is_example
-        counts = (places <= ends) & (ends < transcriber.max_tokens) & fits[:, None]
+        counts = (positions <= ends) & (ends < transcriber.max_tokens) & fits[:, None]
         xent = decoder.softmax.FProp(weights.softmax, outputs, tf.cast(counts, tf.float32), labels)
         per_example = {"loss": tf.reduce_sum(xent.per_example_xent, 1)}
         return {"loss": (xent.avg_xent, xent.total_weight)}, per_example
@@ -227,7 +227,7 @@ class WhisperModel(pretrained.PretrainedTask):
         is_noise = is_doubtful & (heard.no_speech_probs > p.no_speech_threshold)
         has_text = (heard.sizes > 0) & (found.lengths > 0) & ~is_noise
         unread = heard.sound_ends - heard.starts - _LastSampleRead(alignment, found.lengths)
-        is_cut_short = ~found.ended | (unread > _MOST_UNREAD_SECONDS * features.RATE)
+        is_cut_short = ~found.ended | (unread > _MAX_UNREAD_SECONDS * features.RATE)
         is_redone = has_text & is_cut_short & (heard.sizes > windows.LONG_SECONDS * features.RATE)
 
         found.rows, found.languages = tf.gather(parts.rows, heard.rows), heard.languages

@@ -19,7 +19,7 @@ from lingo.core.params import Size
 from lingo.core.params.nested_map import NestedMap
 from lingo.tasks.asr.pretrained import features
 
-_MOST_RECORDINGS, _MOST_SOURCE_BYTES = 16, 1 << 30
+_MAX_RECORDINGS, _MAX_SOURCE_BYTES = 16, 1 << 30
 LONG_SECONDS = 10  # From here on, the attention's logits take most of the encoder's memory.
 
 
@@ -173,9 +173,9 @@ def WindowsThatFit(p: WhisperNetwork.Params) -> int:
     """How many windows may be transcribed at once. Each holds keys and values for every layer."""
     positions, stack = p.encoder.seconds * features.POSITIONS_PER_SECOND, p.decoder.stack
     size = 2 * stack.num_layers * positions * stack.mdl_dim * tf.float32.size
-    return int(max(_MOST_SOURCE_BYTES // size, 1))
+    return int(max(_MAX_SOURCE_BYTES // size, 1))
 
 
 def RecordingsPerBatch(p: WhisperNetwork.Params) -> int:
     """How many short recordings to transcribe at once, of which some may need two windows."""
-    return min(max(WindowsThatFit(p) // 2, 1), _MOST_RECORDINGS)
+    return min(max(WindowsThatFit(p) // 2, 1), _MAX_RECORDINGS)

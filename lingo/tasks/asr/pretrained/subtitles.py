@@ -37,17 +37,17 @@ def Cues(words: Sequence[Word]) -> Iterator[Cue]:
     text = transcripts.Normalize("".join(word.text for word in words))
     is_too_long = len(text) > 2 * LINE_CHARS or end - start > LONGEST_SECONDS
     break_scores = {}
-    for place, (before, after) in enumerate(itertools.pairwise(words), 1):
+    for index, (before, after) in enumerate(itertools.pairwise(words), 1):
         pause, shorter = after.start - before.end, min(before.end - start, end - after.start)
         is_break = pause >= _LONG_PAUSE or _EndsSentence(before.text)
         if is_too_long or (is_break and shorter >= _SHORTEST_SECONDS):
-            balance = min(place, len(words) - place) / len(words)
+            balance = min(index, len(words) - index) / len(words)
             ends_clause = before.text.endswith(_CLAUSE_ENDS)
-            break_scores[place] = 2 * is_break + 0.5 * ends_clause + min(pause, 1.0) + 2 * balance
+            break_scores[index] = 2 * is_break + 0.5 * ends_clause + min(pause, 1.0) + 2 * balance
     if break_scores:
-        place = max(break_scores, key=break_scores.__getitem__)
-        yield from Cues(words[:place])
-        yield from Cues(words[place:])
+        index = max(break_scores, key=break_scores.__getitem__)
+        yield from Cues(words[:index])
+        yield from Cues(words[index:])
     else:
         yield Cue(round(start, 2), round(end, 2), text)
 

@@ -20,7 +20,8 @@ from lingo.tasks.asr.pretrained.features import POSITIONS_PER_SECOND, RATE
 
 _SMOOTHING = 7  # In positions.
 _SHORTEST_PAUSE = 15  # Likewise. Words have gaps within them that are nearly as long.
-# A sound is less than so many decibels below the window's loudest, and so many above its quietest.
+# A sound is less than `_RANGE` decibels below the window's loudest, and `_CONTRAST` decibels above
+# its quietest.
 _RANGE, _CONTRAST = 35, 6
 
 

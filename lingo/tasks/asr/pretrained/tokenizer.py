@@ -45,7 +45,7 @@ class WhisperTokenizer(HubTokenizer):
         suppressed_ids: list[Count] = []
         """The tokens that are never written, such as brackets and the signs for music."""
         first_suppressed_ids: list[Count] = []
-        """Those that a text may not start with."""
+        """The tokens that a text may not start with."""
 
     def Encode(self, text: str) -> list[int]:
         """The ids of a transcript, which starts with a space unless its script has none."""

@@ -73,8 +73,8 @@ def Halve(samples: tf.Tensor, lengths: tf.Tensor, is_chosen: tf.Tensor) -> Neste
 def _Gather(samples: tf.Tensor, rows: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
     """Returns the samples of each of `rows` from `starts` to `ends`, padded with zeros."""
     times = starts[:, None] + tf.range(tf.reduce_max(tf.concat([ends - starts, [1]], 0)))
-    places = tf.where(times < ends[:, None], 1 + rows[:, None] * tf.shape(samples)[1] + times, 0)
-    return tf.gather(tf.pad(tf.reshape(samples, [-1]), [[1, 0]]), places)
+    indices = tf.where(times < ends[:, None], 1 + rows[:, None] * tf.shape(samples)[1] + times, 0)
+    return tf.gather(tf.pad(tf.reshape(samples, [-1]), [[1, 0]]), indices)
 
 
 def _Group(pieces: NestedMap, p: SpeechSegmenter.Params, size: int) -> tf.Tensor:

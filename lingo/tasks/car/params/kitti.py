@@ -21,9 +21,9 @@ from lingo.tasks.car.pillars import PointPillars
 
 _RARE_SHARE = 0.05
 """A class with a smaller share of the commonest one's objects is weighted. KITTI has none."""
-_MOST_WEIGHT = 10.0
+_MAX_WEIGHT = 10.0
 _PILLARS_A_STEP = 8
-"""The grid grows by so many at a time, which the backbone halves thrice."""
+"""The grid grows by this many pillars at a time, because the backbone halves it three times."""
 _HEIGHT_STEP_METRES = 0.5
 
 
@@ -90,7 +90,7 @@ class Pillars(SingleTaskModelParams):
         if is_open and not kitti_layout.AreKittisOwn(frames):
             wanted = list(grid_ranges.BoxesByClass(frames, kitti_layout.Types(frames)))
             labelled = [kind for kind in kept if kind.name.lower() in map(str.lower, wanted)]
-            # An override of a class goes by its place in the list, so then none may move.
+            # An override of a class names it by its index in the list, so then none may move.
             if wanted and kept == self.Task().classes:
                 kept = labelled
         known = {kind.name.lower() for kind in p.task.classes}
@@ -114,12 +114,12 @@ class Pillars(SingleTaskModelParams):
         """Makes a rare class, with its frames repeated, count about as much as the commonest."""
         names = [kind.name for kind in p.task.classes]
         counts = np.array([[frame.labels.Are(name).sum() for name in names] for frame in frames])
-        held = [set(np.flatnonzero(own)) for own in counts]
+        held = [set(np.flatnonzero(frame_counts)) for frame_counts in counts]
         in_a_pass = counts[order.WithRareClassesRepeated(held, p.input.rare_class_share)].sum(0)
         totals = counts.sum(0)
         for number, total in enumerate(totals):
             if 0 < total < _RARE_SHARE * totals.max() and p.task.classes[number].weight == 1:
-                weight = min(in_a_pass.max() / in_a_pass[number], _MOST_WEIGHT)
+                weight = min(in_a_pass.max() / in_a_pass[number], _MAX_WEIGHT)
                 yield f"task.classes[{number}].weight", round(float(weight), 1)
 
     def _BoxLimit(self, p: Any, frames: Sequence[Frame]) -> Iterator[tuple[str, Any]]:

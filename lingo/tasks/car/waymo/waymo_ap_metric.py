@@ -16,7 +16,7 @@ __all__ = ["WaymoAPMetrics"]
 
 _log = logging.getLogger(__name__)
 _MAX_RECALL_STEP = 0.05
-_FEWEST_POINTS_FOR_LEVEL_1 = 6
+_MIN_POINTS_FOR_LEVEL_1 = 6
 
 
 class WaymoAPMetrics(APMetrics):
@@ -61,7 +61,7 @@ class WaymoAPMetrics(APMetrics):
             changes = (np.bincount(at, weights, steps + 2) for at in (starts, ends))
             return np.cumsum(np.subtract(*changes))[:-1]
 
-        is_sparse = objects["num_points"] < _FEWEST_POINTS_FOR_LEVEL_1
+        is_sparse = objects["num_points"] < _MIN_POINTS_FOR_LEVEL_1
         levels = np.where(objects["difficulties"] > 0, objects["difficulties"], 1 + is_sparse)
         level = self.metadata.DifficultyLevels()[difficulty] if difficulty else np.inf
         is_wanted = is_class & objects["is_in_bins"] & (levels <= level)
@@ -122,9 +122,9 @@ def _Area(curve: np.ndarray) -> float:
     Neighbours are joined by a straight line, but over at most 0.05 of recall: for the rest of a
     wider gap, the lower precision stands.
     """
-    recalls, places = np.unique(np.append(curve[:, 1], 0), return_inverse=True)
+    recalls, indices = np.unique(np.append(curve[:, 1], 0), return_inverse=True)
     best = np.zeros(len(recalls))
-    np.maximum.at(best, places[:-1], curve[:, 0] * (curve[:, 1] > 0))
+    np.maximum.at(best, indices[:-1], curve[:, 0] * (curve[:, 1] > 0))
     best = np.maximum.accumulate(best[::-1])[::-1]
     gaps = np.diff(recalls)
     sloped = gaps - _MAX_RECALL_STEP * np.maximum(np.ceil((gaps - 1e-6) / _MAX_RECALL_STEP) - 1, 0)

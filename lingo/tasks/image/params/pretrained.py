@@ -20,12 +20,13 @@ class Classifier(pretrained.PretrainedModelParams):
     """A published encoder, named by --pretrained, tuned on your own pictures: train/<class>/*."""
 
     FEWEST_TO_TUNE = 500
-    """With so many pictures the encoder's last layer is trained, and with fewer only the head."""
+    """From this many pictures on, the encoder's last layer is trained. With fewer, only the head
+    is."""
     PENALTY = 10.0
     """`task.head_penalty` is this over the number of pictures, as a prior on the weights is."""
     HEAD_STEPS = 1000
     HEAD_BATCH_SIZE = 256
-    """These two are for the head alone, whose steps cost almost nothing."""
+    """`HEAD_STEPS` and `HEAD_BATCH_SIZE` are for training the head alone, which costs little."""
     MIN_STEPS = 100
     EXAMPLES_PER_ROOT = 130
     """Other runs see this many examples times the root of the set's size, and at least one pass."""

@@ -129,7 +129,7 @@ class PretrainedClassifier(PictureTask, pretrained.PretrainedClassifierTask):
         )
 
     def ComputePredictions(self, theta: NestedMap, input_batch: NestedMap) -> NestedMap:
-        """`embedding` `[batch, dim]` and `logits` `[batch, classes]`."""
+        """Returns the `embedding`, `[batch, dim]`, and the `logits`, `[batch, classes]`."""
         if "features" in input_batch:
             inputs, start = input_batch.features, self._num_frozen
         else:

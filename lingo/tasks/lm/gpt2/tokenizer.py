@@ -127,6 +127,7 @@ def ReadFrom(folder: Path) -> str:
 
 
 def _Parse(content: bytes, name: str) -> _Vocabulary:
+    """Parses a `tokenizer.json`, and raises DataError unless it is byte-level BPE like GPT-2's."""
     try:
         spec = json.loads(content)
         ids = {piece: int(i) for piece, i in spec["model"]["vocab"].items()}
@@ -157,6 +158,7 @@ def _Parse(content: bytes, name: str) -> _Vocabulary:
 
 
 def _Json(vocabulary: _Vocabulary) -> str:
+    """Returns the vocabulary as the text of a `tokenizer.json`."""
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     added = [{"id": i, "content": x, "special": True, **flags} for x, i in vocabulary.added.items()]
     spec = {

@@ -157,7 +157,7 @@ class RnnLm(RnnLmNoEmbedding):
     ) -> Params:
         """The usual stack of LSTMs, which project from `rnn_hidden_dims` units if that is set.
 
-        With `softmax_max_alloc`, the softmax makes at most so many logits at a time.
+        With `softmax_max_alloc`, the softmax makes at most that many logits at a time.
         """
         p, init = cls.Params(vocab_size=vocab_size), WeightInit.Uniform(rnn_dims**-0.5)
         emb = p.Get("emb").Set(vocab_size=vocab_size, embedding_dim=emb_dim)

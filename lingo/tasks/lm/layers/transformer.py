@@ -192,7 +192,7 @@ class TransformerLm(TransformerLmNoEmbedding):
     ) -> Params:
         """Lingvo's usual settings. The vocabulary comes in 16 shards, so 16 must divide it.
 
-        With `softmax_max_alloc`, the softmax makes at most so many logits at a time. As in Lingvo,
+        With `softmax_max_alloc`, at most that many logits are made at a time. As in Lingvo,
         `learning_rate` and `warmup_steps` are not used: set those in the task's `train`.
         """
         p = cls.Params(

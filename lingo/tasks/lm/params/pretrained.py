@@ -24,7 +24,7 @@ class Decoder(pretrained.PretrainedModelParams):
     LORA_RATE = 1e-3
     FULL_RATE = 1e-4
     WIDTH = 576
-    """Those rates are for a network of this width. A wider one gets less."""
+    """The width of network that `LORA_RATE` and `FULL_RATE` suit. A wider one gets lower rates."""
     MIN_STEPS = 30
     USUAL_STEPS = 300
     """A set that gives fewer steps is read up to `MAX_EPOCHS` times, and a larger one once."""
@@ -75,6 +75,7 @@ class Decoder(pretrained.PretrainedModelParams):
             yield "input.length", min(p.input.length, p.task.lm.context)
 
     def _ProposeChat(self, p: Any, tokenizer: pretrained.HubTokenizer) -> Iterator[tuple[str, Any]]:
+        """Proposes a chat template and an end of turn that the model can use."""
         template = ChatTemplate(tokenizer, TRAINING_DATE)
         try:
             end_id = template.end_id
