@@ -183,6 +183,7 @@ def _Catalog() -> dict[str, _Registration]:
 
 
 def _Registrations(path: Path, module: str) -> dict[str, _Registration]:
+    """Finds the models that a file registers, by name, from its source without importing it."""
     found = {}
     for cls in ast.parse(path.read_bytes()).body:
         if not isinstance(cls, ast.ClassDef):

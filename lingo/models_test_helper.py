@@ -50,8 +50,8 @@ def TakeStep(name: str, *flags: str) -> dict[str, Any]:
         contextlib.redirect_stdout(io.StringIO()) as out,
         contextlib.redirect_stderr(io.StringIO()) as err,
     ):
-        own = [f"--model={name}", f"--logdir={folder}/run", "--job=trainer", "--max_steps=1"]
-        status = trainer.main([*own, *flags])
+        base_flags = [f"--model={name}", f"--logdir={folder}/run", "--job=trainer", "--max_steps=1"]
+        status = trainer.main([*base_flags, *flags])
     if status:
         raise AssertionError(f"{name} did not take a step:\n{err.getvalue()}")
     result: dict[str, Any] = json.loads(out.getvalue().splitlines()[-1])

@@ -55,6 +55,7 @@ def Run(args: argparse.Namespace) -> int:
 
 
 def _Dispatch(args: argparse.Namespace) -> None:
+    """Calls the function for `--mode`, after refusing flags that belong to other modes."""
     for flag, modes in _MODES_OF_FLAG.items():
         if getattr(args, flag) and args.mode not in modes:
             if flag in args.config.flags and "mode" not in args.config.flags:

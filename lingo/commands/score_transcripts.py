@@ -22,6 +22,7 @@ def _Read(path: Path, problems: Problems, encoding: str | None) -> dict[str, tup
 
 
 def _Score(reference: Path, hypothesis: Path, encoding: str | None) -> Scorer:
+    """Scores the hypothesis of each id against its reference. Both files need the same ids."""
     problems, scorer = Problems(), Scorer()
     said, heard = _Read(reference, problems, encoding), _Read(hypothesis, problems, encoding)
     problems.Raise()

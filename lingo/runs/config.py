@@ -149,6 +149,7 @@ def LocalPath(path: str | os.PathLike[str]) -> Path:
 
 
 def _Checked(name: str, value: Any, hint: Any) -> Any:
+    """Returns a config field's value converted to the type `hint`, or raises UserError."""
     is_text = isinstance(value, (str, os.PathLike))
     try:
         if is_text and hint == Path | None:

@@ -30,9 +30,9 @@ def Attach(params: Any, run: RunFolder | None, record: Record | None) -> None:
     if not inputs:
         return
     train = params.train
-    own = starting.RestartSource(run, params) if run and train.reset_trainer else None
-    resumed = run if record and not own else None
-    named = (own, train.init_from_checkpoint_override, *train.init_from_checkpoint_rules)
+    restart_source = starting.RestartSource(run, params) if run and train.reset_trainer else None
+    resumed = run if record and not restart_source else None
+    named = (restart_source, train.init_from_checkpoint_override, *train.init_from_checkpoint_rules)
     sources = [Path(location) for location in named if location]
     for task, p in inputs.items():
         p._run_sets = run_sets.RunSets(

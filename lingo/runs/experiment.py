@@ -110,11 +110,15 @@ def Derive(
     declined: list[Setting] = []
     for key, value in recipe.ProposeParams(params):
         setting = settled.get(key) or settings.Typed(key, value, DERIVED)
-        overriding = [own for own in given + declined if overrides.Replaces(own, setting, params)]
+        overriding = [
+            override
+            for override in given + declined
+            if overrides.Replaces(override, setting, params)
+        ]
         # A user who chooses a class, such as a tokenizer, still leaves its params open.
         if any(
-            own in declined or not overrides.ChoseClassOf(own, setting, params)
-            for own in overriding
+            override in declined or not overrides.ChoseClassOf(override, setting, params)
+            for override in overriding
         ):
             declined.append(setting)
         else:
@@ -260,7 +264,7 @@ class Experiment:
             for name in p.GetKeys()
             if overrides.ChoosesData(name, training.get(task, p), p)
         }
-        # Such a run has scored only so many examples of each set, and goes on doing so.
+        # Such a run has scored only `num_samples` examples of each set, and goes on doing so.
         return keys - {"input.num_samples"} if data_sets.BeganInFormat1(self.params) else keys
 
     def _NamesOtherData(self) -> bool:

@@ -82,6 +82,7 @@ def _TrainAsWorker(config: RunConfig) -> None:
 
 
 def _Score(config: RunConfig, wanted: list[tuple[str, str]]) -> dict[str, Any]:
+    """Scores a run on the `wanted` sets, after waiting for a live trainer's first checkpoint."""
     typed = {"init_from", "reset_trainer"} - config.config_file.flags.keys()
     if any(getattr(config, flag) for flag in typed):
         raise UserError(

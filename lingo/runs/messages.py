@@ -106,8 +106,12 @@ def UserErrorMessage(error: Exception) -> str | None:
 def UserFrame(error: BaseException) -> str:
     """Returns a line that says where in the user's code the error arose, or else ""."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-    return f"\n  at {own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""
+    user_frames = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    return (
+        f"\n  at {user_frames[-1].filename}:{user_frames[-1].lineno}: {user_frames[-1].line}"
+        if user_frames
+        else ""
+    )
 
 
 @contextlib.contextmanager

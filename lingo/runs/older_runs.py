@@ -64,8 +64,8 @@ class StoredRun:
             setting = Setting(key, values.Format(older), DERIVED)
             is_known = any(f"{other}.".startswith((f"{key}.", f"{key}[")) for other in self._texts)
             was_kept_before = (key, setting.text) in self._record.overrides
-            is_given = any(self._canonical_key(own.key) == key for own in given)
-            is_gone = any(overrides.Replaces(own, setting, params) for own in kept)
+            is_given = any(self._canonical_key(override.key) == key for override in given)
+            is_gone = any(overrides.Replaces(override, setting, params) for override in kept)
             if (was_kept_before or not is_known) and not is_given and not is_gone:
                 text.Override(params, setting)
                 kept.append(setting)
@@ -81,7 +81,7 @@ class StoredRun:
             Setting(key, self._texts[key], DERIVED)
             for key in (*history, self._canonical_key("train.eval_interval_steps"))
             if (derived is None or key in derived) and key in self._texts
-            if not any(self._canonical_key(own.key) == key for own in given)
+            if not any(self._canonical_key(override.key) == key for override in given)
         ]
         for setting in kept:
             text.Override(params, setting)
@@ -97,7 +97,7 @@ class StoredRun:
         kept = []
         for key in sorted(self._schedule_keys):
             setting = Setting(key, self._texts[key], DERIVED)
-            if not any(overrides.Replaces(own, setting, params) for own in given):
+            if not any(overrides.Replaces(override, setting, params) for override in given):
                 text.Override(params, setting)
                 kept.append(setting)
         return kept

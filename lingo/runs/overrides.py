@@ -169,6 +169,7 @@ def _WithoutDefaults(lines: list[Setting], defaults: Params) -> list[Setting]:
 def _DataDirSettings(
     config: RunConfig, defaults: Any, recipe: BaseModelParams | None
 ) -> list[Setting]:
+    """Returns the settings of each input's `data_dir` that `--data_dir` or `--download` implies."""
     flag = "--data_dir" if config.data_dir else "--download"
     found: list[Setting] = []
     for task, p in defaults.cls.InputsOf(defaults.input).items():

@@ -47,8 +47,8 @@ class Placement:
     @property
     def address(self) -> str | None:
         """Where this process listens, if the cluster says."""
-        own = self.inputs if self.job == "input" else self.jobs.get(self.job or "")
-        return own[self.task] if own else None
+        addresses = self.inputs if self.job == "input" else self.jobs.get(self.job or "")
+        return addresses[self.task] if addresses else None
 
     def MakeCluster(self, params: Any, tpu_cores: int = 0) -> Cluster:
         """Returns the cluster of a model's `cluster` params, with the flags applied."""

@@ -42,23 +42,26 @@ class Setup:
 
     config: RunConfig
     folder: RunFolder | None
-    """The folder, if any, whose record gives what the config leaves out."""
+    """The run's folder, if any. Its record supplies what the config leaves out."""
     record: Record | None
     name: str
-    """The model's, or "" if only its params describe it."""
+    """The model's name, or "" if only its params describe it."""
     imports: list[str]
     seed: int
     placement: placement.Placement
-    """It is no part of the record: a run may resume anywhere."""
+    """The devices and processes to run on. They are not recorded, so a run may resume anywhere."""
     joined: Engine | None = None
     """The engine, if this process trains with others."""
     tpu: tpu.Slice | None = None
 
 
 def Start(config: RunConfig, folder: RunFolder | None) -> Setup:
-    """Refuses a config that contradicts the folder's record, and then starts TensorFlow."""
+    """Checks the config against the run's record, and sets the process up for the run.
+
+    It starts TensorFlow, joins any cluster, seeds the generators and imports the user's code.
+    """
     record = folder.ReadRecord() if folder else None
-    name, seed = _Identify(config, folder, record)
+    name, seed = _NameAndSeed(config, folder, record)
     imports = user_code.Locate(config.model_imports) or (record.imports if record else [])
     if isinstance(config.model, str) and not imports and "tensorflow" not in sys.modules:
         model_registry.CheckIsKnown(name)  # It fails now, before TensorFlow's slow import.
@@ -86,26 +89,26 @@ def Start(config: RunConfig, folder: RunFolder | None) -> Setup:
 def StartTensorFlow(config: RunConfig, name: str = "", imports: list[str] | None = None) -> None:
     """Imports TensorFlow and opens the devices, set up as the config and the named model ask."""
     where, verbose = placement.Read(config), config.logtostderr
-    is_first = "tensorflow" not in sys.modules
-    if is_first:  # It reads these once.
-        is_open = _ONEDNN not in os.environ and platform.machine() == "x86_64"
-        if is_open and user_code.WantsOneDnn(name, imports or []):
+    is_first_import = "tensorflow" not in sys.modules
+    if is_first_import:  # TensorFlow reads these variables only once.
+        may_choose_onednn = _ONEDNN not in os.environ and platform.machine() == "x86_64"
+        if may_choose_onednn and user_code.WantsOneDnn(name, imports or []):
             os.environ[_ONEDNN] = "1"
         # malloc hands each large tensor back to the system, which zeroes it anew at every step.
         os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
-        os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(1 << 22))  # Else it is 64 GB.
+        os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(1 << 22))  # The default: 64 GB.
         # Importing and tracing make millions of objects that last, which the collector would
         # otherwise walk again and again.
         gc.set_threshold(100_000)
     # XLA would use half of each AVX-512 register. It reads this when it first compiles.
     if _VECTOR_WIDTH not in (xla_flags := os.environ.get("XLA_FLAGS", "")):
         os.environ["XLA_FLAGS"] = f"{xla_flags} {_VECTOR_WIDTH}=512".strip()
-    # Else a process takes nearly all of a GPU's memory at its first op.
+    # Otherwise a process takes nearly all of a GPU's memory at its first op.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     if not verbose:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with contextlib.nullcontext() if verbose else messages.SilencedStderr():
-        if is_first:
+        if is_first_import:
             _ImportTensorFlow()
         import tensorflow as tf
 
@@ -127,7 +130,7 @@ def StartTensorFlow(config: RunConfig, name: str = "", imports: list[str] | None
 
 
 def _ImportTensorFlow() -> None:
-    """Imports it without Keras, which loads when it is first used.
+    """Imports TensorFlow without Keras, which loads when it is first used.
 
     TensorFlow tries to import Keras, and Keras brings in SciPy and Matplotlib if it finds them.
     """
@@ -144,10 +147,10 @@ def _ImportTensorFlow() -> None:
         gc.freeze()
 
 
-def _Identify(
+def _NameAndSeed(
     config: RunConfig, folder: RunFolder | None, record: Record | None
 ) -> tuple[str, int]:
-    """The model's name and the seed."""
+    """Returns the model's name and the seed. Refuses flags that contradict the run's record."""
     name = None if config.model is None else user_code.NameOf(config.model)
     if record is None:
         if name is None and not (folder and folder.params_file.is_file()):

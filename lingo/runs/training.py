@@ -214,6 +214,7 @@ def _CheckNoOverrideIsLost(
 def _ScoringJobs(
     chosen: Experiment, model: BaseModel, folder: RunFolder, wanted: scoring.Wanted | None
 ) -> list[HeldOutJob]:
+    """Returns the jobs that the trainer scores: those wanted, and any that early stopping needs."""
     if wanted != [] and any(task.params.eval.load_checkpoint_from for task in model.tasks):
         raise UserError(
             "task.eval.load_checkpoint_from has no effect on a trainer, which scores its own "

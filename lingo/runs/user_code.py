@@ -90,6 +90,7 @@ def _ImportModule(name: str) -> str:
 
 
 def _ImportFile(path: Path) -> str:
+    """Imports a Python file as a module named after the file, and returns that name."""
     spec = importlib.util.spec_from_file_location(path.stem, path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise UserError(f"There is no Python file {path}. Say where it is with --model_imports.")

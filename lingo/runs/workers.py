@@ -25,9 +25,9 @@ def CheckSameParams(chosen: Experiment) -> None:
         return
     lines = [x for x in settings.Split(chosen.params.ToText()) if not x.key.endswith(_PATHS)]
     flags = [f"seed : {chosen.setup.seed}", f"gpus : {joined.cluster.job_spec.gpus_per_replica}"]
-    own = "\n".join([*flags, *map(str, lines)])
-    chiefs = joined.BroadcastFromChief(own.encode()).decode()
-    if changes := settings.Compare(settings.Split(chiefs), settings.Split(own)):
+    local_text = "\n".join([*flags, *map(str, lines)])
+    chiefs = joined.BroadcastFromChief(local_text.encode()).decode()
+    if changes := settings.Compare(settings.Split(chiefs), settings.Split(local_text)):
         raise UserError(
             f"This worker's settings are not worker 0's:\n{settings.Describe(changes, 4)}\n"
             "Start every worker with the same flags, but for --task."
@@ -36,16 +36,19 @@ def CheckSameParams(chosen: Experiment) -> None:
 
 def CheckSameData(model: BaseModel) -> dict[str, str]:
     """Returns each task's data fingerprint, and refuses data that differs from the chief's."""
-    own = {key: model.GetTask(key).input_generator.Fingerprint() for key in model.task_names}
+    fingerprints = {
+        key: model.GetTask(key).input_generator.Fingerprint() for key in model.task_names
+    }
     for key, chiefs in json.loads(
-        engines.Of(model).BroadcastFromChief(json.dumps(own).encode())
+        engines.Of(model).BroadcastFromChief(json.dumps(fingerprints).encode())
     ).items():
-        if own[key] != chiefs:
+        fingerprint = fingerprints[key]
+        if fingerprint != chiefs:
             raise UserError(
-                f"This worker's data ({own[key]}) is not worker 0's ({chiefs}). Every worker needs "
-                "the whole of the same training set."
+                f"This worker's data ({fingerprint}) is not worker 0's ({chiefs}). Every worker "
+                "needs the whole of the same training set."
             )
-    return own
+    return fingerprints
 
 
 def AnnounceDevices(model: BaseModel) -> None:
@@ -60,5 +63,5 @@ def AnnounceDevices(model: BaseModel) -> None:
     gpus = max(local.CountGpus(), len(tf.config.list_physical_devices("GPU")))  # Hidden ones too.
     _log.info(
         "Devices: found %d CPU and %d GPU; using %s, for %d replica%s. Global batch: %s.",
-        *(local.CountCpus(), gpus, used, count, "s" * (count > 1), batch),
+        *(local.CountCpus(), gpus, used, count, "s" if count > 1 else "", batch),
     )

@@ -43,6 +43,7 @@ _PARAM_OF_FLAG = {
 
 
 def Run(args: argparse.Namespace) -> None:
+    """Starts or resumes a sweep: runs each unfinished trial, and then reports the best."""
     if not args.model:
         raise UserError("A sweep needs --model. To resume one, run the same command again.")
     if args.minimize and args.maximize:
@@ -172,6 +173,8 @@ def _Score(args: argparse.Namespace, sweep: Sweep, result: dict[str, Any]) -> fl
 
 
 def _Report(args: argparse.Namespace, sweep: Sweep) -> None:
+    """Prints the ranked trials and the result, and writes `trials.txt` and `best_overrides.txt`."""
+
     def Rank(trial: Trial) -> tuple[Any, ...]:
         last = trial.scores[-1] if trial.scores else 0
         return trial.state != "done", -len(trial.scores), -last if sweep.maximizes else last

@@ -41,6 +41,7 @@ def TrainInProcess(config: RunConfig) -> tuple[int, dict[str, Any]]:
 
 
 def _Child(config: RunConfig, parent: Any) -> None:
+    """Trains a trial in a child process and sends the outcome back. It stops if the parent does."""
     os.setpgrp()  # Ctrl-C then reaches only the parent, and the trial is told once.
 
     def StopWithParent() -> None:

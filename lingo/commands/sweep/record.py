@@ -26,7 +26,7 @@ class Trial:
     settings: dict[str, str]
     state: State = "running"
     budget: int | None = None
-    """Its `max_steps`, if it is trained in stages."""
+    """The trial's `max_steps`, if it is trained in stages."""
     steps: list[int] = dataclasses.field(default_factory=list)
     """The step at which each stage ended."""
     scores: list[float] = dataclasses.field(default_factory=list)

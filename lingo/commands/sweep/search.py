@@ -15,7 +15,7 @@ from lingo.errors import UserError
 MAX_TRIALS = 4096
 _RANDOM_TRIALS = 4  # TPE needs this many results before it can choose.
 _UNPRUNED_TRIALS = 2
-_TPE_ATTEMPTS, _MOST_ATTEMPTS = 3, 1000
+_TPE_ATTEMPTS, _MAX_ATTEMPTS = 3, 1000
 
 
 class Grid:
@@ -59,7 +59,7 @@ class Optuna:
         """Returns untried settings if any can be found, since a repeat gives the same score."""
         earlier = sweep.trials
         study, tried = self._Study(earlier, sweep.maximizes), [trial.settings for trial in earlier]
-        for attempt in range(_MOST_ATTEMPTS):
+        for attempt in range(_MAX_ATTEMPTS):
             if attempt == _TPE_ATTEMPTS:  # TPE keeps proposing settings that were tried.
                 study.sampler = self._optuna.samplers.RandomSampler(self._SeedAfter(earlier))
             asked = study.ask(self._distributions).params

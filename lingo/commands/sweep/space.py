@@ -49,6 +49,7 @@ def Parse(texts: Iterable[str]) -> Space:
 
 
 def _Axis(text: str) -> list[str] | Range:
+    """Parses one key's values: a list of choices, or a range such as `log 1e-4..1e-2`."""
     if text.startswith("[") or not (match := _RANGE.fullmatch(text)):
         choices = list(dict.fromkeys(values.SplitList(text)))
         if not choices:
