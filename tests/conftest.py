@@ -20,9 +20,34 @@ hypothesis.settings.load_profile("lingo")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--whole-contract", action="store_true", help="hold every layer to every clause"
-    )
+    parser.addoption("--all", action="store_true", help="run the slow tests too")
+
+
+def _FoldersWithoutSlowTests(config):
+    """The folders that are searched for quick tests only. Tests that were asked for always run."""
+    if config.option.all or config.option.markexpr or config.option.keyword:
+        return []
+    paths = [(config.invocation_params.dir / argument).resolve() for argument in config.args]
+    return [path for path in paths if path.is_dir()]
+
+
+def pytest_collection_modifyitems(config, items):
+    folders = _FoldersWithoutSlowTests(config)
+    named = [
+        (config.invocation_params.dir / argument.partition("::")[0]).resolve()
+        for argument in config.args
+    ]
+    kept, left_out = [], []
+    for item in items:
+        is_left_out = folders and item.get_closest_marker("slow") and item.path not in named
+        (left_out if is_left_out else kept).append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if _FoldersWithoutSlowTests(config):
+        terminalreporter.write_line("The tests marked slow were left out. --all runs them too.")
 
 
 def pytest_collection_finish():

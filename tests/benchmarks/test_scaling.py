@@ -27,6 +27,7 @@ def test_the_limits(machine, missed):
     assert [check.name for check in checks if not check.holds] == missed
 
 
+@pytest.mark.slow
 def test_a_measurement_runs_the_command():
     cost = scaling.Measure(scaling.Size(batch=1, depth=1, remat=True), steps=1)
     assert cost.ms > 0

@@ -65,6 +65,7 @@ def test_waiting_for_input_is_measured(new_run, toy, monkeypatch):
     assert result["input_wait_share"] * result["step_ms"] >= 49  # No machine can sleep faster.
 
 
+@pytest.mark.slow
 def test_several_tasks_and_tuning(new_run, toy):
     outcome = new_run("toy.TwoTasks")(BENCHMARK, "--tune")
     assert outcome.result["task_step_ms"].keys() == {"a", "b"}
@@ -153,6 +154,7 @@ def test_a_profile_leaves_a_run_alone_and_learns_sizes_from_the_data(finished, t
     assert {k.relative_to(run.path).parts[0] for k in run.Contents().keys() - before} == {"profile"}
 
 
+@pytest.mark.slow
 def test_a_profile_of_a_pipeline_has_each_stages_device_and_no_waiting(new_run, toy):
     run = new_run("toy.Pipelined")
     sizes = "input.batch_size:100000", "input.count:100000"  # The trace leaves out brief ops.
@@ -163,6 +165,7 @@ def test_a_profile_of_a_pipeline_has_each_stages_device_and_no_waiting(new_run, 
     assert "_Recv" not in text
 
 
+@pytest.mark.slow
 def test_a_profile_has_every_task(new_run, toy):
     layers = _Rows(new_run("toy.TwoTasks")(PROFILE, "--max_steps=8").out, "By layer")
     assert [row["layer"] for row in layers if row["class"] == "Task"] == ["a", "b"]

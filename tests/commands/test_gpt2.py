@@ -52,6 +52,7 @@ def test_predicting_needs_no_run_and_downloads_only_when_asked(new_run, tmp_path
     assert not run.path.exists()
 
 
+@pytest.mark.slow
 def test_lora_resumes_exactly_and_exports_merged(new_run, tmp_path):
     (tmp_path / "text.txt").write_text("the cat sat on the mat\n" * 36)
     folder = made_up.Write(tmp_path / "gpt2")

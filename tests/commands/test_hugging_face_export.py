@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 import safetensors.numpy
 
 import lingo
@@ -74,6 +75,7 @@ def test_other_models_are_refused(new_run):
     new_run("lm.wikitext2.Lstm")(*EXPORT, status=2).Says("only a DecoderLm")
 
 
+@pytest.mark.slow
 def test_a_tuned_chat_model_replies_alike_from_its_export(new_run, tmp_path):
     rows = [{"prompt": f"the cat {i}", "completion": "sat on the mat"} for i in range(12)]
     (data := tmp_path / "chats.jsonl").write_text("".join(f"{json.dumps(x)}\n" for x in rows))

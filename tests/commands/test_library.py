@@ -165,6 +165,7 @@ def test_ctrl_c_saves_and_returns_control_however_often_it_is_pressed(finished, 
     run.AssertSameAs(whole)
 
 
+@pytest.mark.slow
 def test_the_notebook(tmp_path, monkeypatch):
     cells = json.loads(pages.PATHS["python.md"].with_name("tour.ipynb").read_text("utf-8"))["cells"]
     monkeypatch.chdir(tmp_path)

@@ -103,6 +103,7 @@ def test_a_model_for_a_mesh_is_sized_without_one(main):
     assert f"total #params: {4 * layer + 32000 * 8192 + 8192:,}" in outcome.out
 
 
+@pytest.mark.slow
 def test_a_mesh_is_timed_but_not_profiled(new_run):
     run = new_run(MODEL)
     result = run("--mode=benchmark", "--max_steps=1", *SGD, *MESH).result

@@ -85,6 +85,7 @@ def test_the_published_model_replies_to_prompts_and_conversations(tmp_path, toke
         run.Predict(WriteLines(tmp_path / "bad.jsonl", rows))
 
 
+@pytest.mark.slow
 def test_the_manuals_onnx_script_replies_as_predict_does(tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_files, "_LARGE_BYTES", 1024)  # As for a model of a real size.
     overrides = {"task.decode.max_steps": 5}

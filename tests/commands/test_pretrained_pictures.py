@@ -125,6 +125,7 @@ def test_only_the_tuned_layers_change(name, override, trained, data, new_run):
         assert 0.02 < ratio < 0.12
 
 
+@pytest.mark.slow
 def test_stored_features_change_no_step_and_resume_exactly(data, new_run, monkeypatch, tmp_path):
     flags = [f"--pretrained={DINO}", f"--data_dir={data}", "--max_steps=6", "task.tuned_layers:1"]
     flags += ["train.fuse_kernels:False", "train.save_interval_steps:3", "train.save_max_to_keep:9"]

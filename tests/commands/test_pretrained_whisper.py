@@ -152,6 +152,7 @@ def test_noise_does_not_vote_on_the_language(tmp_path, monkeypatch):
     assert found.language[0] == list(task.tokens.languages)[1]
 
 
+@pytest.mark.slow
 def test_a_window_with_too_much_text_is_halved_at_a_pause(tmp_path, monkeypatch):
     """A random model's text never ends."""
     monkeypatch.setattr(windows, "LONG_SECONDS", 2)
@@ -314,6 +315,7 @@ def test_a_long_recording_gets_times_and_subtitles(tuned, sentence, tmp_path, mo
     assert in_parts["pieces"][-1] == pytest.approx(line["pieces"][-1], abs=0.021)
 
 
+@pytest.mark.slow
 def test_the_exports_give_the_same_text(tuned, sentence, tmp_path):
     samples, words = sentence
     run = lingo.Load(tuned.CopyTo(tmp_path).path)

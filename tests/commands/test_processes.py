@@ -42,6 +42,7 @@ def test_a_signal_during_the_last_save_is_not_lost(new_run, toy):
     assert run.Steps()[-1] == 6
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_leaves_at_once(new_run):
     run = new_run()
     process = run.Start("train.async_checkpointing:no", pause="IterationStarted 3")
@@ -53,6 +54,7 @@ def test_a_second_ctrl_c_leaves_at_once(new_run):
     assert run.Steps() == [0, 2]
 
 
+@pytest.mark.slow
 def test_a_live_trainer_is_quiet_opens_no_port_and_has_the_folder_to_itself(new_run):
     run = new_run()
     process = run.Start(pause="IterationStarted 0")
@@ -83,6 +85,7 @@ def test_a_kill_loses_nothing(finished, new_run, pause, start_step):
     assert not (run.path / "train/.partial").exists()
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_earlier_checkpoints_whole(new_run):
     import resource
 
@@ -97,6 +100,7 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(new_run):
     run.AssertSameAs(whole)
 
 
+@pytest.mark.slow
 def test_an_evaler_and_a_decoder_follow_a_trainer_and_end_with_it(finished, new_run):
     run, whole = new_run("toy.Decoding"), finished("toy.Decoding")
     trainer = run.Start("--job=trainer", "train.async_checkpointing:no", pause="IterationStarted 3")
@@ -143,6 +147,7 @@ class Model(toy.Plain):
 """
 
 
+@pytest.mark.slow
 def test_a_quick_start_and_exit_keep_keras_and_what_is_in_unclosed_files(new_run, toy, tmp_path):
     (tmp_path / "unclosed.py").write_text(UNCLOSED)
     imports = [f"--model_imports={file}" for file in (toy.__file__, tmp_path / "unclosed.py")]

@@ -63,6 +63,7 @@ def Lines(text):
     return [json.loads(line) for line in text.splitlines()]
 
 
+@pytest.mark.slow
 def test_every_way_of_serving_agrees(main, run, tmp_path):
     exported = shutil.copytree(run, tmp_path / "exported")
     for flags in ([], ["--int8"]):

@@ -162,6 +162,7 @@ def test_a_misspelt_metric_or_key_can_be_mended(new_run, monkeypatch):
     refusal.Says("--sweep: task.hiden: no such param. Did you mean task.hidden", "after 3 tries")
 
 
+@pytest.mark.slow
 def test_the_trial_of_a_killed_sweep_saves_and_goes_on(new_run, monkeypatch):
     run = new_run()
     flags = SWEEP, "--sweep=train.learning_rate:[0.05]", "--max_steps=100000"

@@ -62,6 +62,7 @@ def AssertSameFigures(run, expected):
         assert run.Column(name) == pytest.approx(expected.Column(name), rel=1e-3), name
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_four_cores")
 def test_speech_has_a_program_for_each_bucket(new_run, tmp_path, monkeypatch):
     one, many = new_run("asr.fsdd.ConformerCtc"), new_run("asr.fsdd.ConformerCtc")
@@ -82,6 +83,7 @@ def test_speech_has_a_program_for_each_bucket(new_run, tmp_path, monkeypatch):
     AssertSameFigures(many, one)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_four_cores")
 def test_the_detector_trains_on_replicas_and_is_scored_when_compiled(new_run, tmp_path):
     one, many, compiled = (new_run("car.kitti.PillarsTiny") for _ in range(3))
@@ -95,6 +97,7 @@ def test_the_detector_trains_on_replicas_and_is_scored_when_compiled(new_run, tm
     assert result["eval_dev"] == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_whisper_compiles(new_run, tmp_path):
     plain, compiled = new_run("asr.pretrained.Whisper"), new_run("asr.pretrained.Whisper")
     same = [f"--data_dir={speech.Write(tmp_path)}", "--job=trainer", "--max_steps=1"]

@@ -133,6 +133,7 @@ def test_every_page_with_commands_is_followed():
     assert not [page for page in pages.PATHS.keys() - followed if any(pages.Commands(page))]
 
 
+@pytest.mark.slow
 def test_pictures(follow):
     pictures.Write(Folder("pets"))
     for name in ("new_photos", "photos"):
@@ -149,6 +150,7 @@ def test_pictures(follow):
     assert names["labels"][0] in (b"a", b"b")
 
 
+@pytest.mark.slow
 def test_pretrained_pictures(follow):
     shutil.copytree(pictures.Write(Folder("pets")) / "train/a", "new_photos")
     for name in ("dinov2", "resnet"):
@@ -159,6 +161,7 @@ def test_pretrained_pictures(follow):
     assert len(embedded["embedding"]) == len(both["embedding"]) == 24
 
 
+@pytest.mark.slow
 def test_mnist(follow):
     Path("my.py").write_text(NET)
     pictures.WriteMnist(Folder("data"))
@@ -195,18 +198,21 @@ def test_a_task_on_users_files(follow):
     assert result["eval_dev"]["num_samples"] == pytest.approx(20, abs=13)  # Three deviations.
 
 
+@pytest.mark.slow
 def test_speed(follow):
     Path("my.py").write_text(NET)
     results = follow("speed", "--model=test.MnistV2 --logdir=runs/first --job=trainer")
     assert results[1]["precision"] == "bfloat16" and "best_overrides" in results[-1]
 
 
+@pytest.mark.slow
 def test_text(follow):
     for name in ("my_text", "tinyshakespeare"):
         (text.Write(Folder(name)) / "a play.txt").write_text("ROMEO: Peace.\n")
     assert follow("text")[1]["text"].startswith("ROMEO:")
 
 
+@pytest.mark.slow
 def test_pretrained(follow):
     gpt2.Write(Path("gpt2"))
     text.Write(Folder("my_text"))
@@ -219,6 +225,7 @@ def test_pretrained(follow):
     assert tuned["step"] == full["step"] == lora["step"] == 2
 
 
+@pytest.mark.slow
 def test_text_classification(follow):
     labelled.Copy("distilbert", Path("encoder"))
     Path("tickets.csv").write_text(pages.Block("text-classification.md", "text,label"))
@@ -227,10 +234,12 @@ def test_text_classification(follow):
     assert published["label"] in ("NO", "MAYBE", "YES")
 
 
+@pytest.mark.slow
 def test_gshard(follow):
     assert follow("gshard")[2]["step"] == 2
 
 
+@pytest.mark.slow
 def test_translation(follow):
     pairs.Write(Folder("my_pairs"))
     for suffix, sentence in ("src", "A cat runs."), ("tgt", "Eine Katze rennt."):
@@ -243,12 +252,14 @@ def test_translation(follow):
     assert names["model"].signatures["ids"].structured_outputs["translation"].dtype == tf.string
 
 
+@pytest.mark.slow
 def test_speech(follow):
     speech.Write(Folder("calls"))
     speech.Save(Folder("new_calls") / "a.wav", speech.Speak("ab"))
     assert follow("speech")[1]["input"].endswith("a.wav")
 
 
+@pytest.mark.slow
 def test_whisper(follow):
     speech.Write(Folder("calls"))
     tiny_models.Copy("whisper", Path("whisper"))
@@ -259,12 +270,14 @@ def test_whisper(follow):
     assert Path(exported["huggingface"]["adapter"]).is_dir()
 
 
+@pytest.mark.slow
 def test_detection(follow):
     scans.Write(Path("kitti"))
     follow("detection")
     assert Path("results/000000.txt").exists()
 
 
+@pytest.mark.slow
 def test_volumes(follow):
     volumes.Write(Path("Task04_Hippocampus"))
     for name in ("Task04_Hippocampus/imagesTs", "new_scans"):

@@ -11,7 +11,7 @@ from lingo.core.params import trees
 from tests.docs import pages
 
 OTHER_PROGRAMS_FLAGS = {"--constraint", "--output_user_root", "--upgrade", "--kills", "--steps"}
-OTHER_PROGRAMS_FLAGS |= {"--enable_eager_execution", "--whole"}  # Those of tests.
+OTHER_PROGRAMS_FLAGS |= {"--enable_eager_execution", "--all"}  # Those of tests.
 OTHER_PROGRAMS_FLAGS |= {"--xla_cpu_prefer_vector_width"}
 FILE_NAME = r"^train\.(csv|jsonl?|src|tgt|toml|tsv|txt|xlsx|[a-z]{2})(\.\w+)?$"
 

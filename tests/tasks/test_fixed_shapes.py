@@ -95,6 +95,7 @@ def test_augmented_speech_comes_in_few_shapes(tmp_path):
     assert len(fixed) <= 6 and len(own) > 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("types", [[["car", "pedestrian"], ["", ""], ["car", ""]], [["", ""]] * 3])
 def test_the_detector(types):
     p = PointPillars.Params(name="detector", jit_compile=True)

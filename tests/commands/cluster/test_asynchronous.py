@@ -6,6 +6,7 @@ import threading
 import types
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from lingo import model_registry
@@ -17,6 +18,7 @@ CLUSTER = (
 )
 
 
+@pytest.mark.slow
 def test_training_survives_the_loss_of_a_worker_but_not_of_a_server(machine, new_run):
     run = new_run()
 
@@ -47,6 +49,7 @@ def test_training_survives_the_loss_of_a_worker_but_not_of_a_server(machine, new
     servers[0].Signal(signal.SIGTERM).Finish(143)
 
 
+@pytest.mark.slow
 def test_steps_go_on_without_a_frozen_worker_and_the_trainer_does_not_hang(machine, new_run):
     run = new_run()
     members = [("ps", 0), ("ps", 1), ("worker", 0), ("worker", 1)]

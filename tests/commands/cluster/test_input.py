@@ -6,6 +6,8 @@ import statistics
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ADDRESSES = "--tf_data_service_address=127.0.0.1:2230,127.0.0.1:2231"
 
 

@@ -4,6 +4,9 @@ import json
 import signal
 
 import numpy as np
+import pytest
+
+pytestmark = pytest.mark.slow
 
 ADDRESSES = ["127.0.0.1:2222", "127.0.0.1:2223"]
 SGD = "train.optimizer:SGD; train.max_steps:20; input.batch_size:7; train.async_checkpointing:no"

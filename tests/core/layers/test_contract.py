@@ -4,15 +4,12 @@ The table is examples/<family>.py, each with a list `EXAMPLES`. To run one famil
 the outcome of each clause:
 
     pytest tests/core/layers/test_contract.py -k dropout/
-    pytest tests/core/layers/test_contract.py -k DropoutLayer -rP --whole-contract
-
-Without `--whole-contract`, each example takes one of the three clauses that trace it once more.
+    pytest tests/core/layers/test_contract.py -k DropoutLayer -rP
 """
 
 import importlib.util
 import inspect
 import sys
-import zlib
 from pathlib import Path
 
 import pytest
@@ -42,15 +39,22 @@ TABLE = {
 }
 
 
+COSTLY_CLAUSES = ["unknown_sizes", "xla", "session"]
+"""Each of these traces the layer and its gradients once more."""
+QUICK_CLAUSES = [clause for clause in layer_contract.CLAUSES if clause not in COSTLY_CLAUSES]
+
+
+@pytest.mark.parametrize(
+    "clauses",
+    [
+        pytest.param(QUICK_CLAUSES, id="quick"),
+        pytest.param(COSTLY_CLAUSES, id="costly", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("label", TABLE)
-def test_keeps_the_contract(label, request):
+def test_keeps_the_contract(label, clauses):
     if isinstance(TABLE[label], Exception):
         raise TABLE[label]
-    left_out = ["unknown_sizes", "xla", "session"]
-    del left_out[zlib.crc32(label.encode()) % len(left_out)]
-    if request.config.getoption("--whole-contract"):
-        left_out = []
-    clauses = [clause for clause in layer_contract.CLAUSES if clause not in left_out]
     print(*layer_contract.Check(TABLE[label], clauses), sep="\n")
 
 

@@ -211,6 +211,7 @@ def test_bad_input():
         layer.FProp(theta, X, X, None)
 
 
+@pytest.mark.slow
 def test_building_and_tracing_take_work_linear_in_depth():
     def Calls(depth):
         with cProfile.Profile() as profile, tf.Graph().as_default():

@@ -235,6 +235,7 @@ for body in b.RematerializationLayer.Params(body=block), block:  # The peak can 
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_rematerialization_at_least_halves_the_peak_memory():
     # Or glibc holds on to freed tensors, and the peak tells of its habits as much as of ours.

@@ -126,6 +126,7 @@ def test_strided_pointwise_gradient_is_right_every_time(cls):
         AssertClose(dw[0, 0], want.T if is_transposed else want, tf.float32)
 
 
+@pytest.mark.slow
 def test_holds_with_onednn_switched_the_other_way():
     """oneDNN replaces the CPU's kernels, and is chosen when TensorFlow loads."""
     flipped = {"TF_ENABLE_ONEDNN_OPTS": str(int(not _pywrap_util_port.IsMklEnabled()))}
