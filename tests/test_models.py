@@ -1,5 +1,6 @@
 """Every registered model has golden params, and takes a step on made-up files of its format."""
 
+import difflib
 import fnmatch
 import re
 from pathlib import Path
@@ -9,6 +10,8 @@ import tensorflow as tf
 
 from lingo import model_registry, models_test_helper
 from lingo.core.runtime import engines
+from lingo.core.testing import goldens
+from tests import golden_text
 from tests.core.pretrained import tiny_models
 from tests.tasks.asr import made_up as speech
 from tests.tasks.car import made_up as scans
@@ -90,9 +93,21 @@ def Entry(table, name):
     return next((value for key, value in table.items() if fnmatch.fnmatchcase(name, key)), "")
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_params_are_golden(name):
-    models_test_helper.CompareToGoldenParams(name, Path(__file__).with_name("golden_params"))
+def test_params_are_golden():
+    folder, texts = Path(__file__).with_name("golden_params"), golden_text.Texts(NAMES)
+    if goldens.IsUpdating():
+        for path in folder.iterdir():
+            path.unlink()
+        for name, content in texts.items():
+            (folder / name).write_text(content, "utf-8")
+    stored = {path.name: path.read_text("utf-8") for path in folder.iterdir()}
+    changes = []
+    for name in sorted(stored | texts):
+        before, after = (side.get(name, "").splitlines() for side in (stored, texts))
+        changes += difflib.unified_diff(before, after, name, "now", lineterm="")
+    if changes:
+        cure = "If that is meant, run the test with LINGO_UPDATE_GOLDENS=1."
+        pytest.fail("\n".join(["The params have changed:", *changes, cure]), pytrace=False)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in GIANTS])
