@@ -112,18 +112,18 @@ def StartTensorFlow(config: RunConfig, name: str = "", imports: list[str] | None
             _ImportTensorFlow()
         import tensorflow as tf
 
-        from lingo.core.devices import gpu, local
+        from lingo.core.devices import local
 
-        gpu.KeepOnly((where.split_size or 1) if where.gpus is None else where.gpus)
+        local.KeepOnlyGpus((where.split_size or 1) if where.gpus is None else where.gpus)
     if not verbose:
         tf.get_logger().setLevel(logging.ERROR)
     if config.run_locally == "gpu" and not local.CountGpus():
-        raise UserError(f"--run_locally=gpu, but TensorFlow finds no GPU.\n{gpu.CURE}")
+        raise UserError(f"--run_locally=gpu, but TensorFlow finds no GPU.\n{local.GPU_CURE}")
     if where.gpus is None and not (where.tpu or config.mode.startswith(("list", "inspect"))):
-        gpu.CheckDriverHasGpu()
+        local.CheckDriverHasGpu()
     # A run with remote input or asynchronous steps cannot be repeated with any kernels.
     is_exact = not (config.nondeterministic or where.inputs or where.mode == "async")
-    gpu.SetDeterministic(is_exact and where.gpus != 0 and local.CountGpus() > 0)
+    local.SetDeterministic(is_exact and where.gpus != 0 and local.CountGpus() > 0)
     local.MakeCpus(where.cpus or 1)  # Now, because the user's code may run an op.
     if not where.jobs:
         local.RequireGpus(where.gpus or 0)

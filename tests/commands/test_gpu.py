@@ -10,8 +10,8 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
 import lingo
-from lingo.core.data.cursor import Cursor
-from lingo.core.devices import gpu, local
+from lingo.core.data.generators.base import Cursor
+from lingo.core.devices import local
 from lingo.core.devices.cluster import Cluster
 from lingo.core.runtime import tf_errors
 from lingo.core.runtime.engines import workers
@@ -68,7 +68,7 @@ def visible(monkeypatch):
     monkeypatch.setattr(tf.config, "set_visible_devices", SetVisible)
     monkeypatch.delenv("TF_FORCE_GPU_ALLOW_GROWTH", raising=False)
     yield seen
-    gpu.SetDeterministic(False)
+    local.SetDeterministic(False)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def visible(monkeypatch):
     ],
 )
 def test_which_gpus_and_kernels_are_used(visible, flags, count, is_deterministic):
-    gpu.SetDeterministic(not is_deterministic)  # As an earlier call may have left it.
+    local.SetDeterministic(not is_deterministic)  # As an earlier call may have left it.
     startup.StartTensorFlow(RunConfig(**flags))
     assert (len(visible), is_op_determinism_enabled()) == (count, is_deterministic)
     assert os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"
@@ -116,7 +116,7 @@ def test_workers_with_gpus_ask_for_nccl(monkeypatch, gpus, expected):
 @pytest.fixture
 def _deterministic(monkeypatch):
     """Runs on the CPU have the switch on, as those on a GPU do."""
-    switch = gpu.SetDeterministic
+    switch = local.SetDeterministic
     start = startup.StartTensorFlow
     monkeypatch.setattr(startup, "StartTensorFlow", lambda *args: (start(*args), switch(True)))
     switch(True)

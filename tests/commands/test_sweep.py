@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lingo.commands.sweep import process, space
+from lingo.commands.sweep import process, search
 from lingo.core.params import values
 from lingo.core.runtime.run_folder import RunFolder
 from lingo.core.runtime.signals import Interrupted
@@ -20,16 +20,16 @@ BY_TEST = "--minimize=eval_test.loss"
 @given(st.lists(st.recursive(st.text() | st.integers() | st.none(), st.lists), min_size=1))
 def test_any_values_can_be_choices(choices):
     texts = [*dict.fromkeys(map(values.Format, choices))]
-    assert space.Parse([f"a: [{', '.join(texts)}]"]) == {"a": texts}
+    assert search.ParseSpace([f"a: [{', '.join(texts)}]"]) == {"a": texts}
 
 
 @given(st.text("[](),.'0123456789e-log ", max_size=12))
 def test_any_text_is_read_or_refused(text):
     try:
-        (axis,) = space.Parse([f"a: {text}"]).values()
+        (axis,) = search.ParseSpace([f"a: {text}"]).values()
     except UserError:
         return
-    assert axis.low < axis.high if isinstance(axis, space.Range) else all(axis)
+    assert axis.low < axis.high if isinstance(axis, search.Range) else all(axis)
 
 
 @pytest.mark.parametrize(

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from lingo.commands import console, flags
-from lingo.commands.sweep import process, record, search, space
+from lingo.commands.sweep import process, record, search
 from lingo.commands.sweep.record import Sweep, Trial
 from lingo.core import locks, tables
 from lingo.core.json_text import ToJson
 from lingo.core.model.early_stop import IsLowerBetter
 from lingo.core.params import settings
-from lingo.core.runtime import files, logdirs
+from lingo.core.runtime import files, run_folder
 from lingo.core.runtime.run_folder import POLL_SECONDS, RunFolder
 from lingo.errors import RunError, Suggest, UserError
 from lingo.runs.run import Figures
@@ -48,7 +48,7 @@ def Run(args: argparse.Namespace) -> None:
         raise UserError("A sweep needs --model. To resume one, run the same command again.")
     if args.minimize and args.maximize:
         raise UserError("Give --minimize or --maximize, not both.")
-    axes = space.Parse(args.sweep or ())
+    axes = search.ParseSpace(args.sweep or ())
     for flag, key in _PARAM_OF_FLAG.items():
         is_typed = getattr(args, flag) and flag not in args.config.flags
         if is_typed and axes.keys() & {key, f"task.{key}"}:
@@ -91,9 +91,9 @@ def _CheckIsSafeToWrite(folder: Path, data_dir: Path | None) -> None:
     if RunFolder(folder).params_file.exists():
         raise UserError(f"{folder} holds a run. Give the sweep a --logdir of its own.")
     is_new = not (folder / record.FILE_NAME).exists()
-    logdirs.CheckIsApartFromData(folder, data_dir, is_new=is_new)
+    run_folder.CheckIsApartFromData(folder, data_dir, is_new=is_new)
     if is_new:
-        logdirs.CheckHoldsNoForeignFiles(folder, own_patterns=locks.FILE_NAMES)
+        run_folder.CheckHoldsNoForeignFiles(folder, own_patterns=locks.FILE_NAMES)
 
 
 @contextlib.contextmanager

@@ -15,8 +15,8 @@ from lingo.core.base import random_streams
 from lingo.core.data import inline, order
 from lingo.core.data.batching import Batcher, Processor
 from lingo.core.data.options import Options
-from lingo.core.data.records import mixing, patterns
-from lingo.core.data.records.source import Source
+from lingo.core.data.records import mixing
+from lingo.core.data.records.source import ParsePattern, Source
 from lingo.core.params import ParamsError
 from lingo.errors import DataError
 
@@ -34,7 +34,7 @@ class Pipeline:
 
     def __init__(self, file_pattern: str, processor: Processor, options: Options) -> None:
         options.Check()
-        parts, weights = patterns.Parse(file_pattern), options.input_source_weights
+        parts, weights = ParsePattern(file_pattern), options.input_source_weights
         if weights and len(weights) != len(parts):
             raise ParamsError(
                 f"There are {len(weights)} weights for the {len(parts)} comma-separated patterns "

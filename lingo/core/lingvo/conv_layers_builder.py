@@ -23,7 +23,7 @@ from lingo.core.layers.convolution.time_padded import (
     NormalizedDepthwiseConv2DLayer,
     PaddingLayer,
 )
-from lingo.core.layers.skip_connections import ResidualAddLayer
+from lingo.core.layers.residual import ResidualAddLayer
 from lingo.core.lingvo.builder import Base, LayerParams, Wire
 from lingo.core.params import ParamsError
 

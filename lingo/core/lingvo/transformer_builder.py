@@ -16,7 +16,7 @@ from lingo.core.layers.dropout import DropoutRate
 from lingo.core.layers.experts import TransformerShardedMoeLayer
 from lingo.core.layers.layer_norm import LayerNorm
 from lingo.core.layers.pipelining import PipeliningLayer
-from lingo.core.layers.skip_connections import ResidualAddLayer, StochasticResidualLayer
+from lingo.core.layers.residual import ResidualAddLayer, StochasticResidualLayer
 from lingo.core.lingvo import conv_layers_builder
 from lingo.core.lingvo.builder import Base, LayerParams, Wire
 from lingo.core.params import Count, NonNegative, ParamsError, Range, Size

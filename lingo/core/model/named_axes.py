@@ -13,7 +13,7 @@ from lingo.core.layers.convolution.general import ConvolutionLayer
 from lingo.core.layers.dense import ProjectionLayer
 from lingo.core.layers.embedding import EmbeddingLayer, SimpleEmbeddingLayer
 from lingo.core.layers.softmax.full import SimpleFullSoftmax
-from lingo.core.layers.softmax.shared import SharedSoftmaxLayer
+from lingo.core.layers.softmax.single_shard import SharedSoftmaxLayer
 
 __all__ = ["NamedAxis", "Of"]
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from lingo.core.data.generators import BaseInputGenerator
-from lingo.core.devices import gpu
+from lingo.core.devices import local
 from lingo.core.model.metrics import NUM_SAMPLES
 from lingo.core.model.models import BaseModel
 from lingo.core.params import REQUIRED
@@ -157,7 +157,7 @@ class TimedRun:
 
 def _Now() -> tf.Tensor:
     """The time in seconds. With deterministic kernels, TensorFlow refuses to read its own clock."""
-    if gpu.IsDeterministic():
+    if local.IsDeterministic():
         return tf.ensure_shape(tf.numpy_function(time.perf_counter, [], tf.float64), [])
     return tf.timestamp()
 

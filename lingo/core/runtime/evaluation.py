@@ -23,7 +23,7 @@ from lingo.core.model.metrics import NUM_SAMPLES, AverageMetric
 from lingo.core.model.models import BaseModel
 from lingo.core.model.task import BaseTask
 from lingo.core.runtime import engines, files, journal, run_folder
-from lingo.core.runtime.manifests import Manifests
+from lingo.core.runtime.files import Manifests
 from lingo.errors import DataError
 
 _log = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from lingo.core.json_text import ToJson
 from lingo.core.runtime import files
-from lingo.core.runtime.manifests import Manifests
+from lingo.core.runtime.files import Manifests
 
 _Event, _Summary = tf.compat.v1.Event, tf.compat.v1.Summary
 _EVENTS = "events.out.tfevents"

@@ -34,8 +34,8 @@ from lingo.core.runtime.engines.base import NETWORK_ERRORS, StepResult
 from lingo.core.runtime.evaluation import HeldOutJob
 from lingo.core.runtime.hooks import Hook, Session
 from lingo.core.runtime.journal import Journal
-from lingo.core.runtime.progress import Progress
 from lingo.core.runtime.signals import Interrupted, StopSignals
+from lingo.core.runtime.standard_hooks import Progress
 from lingo.errors import DataError, RunError
 
 _log = logging.getLogger(__name__)

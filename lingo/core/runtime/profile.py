@@ -8,14 +8,32 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
 
 from lingo.core import tables
+from lingo.core.base import calls, compilation
 from lingo.core.base.layer import BaseLayer
 from lingo.core.runtime import analysis, benchmark_flops
 from lingo.core.runtime.benchmark_run import INPUT_SCOPE, Step, TimedRun
-from lingo.core.runtime.profile_ops import BACKWARD_SCOPE, XLA, OpIndex
 from lingo.core.runtime.profile_trace import OpRun
+
+_BACKWARD_SCOPE = "gradient_tape"
+_XLA = "XLA"
+
+# In a trace, the name of an op within a loop, branch or call has this prefix.
+_CALL_PREFIX = re.compile(r".*(?:/_\d+|PartitionedCall(?:_\d+)?)/")
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_OPAQUE = (tf.resource, tf.variant, tf.string)
+_ALLOCATION_FREE_OPS = (
+    "ReadVariableOp",
+    "Identity",
+    "Reshape",
+    "TensorListGetItem",
+    "TensorListPopBack",
+)
 
 TRACED_STEPS = 3
 
@@ -29,6 +47,113 @@ Figures are for one step, and a layer's include its children's. Times are of ops
 side by side, so their sum can exceed the step. Memory is what the ops write, not what is held at
 once. FLOPs are those of products and convolutions. What XLA compiles is one op, and ops
 of a few microseconds may be left out."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _OpInfo:
+    """What the graph says about one op of a trace."""
+
+    name: str
+    """Its name, with the scopes of the layers that it belongs to."""
+    type: str
+    input_shapes: str = ""
+    output_bytes: int = 0
+    made_as: tuple[str, str] | None = None
+    """Its name and type in the graph, before TensorFlow fused or replaced it."""
+    device: str = ""
+    """The one that it asked for, if any, as in `CPU:1`."""
+
+
+class _OpIndex:
+    """An index of a function's ops. It runs the function once, to learn their dynamic shapes."""
+
+    def __init__(self, fn: Callable[[], Any]) -> None:
+        self._graphs: dict[tf.Graph, None] = {}
+        self._shapes: dict[Any, list[int] | None] = {}
+        self._layer_inputs: dict[BaseLayer, list[tf.Tensor]] = {}
+        with calls.Observe(self._WatchLayer):
+            traced = benchmark_flops.TraceWatching(fn, self._Watch)
+        traced()
+        self._ops: dict[str, list[tf.Operation]] = {}
+        for graph in self._graphs:
+            for op in graph.get_operations():
+                self._ops.setdefault(op.name, []).append(op)
+
+    def Describe(self, name: str, op_type: str) -> _OpInfo:
+        """Looks up an op of a trace. If its name is ambiguous, only name and type are known."""
+        ops = self._ops.get(_CALL_PREFIX.sub("", name), ())
+        found = {self._Info(op, name, op_type) for op in ops}
+        return found.pop() if len(found) == 1 else _OpInfo(name, op_type)
+
+    def InputShapes(self) -> dict[BaseLayer, str]:
+        """Returns the input shapes of each layer's first call, in the order of the calls."""
+        return {layer: self._Texts(inputs) for layer, inputs in self._layer_inputs.items()}
+
+    def _WatchLayer(self, call: calls.Call, run: Callable[[], Any]) -> Any:
+        leaves = tf.nest.flatten([call.args, call.kwargs])
+        self._layer_inputs.setdefault(call.layer, [x for x in leaves if isinstance(x, tf.Tensor)])
+        return run()
+
+    def _Watch(self, op: tf.Operation) -> None:
+        if compilation.IsCompiling() or op.type == "Placeholder":
+            return
+        self._graphs[op.graph] = None
+        for x in (*op.inputs, *op.outputs):
+            if not (x.shape.is_fully_defined() or x.dtype in _OPAQUE or x.ref() in self._shapes):
+                self._NoteShape(x)
+
+    def _NoteShape(self, x: tf.Tensor) -> None:
+        def Note(shape: np.ndarray) -> None:
+            self._shapes[x.ref()] = shape.tolist()
+
+        self._shapes[x.ref()] = None
+        tf.numpy_function(Note, [tf.shape(x)], [])
+
+    def _Shape(self, x: tf.Tensor) -> tf.TensorShape:
+        return x.shape.merge_with(self._shapes.get(x.ref()))
+
+    def _Texts(self, tensors: Any) -> str:
+        return " ".join(_Text(self._Shape(x)) for x in _Dense(tensors))
+
+    def _Info(self, op: tf.Operation, name: str, op_type: str) -> _OpInfo:
+        outputs = [] if op_type in _ALLOCATION_FREE_OPS else op.outputs
+        size = sum((self._Shape(x).num_elements() or 0) * x.dtype.size for x in _Dense(outputs))
+        if op.type in _CALLS:
+            name = _NameOfCall(op, name)
+            op_type = _XLA if "_XlaMustCompile" in op.node_def.attr else op_type
+        elif first := _FirstOfFused(op, op_type):
+            name, op = name.removesuffix(op.name) + first.name, first
+        device = op.device.rpartition("device:")[2]
+        return _OpInfo(name, op_type, self._Texts(op.inputs), size, (op.name, op.type), device)
+
+
+def _Dense(tensors: Any) -> list[tf.Tensor]:
+    return [x for x in tensors if x.dtype not in _OPAQUE]
+
+
+def _Text(shape: tf.TensorShape) -> str:
+    if shape.rank is None:
+        return "?"
+    return f"[{','.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def _NameOfCall(op: tf.Operation, name: str) -> str:
+    """Returns a call's name. A backward call has no scope, so it takes its forward call's."""
+    if "__backward_" in op.get_attr("f").name:
+        for source in (x.op for x in op.inputs):
+            if source.type in _CALLS and source.get_attr("f").name.startswith("__forward_"):
+                return f"{_BACKWARD_SCOPE}/{source.name}"
+    return name
+
+
+def _FirstOfFused(last: tf.Operation, fused_type: str) -> tf.Operation | None:
+    """Returns the first of the ops that a fused op replaced. The fused op has the last's name."""
+    op, wanted = last, re.sub(r"^_(Mkl)?(Native)?(Fused)?", "", fused_type)
+    for _ in range(4):  # A product, its bias, a reshape and an activation.
+        if op.type == wanted:
+            return op
+        op = op.inputs[0].op if op.inputs else op
+    return None
 
 
 class _Key(NamedTuple):
@@ -84,7 +209,7 @@ class Profile:
         """Adds a task's costs: times from all its steps, and shapes and FLOPs from `sample`."""
         task, share = run.model.GetTask(sample.task_name), 1 / len(run.steps)
         label = sample.task_name or task.params.name
-        op_index = run.Replay(sample, OpIndex)
+        op_index = run.Replay(sample, _OpIndex)
         self._tasks[label] = task
         self._inputs |= op_index.InputShapes()
         describe = functools.cache(op_index.Describe)
@@ -115,7 +240,7 @@ class Profile:
 
     def _XlaRow(self, product: _Key) -> _Key:
         """Returns the row for a product that is not in the trace: its layer's XLA row, if any."""
-        compiled = product._replace(type=XLA)
+        compiled = product._replace(type=_XLA)
         return compiled if compiled in self._costs else product
 
     # The tables.
@@ -188,7 +313,7 @@ def _Shorten(text: str) -> str:
 def _FindKey(task: BaseLayer, label: str, name: str, op_type: str) -> _Key:
     """The row of an op, by the scopes in its name. `label` is what the tables call the task."""
     scopes = _BRANCH.sub("", name).split("/")[:-1]
-    is_backward = any(re.fullmatch(rf"({BACKWARD_SCOPE}|gradients)(_\d+)?", s) for s in scopes)
+    is_backward = any(re.fullmatch(rf"({_BACKWARD_SCOPE}|gradients)(_\d+)?", s) for s in scopes)
     path: list[BaseLayer] = []
     for names in map(_PossibleNames, scopes):
         if INPUT_SCOPE in names:

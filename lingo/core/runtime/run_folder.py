@@ -1,4 +1,4 @@
-"""A run's folder: its record, its format version and its lock. Needs no TensorFlow."""
+"""A run's folder: its record, format version and lock, and what it may hold. No TensorFlow."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Literal
 
 from lingo.core import formats, locks
+from lingo.core.data.readers import folders, marks
 from lingo.core.json_text import ToJson
 from lingo.core.params import Params, assets, hints, settings
-from lingo.core.runtime import files, logdirs, manifests
+from lingo.core.runtime import files
 from lingo.errors import DataError, UserError
 
 Choice = Literal["best", "last"] | int
@@ -39,6 +41,10 @@ _WRITTEN_WITHOUT_A_RUN = (
 """Patterns of the files that an aborted start, a profile or an export may leave without a run."""
 _CHECKPOINT_FILE = re.compile(r"ckpt-(\d+)\.(index|meta|data-\d+-of-\d+)")
 _JOB_FILE = re.compile(r"(best_)?checkpoint|(metrics|predictions)\.jsonl|events\.out\.tfevents\..*")
+
+_HARMLESS_NAMES = ("*.log", "*.out", "*.err", "log.txt", "stdout*", "stderr*", "*.toml")
+"""What starting a job leaves in its folder: the logs of shells and schedulers, and its config."""
+_CURE = "Give --logdir a new or empty folder of its own, such as runs/first."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,11 +95,11 @@ class RunFolder:
         is_archived = self.latest_archive is not None and (self.latest_archive / "control").is_dir()
         has_record = self._record_file.is_file() or self.params_file.is_file()
         is_new = not (has_record or self.has_checkpoints or is_archived)
-        logdirs.CheckIsApartFromData(self.path, data_dir, is_new=is_new)
+        CheckIsApartFromData(self.path, data_dir, is_new=is_new)
         if is_new:
             # The files beside an export's description have whatever names its task gives them.
             exported = ["export/*"] if (self.path / "export/model.json").is_file() else []
-            logdirs.CheckHoldsNoForeignFiles(self.path, [*_WRITTEN_WITHOUT_A_RUN, *exported])
+            CheckHoldsNoForeignFiles(self.path, [*_WRITTEN_WITHOUT_A_RUN, *exported])
 
     def ReadRecord(self) -> Record | None:
         """Returns the run's record, or None for a new folder or one that Lingvo wrote."""
@@ -230,10 +236,10 @@ def _MoveJobFiles(folder: Path, target: Path) -> None:
     """Moves a job's figures, pictures and reports, and removes its folder if that empties it."""
     if not folder.is_dir():
         return
-    listed = manifests.Manifests().Names(folder)
+    listed = files.Manifests().Names(folder)
     moved = [p for p in folder.iterdir() if p.name in listed or _JOB_FILE.fullmatch(p.name)]
     if listed:
-        moved.append(folder / manifests.FILE_NAME)
+        moved.append(folder / files.MANIFEST_NAME)
     for path in moved:
         target.mkdir(parents=True, exist_ok=True)
         shutil.move(path, target / path.name)
@@ -264,3 +270,57 @@ def _MoveCheckpoints(folder: Path, target: Path) -> None:
             shutil.move(path, target / path.name)
     for path in [*newest, *reversed(bases)]:
         path.unlink()
+
+
+def CheckIsApartFromData(logdir: Path, data_dir: Path | None, *, is_new: bool) -> None:
+    """Refuses a folder that is the data's, or a new one that holds the data or would be part of it.
+
+    A run may lie among the data, as with `--data_dir=.`, because the readers pass over it.
+    """
+    if data_dir is None:
+        return
+    folder, data = logdir.resolve(), data_dir.resolve()
+    if folder == data:
+        other_cure = "" if is_new else " To go on with the run that is there, leave out --data_dir."
+        raise UserError(f"--logdir and --data_dir are both {logdir}.\n{_CURE}{other_cure}")
+    if is_new and folder in data.parents:
+        raise UserError(f"--logdir={logdir} holds --data_dir={data_dir}.\n{_CURE}")
+    if is_new and folder.parent == data and (splits := marks.InName(folder.name)):
+        raise UserError(
+            f"--logdir={logdir} would be read as the {min(splits)} set of "
+            f"--data_dir={data_dir}.\n{_CURE}"
+        )
+
+
+def CheckHoldsNoForeignFiles(logdir: Path, own_patterns: Sequence[str]) -> None:
+    """Refuses a folder with files in it, other than harmless ones and those of `own_patterns`."""
+    if not logdir.is_dir():
+        return
+    for path in _Files(logdir):
+        relative = path.relative_to(logdir).as_posix()
+        if any(fnmatch(relative, pattern) for pattern in own_patterns) or _IsHarmless(path):
+            continue
+        raise UserError(f"--logdir={logdir} holds other files, such as {relative}.\n{_CURE}")
+
+
+def _Files(folder: Path) -> Iterator[Path]:
+    """The files and links below a folder, but for hidden ones and those of file managers."""
+    for entry in folders.Entries(folder):
+        if not entry.is_dir(follow_symlinks=False):
+            yield Path(entry)
+        else:
+            yield from _Files(Path(entry))
+
+
+def _IsHarmless(path: Path) -> bool:
+    """Whether a path has a harmless name, is an empty file, or receives this command's output."""
+    if any(fnmatch(path.name.lower(), pattern) for pattern in _HARMLESS_NAMES):
+        return True
+    if not path.is_file():
+        return False
+    status = path.stat()
+    for descriptor in (1, 2):  # The shell may have sent this command's output there.
+        with contextlib.suppress(OSError):
+            if os.path.samestat(status, os.fstat(descriptor)):
+                return True
+    return status.st_size == 0  # `| tee FILE` leaves an empty file until something is printed.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,7 +16,7 @@ from lingo.core.base.compilation import PYTHON_OPS
 from lingo.core.data import arrays
 from lingo.core.params import assets
 from lingo.core.runtime import bundles, files
-from lingo.core.serving import inference_graph, litert, onnx_files, saved_model, staging
+from lingo.core.serving import inference_graph, litert, onnx_files, outputs
 from lingo.core.serving.agreement import Reference
 from lingo.core.serving.predictor import Predictor
 from lingo.core.serving.served_model import ServedModel
@@ -25,6 +26,8 @@ FOLDER = Path("export")
 SAVED_MODEL = FOLDER / "saved_model"
 METADATA = FOLDER / "model.json"
 _FILE_NAMES = {"litert": "a LiteRT file", "onnx": "an ONNX file"}
+
+_OWN_PARTS = ("saved_model.pb", "fingerprint.pb", "variables", "assets", "debug")
 
 
 def Export(
@@ -36,8 +39,8 @@ def Export(
     _RefusePython(served, graph.graph_def)
     reference = Reference(served)
     for target in (SAVED_MODEL, inference_graph.FILE):
-        staging.ClearLeftovers(run / target.parent)
-    with staging.Staging() as stage, arrays.WithoutWildcards(stage(run / SAVED_MODEL)) as literal:
+        outputs.ClearLeftovers(run / target.parent)
+    with outputs.Staging() as stage, arrays.WithoutWildcards(stage(run / SAVED_MODEL)) as literal:
         writer = _Writer(served, reference, run, stage)
         loaded = writer.WriteSavedModel(Path(literal))
         writer.WriteInferenceGraph(graph)
@@ -88,11 +91,11 @@ class _Writer:
         self._served, self._reference, self._run, self._stage = served, reference, run, stage
         self.report: dict[str, Any] = {}
 
-    def WriteSavedModel(self, staged: Path) -> saved_model.Loaded:
+    def WriteSavedModel(self, staged: Path) -> LoadedSavedModel:
         path = self._run / SAVED_MODEL
         with files.Writing(path, tf.errors.OpError):
-            saved_model.Write(self._served, staged, earlier=path)
-        loaded = saved_model.Loaded(staged)
+            _WriteSavedModel(self._served, staged, earlier=path)
+        loaded = LoadedSavedModel(staged)
         error = self._reference.Check(path.name, loaded, self._served.exported)
         self.report["saved_model"] = {"path": str(path), "error": error}
         return loaded
@@ -122,7 +125,7 @@ class _Writer:
         error = self._reference.Check(path.name, litert.Open(staged), names, quantized=int8)
         self.report["litert"] = {"path": str(path), "error": error}
 
-    def WriteOnnx(self, source: saved_model.Loaded, names: list[str], int8: bool) -> None:
+    def WriteOnnx(self, source: LoadedSavedModel, names: list[str], int8: bool) -> None:
         """Writes the first function as `model.onnx`, and the others as `model.<name>.onnx`."""
         paths: dict[str, Path] = {}
         staged: dict[str, Path] = {}
@@ -151,3 +154,28 @@ class _Writer:
         metadata = of_tasks.get("", of_tasks) | {"files": names}
         files.WriteText(self._stage(path), json_text.ToJson(metadata) + "\n")
         self.report["metadata"] = {"path": str(path)}
+
+
+def _WriteSavedModel(served: ServedModel, folder: Path, earlier: Path) -> None:
+    """Writes a SavedModel, keeping any files that the user added to the `earlier` one."""
+    served.WriteSavedModel(folder)
+    for path in earlier.iterdir() if earlier.is_dir() else ():
+        if path.name in _OWN_PARTS:
+            continue
+        if path.is_dir():
+            shutil.copytree(path, folder / path.name)
+        else:
+            shutil.copy2(path, folder / path.name)
+    assets.Save(served.model.params, folder / "assets.extra")  # For clients; the graph needs none.
+
+
+class LoadedSavedModel:
+    """A SavedModel in this process. Calling it runs a signature."""
+
+    def __init__(self, folder: Path) -> None:
+        self._root = tf.saved_model.load(str(folder))  # It owns the signatures' variables.
+        self.signatures = self._root.signatures
+
+    def __call__(self, name: str, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+        tensors = {key: tf.constant(value) for key, value in feeds.items()}
+        return {key: x.numpy() for key, x in self.signatures[name](**tensors).items()}

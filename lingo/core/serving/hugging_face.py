@@ -14,7 +14,7 @@ from lingo.core.model.models import BaseModel
 from lingo.core.model.task import BaseTask
 from lingo.core.pretrained.export import Change, Exporter, NoAdapterError
 from lingo.core.runtime import checkpointer, files
-from lingo.core.serving import staging
+from lingo.core.serving import outputs
 from lingo.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -60,8 +60,8 @@ def Export(
     }
     path = run / FOLDER
     report = {"path": str(path), "model_type": exporter.architecture.MODEL_TYPE}
-    staging.ClearLeftovers(path.parent)
-    with staging.Staging() as stage, files.Writing(path):
+    outputs.ClearLeftovers(path.parent)
+    with outputs.Staging() as stage, files.Writing(path):
         staged = stage(path)
         exporter.WriteModel(staged, Read)
         if changes:

@@ -14,7 +14,7 @@ from lingo.core.layers.layer_norm import LayerNorm
 from lingo.core.layers.softmax.base import SoftmaxLayer
 from lingo.core.layers.softmax.cross_entropy import SparseCrossEntropy
 from lingo.core.layers.softmax.full import SimpleFullSoftmax
-from lingo.core.layers.softmax.shared import SharedSoftmaxLayer
+from lingo.core.layers.softmax.single_shard import SharedSoftmaxLayer
 from lingo.core.layers.softmax.smoothing import UniformLabelSmoother
 from lingo.core.model.metrics import Metrics
 from lingo.core.params import ParamsError, Size

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lingo.core import left_out
-from lingo.core.layers.softmax.shared import SharedSoftmaxLayer
+from lingo.core.layers.softmax.single_shard import SharedSoftmaxLayer
 from lingo.core.params.nested_map import NestedMap
 from lingo.tasks.mt.embedder import Embedder
 from lingo.tasks.mt.layers import TransformerStack

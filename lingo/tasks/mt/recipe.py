@@ -10,7 +10,7 @@ import numpy as np
 
 from lingo.core.base.initializers import WeightInit
 from lingo.core.layers.attention.transformer import TransformerLayer
-from lingo.core.layers.softmax.shared import SharedSoftmaxLayer
+from lingo.core.layers.softmax.single_shard import SharedSoftmaxLayer
 from lingo.core.layers.softmax.smoothing import UniformLabelSmoother
 from lingo.core.model import optimizer, schedule
 from lingo.core.model.model_params import SingleTaskModelParams

@@ -6,13 +6,13 @@ import tensorflow as tf
 from scipy import special
 
 from lingo.core import cluster_factory, layers
-from lingo.core.layers.softmax import sampled
+from lingo.core.layers.softmax import cross_entropy
 from lingo.errors import UserError
 
 
 def test_each_class_counts_once_on_average():
     def Draw(seed):
-        return sampled.Candidates(30, 20, tf.stack([seed, 0]))
+        return cross_entropy.SampleCandidates(30, 20, tf.stack([seed, 0]))
 
     draw = tf.function(tf.map_fn, autograph=False)
     ids, log_counts = draw(Draw, tf.range(500), fn_output_signature=(tf.int32, tf.float64))

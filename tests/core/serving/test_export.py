@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from lingo.core import predictor
-from lingo.core.serving import export, litert, live_model, staging
+from lingo.core.serving import export, litert, live_model, outputs
 from lingo.core.serving.agreement import Reference
 from lingo.errors import RunError, UserError
 
@@ -29,8 +29,8 @@ def Through(fn):
 
 def Served(run, name="serving_default", **feeds):
     loaded = tf.saved_model.load(str(run / "export" / "saved_model"))
-    outputs = loaded.signatures[name](**{key: tf.constant(x) for key, x in feeds.items()})
-    return {key: value.numpy() for key, value in outputs.items()}
+    results = loaded.signatures[name](**{key: tf.constant(x) for key, x in feeds.items()})
+    return {key: value.numpy() for key, value in results.items()}
 
 
 def Contents(folder):
@@ -40,7 +40,7 @@ def Contents(folder):
 @pytest.mark.parametrize("can_swap", [True, False])
 def test_an_export_replaces_the_earlier_one(make_live, tmp_path, monkeypatch, can_swap):
     if not can_swap:
-        monkeypatch.setattr(staging, "_Swap", lambda *_: False)
+        monkeypatch.setattr(outputs, "_Swap", lambda *_: False)
     export.Export(make_live(Through(tf.identity)), tmp_path)
     before = Contents(tmp_path)
     (tmp_path / "export" / "saved_model" / "variables" / "stale").touch()

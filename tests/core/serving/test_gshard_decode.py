@@ -9,7 +9,7 @@ import sentencepiece
 
 from lingo.core import base_model, checkpointer, gshard_builder
 from lingo.core.gshard_decode import GShardDecode
-from lingo.core.serving.work_queue import WorkQueue
+from lingo.core.serving.gshard_decode import WorkQueue
 from lingo.errors import RunError, UserError
 
 WORDS = ["one two three", "two three four", "héllo 🙂 five", "four five six"]

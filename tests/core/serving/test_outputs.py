@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from lingo.core.serving import staging
+from lingo.core.serving import outputs
 from lingo.core.serving.outputs import OutputWriter
 from lingo.errors import UserError
 
@@ -52,13 +52,13 @@ def test_a_manifest_that_was_cut_short_still_serves(tmp_path):
 
 def test_a_killed_writers_files_are_cleared_and_a_live_ones_are_not(tmp_path):
     script = (
-        "import os, pathlib, sys; from lingo.core.serving import staging\n"
-        "with staging.Staging() as stage:\n"
+        "import os, pathlib, sys; from lingo.core.serving import outputs\n"
+        "with outputs.Staging() as stage:\n"
         "    stage(pathlib.Path(sys.argv[1])).write_text('half'); os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "dead.txt"], check=True)
     (leftover,) = tmp_path.iterdir()
-    with staging.Staging() as stage:
+    with outputs.Staging() as stage:
         stage(tmp_path / "live.txt").write_text("live")
         Write("new", tmp_path / "a.txt")
         assert not leftover.exists()

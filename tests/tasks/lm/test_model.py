@@ -9,7 +9,7 @@ from scipy import special
 
 from lingo.core import base_model, cluster_factory, experts, layers
 from lingo.core.nested_map import NestedMap
-from lingo.core.serving import live_model, onnx_files, saved_model
+from lingo.core.serving import export, live_model, onnx_files
 from lingo.errors import UserError
 from lingo.tasks.lm import layers as lm_layers
 from lingo.tasks.lm.input_generator import LmInput
@@ -137,7 +137,7 @@ def test_prefill_and_step_in_onnx_runtime_equal_the_full_pass(network, tmp_path)
     served = live_model.Serve(base_model.SingleTaskModel.Params(task))
     served.functions = {name: served.functions[name] for name in ("prefill", "step")}
     served.WriteSavedModel(tmp_path)
-    loaded = saved_model.Loaded(tmp_path)
+    loaded = export.LoadedSavedModel(tmp_path)
     paths = {name: tmp_path / f"{name}.onnx" for name in served.functions}
     for name, path in paths.items():
         onnx_files.Write(served, name, loaded.signatures[name], path, int8=False)

@@ -12,7 +12,7 @@ from lingo.core.layers.attention.feed_forward import TransformerFeedForwardLayer
 from lingo.core.layers.attention.time_major.sublayer import TransformerAttentionLayer
 from lingo.core.layers.combinators.children import Meta
 from lingo.core.layers.experts import TransformerShardedMoeLayer
-from lingo.core.layers.skip_connections import StochasticResidualLayer
+from lingo.core.layers.residual import StochasticResidualLayer
 from lingo.core.params import Size
 from lingo.core.params.nested_map import NestedMap
 

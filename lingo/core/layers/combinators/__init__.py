@@ -5,7 +5,6 @@ or a tuple of several, which become the next layer's arguments.
 """
 
 from lingo.core.layers.combinators.branch import BranchLayer
-from lingo.core.layers.combinators.chains import ParallelLayer, SequentialLayer
 from lingo.core.layers.combinators.functions import (
     ArgIndexLayer,
     ConcatLayer,
@@ -15,10 +14,10 @@ from lingo.core.layers.combinators.functions import (
     MapLayer,
     ReshapeLayer,
 )
-from lingo.core.layers.combinators.graph import GraphLayer
 from lingo.core.layers.combinators.linear import BiasLayer, LinearLayer
 from lingo.core.layers.combinators.rematerialization import RematerializationLayer, Rematerialize
 from lingo.core.layers.combinators.stacked import RepeatLayer, SoftCondLayer
+from lingo.core.layers.combinators.wiring import GraphLayer, ParallelLayer, SequentialLayer
 
 __all__ = [
     "ArgIndexLayer",

@@ -1,4 +1,4 @@
-"""Top-2 gating (GShard: Lepikhin et al., 2020).
+"""Top-2 gating (GShard: Lepikhin et al., 2020), and the statistics that it reports to a task.
 
 Tokens are routed in groups. In each group an expert has a fixed number of slots, which go to all
 first choices in token order, and then to second choices. Tokens reach their slots by gathers, so
@@ -9,20 +9,80 @@ Replicas share their gates, so that all drop the choices that one device would f
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import NamedTuple
 
 import tensorflow as tf
 
+from lingo.core import contexts
 from lingo.core.base import compilation, shapes, tensors
 from lingo.core.base.shapes import InputError
 from lingo.core.devices import replicas, sharding
 from lingo.core.layers.dense import Project
-from lingo.core.layers.experts import report
 from lingo.core.params import ParamsError
 
 _EPSILON = 1e-9
 _SLOT_MULTIPLE = 4
+
+
+class Routing(NamedTuple):
+    """The statistics of one call of one mixture of experts. Padded tokens are not counted."""
+
+    balance_loss: tf.Tensor
+    """GShard's auxiliary loss: 1 if the experts are used evenly, and more if not."""
+    load: tf.Tensor
+    """`[experts]`: how many tokens chose each, first or second."""
+    dropped: tf.Tensor
+    """How many of those choices found their expert full."""
+
+
+_collection: ContextVar[tuple[list[Routing], tf.Graph] | None] = ContextVar("moe", default=None)
+
+
+@contextlib.contextmanager
+def CollectRouting() -> Iterator[list[Routing]]:
+    """Gathers a `Routing` from each mixture of experts that runs within.
+
+    An enclosing collection gets them too.
+    """
+    routings: list[Routing] = []
+    with contexts.Setting(_collection, (routings, tf.compat.v1.get_default_graph())):
+        yield routings
+    for routing in routings:
+        _Report(routing)
+
+
+def _Report(routing: Routing) -> None:
+    """Adds `routing` to the innermost `CollectRouting`, if there is one."""
+    if (collection := _collection.get()) is None:
+        return
+    routings, graph = collection
+    if graph is not tf.compat.v1.get_default_graph():
+        raise ParamsError(
+            "its balance loss cannot leave the loop, or the compiled or recomputed layer, that it "
+            "runs in. Unroll the loop, and set jit_compile on the whole task."
+        )
+    routings.append(routing)
+
+
+def RoutingMetrics(routings: Sequence[Routing]) -> dict[str, tuple[tf.Tensor, tf.Tensor]]:
+    """A task's metrics for these calls, each weighted by the tokens.
+
+    `moe_balance_loss` is the sum over the calls: add about 0.01 of it to the loss. `moe_dropped` is
+    the share of choices that were dropped. `moe_max_load` is the load of the busiest expert of any
+    call, where 1 is an even share.
+    """
+    choices = sum(tf.reduce_sum(routing.load) for routing in routings)
+    peaks = [tf.math.divide_no_nan(tf.reduce_max(r.load), tf.reduce_mean(r.load)) for r in routings]
+    values = {
+        "moe_balance_loss": sum(routing.balance_loss for routing in routings),
+        "moe_dropped": tf.math.divide_no_nan(sum(r.dropped for r in routings), choices),
+        "moe_max_load": tf.reduce_max(peaks),
+    }
+    return {name: (value, choices / (2 * len(routings))) for name, value in values.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,7 +216,7 @@ def _AssignSlots(
     position = _PositionsInExpert(chosen)
     slots = capacity.Slots(size, experts) if capacity else _CapacityWithoutDrops(position, size)
     is_kept = (tf.reduce_sum(chosen, -1) > 0) & (position < slots)
-    report.Report(_RoutingStatistics(gates, is_real, chosen, is_kept))
+    _Report(_RoutingStatistics(gates, is_real, chosen, is_kept))
     return position, slots, is_kept
 
 
@@ -215,14 +275,14 @@ def _CapacityWithoutDrops(position: tf.Tensor, tokens: int | tf.Tensor) -> int |
 
 def _RoutingStatistics(
     gates: tf.Tensor, is_real: tf.Tensor, chosen: tf.Tensor, is_kept: tf.Tensor
-) -> report.Routing:
+) -> Routing:
     counts = tf.cast(chosen, gates.dtype)
     first_share = tf.reduce_mean(tf.split(counts, 2, axis=1)[0], 1)
     mean_gate = tf.reduce_mean(tensors.ApplyPadding(~is_real, gates), 1)
     balance_loss = gates.shape[-1] ** 2 * tf.reduce_mean(mean_gate * first_share)
     load = tf.reduce_sum(counts, [0, 1])
     dropped = tf.reduce_sum(load) - tf.reduce_sum(tf.cast(is_kept, gates.dtype))
-    return report.Routing(balance_loss, load, dropped)
+    return Routing(balance_loss, load, dropped)
 
 
 def _Invert(index: tf.Tensor, count: int | tf.Tensor) -> tf.Tensor:

@@ -9,8 +9,8 @@ from typing import Any
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.shapes import InputError
 from lingo.core.layers import fetch, nests
-from lingo.core.layers.combinators.chains import SequentialLayer
 from lingo.core.layers.combinators.children import ChainMeta, CreateNamedChild, Meta
+from lingo.core.layers.combinators.wiring import SequentialLayer
 from lingo.core.params import Count, ParamsError
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import Suggest

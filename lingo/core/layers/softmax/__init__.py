@@ -2,8 +2,11 @@
 
 from lingo.core.layers.softmax.base import SoftmaxLayer
 from lingo.core.layers.softmax.full import FocalFullSoftmax, SimpleFullSoftmax
-from lingo.core.layers.softmax.shared import SharedSoftmaxLayer
-from lingo.core.layers.softmax.single_shard import EinsumSoftmax, SingleShardFullSoftmax
+from lingo.core.layers.softmax.single_shard import (
+    EinsumSoftmax,
+    SharedSoftmaxLayer,
+    SingleShardFullSoftmax,
+)
 from lingo.core.layers.softmax.smoothing import UniformLabelSmoother
 
 __all__ = [

@@ -13,7 +13,7 @@ from lingo.core.base.layer import BaseLayer
 from lingo.core.base.shapes import InputError
 from lingo.core.base.tshape import Shape
 from lingo.core.devices import sharding
-from lingo.core.layers.softmax import chunks
+from lingo.core.layers.softmax import cross_entropy
 from lingo.core.layers.softmax.cross_entropy import SparseCrossEntropy
 from lingo.core.params import Count, NonNegative, Positive, Size
 from lingo.core.params.nested_map import NestedMap
@@ -179,7 +179,7 @@ class SoftmaxLayer(BaseLayer):
             return self._Xent(logits, labels), tf.argmax(logits, axis=-1)
 
         if chunk_size := self.params.chunk_size:
-            return chunks.ScoreInChunks(Score, theta, x, labels, chunk_size)
+            return cross_entropy.ScoreInChunks(Score, theta, x, labels, chunk_size)
         return Score(theta, x, labels)
 
     def _Xent(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:

@@ -7,7 +7,7 @@ import tensorflow as tf
 from lingo.core.base import factored, precision, tensors
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.layers.dense import Project
-from lingo.core.layers.softmax import cross_entropy, sampled
+from lingo.core.layers.softmax import cross_entropy
 from lingo.core.layers.softmax.base import Inputs, SoftmaxLayer
 from lingo.core.params import Count, NonNegative, Params, ParamsError, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
@@ -70,7 +70,9 @@ class SimpleFullSoftmax(SoftmaxLayer):
             return super().FProp(theta, inputs, class_weights, class_ids, class_probabilities)
         x = self._ConcatInputs(inputs)
         labels = tf.cast(self._Labels(x, class_ids, None), tf.int32)
-        ids, log_counts = sampled.Candidates(p.num_classes, p.num_sampled, self.NextSeed())
+        ids, log_counts = cross_entropy.SampleCandidates(
+            p.num_classes, p.num_sampled, self.NextSeed()
+        )
         label_logit = tf.reduce_sum(x * self.EmbLookup(theta, labels), -1)
         sampled_logits = Project(x, self.EmbLookup(theta, ids), transpose=True)
         if p.use_bias:
@@ -80,7 +82,9 @@ class SimpleFullSoftmax(SoftmaxLayer):
         label_logit = tensors.Widen(self._Cap(label_logit))
         sampled_logits = tensors.Widen(self._Cap(sampled_logits))
         sampled_logits -= tf.cast(log_counts, sampled_logits.dtype)
-        xent = sampled.CrossEntropy(label_logit, sampled_logits, tf.equal(labels[..., None], ids))
+        xent = cross_entropy.SampledCrossEntropy(
+            label_logit, sampled_logits, tf.equal(labels[..., None], ids)
+        )
         return self._Totals(xent, self._Weights(x, class_weights))
 
     def Logits(self, theta: NestedMap, inputs: Inputs) -> tf.Tensor:

@@ -9,8 +9,7 @@ padding: not applicable: no input is Paddings
 """
 
 from lingo.core.testing.contract.checking import CLAUSES, Check, ContractError, Outcome, Run
-from lingo.core.testing.contract.example import Example, Steps
-from lingo.core.testing.contract.inputs import Floats, Given, Ids, Paddings
+from lingo.core.testing.contract.example import Example, Floats, Given, Ids, Paddings, Steps
 
 __all__ = [
     "CLAUSES",

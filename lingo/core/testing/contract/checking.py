@@ -10,7 +10,7 @@ from typing import Literal
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from lingo.core.testing.contract import descriptions, execution, gradients, independence
+from lingo.core.testing.contract import descriptions, execution, independence
 from lingo.core.testing.contract.example import Example
 from lingo.core.testing.contract.subject import Subject
 from lingo.core.testing.contract.verdicts import NotApplicable, Violation
@@ -26,7 +26,7 @@ _CHECKS: Mapping[str, Callable[[Subject], None]] = {
     "batch": independence.Batch,
     "steps": independence.Steps,
     "meta": descriptions.Meta,
-    "gradients": gradients.Gradients,
+    "gradients": execution.Gradients,
     "bfloat16": descriptions.Bfloat16,
     "text": descriptions.Text,
 }

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from lingo.core.base import random_streams
 from lingo.core.devices import cluster_factory
-from lingo.core.testing.contract.inputs import BATCH, Array
+from lingo.core.testing.contract.example import BATCH, Array
 from lingo.core.testing.contract.subject import STEP, IsPadded, Subject
 from lingo.core.testing.contract.verdicts import AssertSame, NotApplicable, ToArrays, Violation
 

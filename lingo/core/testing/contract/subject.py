@@ -15,8 +15,7 @@ from lingo.core.base import random_streams, updates
 from lingo.core.base.layer import BaseLayer
 from lingo.core.devices import cluster_factory
 from lingo.core.params.nested_map import NestedMap
-from lingo.core.testing.contract.example import Example
-from lingo.core.testing.contract.inputs import BATCH, Array, Input, Paddings
+from lingo.core.testing.contract.example import BATCH, Array, Example, Input, Paddings
 from lingo.core.testing.contract.verdicts import ToArrays, Violation
 
 Tensors = dict[str, Any]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lingo.core.testing.contract.inputs import Array
+from lingo.core.testing.contract.example import Array
 
 # Rounding in float32, where kernels add in another order, as a share of a tensor's largest entry.
 _TOLERANCE = 1e-4

@@ -10,7 +10,7 @@ from lingo.core.base import calls
 from lingo.core.runtime import tf_errors
 from lingo.core.testing.contract.checking import EagerlyInFullPrecision
 from lingo.core.testing.contract.verdicts import NotApplicable
-from lingo.core.testing.soundness import devices, evaluation, padding, persistence, training
+from lingo.core.testing.soundness import evaluation, persistence, training
 from lingo.core.testing.soundness.model_under_test import Fault, ModelUnderTest
 
 __all__ = ["CHECKS", "Judge", "ModelUnderTest", "Run", "Verdict"]
@@ -22,10 +22,10 @@ CHECKS: Mapping[str, Callable[[ModelUnderTest], str | None]] = {
     "learning": training.Learning,
     "determinism": evaluation.Determinism,
     "batch": evaluation.Batch,
-    "padding": padding.Padding,
+    "padding": evaluation.Padding,
     "steps": evaluation.Steps,
     "resume": persistence.Resume,
-    "devices": devices.Devices,
+    "devices": training.Devices,
     "export": persistence.Export,
 }
 """The checks by name. A check raises a Fault to fail, and may return a remark on its pass."""

@@ -1,14 +1,24 @@
-"""The checks on what evaluation must not depend on."""
+"""The checks on what evaluation must not depend on: chance, the batch, stepping and padding."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
 
 from lingo.core.base.calls import Call
 from lingo.core.devices import cluster_factory
+from lingo.core.model.task import BaseTask
+from lingo.core.params.nested_map import NestedMap
+from lingo.core.testing.contract.example import Array
 from lingo.core.testing.contract.verdicts import AssertSame, NotApplicable, Violation
 from lingo.core.testing.soundness.model_under_test import CountRows, Fault, ModelUnderTest, Rows
-from lingo.core.testing.soundness.recording import Recording, SomeRows
+from lingo.core.testing.soundness.recording import Align, Recording, SomeRows
+
+_JUNK = 100.0
+_MASKS = ("padding", "weight", "mask", "segment")
 
 
 def Determinism(subject: ModelUnderTest) -> None:
@@ -72,3 +82,138 @@ def Steps(subject: ModelUnderTest) -> None:
                     raise Fault(call.layer.path, str(violation)) from None
     if not seen:
         raise NotApplicable("no layer implements FPropByStep")
+
+
+class _Frames(NamedTuple):
+    """The fields of a batch that share a time axis."""
+
+    keys: list[str]
+    is_padded: Array
+    """`[batch, time]`."""
+
+
+def Padding(subject: ModelUnderTest) -> str | None:
+    """What padded frames hold, and how many there are, changes nothing."""
+    tried, uncut = False, []
+    for key, batches in subject.batches.items():
+        task = subject.model.GetTask(key)
+        for batch, name, frames in _Cases(subject, batches):
+            tried = True
+            _TryJunk(task, batch, name, frames)
+            if subject.fixed_size or not _TryCutting(task, batch, name, frames):
+                uncut.append(name)
+    if not tried:
+        raise NotApplicable("no batch has frames that a field `paddings` or `lengths` leaves out")
+    if uncut:
+        return f"Fewer were not tried for {', '.join(uncut)}: the model takes one shape only."
+    return None
+
+
+def _TryJunk(task: BaseTask, batch: NestedMap, name: str, frames: _Frames) -> None:
+    """Raises a Fault if junk in the padded frames changes the loss."""
+    with_junk = _Changed(batch, frames.keys, _JunkFiller(frames.is_padded))
+    for do_eval in (True, False):  # Batch norm reads the batch only in training.
+        plain, junk = (Recording(task, x, do_eval=do_eval) for x in (batch, with_junk))
+        when = f"{'' if do_eval else 'in training, '}with junk in the frames that {name} leaves out"
+        plain.AssertSameLoss(junk.loss, when, junk.Faults(plain, when, _Unpadded(frames.is_padded)))
+
+
+def _TryCutting(task: BaseTask, batch: NestedMap, name: str, frames: _Frames) -> bool:
+    """Raises a Fault if cutting the padding off the shortest row changes its loss.
+
+    Returns False if the model does not run on the shorter row.
+    """
+    row = int(frames.is_padded.sum(1).argmax())
+    length = int(np.flatnonzero(~frames.is_padded[row]).max(initial=0)) + 1
+    plain = Recording(task, one := Rows(batch, slice(row, row + 1)))
+    try:
+        cut = Recording(task, _Changed(one, frames.keys, lambda _, x: x[:, :length]))
+    except (ValueError, tf.errors.InvalidArgumentError):
+        return False
+    when = f"with the padding of {name} cut off"
+    plain.AssertSameLoss(cut.loss, when, cut.Faults(plain, when, _PerExampleVectors))
+    return True
+
+
+def _Cases(
+    subject: ModelUnderTest, batches: list[NestedMap]
+) -> Iterator[tuple[NestedMap, str, _Frames]]:
+    """Yields `(batch, key, frames)` for each field of paddings or lengths that pads some row."""
+    for path, _ in batches[0].FlattenItems():
+        for batch in filter(CountRows, batches):
+            if (frames := _FramesOf(batch, path)) and frames.is_padded.any():
+                start = min(int(frames.is_padded.sum(1).argmax()), max(CountRows(batch) - 2, 0))
+                rows = slice(None) if subject.fixed_size else slice(start, start + 2)
+                yield Rows(batch, rows), path, frames._replace(is_padded=frames.is_padded[rows])
+                break
+
+
+def _FramesOf(batch: NestedMap, path: str) -> _Frames | None:
+    """Finds the fields that the field `path` pads, or returns None if it describes no padding.
+
+    Those are the fields of the same map whose names have the same prefix.
+    """
+    name, marks = path.rpartition(".")[2], np.asarray(batch.Get(path))
+
+    def SiblingFields(suffix: str) -> dict[str, Array]:
+        stem = path[: len(path) - len(name) + name.index(suffix)]
+        return {
+            key: x.numpy()
+            for key, x in batch.FlattenItems()
+            if isinstance(x, tf.Tensor) and x.ndim > 1 and x.dtype != tf.string
+            if key.startswith(stem) and key.count(".") == path.count(".")
+        }
+
+    if "padding" in name and marks.ndim == 2:
+        keys = [key for key, x in SiblingFields("padding").items() if x.shape[:2] == marks.shape]
+        marks_real = "mask" in name and marks[:, 0].all()  # A `padding_mask` comes both ways.
+        return _Frames(keys, (marks > 0) != marks_real)
+    if name.endswith("lengths") and marks.ndim == 1 and marks.dtype.kind == "i":
+        # Lengths do not give the padded width. It comes from a field that is zero beyond them.
+        fields = SiblingFields("_lengths" if "_lengths" in name else "lengths")
+        for x in fields.values():
+            is_padded = np.arange(x.shape[1]) >= marks[:, None]
+            if marks.max() <= x.shape[1] and not x[is_padded].any():
+                keys = [key for key, y in fields.items() if y.shape[:2] == is_padded.shape]
+                return _Frames(keys, is_padded)
+    return None
+
+
+def _Changed(batch: NestedMap, keys: list[str], change: Callable[[str, Array], Array]) -> NestedMap:
+    """Returns a copy of `batch` with `change(name, array)` in place of each field of `keys`."""
+    batch = batch.DeepCopy()
+    for key in keys:
+        x = batch.Get(key)
+        batch.Set(key, tf.constant(change(key.rpartition(".")[2], x.numpy()), x.dtype))
+    return batch
+
+
+def _JunkFiller(is_padded: Array) -> Callable[[str, Array], Array]:
+    """Returns a function that fills a field's padded frames with junk, unless it is a mask."""
+
+    def Change(name: str, x: Array) -> Array:
+        if any(word in name for word in _MASKS) or is_padded.all():
+            return x
+        x = x.copy()
+        # An id must stay in range, so it is taken from the real frames.
+        x[is_padded] = _JUNK if x.dtype.kind == "f" else x[~is_padded].max()
+        return x
+
+    return Change
+
+
+def _Unpadded(is_padded: Array) -> Align:
+    """Returns an `Align` that compares only the frames that are not padded."""
+
+    def Pick(a: Array, b: Array) -> tuple[Array, Array] | None:
+        for mask in (is_padded, is_padded.T):
+            if a.shape[:2] == b.shape[:2] == mask.shape:
+                return a[~mask], b[~mask]
+        return _PerExampleVectors(a, b)
+
+    return Pick
+
+
+def _PerExampleVectors(a: Array, b: Array) -> tuple[Array, Array] | None:
+    """An `Align` that compares only `[batch, dim]` floats, which have no time axis left."""
+    return (a, b) if a.shape == b.shape and a.ndim == 2 and a.dtype.kind == "f" else None

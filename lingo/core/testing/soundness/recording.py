@@ -14,7 +14,7 @@ from lingo.core.devices import cluster_factory
 from lingo.core.layers import experts
 from lingo.core.model.task import BaseTask
 from lingo.core.params.nested_map import NestedMap
-from lingo.core.testing.contract.inputs import Array
+from lingo.core.testing.contract.example import Array
 from lingo.core.testing.contract.subject import Leaves
 from lingo.core.testing.contract.verdicts import AssertSame, Violation
 from lingo.core.testing.soundness.model_under_test import Fault

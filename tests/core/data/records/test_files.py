@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 from lingo.core.data.readers import text
-from lingo.core.data.records import formats, patterns, source
+from lingo.core.data.records import formats, source
 from lingo.core.nested_map import NestedMap
 from lingo.errors import DataError, UserError
 
@@ -19,7 +19,7 @@ TEN_BYTES = [f"{i:010d}".encode() for i in range(50)]  # So each takes 26 in a f
 
 
 def Names(pattern):
-    return [path.name for part in patterns.Parse(pattern) for path in part.Paths()]
+    return [path.name for part in source.ParsePattern(pattern) for path in part.Paths()]
 
 
 def test_globs_shards_and_lists(tmp_path):

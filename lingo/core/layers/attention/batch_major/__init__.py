@@ -9,12 +9,14 @@ from lingo.core.layers.attention.batch_major.projection import (
 )
 from lingo.core.layers.attention.batch_major.relative import (
     ClearRelativeAttentionInTransformerLayer,
+    MultiHeadedAttentionRPE,
     UseRelativeAttentionInTransformerLayer,
 )
 from lingo.core.layers.attention.batch_major.relative_bias import BucketedRelativeBias
-from lingo.core.layers.attention.batch_major.repeated import RepeatedTransformerLayer
-from lingo.core.layers.attention.batch_major.rpe import MultiHeadedAttentionRPE
-from lingo.core.layers.attention.batch_major.stack import StackedTransformerLayers
+from lingo.core.layers.attention.batch_major.stack import (
+    RepeatedTransformerLayer,
+    StackedTransformerLayers,
+)
 from lingo.core.layers.attention.batch_major.sublayer import TransformerAttentionLayer
 from lingo.core.layers.attention.batch_major.transformer import (
     TransformerDecoderLayer,
@@ -27,7 +29,7 @@ from lingo.core.layers.attention.masks import (
     GetDtypeMin,
     SegmentMask,
 )
-from lingo.core.layers.skip_connections import ResidualAddLayer, ReZeroAddLayer
+from lingo.core.layers.residual import ResidualAddLayer, ReZeroAddLayer
 
 __all__ = [
     "BucketedRelativeBias",
