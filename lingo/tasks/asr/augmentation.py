@@ -1,4 +1,4 @@
-"""Changes to training audio that imitate other ways of speaking and recording. No TensorFlow."""
+"""Changes to training audio that imitate other recordings, and made-up sounds. No TensorFlow."""
 
 from __future__ import annotations
 
@@ -16,6 +16,9 @@ _MAX_OVERDRIVE = 45.0  # In decibels. Little but the signs of the samples is lef
 # In seconds. Words that run together overlap at their faint ends.
 _TIGHT_GAPS, _LOOSE_GAPS = (-0.1, 0.0), (0.0, 0.25)
 _FRAMES_PER_SECOND = 50
+
+_EVENT_SECONDS = (0.08, 1.5)
+_TABLE_SIZE = 1024
 
 
 def Narrow(samples: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
@@ -72,3 +75,131 @@ def AddNoise(samples: np.ndarray, most_extra: int, random: np.random.Generator) 
         samples.std() / np.sqrt(np.mean(noise**2)) / 10 ** (random.uniform(*_SIGNAL_TO_NOISE) / 20)
     )
     return np.asarray(np.pad(samples, (before, extra - before), "mean") + noise, np.float32)
+
+
+def NonSpeech(length: int, rate: int, random: np.random.Generator) -> np.ndarray:
+    """`[length]` samples whose standard deviation is about 1.
+
+    A sound is a steady noise, or a row of events. An event's source, colour and envelope are drawn
+    independently, so that among them are bangs, bells, beeps, sirens, chords, coughs and hum.
+    """
+    sound, start = np.zeros(length), 0
+    if length > 1 and not random.integers(6):
+        sound = _Coloured(random.normal(size=length), rate, random)
+        return np.asarray(sound / sound.std())
+    while start < length:
+        size = round(rate * _LogUniform(random, *_EVENT_SECONDS))
+        if not random.integers(3):  # Otherwise most sounds of a word's length would be cut short.
+            size = min(length - start, round(rate * _EVENT_SECONDS[1]))
+        time = np.arange(size) / rate
+        event = _Event(time, rate, random)
+        if not random.integers(3):
+            event += _LogUniform(random, 0.1, 1) * _Event(time, rate, random)
+        sound[start : start + size] += _LogUniform(random, 0.3, 1) * event[: length - start]
+        start += max(round(size * random.uniform(0.6, 1.5)), 1)
+    return np.asarray(sound / (sound.std() or 1))
+
+
+def Coughs(length: int, rate: int, random: np.random.Generator) -> np.ndarray:
+    """As `NonSpeech`, but one or two coughs, which of all the sounds are the most like a word."""
+    count = random.integers(1, 3)
+    times = [np.arange(len(part)) / rate for part in np.array_split(np.zeros(length), count)]
+    return np.concatenate([_Cough(time, rate, random, bool(random.integers(3))) for time in times])
+
+
+def _Event(time: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
+    if not random.integers(6):
+        return _Cough(time, rate, random)
+    make = (_Noise, _Noise, _Partials, _Notes, _Notes)[random.integers(5)]
+    event = _Coloured(make(time, rate, random), rate, random) * _Envelope(time, random)
+    return np.asarray(event / (event.std() or 1))
+
+
+def _Cough(
+    time: np.ndarray, rate: int, random: np.random.Generator, has_pitch: bool = False
+) -> np.ndarray:
+    """A burst of air and a fading breath, perhaps with a rough voice at its end, from a mouth."""
+    seconds, length = time[-1] + 1e-3, len(time)
+    burst = np.exp(-time / _LogUniform(random, 0.015, 0.08))
+    breath = random.uniform(0.1, 0.5) * np.exp(-random.uniform(1, 5) * time / seconds)
+    if has_pitch:
+        periods = np.floor(random.uniform(100, 400) * _Bent(time, random))
+        pulses = np.diff(periods, prepend=0) > 0
+    else:
+        pulses = random.uniform(size=length) < random.uniform(100, 400) / rate
+    voice = random.uniform(0, 4) * pulses * np.sin(np.pi * (time / seconds) ** 2) ** 2
+    source = random.normal(size=length) * (burst + breath) + voice
+    hertz = np.fft.rfftfreq(2 * length, 1 / rate)
+    formants = random.uniform([300, 1000, 2000], [900, 2000, 3400])
+    gains = sum(1 / (1 + 1j * (hertz - x) / random.uniform(40, 200)) for x in formants)
+    cough = np.fft.irfft(np.fft.rfft(source, 2 * length) * gains)[:length]
+    return np.asarray(cough / (cough.std() or 1))
+
+
+def _Noise(time: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
+    """A hiss, or the rattle of irregular pulses."""
+    noise = random.normal(size=len(time))
+    if not random.integers(4):
+        noise *= random.uniform(size=len(time)) < _LogUniform(random, 20, 500) / rate
+    return noise
+
+
+def _Partials(time: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
+    """Pure tones that are no harmonics of each other, and may each die away, as a bell's do."""
+    count = random.integers(1, 8)
+    hertz = np.exp(random.uniform(np.log(60), np.log(0.47 * rate), [count, 1]))
+    decays = random.uniform(0, 25, [count, 1]) * random.integers(2)
+    tones = np.sin(2 * np.pi * hertz * _Bent(time, random)) * np.exp(-decays * time)
+    return np.asarray((random.uniform(0.2, 1, [count, 1]) * tones).sum(axis=0))
+
+
+def _Notes(time: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
+    """A note or a chord of an instrument."""
+    root, bent = _LogUniform(random, 50, 1000), _Bent(time, random)
+    semitones = [0, *random.integers(1, 17, random.integers(4))]
+    chord = np.zeros(len(time))
+    for hertz in root * 2 ** (np.array(semitones) / 12):
+        numbers = np.arange(1, min(rate / 2 / hertz, 60) + 1)
+        harmonics = random.uniform(size=len(numbers)) / numbers ** random.uniform(0, 3)
+        period = np.fft.irfft([0, *harmonics], _TABLE_SIZE)
+        chord += period[(hertz * bent * _TABLE_SIZE).astype(int) % _TABLE_SIZE]
+    return chord
+
+
+def _Bent(time: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """The time, warped so that a pitch stays, glides or has a vibrato."""
+    kind = random.integers(4)
+    if kind == 0:
+        return np.asarray(time + random.uniform(-0.4, 0.8) * time**2 / (time[-1] or 1))
+    if kind == 1:
+        speed = 2 * np.pi * random.uniform(2, 9)
+        return np.asarray(time + _LogUniform(random, 0.005, 0.2) * np.sin(speed * time) / speed)
+    return time
+
+
+def _Coloured(sound: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
+    """Through a filter with a slope and up to four resonances."""
+    size = 1 << len(sound).bit_length()
+    hertz = np.fft.rfftfreq(size, 1 / rate)
+    gains = np.full(len(hertz), _LogUniform(random, 0.01, 0.3))
+    for _ in range(random.integers(5)):
+        centre, width = _LogUniform(random, 200, rate / 2), _LogUniform(random, 15, 400)
+        gains += random.uniform(0.2, 1) / np.hypot(1, (hertz - centre) / width)
+    gains *= (1 + hertz / 300) ** random.uniform(-2, 1)
+    return np.fft.irfft(np.fft.rfft(sound, size) * gains)[: len(sound)]
+
+
+def _Envelope(time: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Draws a loudness curve: it rises at once or slowly, holds or dies away, and may waver."""
+    seconds = time[-1] + 1e-3
+    attack, release = (seconds * _LogUniform(random, 0.002, 0.6) for _ in range(2))
+    envelope = np.minimum(time / attack, 1) * np.minimum((seconds - time) / release, 1)
+    if random.integers(3):
+        envelope *= np.exp(-random.uniform(0, 8) * time / seconds)
+    if not random.integers(4):
+        envelope *= 1 + random.uniform() * np.sin(2 * np.pi * _LogUniform(random, 3, 60) * time)
+    return np.asarray(envelope)
+
+
+def _LogUniform(random: np.random.Generator, low: float, high: float) -> float:
+    return float(low * (high / low) ** random.uniform())

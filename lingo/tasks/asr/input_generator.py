@@ -17,7 +17,7 @@ from lingo.core.data.catalogue import CatalogueInput, Example, HoldOut, Inspecti
 from lingo.core.params import Count, ParamsError, Probability, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
-from lingo.tasks.asr import audio, augmentation, layouts, nonspeech, segments, transcripts
+from lingo.tasks.asr import audio, augmentation, layouts, segments, transcripts
 from lingo.tasks.asr.buckets import Buckets
 
 __all__ = ["SpeechInput"]
@@ -370,7 +370,7 @@ class SpeechInput(CatalogueInput):
         """The row, or now and then another sound of its length and about its level."""
         if random.uniform() >= self.params.nonspeech_share:
             return row
-        sound = nonspeech.Generate(len(row.samples), self.params.sample_rate, random)
+        sound = augmentation.NonSpeech(len(row.samples), self.params.sample_rate, random)
         level = row.samples.std() * 10 ** (random.normal(0, _LEVEL_JITTER) / 20)
         return Row(np.asarray(level * sound, np.float32), "", "nonspeech")
 

@@ -21,7 +21,7 @@ from lingo.core.model.task import BaseTask
 from lingo.core.params import Count, ParamsError, Probability
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
-from lingo.tasks.asr import audio, handler, serving, transcripts, vocabulary
+from lingo.tasks.asr import audio, handler, transcripts, vocabulary
 from lingo.tasks.asr.decoder import BaseDecoder, CtcDecoder, Speller
 from lingo.tasks.asr.encoder import BaseEncoder, ConformerEncoder
 from lingo.tasks.asr.frontend import MelAsrFrontend
@@ -300,20 +300,20 @@ class AsrModel(BaseTask):
         return decoder.NamedAxes(named_axes.Padded(tokens, decoder.params.vocab_size))
 
     def ServingFunctions(self) -> dict[str, ServingFunction]:
-        example = functools.partial(serving.ExampleSamples, self._rate)
+        example = functools.partial(handler.ExampleSamples, self._rate)
         functions = {
-            "samples": ServingFunction(self._transcribe_samples, serving.SAMPLES, example),
+            "samples": ServingFunction(self._transcribe_samples, handler.SAMPLES, example),
             "default": ServingFunction(
                 self.TranscribeWav,
                 {"wav": tf.TensorSpec([], tf.string)},
-                functools.partial(serving.ExampleWav, self._rate),
+                functools.partial(handler.ExampleWav, self._rate),
             ),
         }
         if isinstance(self.decoder, CtcDecoder):
-            scores = ServingFunction(self.ScoreFrames, serving.SAMPLES, example, portable=True)
+            scores = ServingFunction(self.ScoreFrames, handler.SAMPLES, example, portable=True)
             functions["frames"] = scores
         if isinstance(self.decoder, Speller):
-            functions |= Stepwise(self._Prefill, self._Step, serving.SAMPLES, example)
+            functions |= Stepwise(self._Prefill, self._Step, handler.SAMPLES, example)
         return functions
 
     def ServingMetadata(self) -> dict[str, Any]:
@@ -347,11 +347,11 @@ class AsrModel(BaseTask):
 
     @functools.cached_property
     def _transcribe_samples(self) -> Callable[..., Tensors]:
-        return TracedOnce(self.TranscribeSamples, serving.SAMPLES)
+        return TracedOnce(self.TranscribeSamples, handler.SAMPLES)
 
     def TranscribeWav(self, wav: tf.Tensor) -> Tensors:
         """`TranscribeSamples` for the bytes of one file."""
-        samples = serving.DecodeWav(wav, self._rate)
+        samples = handler.DecodeWav(wav, self._rate)
         fetches = self._transcribe_samples(samples=samples[None], lengths=tf.shape(samples))
         return {name: values[0] for name, values in fetches.items()}
 

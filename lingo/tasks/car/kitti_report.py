@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from lingo.core.model.metrics import AverageMetric, BaseMetric, DerivedMetric
-from lingo.tasks.car import birds_eye, geometry, kitti_protocol, kitti_scores, plots
+from lingo.tasks.car import geometry, kitti_protocol, kitti_scores, plots
 from lingo.tasks.car.kitti_ap_metric import KITTIAPMetrics
 from lingo.tasks.car.kitti_files import Objects
 from lingo.tasks.car.kitti_layout import Frame
@@ -36,7 +36,7 @@ class KittiReport(BaseMetric):
     def __init__(
         self,
         names: Sequence[str],
-        extent: birds_eye.Extent,
+        extent: plots.Extent,
         num_pictures: int,
         read_frame: Callable[[Path], Frame] = Frame,
     ) -> None:
@@ -69,7 +69,9 @@ class KittiReport(BaseMetric):
         self._UpdateBreakdowns(frame, points, results)
         if len(self._pictures) < self._num_pictures:
             types, boxes = frame.objects
-            image = birds_eye.Draw(self._extent, points, *found, boxes[np.isin(types, self._names)])
+            image = plots.DrawFromAbove(
+                self._extent, points, *found, boxes[np.isin(types, self._names)]
+            )
             self._pictures[f"frame/{frame.name}"] = np.array(image)
         return frame.name
 
@@ -101,7 +103,7 @@ class KittiReport(BaseMetric):
         """Adds to recall and precision at one threshold, which unlike AP suit a few frames."""
         is_plain = kitti_protocol.Levels(labels) >= kitti_protocol.DIFFICULTIES["moderate"].level
         for name in self._names:
-            sure = results[results.Are(name) & (results.scores >= birds_eye.SURE_SCORE)]
+            sure = results[results.Are(name) & (results.scores >= plots.SURE_SCORE)]
             is_class = labels.Are(name)
             meets = geometry.IoUBev(labels.boxes[is_class, None], sure.boxes) >= _FOUND_IOU
             for is_found in meets.any(1)[is_plain[is_class]]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from lingo.core.model.predict_handler import OutputFile, PredictHandler, RunSubgraph
 from lingo.errors import DataError
-from lingo.tasks.car import birds_eye, kitti_files, scan_ranges
+from lingo.tasks.car import kitti_files, plots, scan_ranges
 from lingo.tasks.car.kitti_files import Calibration
 from lingo.tasks.car.kitti_layout import Frame
 
@@ -51,7 +51,7 @@ class ScanHandler(PredictHandler):
     def __init__(
         self,
         names: Sequence[str],
-        extent: birds_eye.Extent,
+        extent: plots.Extent,
         seen: scan_ranges.ScanRanges | None,
         reflectance_scales: Sequence[float],
         image_size: tuple[int, int] | None,
@@ -107,7 +107,7 @@ class ScanHandler(PredictHandler):
         """Returns a scan's detections and picture, and a KITTI result file if it is calibrated."""
 
         def Draw(path: Path) -> None:
-            birds_eye.Draw(self._extent, points, *found).save(path, "PNG")
+            plots.DrawFromAbove(self._extent, points, *found).save(path, "PNG")
 
         fields = {"detections": found.ToJson(), "picture": OutputFile(".png", Draw)}
         if calibration:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Iterator, Sequence
+import io
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
+from PIL import Image
 
 from lingo.core import layers, left_out
 from lingo.core.base import shapes, tensors
@@ -16,16 +20,19 @@ from lingo.core.data.generators import BaseInputGenerator, BaseTinyDatasetInput
 from lingo.core.layers.dropout import DropoutRate
 from lingo.core.model import classification, classifier
 from lingo.core.model.metrics import BaseMetric, Metrics
+from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
 from lingo.core.model.schedule import LinearRampupExponentialDecayScaledByNumSplitSchedule
 from lingo.core.model.serving_functions import ServingFunction
 from lingo.core.model.train_params import TrainParams
 from lingo.core.params import REQUIRED, ParamsError, Probability, Size
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
-from lingo.tasks.image import decoding, handler
+from lingo.tasks.image import decoding, pictures
 
 __all__ = ["BaseClassifier", "ModelV1", "ModelV2"]
 left_out.ExplainIn(__name__)
+
+_PICTURE_CHANNELS = (1, 3)
 
 
 class PictureTask(classifier.ClassifierTask):
@@ -43,16 +50,16 @@ class PictureTask(classifier.ClassifierTask):
     def ServingFunctions(self) -> dict[str, ServingFunction]:
         """`encoded` and `pixels` for batches, and Lingvo's `default` for one preprocessed image."""
         shape, functions = self._image_shape, {}
-        if shape[2] in handler.PICTURE_CHANNELS:
+        if shape[2] in _PICTURE_CHANNELS:
             functions["encoded"] = ServingFunction(
                 self.ClassifyFiles,
                 {"image_bytes": tf.TensorSpec([None], tf.string)},
-                lambda size: {"image_bytes": handler.ExampleFiles(shape, size)},
+                lambda size: {"image_bytes": _ExampleFiles(shape, size)},
             )
         functions["pixels"] = ServingFunction(
             self.ClassifyPixels,
             {"pixels": tf.TensorSpec([None, *shape])},
-            lambda size: {"pixels": handler.ExamplePixels(shape, size)},
+            lambda size: {"pixels": _ExamplePixels(shape, size)},
             portable=True,
         )
         one_image = {"normalized_image": tf.TensorSpec(shape)}
@@ -85,12 +92,12 @@ class PictureTask(classifier.ClassifierTask):
         names += ("aspect_ratios", "needs_colour", "flat_below")
         return {**super().ServingMetadata(), **{name: p.Get(name) for name in names if name in p}}
 
-    def CreatePredictHandler(self) -> handler.PictureHandler:
-        if (channels := self._image_shape[2]) not in handler.PICTURE_CHANNELS:
+    def CreatePredictHandler(self) -> _PictureHandler:
+        if (channels := self._image_shape[2]) not in _PICTURE_CHANNELS:
             raise ParamsError(f"{self.path} takes {channels} channels, which no picture file has.")
         p = self.input_generator.params
         version = p.Get("reading_version") if "reading_version" in p else 2
-        return handler.PictureHandler(version, self.Results)
+        return _PictureHandler(version, self.Results)
 
     @property
     def _image_shape(self) -> tuple[int, ...]:
@@ -286,3 +293,42 @@ class ModelV2(BaseClassifier):
         return {
             "class_probabilities": one_hot * (1 - p.label_smoothing) + p.label_smoothing / classes
         }
+
+
+def _ExamplePixels(shape: Sequence[int], size: int) -> np.ndarray:
+    """`size` made-up pictures: patches of colour, which are more like real ones than noise is."""
+    height, width, channels = shape
+    coarse = np.random.default_rng(size).normal(128, 128, (size, 7, 7, channels))
+    rows, columns = (np.arange(n) * 7 // n for n in (height, width))
+    return coarse[:, rows][:, :, columns].clip(0, 255).astype(np.uint8)
+
+
+def _ExampleFiles(shape: Sequence[int], size: int) -> list[bytes]:
+    """Returns the pictures of `_ExamplePixels` as PNG files."""
+    return [_Png(pixels) for pixels in _ExamplePixels(shape, size)]
+
+
+def _Png(pixels: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG")
+    return file.getvalue()
+
+
+class _PictureHandler(PredictHandler):
+    """Gives each picture's `label`, which is its class's name or else its number."""
+
+    def __init__(self, reading_version: int, results: classifier.Results) -> None:
+        self._reading_version, self._results = reading_version, results
+
+    def Accepts(self, path: Path) -> bool:
+        return pictures.IsPicture(path)
+
+    def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
+        yield str(path), pictures.Read(path, self._reading_version)
+
+    def ReadArray(self, array: np.ndarray, name: str) -> bytes:
+        return pictures.FromArray(array, name)
+
+    def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
+        # An array of dtype S would drop a file's trailing zero bytes.
+        return self._results(run("encoded", image_bytes=np.array(examples, object)))

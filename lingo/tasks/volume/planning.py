@@ -12,11 +12,11 @@ import numpy as np
 
 from lingo.core.data.readers.problems import Problems
 from lingo.errors import DataError
-from lingo.tasks.volume import cases, dataset_json, intensities, ranges
+from lingo.tasks.volume import cases, intensities, layouts, ranges
 from lingo.tasks.volume.cases import Case
-from lingo.tasks.volume.dataset_json import Description
 from lingo.tasks.volume.facts import BackgroundFirst, Facts
 from lingo.tasks.volume.input_generator import VolumeInput
+from lingo.tasks.volume.layouts import Description
 from lingo.tasks.volume.unet import UNet
 
 Proposals = Iterator[tuple[str, Any]]
@@ -44,7 +44,7 @@ def FromData(p: Any, patch_voxels: int, propose_steps: bool) -> Proposals:
     description = None
     if p.input.use_dataset_json:
         location = Path(p.input.data_dir).expanduser()
-        description = dataset_json.Above(next(iter(training)).path, location)
+        description = layouts.DescriptionAbove(next(iter(training)).path, location)
 
     counts = collections.Counter(case_facts.channels for case_facts in facts.values())
     yield "input.num_channels", max(counts, key=lambda channels: (counts[channels], channels))

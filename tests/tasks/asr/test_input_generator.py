@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from lingo.core import cluster_factory
 from lingo.core.hyperparams import ParamsError
 from lingo.errors import DataError
-from lingo.tasks.asr import augmentation, nonspeech
+from lingo.tasks.asr import augmentation
 from lingo.tasks.asr.buckets import Buckets
 from lingo.tasks.asr.input_generator import SpeechInput
 from tests.tasks.asr import made_up
@@ -155,7 +155,7 @@ def test_training_has_clipped_speech_and_other_sounds_without_text(tmp_path):
 
 @given(st.integers(1, 20000), st.sampled_from([1000, 8000, 44100]), st.integers(0, 2**32))
 def test_a_made_up_sound_has_any_length_and_one_level(length, rate, seed):
-    sound = nonspeech.Generate(length, rate, np.random.default_rng(seed))
+    sound = augmentation.NonSpeech(length, rate, np.random.default_rng(seed))
     assert sound.shape == (length,)
     assert sound.std() == pytest.approx(1) or sound.std() == 0
 

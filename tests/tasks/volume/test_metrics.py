@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from scipy.spatial import distance
 
-from lingo.tasks.volume import losses, metrics, overlays
+from lingo.tasks.volume import losses, metrics
 
 SPACING = np.array([0.5, 1.0, 3.0])
 
@@ -53,7 +53,7 @@ def test_a_missed_class_counts_and_an_absent_one_does_not():
 
 
 def test_the_overlay_shows_the_first_cases_and_the_worst_of_the_rest():
-    gallery, image, truth = overlays.Gallery(), np.zeros([8, 8, 8]), Box(slice(0, 4)).astype(int)
+    gallery, image, truth = metrics.Gallery(), np.zeros([8, 8, 8]), Box(slice(0, 4)).astype(int)
     for dice in (0.1, 0.9, 0.9, 0.8, 0.2, 0.7):
         gallery.Offer("é", dice, image, truth, truth * (dice > 0.5), np.ones(3))
     tiles = gallery.Pictures()["overlay"].reshape(4, -1, 6, 200, 3).astype(int)

@@ -6,7 +6,7 @@ from lingo.core import layer_contract, layers
 from lingo.core.layer_contract import Example, Floats
 from lingo.core.nested_map import NestedMap
 from lingo.core.params import ParamsError
-from lingo.tasks.volume import windows
+from lingo.tasks.volume import labelling
 from lingo.tasks.volume.deepmedic import DeepMedic
 from lingo.tasks.volume.input_generator import VolumeInput
 from lingo.tasks.volume.layers import ConvBlock
@@ -37,7 +37,7 @@ def test_deepmedic_sees_as_far_as_its_coarsest_pathway_and_has_no_seams():
         def Run(window):
             return {"y": network.FPropDefaultTheta(window[None]).logits[0].numpy()}
 
-        return windows.Slide(image, Run, shape, overlap=0, margin=DeepMedic.Margin(p))["y"]
+        return labelling.Slide(image, Run, shape, overlap=0, margin=DeepMedic.Margin(p))["y"]
 
     image = np.random.default_rng(0).normal(size=(16, 2, 2, 1)).astype(np.float32)
     whole = Logits(image, (16, 2, 2))

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lingo.core.nested_map import NestedMap
-from lingo.tasks.volume import geometry, nifti, planning, windows
+from lingo.tasks.volume import geometry, labelling, nifti, planning
 from lingo.tasks.volume.cases import Case
 from lingo.tasks.volume.input_generator import VolumeInput
 from lingo.tasks.volume.layers import BaseNetwork
@@ -32,19 +32,19 @@ def Sizes(low, high):
 def test_windows_of_the_identity_return_the_volume(size, shape, overlap, margin):
     image = np.random.default_rng(0).normal(size=(*size, 2)).astype(np.float32)
     middle = tuple(slice(margin, margin + n) for n in shape)
-    out = windows.Slide(image, lambda x: {"y": x[middle]}, shape, overlap=overlap, margin=margin)
+    out = labelling.Slide(image, lambda x: {"y": x[middle]}, shape, overlap=overlap, margin=margin)
     np.testing.assert_allclose(out["y"], image, atol=1e-5)
 
 
 def test_windows_that_disagree_leave_no_stripe(caplog, monkeypatch):
-    monkeypatch.setattr(windows, "_LINE_SECONDS", -1)
+    monkeypatch.setattr(labelling, "_LINE_SECONDS", -1)
     caplog.set_level("INFO", "lingo")
     votes = itertools.cycle([0.0, 1.0])
 
     def Vote(x):
         return {"y": np.full_like(x, next(votes))}
 
-    line = windows.Slide(np.zeros([96, 1, 1, 1]), Vote, (32, 1, 1), overlap=0.5)["y"].ravel()
+    line = labelling.Slide(np.zeros([96, 1, 1, 1]), Vote, (32, 1, 1), overlap=0.5)["y"].ravel()
     assert line.min() == 0 and line.max() > 0.99
     assert np.abs(np.diff(line)).max() < 0.11  # A plain average would jump by 0.5.
     assert "Volume: 4 of 5 windows." in caplog.text

@@ -14,7 +14,7 @@ from lingo.core import progress_bar
 from lingo.core.model.predict_handler import OutputFile, RunSubgraph
 from lingo.tasks.asr import audio, transcripts
 from lingo.tasks.asr.handler import AudioHandler, CutAtPauses
-from lingo.tasks.asr.pretrained import subtitles, timing
+from lingo.tasks.asr.pretrained import timing
 from lingo.tasks.asr.pretrained.features import RATE
 from lingo.tasks.asr.pretrained.tokenizer import WhisperTokenizer
 
@@ -116,7 +116,7 @@ class TimedTranscripts(AudioHandler):
 
     def _Line(self, windows: Sequence[_Window]) -> dict[str, Any]:
         """Returns what `predict` gives for one recording: its text, languages and subtitles."""
-        cues = [cue for window in windows for cue in subtitles.Cues(window.words)]
+        cues = [cue for window in windows for cue in timing.Cues(window.words)]
         texts = ("".join(word.text for word in window.words) for window in windows)
         codes = [list(self._tokens.languages)[language] for language in _Languages(windows)]
         line = {
@@ -125,8 +125,8 @@ class TimedTranscripts(AudioHandler):
             "languages": codes,
             "log_prob": sum(window.log_prob for window in windows),
             "pieces": [cue._asdict() for cue in cues],
-            "output": OutputFile(".srt", functools.partial(subtitles.WriteSrt, cues)),
-            "vtt": OutputFile(".vtt", functools.partial(subtitles.WriteVtt, cues)),
+            "output": OutputFile(".srt", functools.partial(timing.WriteSrt, cues)),
+            "vtt": OutputFile(".vtt", functools.partial(timing.WriteVtt, cues)),
         }
         return line | ({"truncated": True} if any(x.truncated for x in windows) else {})
 

@@ -16,7 +16,8 @@ from lingo.core.model.metrics import BaseMetric, Metrics
 from lingo.core.model.serving_functions import ServingFunction, Stepwise, Tensors
 from lingo.core.params import Count, ParamsError, Probability
 from lingo.core.params.nested_map import NestedMap
-from lingo.tasks.asr import serving, transcripts
+from lingo.tasks.asr import transcripts
+from lingo.tasks.asr.handler import SAMPLES, ExampleSamples
 from lingo.tasks.asr.metrics import WerMetric
 from lingo.tasks.asr.pretrained import features, handler, settings, windows
 from lingo.tasks.asr.pretrained.input_generator import WhisperInput
@@ -311,12 +312,12 @@ class WhisperModel(pretrained.PretrainedTask):
 
     def ServingFunctions(self) -> dict[str, ServingFunction]:
         _ = self.tokens, self.language_code  # Either may be refused, which needs no tracing.
-        example = functools.partial(serving.ExampleSamples, features.RATE)
-        feeds = {**serving.SAMPLES, "languages": tf.TensorSpec([None], tf.int32)}
+        example = functools.partial(ExampleSamples, features.RATE)
+        feeds = {**SAMPLES, "languages": tf.TensorSpec([None], tf.int32)}
         return {
-            "samples": ServingFunction(self.TranscribeSamples, serving.SAMPLES, example),
+            "samples": ServingFunction(self.TranscribeSamples, SAMPLES, example),
             "aligned": ServingFunction(self._AlignedTokens, feeds, exported=False),
-            **Stepwise(self._Prefill, self._Step, serving.SAMPLES, example),
+            **Stepwise(self._Prefill, self._Step, SAMPLES, example),
         }
 
     def ServingMetadata(self) -> dict[str, Any]:

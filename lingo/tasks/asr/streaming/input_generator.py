@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from lingo.core.params import Probability, UnusedParams
-from lingo.tasks.asr import augmentation, nonspeech, transcripts
+from lingo.tasks.asr import augmentation, transcripts
 from lingo.tasks.asr.input_generator import Row, SpeechInput
 
 __all__ = ["StreamingInput"]
@@ -46,7 +46,7 @@ class StreamingInput(SpeechInput):
     def _PrependBang(self, row: Row, random: np.random.Generator) -> Row:
         """Prepends `_LEAD_SECONDS` of silence, with a cough or other sound somewhere within it."""
         rate = self.params.sample_rate
-        generate = nonspeech.Coughs if random.integers(2) else nonspeech.Generate
+        generate = augmentation.Coughs if random.integers(2) else augmentation.NonSpeech
         sound = generate(round(rate * random.uniform(*_BANG_SECONDS)), rate, random)
         spare = round(rate * _LEAD_SECONDS) - len(sound)
         before = random.integers(spare + 1)

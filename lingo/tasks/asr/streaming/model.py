@@ -15,7 +15,7 @@ from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
 from lingo.core.model.serving_functions import ServingFunction, Tensors
 from lingo.core.params import Count, ParamsError, Size
 from lingo.core.params.nested_map import NestedMap
-from lingo.tasks.asr import audio, serving
+from lingo.tasks.asr import audio, handler
 from lingo.tasks.asr.decoder import CtcDecoder
 from lingo.tasks.asr.encoder import StreamingEncoder
 from lingo.tasks.asr.frontend import MelAsrFrontend
@@ -320,7 +320,7 @@ class StreamingAsrModel(AsrModel):
         }
 
         def Example(size: int) -> dict[str, Any]:
-            samples = serving.ExampleSamples(self._rate, size)["samples"].ravel()
+            samples = handler.ExampleSamples(self._rate, size)["samples"].ravel()
             feeds = {"samples": samples, "sample_rate": self._rate, "is_last": size == 1}
             return feeds | {"state": np.zeros(self._spec.state_size, np.float32)}
 

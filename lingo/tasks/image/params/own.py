@@ -11,7 +11,7 @@ from typing import Any
 from lingo import model_registry
 from lingo.core.model import optimizer, schedule
 from lingo.core.model.model_params import SingleTaskModelParams
-from lingo.tasks.image import pictures, ranges
+from lingo.tasks.image import own_input, pictures
 from lingo.tasks.image.augmentation import Augmentation
 from lingo.tasks.image.cues import Cues
 from lingo.tasks.image.own_classifier import PictureClassifier
@@ -84,7 +84,7 @@ class Classifier(SingleTaskModelParams):
 def _ProposeReading(p: PictureInput.Params, side: int) -> Iterator[tuple[str, Any]]:
     """Proposes the pictures' shape and augmentation, and the limits that serving checks."""
     examples = PictureInput.Catalogue(p).Set(p.split)
-    yield from ranges.ProposeDepth(p)
+    yield from own_input.ProposeDepth(p)
     cues = Cues(examples if p.adapt_to_labels else examples.Take([]), p.value_range)
     if cues.NeedProportions():
         yield "input.keep_proportions", True
@@ -95,7 +95,7 @@ def _ProposeReading(p: PictureInput.Params, side: int) -> Iterator[tuple[str, An
     height, width = cues.SmallestShape(list(dict.fromkeys(shapes)))
     yield "input.data_shape", (height, width, 3 if any(colours) else 1)
 
-    yield from ranges.ProposeLimits(p)
+    yield from own_input.ProposeLimits(p)
     if p.augment and p.augment.cls is Augmentation:
         for name, value in cues.HarmfulChanges(p.data_shape[:2], p.augment).items():
             yield f"input.augment.{name}", value

@@ -10,7 +10,7 @@ from lingo import model_registry
 from lingo.core import pretrained
 from lingo.core.layers.vision import VisionTransformer
 from lingo.errors import DataError
-from lingo.tasks.image import pictures, ranges
+from lingo.tasks.image import own_input, pictures
 from lingo.tasks.image.cues import Cues
 from lingo.tasks.image.pretrained import PretrainedClassifier, PretrainedPictures, processor
 
@@ -89,7 +89,7 @@ def _ProposeReading(
     """Proposes the published preprocessing, changed where a new head needs more of a picture."""
     channels, keep_proportions = 3, published.keep_proportions
     if p.data_dir:
-        yield from ranges.ProposeDepth(p)
+        yield from own_input.ProposeDepth(p)
         examples = PretrainedPictures.Catalogue(p).Set(p.split)
     if has_new_head:
         channels = 3 if any(pictures.FactsOf(x).has_colour for x in examples) else 1
@@ -105,4 +105,4 @@ def _ProposeReading(
     for name in ("resample", "mean", "std"):
         yield f"input.{name}", getattr(published, name)
     if p.data_dir:
-        yield from ranges.ProposeLimits(p)
+        yield from own_input.ProposeLimits(p)

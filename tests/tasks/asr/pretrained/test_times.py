@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lingo.tasks.asr import transcripts
-from lingo.tasks.asr.pretrained import subtitles, timing, windows
+from lingo.tasks.asr.pretrained import timing, windows
 from lingo.tasks.asr.pretrained.timing import Word
 from lingo.tasks.asr.segmenter import SpeechSegmenter
 from tests.tasks.asr import made_up
@@ -77,7 +77,7 @@ def test_subtitles_keep_every_character_in_order_and_are_short(text, seed):
     alignment, samples = random.normal(size=[len(cuts), 1000]), random.normal(size=20 * RATE)
     words = timing.Words(spellings, alignment, samples, 0.0)
     assert "".join(word.text for word in words).split() == text.split()
-    cues = list(subtitles.Cues(words)) if words else []
+    cues = list(timing.Cues(words)) if words else []
     assert "".join(cue.text for cue in cues).replace(" ", "") == "".join(text.split())
     times = [time for cue in cues for time in (cue.start, cue.end)]
     assert times == sorted(times) and all(0 <= time <= 20 for time in times)
@@ -89,9 +89,9 @@ def test_subtitles_keep_every_character_in_order_and_are_short(text, seed):
 def test_subtitles_break_at_sentences_and_long_pauses(tmp_path):
     text = "Mr. Fish came. It cost <5 pounds & he paid it without a single word"
     words = [Word(3599 + 0.3 * n, 3599.3 + 0.3 * n, f" {x}") for n, x in enumerate(text.split())]
-    cues = list(subtitles.Cues([*words, Word(3605, 3605.5, " then"), Word(3605.5, 3606, " left")]))
-    subtitles.WriteSrt(cues, tmp_path / "a.srt")
-    subtitles.WriteVtt(cues[1:2], tmp_path / "a.vtt")
+    cues = list(timing.Cues([*words, Word(3605, 3605.5, " then"), Word(3605.5, 3606, " left")]))
+    timing.WriteSrt(cues, tmp_path / "a.srt")
+    timing.WriteVtt(cues[1:2], tmp_path / "a.vtt")
     assert (tmp_path / "a.srt").read_text() == (
         "1\n00:59:59,000 --> 00:59:59,900\nMr. Fish came.\n\n"
         "2\n00:59:59,900 --> 01:00:03,500\n"
