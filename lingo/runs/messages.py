@@ -107,11 +107,10 @@ def UserFrame(error: BaseException) -> str:
     """Returns a line that says where in the user's code the error arose, or else ""."""
     frames = traceback.extract_tb(error.__traceback__)
     user_frames = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-    return (
-        f"\n  at {user_frames[-1].filename}:{user_frames[-1].lineno}: {user_frames[-1].line}"
-        if user_frames
-        else ""
-    )
+    if not user_frames:
+        return ""
+    frame = user_frames[-1]
+    return f"\n  at {frame.filename}:{frame.lineno}: {frame.line}"
 
 
 @contextlib.contextmanager

@@ -63,7 +63,8 @@ def _Portable(served: ServedModel, export_format: str) -> list[str]:
         )
     if export_format == "onnx":
         return names
-    # LiteRT has fewer ops, so it gets only each task's first function, and a step that follows it.
+    # LiteRT has fewer ops, so it gets only each task's first function, and any function that
+    # continues from that one's state, such as a decoder's step.
     chosen = []
     for _, of_task in itertools.groupby(names, lambda name: name.rpartition("/")[0]):
         first, *others = of_task

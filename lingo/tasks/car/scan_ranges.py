@@ -45,20 +45,26 @@ def ReflectanceScales(p: Any) -> list[float]:
     """The full scales that a `PillarEncoder` with these params tells apart, from the lowest."""
     if not p.scales_reflectance:
         return [1.0]
-    return [1.0, *[PERCENT] * p.reads_percent, _EIGHT_BITS, 65535.0]
+    if p.reads_percent:
+        return [1.0, PERCENT, _EIGHT_BITS, 65535.0]
+    return [1.0, _EIGHT_BITS, 65535.0]
 
 
 def FullScale(reflectances: np.ndarray, scales: Sequence[float]) -> float:
-    """Returns the first of `scales` that holds a scan's mean reflectance, or for 100 its peak."""
+    """Infers the value that stands for full reflectance in a scan, such as 1 or 255.
+
+    It is the first of `scales` that the scan's mean does not exceed, or else the last. The scale
+    `PERCENT` is chosen only if the scan's peak does not exceed it either.
+    """
     mean, peak = reflectances.mean(), reflectances.max()
     return next((x for x in scales if (peak if x == PERCENT else mean) <= x), scales[-1])
 
 
 def CanReadPercent(scans: Iterable[np.ndarray]) -> bool:
-    """Whether a scan like these, if it has no reflectance over 100, must be on a scale of 100.
+    """Whether a scan like these may safely be read as percent if no reflectance is over 100.
 
-    That is not certain if these scans have 8 bits, or are so dim that with 8 bits they would stay
-    below 100.
+    It may not if any of these is on the scale of 255, or is so dim that it would stay under 100 on
+    that scale. A dim 8-bit scan could then be mistaken for one in percent.
     """
     for points in filter(len, scans):
         scale = FullScale(points[:, 3], [1.0, PERCENT, _EIGHT_BITS, 65535.0])

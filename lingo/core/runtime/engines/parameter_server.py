@@ -200,10 +200,10 @@ class _StepDispatcher:
 
     def _Start(self, step: tf.Tensor) -> None:
         result = self._coordinator.schedule(self._take, (step, self._read(step)))
-        self._Await(result.fetch)
+        self._FetchInBackground(result.fetch)
         self._pending += 1
 
-    def _Await(self, fetch: Callable[[], Any], delay: float = 0) -> None:
+    def _FetchInBackground(self, fetch: Callable[[], Any], delay: float = 0) -> None:
         threading.Thread(target=_Fetch, args=(fetch, delay, self._done), daemon=True).start()
 
     def _Result(self) -> Any:
@@ -219,7 +219,8 @@ class _StepDispatcher:
             self._coordinator.done()  # It raises the first error. The other steps were cancelled.
             if not isinstance(result, NETWORK_ERRORS):
                 raise result
-            self._Await(fetch, _REFETCH_SECONDS)  # Its worker has ended, and another will take it.
+            # The step's worker has ended, and another will take the step.
+            self._FetchInBackground(fetch, _REFETCH_SECONDS)
             return None
         self._pending, self._heard_at = self._pending - 1, time.monotonic()
         return result

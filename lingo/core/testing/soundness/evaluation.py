@@ -37,8 +37,8 @@ def Determinism(subject: ModelUnderTest) -> None:
 
 def Batch(subject: ModelUnderTest) -> None:
     """An example is evaluated alike alone and in a batch."""
-    if subject.fixed_size:
-        raise subject.fixed_size
+    if subject.batch_size_fault:
+        raise subject.batch_size_fault
     reasons = []
     for task, batch in subject.Cases():
         whole, count = Recording(task, batch), CountRows(batch)
@@ -100,7 +100,7 @@ def Padding(subject: ModelUnderTest) -> str | None:
         for batch, name, frames in _Cases(subject, batches):
             tried = True
             _TryJunk(task, batch, name, frames)
-            if subject.fixed_size or not _TryCutting(task, batch, name, frames):
+            if subject.batch_size_fault or not _TryCutting(task, batch, name, frames):
                 uncut.append(name)
     if not tried:
         raise NotApplicable("no batch has frames that a field `paddings` or `lengths` leaves out")
@@ -143,7 +143,7 @@ def _Cases(
         for batch in filter(CountRows, batches):
             if (frames := _FramesOf(batch, path)) and frames.is_padded.any():
                 start = min(int(frames.is_padded.sum(1).argmax()), max(CountRows(batch) - 2, 0))
-                rows = slice(None) if subject.fixed_size else slice(start, start + 2)
+                rows = slice(None) if subject.batch_size_fault else slice(start, start + 2)
                 yield Rows(batch, rows), path, frames._replace(is_padded=frames.is_padded[rows])
                 break
 

@@ -68,7 +68,7 @@ class ModelUnderTest:
         return {key: Read(task, task.input_generator, BATCHES) for key, task in tasks.items()}
 
     @functools.cached_property
-    def fixed_size(self) -> Fault | None:
+    def batch_size_fault(self) -> Fault | None:
         """A Fault if the model runs on a full batch but not on fewer rows, and otherwise None."""
         for key, (batch, *_) in self.batches.items():
             task, count = self.model.GetTask(key), CountRows(batch)
@@ -85,7 +85,7 @@ class ModelUnderTest:
 
     def Few(self, batch: NestedMap, rows: slice | None = None) -> NestedMap:
         """Returns a few rows of `batch`, or all of it if the model takes only full batches."""
-        return batch if self.fixed_size else Rows(batch, rows or slice(ROWS))
+        return batch if self.batch_size_fault else Rows(batch, rows or slice(ROWS))
 
     def Cases(self, model: BaseModel | None = None) -> Iterator[tuple[BaseTask, NestedMap]]:
         """Yields each task, with a few rows of its first batch."""

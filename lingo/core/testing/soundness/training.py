@@ -138,7 +138,7 @@ def Devices(subject: ModelUnderTest) -> str | None:
     """Two devices take the step of one, but for their dropout masks."""
     if local.CountCpus() < 2:
         raise NotApplicable("TensorFlow has started with one CPU device")
-    if subject.fixed_size:
+    if subject.batch_size_fault:
         raise NotApplicable("the model takes batches of one size only")
     engine = Mirrored(cluster_factory.ForTestingWorker(gpus=0, cpus=2, split_size=1))
     one, two = subject.Fresh(), subject.Fresh(engine.Build)
