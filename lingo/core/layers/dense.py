@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from lingo.core.base import factored, precision, shapes, tensors
+from lingo.core.base import compilation, factored, precision, shapes, tensors
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
@@ -19,6 +19,9 @@ from lingo.core.params import ParamsError, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 
 SkipConnection = Literal["ResNet", "DenseNet"]
+
+_FLOATS_IN_4_KB = 1024
+_MIN_ROWS_TO_TRANSPOSE = 1024  # With fewer rows, copying the weights costs more than it saves.
 
 
 def Project(
@@ -35,13 +38,47 @@ def Project(
         a, b = b, a
     rows = precision.ForProduct(x if is_matrix else tf.reshape(x, [-1, a]))
     if factors := factored.OfMatrix(w):
-        y = factored.MatMul(rows, factors, transpose=transpose)
+        y = _AddAnyBias(factored.MatMul(rows, factors, transpose=transpose), bias)
+    elif not transpose and _ThrashesCache(rows, w):
+        y = _AffineWithoutThrashing(rows, precision.ForProduct(w), bias)
     else:
-        y = tf.matmul(rows, precision.ForProduct(w), transpose_b=transpose)
-    if bias is not None:
-        y = precision.AddBias(y, precision.ForProduct(bias))
+        y = _AddAnyBias(tf.matmul(rows, precision.ForProduct(w), transpose_b=transpose), bias)
     y = tf.cast(y, x.dtype)
     return y if is_matrix else tf.reshape(y, [*shapes.GetShape(x)[:-1], b])
+
+
+def _AddAnyBias(y: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
+    return y if bias is None else precision.AddBias(y, precision.ForProduct(bias))
+
+
+def _ThrashesCache(x: tf.Tensor, w: tf.Tensor) -> bool:
+    """Whether `dy @ wᵀ`, the gradient of `x`, would be slow on a CPU.
+
+    If the rows of `w` lie a multiple of 4 KB apart, they all compete for one set of the cache. The
+    kernel of `tf.matmul` reads across them, and then takes 1.5 to 2.5 times as long.
+    """
+    if x.dtype != tf.float32 or not precision.IsCpu(x.device) or not compilation.ShouldFuse(x):
+        return False
+    return w.shape[1] is not None and w.shape[1] % _FLOATS_IN_4_KB == 0
+
+
+def _AffineWithoutThrashing(x: tf.Tensor, w: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
+    """Returns `x @ w + bias`, whose gradient avoids the product that `_ThrashesCache`."""
+
+    @compilation.CustomGradient
+    def Affine(x: tf.Tensor, w: tf.Tensor, bias: tf.Tensor | None = None) -> Any:
+        def Gradient(dy: tf.Tensor) -> list[tf.Tensor]:
+            if x.shape[0] >= _MIN_ROWS_TO_TRANSPOSE:
+                # The snapshot keeps TensorFlow from folding the transpose back into the product.
+                dx = tf.matmul(dy, tf.raw_ops.Snapshot(input=tf.transpose(w)))
+            else:  # A batch of products has another kernel, which reads `w` in blocks.
+                dx = tf.squeeze(tf.matmul(dy[None], w[None], transpose_b=True), 0)
+            dbias = [] if bias is None else [tf.raw_ops.BiasAddGrad(out_backprop=dy)]
+            return [dx, tf.matmul(x, dy, transpose_a=True), *dbias]
+
+        return _AddAnyBias(tf.matmul(x, w), bias), Gradient
+
+    return Affine(x, w) if bias is None else Affine(x, w, precision.ForProduct(bias))
 
 
 class ProjectionLayer(BaseLayer):

@@ -328,3 +328,21 @@ def test_what_is_small_or_of_unknown_shape_is_not_fused():
 
     for shape, is_fused in (([1024, 64], True), ([4, 64], False), ([None, 64], False)):
         assert HasKernels(tf.function(Run).get_concrete_function(tf.TensorSpec(shape))) == is_fused
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("rows", [512, 1024])
+def test_a_projection_to_a_multiple_of_1024_avoids_the_slow_product(rows, has_bias):
+    layer = layers.ProjectionLayer.Params(
+        name="wide", input_dim=32, output_dim=1024, has_bias=has_bias, activation="NONE"
+    ).Instantiate()
+    x = Normal(rows, 32)
+    step = Traced(layer, layer.FProp, x, fuse=True)
+    products = [op for op in step.graph.get_operations() if op.type == "MatMul"]
+    assert products and not any(op.get_attr("transpose_b") for op in products)
+
+    w, dy = layer.vars.w.numpy(), tf.random.stateless_normal([rows, 1024], [1, 2]).numpy()
+    dbias = [dy.sum(0)] if has_bias else []
+    expected = [x.numpy() @ w, dy @ w.T, *dbias, x.numpy().T @ dy]
+    for got, want in zip(step(x), expected, strict=True):
+        np.testing.assert_allclose(got, want, atol=2e-5 * np.abs(want).max())
