@@ -7,6 +7,7 @@ the weights' gradient is one large product after it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from lingo.core.params.nested_map import NestedMap
 # number of parts does not follow the number of cores, so that the results do not either.
 _MIN_ROWS = 16
 _MAX_PARTS = 4
+_MAX_BLOCKS = 4
 
 Gates = Callable[[tf.Tensor, NestedMap, NestedMap], NestedMap]
 """`state1 = gates(preactivations, state0, masks)`, element-wise. A state has `c` and `m`."""
@@ -108,8 +110,16 @@ def _Reset(state: NestedMap, masks: NestedMap) -> NestedMap:
     return state.Transform(lambda x: tf.where(masks.reset, tf.zeros_like(x), x))
 
 
-def _Product(x: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
-    return tf.cast(tf.matmul(tf.cast(x, w.dtype), w), x.dtype)
+def _ColumnBlocks(w: tf.Tensor) -> list[tf.Tensor]:
+    """Splits `w` for `_Product`. A CPU repacks it at each step, and a block stays in its cache."""
+    w = precision.ForProduct(w)
+    count = math.gcd(w.shape[1], _MAX_BLOCKS) if precision.IsCpu(w.device) else 1
+    return compilation.OptimizationBarrier(tf.split(w, count, 1))
+
+
+def _Product(x: tf.Tensor, blocks: list[tf.Tensor]) -> tf.Tensor:
+    products = [tf.matmul(tf.cast(x, block.dtype), block) for block in blocks]
+    return tf.cast(tf.concat(products, 1), x.dtype)
 
 
 def _Step(gates: Gates, preactivations: tf.Tensor, state: NestedMap, mask: NestedMap) -> NestedMap:
@@ -133,7 +143,7 @@ def _Forward(
     part: _Part,
 ) -> tuple[tf.Tensor, NestedMap]:
     """Returns the pre-activations and the state at each step, for one part of the batch."""
-    w = precision.ForProduct(w)
+    blocks = _ColumnBlocks(w)
     input_projections, start, masks = part.Rows((input_projections, start, masks))
     length = input_projections.shape[0]
 
@@ -142,7 +152,9 @@ def _Forward(
     ) -> Any:
         mask = masks.Transform(lambda x: x[t])
         state = _Reset(state, mask)
-        current = compilation.OptimizationBarrier(preactivations.read(t) + _Product(state.m, w))
+        current = compilation.OptimizationBarrier(
+            preactivations.read(t) + _Product(state.m, blocks)
+        )
         state = compilation.OptimizationBarrier(_Step(gates, current, state, mask))
         states = states.TransformWithKey(lambda key, steps: steps.write(t, state[key]))
         return t + 1, state, preactivations.write(t, current), states
@@ -166,7 +178,7 @@ def _Backward(
     part: _Part,
 ) -> tuple[tf.Tensor, NestedMap, tf.Tensor]:
     """Returns the gradients of `preactivations` and `start`, and the `m` that each step read."""
-    w_transposed = precision.ForProduct(w_transposed)
+    blocks = _ColumnBlocks(w_transposed)
     start, masks, dstates = part.Rows((start, masks, dstates))
     shifted = tf.nest.map_structure(lambda a, b: tf.concat([a[None], b[:-1]], 0), start, states)
     before = _Reset(shifted, masks)
@@ -181,7 +193,7 @@ def _Backward(
             tape.watch((current, state))
             after = _Step(gates, current, state, mask)
         dcurrent, dstate = tape.gradient(after, (current, state), dafter, "zero")
-        dstate.m += _Product(dcurrent, w_transposed)
+        dstate.m += _Product(dcurrent, blocks)
         return t - 1, _Reset(dstate, mask), dpreactivations.write(t, dcurrent)
 
     # Each step's gradient overwrites its pre-activations, which are in the CPU's cache by then.
