@@ -12,7 +12,7 @@ import tensorflow as tf
 from lingo.core.data.catalogue import CatalogueInput
 from lingo.core.model.models import MultiTaskModel, SingleTaskModel
 from lingo.core.params import origins, settings, text
-from lingo.core.params.errors import ParamNameError
+from lingo.core.params.errors import ParamNameError, ParamsError
 from lingo.errors import DatasetError, GetAllDatasetParamsNotImplementedError, UserError
 
 __all__ = [
@@ -105,7 +105,7 @@ class BaseModelParams:
                 if is_shared and (name not in defaults.input or value != defaults.input.Get(name)):
                     training.input.Set(**{name: value})
         for key, value in self.ProposeParams(training):
-            if origins.Assignment(given, key) in (None, origins.Assignment(defaults, key)):
+            if not _CallerHasSet(key, given, defaults):
                 setting = settings.Typed(key, value, "the data")
                 text.Override(training, setting)
                 with contextlib.suppress(ParamNameError):  # Only the training input has it.
@@ -132,3 +132,18 @@ class MultiTaskModelParams(BaseModelParams):
 
     def Model(self) -> MultiTaskModel.Params:
         raise NotImplementedError(f"{type(self).__name__} does not implement Model().")
+
+
+def _CallerHasSet(key: str, given: Any, defaults: Any) -> bool:
+    """Whether the caller has set `key`, or has replaced its sub-params by a value that lacks it."""
+    while key.count(".") > 1 and not _Has(given, key):
+        key = key.rpartition(".")[0]
+    return origins.Assignment(given, key) not in (None, origins.Assignment(defaults, key))
+
+
+def _Has(params: Any, key: str) -> bool:
+    try:
+        params.Get(key)
+    except ParamsError:
+        return False
+    return True

@@ -47,6 +47,15 @@ def _ReadAlone(points, seen, folder):
     return read
 
 
+def test_scan_ranges_that_are_turned_off_from_python_stay_off(tmp_path):
+    folder = made_up.Write(tmp_path / "kitti")
+    p = model_registry.GetParams("car.kitti.PillarsTiny", "Train")
+    p.input.data_dir = str(folder)
+    p.task.training_scans = None
+    assert p.Instantiate().GetTask().params.training_scans is None
+    assert _Derived(folder, "task.training_scans:None").task.training_scans is None
+
+
 def test_the_scale_of_each_scans_reflectance_does_not_matter(frames):
     p = PillarEncoder.Params(name="pillars", pillar_size=4.0, output_dim=4, is_inference=True)
     scans = np.float32([frames[0].Points() * [1, 1, 1, top] for top in SCALES])
