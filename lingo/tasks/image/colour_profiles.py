@@ -6,8 +6,8 @@ are applied in TensorFlow ops, so that an export applies them too. Pillow applie
 
 from __future__ import annotations
 
+import functools
 import io
-import struct
 
 import numpy as np
 import tensorflow as tf
@@ -39,11 +39,7 @@ def NeedsPillow(image: Image.Image) -> bool:
     """Whether `ToSrgb` cannot take a picture's profile: it is damaged, or made of lookup tables."""
     if not (profile := ProfileOf(image)):
         return image.info.get("icc_profile", b"") is None  # Pillow could not inflate it.
-    start = 4 * (_TAG_COUNT_WORD + 1)
-    table = profile[start:][: 12 * int.from_bytes(profile[start - 4 : start])]
-    entries = struct.iter_unpack(">4sII", table[: len(table) // 12 * 12])
-    sound = {name for name, at, size in entries if at % 4 == 0 and 0 < at <= len(profile) - size}
-    return not sound.issuperset(_TAGS)
+    return not _HasPrimariesAndCurves(profile)
 
 
 def ConvertWithPillow(image: Image.Image) -> Image.Image:
@@ -81,15 +77,19 @@ def OfSpace(profile: tf.Tensor, space: tf.Tensor | bytes) -> tf.Tensor:
 def _Converted(pixels: tf.Tensor, profile: tf.Tensor) -> tf.Tensor:
     """Applies a profile's tone curves and primaries, unless they are those of sRGB."""
     white = 255 if pixels.dtype == tf.uint8 else 65535
-    length = tf.strings.length(profile)
-    # A curve's reader may overshoot, and the whole is read in words of 4 bytes.
-    profile = tf.strings.substr(profile + bytes(44), 0, length // 4 * 4 + 44)
-    words = tf.io.decode_raw(profile, tf.int32, little_endian=False)
-    primary_starts, curve_starts = tf.split(_TagStarts(words, length), 2)
+    starts = _TagStarts(profile)
+    starts = shapes.Checked(
+        starts,
+        tf.reduce_all(starts > 0),
+        "its colour profile is damaged, or is made of lookup tables, as those for print are. "
+        "Convert it to sRGB.",
+    )
+    primary_starts, curve_starts = tf.split(starts, 2)
+    words = _Integers(profile, tf.int32)
     primaries = tf.cast(tf.gather(words, primary_starts[:, None] + [2, 3, 4]), tf.float32)
     to_srgb = tf.matmul(primaries / _FIXED_POINT, np.linalg.inv(_SRGB_TO_XYZ).astype(np.float32))
     levels = tf.linspace(0.0, 1.0, white + 1)
-    shorts = tf.cast(tf.io.decode_raw(profile, tf.uint16, little_endian=False), tf.int32)
+    shorts = tf.cast(_Integers(profile, tf.uint16), tf.int32)
     curves = tf.map_fn(
         lambda start: _Curve(words[start:], shorts[2 * start :], levels),
         curve_starts,
@@ -109,20 +109,30 @@ def _Converted(pixels: tf.Tensor, profile: tf.Tensor) -> tf.Tensor:
     return tf.cond(gap < _SAME_AS_SRGB, lambda: pixels, Convert)
 
 
-def _TagStarts(words: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-    """The index of the first word of each of the three primaries, and then of the three curves."""
+def _Integers(profile: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """The profile as big-endian integers, and then zeros, since a curve's reader may overshoot."""
+    padded = tf.strings.substr(profile + bytes(44), 0, tf.strings.length(profile) // 4 * 4 + 44)
+    return tf.io.decode_raw(padded, dtype, little_endian=False)
+
+
+@functools.lru_cache(maxsize=16)  # The pictures from one camera share a profile.
+def _HasPrimariesAndCurves(profile: bytes) -> bool:
+    with tf.__internal__.eager_context.eager_mode(), tf.device("CPU:0"):  # Even within a graph.
+        return bool(tf.reduce_all(_TagStarts(tf.constant(profile)) > 0))
+
+
+def _TagStarts(profile: tf.Tensor) -> tf.Tensor:
+    """Returns the 4-byte word at which each of the three primaries and three curves starts.
+
+    It is 0 for a tag that is missing, unaligned, or runs past the end of the profile.
+    """
     names = np.frombuffer(b"".join(_TAGS), ">i4").astype(np.int32)
-    words = tf.pad(words, [[0, _TAG_COUNT_WORD]])
+    length = tf.strings.length(profile)
+    words = tf.pad(_Integers(profile, tf.int32), [[0, _TAG_COUNT_WORD]])
     table = words[_TAG_COUNT_WORD + 1 :][: 3 * words[_TAG_COUNT_WORD]]
     tags, offsets, sizes = tf.unstack(tf.reshape(table[: tf.size(table) // 3 * 3], [-1, 3]), 3, 1)
     is_sound = tf.equal(offsets % 4, 0) & (sizes >= 0) & (offsets <= length - sizes)
-    starts = tf.reduce_max(tf.where(tf.equal(tags, names[:, None]) & is_sound, offsets // 4, 0), 1)
-    return shapes.Checked(
-        starts,
-        tf.reduce_all(starts > 0),
-        "its colour profile is damaged, or is made of lookup tables, as those for print are. "
-        "Convert it to sRGB.",
-    )
+    return tf.reduce_max(tf.where(tf.equal(tags, names[:, None]) & is_sound, offsets // 4, 0), 1)
 
 
 def _Curve(words: tf.Tensor, shorts: tf.Tensor, levels: tf.Tensor) -> tf.Tensor:

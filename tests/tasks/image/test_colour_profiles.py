@@ -154,6 +154,16 @@ def test_a_profile_with_unaligned_tags_goes_to_pillow(tmp_path):
         DECODE(path.read_bytes())
 
 
+@pytest.mark.parametrize("count", [0, 3, 1000, 0x55555556, 0x80000000, 0xFFFFFFFF])
+def test_a_file_is_read_whatever_number_of_tags_its_profile_claims(tmp_path, count):
+    profile = bytearray(_P3())
+    struct.pack_into(">I", profile, 128, count)
+    path = _Saved(tmp_path / "a.png", bytes(profile))
+    with tf.Graph().as_default():
+        encoded = pictures.Read(path)
+    assert DECODE(encoded).shape == RGB.shape
+
+
 def test_format_1_knows_a_deep_tiff_by_its_png(tmp_path):
     deep, png = Image.fromarray(np.uint16(RGB[..., 0]) * 200), io.BytesIO()
     deep.save(tmp_path / "a.tif")
