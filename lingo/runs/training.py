@@ -94,6 +94,7 @@ def Train(
         record = dataclasses.replace(record, held_out=earlier.held_out | record.held_out)
     _Announce(folder, chosen, model, jobs)
     _CheckLearningRate(chosen, model)
+    _WarnIfScheduleEndsEarly(model)
 
     # Restore the last checkpoint, or start afresh.
     try:
@@ -157,6 +158,7 @@ def TrainAsWorker(setup: Setup) -> None:
     workers.CheckSameData(model)
     workers.AnnounceDevices(model)
     _CheckLearningRate(chosen, model)
+    _WarnIfScheduleEndsEarly(model)
     with tempfile.TemporaryDirectory(prefix="lingo-") as scratch, scoring.Running(model, []):
         session = Trainer(model, Path(scratch), peer_timeout=setup.placement.timeout).Run()
     ending = f"Stopped by {session.error}" if session.error else "Finished"
@@ -310,7 +312,11 @@ def _CheckLearningRate(chosen: Experiment, model: BaseModel) -> None:
                 "train.learning_rate in the model, or with --model_params_override."
             )
         _log.warning("The learning rate is 0, so nothing is learnt. Set train.learning_rate.")
-    for p in (learner.params.lr_schedule for learner in learners):
+
+
+def _WarnIfScheduleEndsEarly(model: BaseModel) -> None:
+    """Warns of a cosine schedule that brings the learning rate to 0 before the run's last step."""
+    for p in (learner.params.lr_schedule for task in model.tasks for learner in task.learners):
         ends = p.cls is schedule.LinearRampupCosineSchedule or (
             p.cls is schedule.CosineSchedule and not p.cyclical
         )
