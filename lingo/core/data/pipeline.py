@@ -6,7 +6,7 @@ import contextlib
 import functools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -15,7 +15,6 @@ from lingo.core.base import random_streams
 from lingo.core.data import inline, order
 from lingo.core.data.batching import Batcher, Processor
 from lingo.core.data.options import Options
-from lingo.core.data.records import mixing
 from lingo.core.data.records.source import ParsePattern, Source
 from lingo.core.params import ParamsError
 from lingo.errors import DataError
@@ -27,6 +26,9 @@ _SAMPLED_RECORDS = 1000
 _MIN_STRETCH_RECORDS = 4096
 _MIN_STRETCH_BATCHES = 128
 _RECORDS_TO_A_PACKED_ROW = 16
+
+MIXING_BLOCK = 1024
+"""Each run of about this many records has every source's share of them, to within one."""
 
 
 class Pipeline:
@@ -111,7 +113,7 @@ class Pipeline:
         records = sum(self._sources[i].count for i in self._weights)
         rows = _MIN_STRETCH_BATCHES * sum(o.bucket_batch_limit) // o.num_splits
         wanted = rows * (_RECORDS_TO_A_PACKED_ROW if o.packed_length else 1)
-        unit = mixing.BLOCK if len(self._weights) > 1 else records
+        unit = MIXING_BLOCK if len(self._weights) > 1 else records
         return -(-max(records, wanted, _MIN_STRETCH_RECORDS) // unit)
 
     def _Stretch(self, number: tf.Tensor) -> tf.data.Dataset:
@@ -120,7 +122,7 @@ class Pipeline:
         if len(self._weights) > 1:
             sources = [functools.partial(self._From, i) for i in self._weights]
             weights = list(self._weights.values())
-            return mixing.Mix(sources, weights, self._seed, number * size, size)
+            return _Mix(sources, weights, self._seed, number * size, size)
         (index,) = self._weights
         epochs = tf.data.Dataset.range(number * size, (number + 1) * size)
         if self._options.repeat_count > 0:
@@ -242,3 +244,37 @@ def _Cause(error: tf.errors.OpError) -> str:
     """Returns an op's error message without the names of the nodes and iterators around it."""
     text = re.split(r"\n\t \[\[| \[Op:", error.message)[0].rpartition("with iterator: ")[2]
     return re.sub(r"^(\{\{.*?\}\} ?|Iterator::\S+ )+", "", text.strip())[:300]
+
+
+def _Mix(
+    sources: Sequence[Callable[[tf.Tensor], tf.data.Dataset]],
+    weights: Sequence[float],
+    seed: int,
+    first_block: tf.Tensor,
+    blocks: int,
+) -> tf.data.Dataset:
+    """Some blocks of the endless mixture.
+
+    Args:
+        sources: Each gives its endless elements, less as many as it is told to leave out.
+        weights: In proportion to each source's share.
+        seed: Fixes the order within the blocks.
+        first_block: The number of the block to start with.
+        blocks: How many to give.
+    """
+    shares = MIXING_BLOCK * np.array(weights, np.float64) / sum(weights)
+
+    def UsedBefore(block: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.floor(tf.cast(block, tf.float64) * shares), tf.int64)
+
+    def Choices(block: tf.Tensor) -> tf.data.Dataset:
+        counts = UsedBefore(block + 1) - UsedBefore(block)
+        choices = tf.repeat(tf.range(len(sources), dtype=tf.int64), counts)
+        shuffled = tf.gather(choices, order.Permutation(tf.size(choices), seed, block))
+        return tf.data.Dataset.from_tensor_slices(shuffled)
+
+    starts = tf.unstack(UsedBefore(first_block))
+    return tf.data.Dataset.choose_from_datasets(
+        [source(start) for source, start in zip(sources, starts, strict=True)],
+        tf.data.Dataset.range(first_block, first_block + blocks).flat_map(Choices),
+    )

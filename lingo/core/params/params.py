@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias, TypeVar
 
 from lingo.core import left_out
-from lingo.core.params import frozen, hints, keys, lingvo_options, origins, trees, values
+from lingo.core.params import hints, keys, lingvo_options, origins, trees, values
 from lingo.core.params import text as text_form
 from lingo.core.params.errors import ParamNameError, ParamsError, ParamTypeError
 from lingo.core.params.fields import Field, ParamsMeta
@@ -431,4 +431,4 @@ def _Same(a: Any, b: Any) -> bool:
 def _Freeze(value: Any) -> Any:
     if isinstance(value, Params):
         return value.Freeze()
-    return frozen.ReadOnly(trees.MapItems(_Freeze, value))
+    return trees.ReadOnly(trees.MapItems(_Freeze, value))

@@ -36,7 +36,7 @@ def Export(
     """Writes the inference graph, the SavedModel and the format's files, and describes them."""
     portable = _Portable(served, export_format) if export_format in _FILE_NAMES else []
     graph = served.InferenceGraph()
-    _RefusePython(served, graph.graph_def)
+    _RefusePython(graph.graph_def)
     reference = Reference(served)
     for target in (SAVED_MODEL, inference_graph.FILE):
         outputs.ClearLeftovers(run / target.parent)
@@ -73,7 +73,7 @@ def _Portable(served: ServedModel, export_format: str) -> list[str]:
     return chosen
 
 
-def _RefusePython(served: ServedModel, graph_def: Any) -> None:
+def _RefusePython(graph_def: Any) -> None:
     """Refuses ops that call Python. They would pass the check here, and fail in another process."""
     for node in inference_graph.Nodes(graph_def):
         if node.op in PYTHON_OPS:

@@ -83,9 +83,9 @@ class ModelUnderTest:
                 )
         return None
 
-    def Few(self, batch: NestedMap, rows: slice | None = None) -> NestedMap:
+    def Few(self, batch: NestedMap) -> NestedMap:
         """Returns a few rows of `batch`, or all of it if the model takes only full batches."""
-        return batch if self.batch_size_fault else Rows(batch, rows or slice(ROWS))
+        return batch if self.batch_size_fault else Rows(batch, slice(ROWS))
 
     def Cases(self, model: BaseModel | None = None) -> Iterator[tuple[BaseTask, NestedMap]]:
         """Yields each task, with a few rows of its first batch."""

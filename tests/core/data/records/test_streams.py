@@ -12,7 +12,6 @@ import tensorflow as tf
 
 from lingo.core import base_input_generator, cluster_factory, generic_input
 from lingo.core.data import packing, pipeline
-from lingo.core.data.records import mixing
 from lingo.core.hyperparams import ParamsError
 from lingo.core.nested_map import NestedMap
 
@@ -44,7 +43,7 @@ def numbers(tmp_path, write):
 def short_stretches(monkeypatch):
     monkeypatch.setattr(pipeline, "_MIN_STRETCH_RECORDS", 1)
     monkeypatch.setattr(pipeline, "_MIN_STRETCH_BATCHES", 1)
-    monkeypatch.setattr(mixing, "BLOCK", 32)
+    monkeypatch.setattr(pipeline, "MIXING_BLOCK", 32)
 
 
 def Plain(batches):
