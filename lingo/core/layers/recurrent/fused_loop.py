@@ -114,7 +114,7 @@ def _ColumnBlocks(w: tf.Tensor) -> list[tf.Tensor]:
     """Splits `w` for `_Product`. A CPU repacks it at each step, and a block stays in its cache."""
     w = precision.ForProduct(w)
     count = math.gcd(w.shape[1], _MAX_BLOCKS) if precision.IsCpu(w.device) else 1
-    return compilation.OptimizationBarrier(tf.split(w, count, 1))
+    return compilation.OptimizationBarrier(list(tf.split(w, count, 1)))
 
 
 def _Product(x: tf.Tensor, blocks: list[tf.Tensor]) -> tf.Tensor:
