@@ -105,7 +105,7 @@ class LayerMeta(abc.ABCMeta, left_out.ExplainsMethods):
         place = _next_place.get() or Place(name, JoinNames(outer_scope, name), outer_scope)
         _next_place.set(None)
         layer: Any = object.__new__(cls)  # type: ignore[arg-type]
-        layer._place = place
+        layer._place, layer._variable_scope = place, outer_scope
         try:
             layer.__init__(params, *args, **kwargs)
             layer._FinishBuilding()

@@ -103,6 +103,8 @@ class BaseLayer(metaclass=building.LayerMeta):
     """False leaves this layer's name out of the names of its children's variables."""
 
     _place: Place
+    _variable_scope: str
+    """The `tf.variable_scope` that was open when this layer's construction began."""
     _evaluates_by_default = False
     """Whether the layer is part of a model that was built by hand for a held-out set."""
 
@@ -276,7 +278,7 @@ class BaseLayer(metaclass=building.LayerMeta):
         self._CheckKeyIsFree(key or name)
         if not place.scope:
             raise ParamsError("name is not set, and a layer with variables needs one.")
-        stem = JoinNames(place.scope, name)
+        stem = JoinNames(place.scope, self._OpenedScope(), name)
         if stem in place.taken:
             raise ParamsError(f"two variables are named {stem}. Give their layers different names.")
         place.taken.add(stem)
@@ -390,7 +392,8 @@ class BaseLayer(metaclass=building.LayerMeta):
         here = self._place
         if key in here.shared:
             return building.Share(here.shared[key], params)
-        outer_scope = here.scope if self._SCOPES_CHILDREN else here.outer_scope
+        own_scope = here.scope if self._SCOPES_CHILDREN else here.outer_scope
+        outer_scope = JoinNames(own_scope, self._OpenedScope())
         place = Place(
             path=JoinNames(here.path, params.name),
             scope=JoinNames(outer_scope, params.name if scope is None else scope),
@@ -401,6 +404,11 @@ class BaseLayer(metaclass=building.LayerMeta):
             storage_dtype=here.storage_dtype,
         )
         return building.InstantiateAt(place, params)
+
+    def _OpenedScope(self) -> str:
+        """The name of any `tf.variable_scope` that this layer has opened while it is built."""
+        current: str = tf.compat.v1.get_variable_scope().name
+        return current.removeprefix(self._variable_scope).lstrip("/")
 
     def _CheckKeyIsFree(self, key: str) -> None:
         """Raises ParamsError unless a child or variable may still be added under `key`."""

@@ -333,3 +333,24 @@ def test_a_child_that_an_attribute_of_lingos_would_hide_is_refused():
     assert Parent.Params(name="inner").Instantiate().inner.path == "inner/inner"
     with pytest.raises(ParamsError, match=r"self\.path is BaseLayer's own"):
         Parent.Params(name="path").Instantiate()
+
+
+@pytest.mark.parametrize("outer", ["", "outer/"])
+def test_a_variable_scope_within_a_layer_gives_the_names_that_lingvo_gave(outer):
+    scope = tf.compat.v1.variable_scope
+
+    def BuildInner(layer):
+        layer.CreateVariable("plain", WeightParams([2]))
+        with scope("in"):
+            layer.CreateVariable("v", WeightParams([2]))
+
+    def Build(layer):
+        with scope("a"):
+            layer.CreateChild("inner", Built.Params(build=BuildInner))
+        with scope("b"), scope("c"), tf.name_scope("ignored"):
+            layer.CreateVariable("w", WeightParams([2]))
+
+    with tf.Graph().as_default(), scope(outer.rstrip("/")):
+        layer = Built.Params(name="s", build=Build).Instantiate()
+    names = ["s/b/c/w/var", "s/a/inner/plain/var", "s/a/inner/in/v/var"]
+    assert [weight.name for weight in layer.Weights()] == [outer + name for name in names]
