@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -40,6 +40,9 @@ class ClassifierTask(BaseTask):
     label may also be several classes or a number. An `embedding` beside the logits is served too.
     """
 
+    _SCALES_NUMBERS: ClassVar[bool] = True
+    """Whether the network gives a number in units of `label_spread` from `label_mean`."""
+
     @functools.cached_property
     def classes(self) -> Sequence[str | int]:
         """The name of each class, or its number. By default, the input's `class_names`."""
@@ -71,7 +74,10 @@ class ClassifierTask(BaseTask):
                 f"ComputePredictions gives logits of shape {logits.shape}, but there are "
                 f"{len(self.classes):,} classes."
             )
-        return tensors.Widen(logits)
+        logits = tensors.Widen(logits)
+        if self._SCALES_NUMBERS and isinstance(self.objective, objectives.Number):
+            return self.input.params.label_mean + self.input.params.label_spread * logits
+        return logits
 
     def ComputeLoss(
         self, theta: NestedMap, predictions: Any, input_batch: NestedMap
@@ -255,9 +261,9 @@ class ExampleHandler(PredictHandler):
             facts = generator.Inspect(example, run_sets.ListingParams(p)).facts
             example = example._replace(facts=facts)
             generator.Check(example)
-            loaded: Mapping[str, Any] = generator.Load(example, 0, True)
         except DataError as error:
             raise DataError(example.Fault(error)) from None
+        loaded: Mapping[str, Any] = generator.LoadChecked(example, 0, True)
         return loaded
 
     def Length(self, example: Mapping[str, Any]) -> int:

@@ -119,6 +119,8 @@ class PretrainedClassifierTask(ClassifierTask, PretrainedTask):
         predict_embedding: bool = False
         """Adds each input's `embedding` to the lines of `predict`. The exports always have it."""
 
+    _SCALES_NUMBERS = False  # The head gives the number itself, as it must in transformers.
+
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         self.CreateChild("network", self.params.Get("network"))

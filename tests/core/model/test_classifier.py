@@ -10,7 +10,7 @@ import lingo
 from lingo.core import base_input_generator, catalogue, classifier, layers
 from lingo.core.data.generators import own
 from lingo.core.serving.prediction import Prediction
-from lingo.errors import UserError
+from lingo.errors import DataError, UserError
 
 POINTS = np.random.default_rng(0).normal(size=(64, 2)).astype(np.float32)
 SIDES = (POINTS[:, 0] > 0).astype(np.int32)
@@ -84,6 +84,46 @@ def test_a_file_is_loaded_and_preprocessed_as_in_training(tmp_path):
     [line] = Prediction(task.CreatePredictHandler(), [tmp_path]).Lines(Run)
     expected = special.softmax(np.array([1, -2]) @ task.fc.theta.w.numpy())
     assert line["probability"] == pytest.approx(expected.max(), abs=1e-6)
+
+
+BAD_FILES = {
+    "nan": ("1 nan", "its data holds NaN or infinity"),
+    "short": ("1", "its data has the shape [], but must have [2]"),
+    "wide": ("1 2 3", "its data has the shape [3], but must have [2]"),
+    "word": ("1 two", "Files.Load raises ValueError: could not convert string 'two'"),
+}
+
+
+def TaskOnFiles(folder, **texts):
+    """A task whose training set has a good file of each class, and whose test set has `texts`."""
+    files = {"train/left/a": "-1 0", "train/right/b": "1 0"}
+    for name, text in (files | {f"test/left/{k}": x for k, x in texts.items()}).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}.point").write_text(text)
+    p = Files.Params(class_names=["left", "right"], data_dir=str(folder), batch_size=2)
+    return Sides.Params(name="sides", input=p).Instantiate()
+
+
+def test_files_that_do_not_load_as_the_spec_says_are_named_before_training(tmp_path):
+    task = TaskOnFiles(tmp_path, good="0 1", **{k: text for k, (text, _) in BAD_FILES.items()})
+    with pytest.raises(DataError, match="has 4 faults") as listed:
+        task.input.Stream(0, once=False)
+    for name, (_, fault) in BAD_FILES.items():
+        path = tmp_path / f"test/left/{name}.point"
+        assert f"{path}: {fault}" in str(listed.value)
+        with pytest.raises(DataError) as refused:
+            task.CreatePredictHandler().Read(path)
+        assert f"{path}: {fault}" in str(refused.value)
+
+
+def test_reports_name_each_example_by_its_file(tmp_path):
+    task = TaskOnFiles(tmp_path)
+    [(_, batch)] = task.input.Stream(0, once=True)
+    decoded = task.DecodeWithTheta(task.theta, batch)
+    assert dict(zip(decoded.ids.numpy(), decoded.labels.numpy(), strict=True)) == {
+        bytes(tmp_path / "train/left/a.point"): 0,
+        bytes(tmp_path / "train/right/b.point"): 1,
+    }
 
 
 def test_a_classifier_of_texts_takes_the_tables_in_a_folder(tmp_path):

@@ -181,11 +181,14 @@ def test_several_classes_are_scored_as_the_formulas_say(tmp_path):
 
 
 def test_numbers_are_scored_as_the_formulas_say(tmp_path):
-    truth = 3 * POINTS[:, 0] + POINTS[:, 1] ** 2
+    truth = 1000 + 90 * POINTS[:, 0] + 10 * POINTS[:, 1] ** 2
     run, texts, dev, logits = Trained(tmp_path, truth)
+    seen = np.delete(truth, dev)
+    logits = float(f"{seen.mean():.6g}") + float(f"{seen.std():.3g}") * logits
     errors, figures = logits[:, 0] - truth[dev], run.result["decoder_dev"]
+    assert figures["rmse"] < truth.std()  # A few steps do not take a raw output to 1,000.
     assert figures["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-4)
     assert figures["mae"] == pytest.approx(np.abs(errors).mean(), rel=1e-4)
     assert figures["pearson"] == pytest.approx(stats.pearsonr(logits[:, 0], truth[dev])[0], 1e-4)
     values = [line["value"] for line in run.Predict(prompts=texts)]
-    assert values == pytest.approx(logits[:, 0], abs=1e-4)
+    assert values == pytest.approx(logits[:, 0], rel=1e-6)

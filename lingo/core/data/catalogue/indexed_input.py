@@ -15,7 +15,13 @@ import tensorflow as tf
 from lingo.core.data import order
 from lingo.core.data.catalogue import run_sets
 from lingo.core.data.catalogue.division import HoldOut
-from lingo.core.data.catalogue.examples import Example, Examples, Inspection, Normalized
+from lingo.core.data.catalogue.examples import (
+    Example,
+    Examples,
+    Inspection,
+    KeyOfParams,
+    Normalized,
+)
 from lingo.core.data.catalogue.listing import Listing, Origin
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.data.readers.marks import TRAIN
@@ -200,6 +206,62 @@ class CatalogueInput(BaseInputGenerator):
                     problems.Add(example.Fault(error))
         problems.Raise()
 
+    def LoadChecked(self, example: Example, number: int, once: bool) -> Mapping[str, Any]:
+        """`Load`, or a DataError that names the example if its fields do not fit `Spec`."""
+        subject = f"{example.path}: " if example.files else ""
+        try:
+            fields = self.Load(example, number, once)
+        except DataError as error:
+            raise DataError(example.Fault(error)) from None
+        except (ValueError, OSError, EOFError) as error:  # Parsers raise these for a bad file.
+            if not example.files:
+                raise
+            cause = f"{type(self).__name__}.Load raises {type(error).__name__}: {error}"
+            raise DataError(example.Fault(subject + cause)) from error
+        # Another `Collate` may reshape the fields, or make them from others.
+        is_stacked = not self._Implements(CatalogueInput, "Collate")
+        for name, spec in self._specs.items():
+            if name not in fields:
+                continue
+            value = np.asarray(fields[name])
+            if is_stacked and not spec.shape.is_compatible_with(value.shape):
+                fault = f"has the shape {list(value.shape)}, but must have {spec.shape.as_list()}"
+            elif value.dtype.kind == "f" and not np.isfinite(value).all():
+                fault = "holds NaN or infinity"
+            else:
+                continue
+            raise DataError(example.Fault(f"{subject}its {name} {fault}."))
+        return fields
+
+    @functools.cached_property
+    def _specs(self) -> Mapping[str, tf.TensorSpec]:
+        return self.Spec()
+
+    def _CheckFilesLoad(self) -> None:
+        """Loads each example once, if they are files that no `Inspect` has parsed.
+
+        A training input checks all the sets. The cache remembers that they passed.
+        """
+        is_inspected = type(self).Inspect.__code__ is not CatalogueInput.Inspect.__code__
+        if is_inspected or not any(example.files for example in self.examples.Sample(1)):
+            return
+        sets = [self.examples]
+        if self.params.split == TRAIN:
+            sets += self.catalogue.Others(TRAIN)
+
+        def LoadAll() -> list[dict[str, Any]]:
+            problems = Problems()
+            for examples in sets:
+                for example in examples.Tracked(f"Loading {self.NOUN}"):
+                    try:
+                        self.LoadChecked(example, 0, True)
+                    except DataError as error:
+                        problems.Add(error)
+            problems.Raise()
+            return []
+
+        self.examples.Prepared([KeyOfParams(self.params), [x.digest for x in sets]], {}, LoadAll)
+
     def FieldSpecs(self) -> dict[str, tf.TensorSpec]:
         return dict(self.Spec())
 
@@ -250,15 +312,24 @@ class CatalogueInput(BaseInputGenerator):
         return batches.map(lambda n, ids: (position + n * size + tf.size(ids, tf.int64), ids))
 
     def Stream(self, position: int, once: bool) -> tf.data.Dataset:
-        specs, examples = self.Spec(), self.examples
+        specs, examples = dict(self._specs), self.examples
+        self._CheckFilesLoad()
+        # A classifier's reports name each example by one of these fields.
+        adds_names = self.HAS_CLASSES and not specs.keys() & {"sample_ids", "text"}
+        if adds_names:
+            specs["sample_ids"] = tf.TensorSpec([], tf.string)
 
         def LoadBatch(end: np.int64, indices: np.ndarray) -> list[np.ndarray]:
-            numbered = enumerate(examples.Take(indices), int(end) - len(indices))
+            chosen = list(examples.Take(indices))
+            numbered = enumerate(chosen, int(end) - len(indices))
             try:
-                batch = self.Collate([self.Load(x, number, once) for number, x in numbered])
+                batch = self.Collate([self.LoadChecked(x, number, once) for number, x in numbered])
             except DataError as error:  # A file has changed since the check.
                 self._failure = error
                 raise
+            if adds_names:
+                names = [x.name or (x.files[0] if x.files else x.text) for x in chosen]
+                batch["sample_ids"] = Stack(names)
             return [np.asarray(batch[k], spec.dtype.as_numpy_dtype) for k, spec in specs.items()]
 
         @tf.autograph.experimental.do_not_convert

@@ -56,6 +56,8 @@ class LabelInput(class_input.ClassInput):
         """Whether a label is one class, any number of classes, or a number. It follows the data."""
         label_separator: str = ""
         """What stands between the classes of a label that is not written as a list."""
+        label_mean: float = 0.0
+        """The mean of labels that are numbers, near which a new model's answers start."""
         label_spread: Positive = 1.0
         """The standard deviation of labels that are numbers, in units of which the loss is."""
 
@@ -68,7 +70,8 @@ class LabelInput(class_input.ClassInput):
             if self.label_kind == "number":
                 yield ["rare_class_share"], "the labels are numbers. Set input.label_kind=class."
             else:
-                yield ["label_spread"], "the labels are classes. Set input.label_kind=number."
+                cure = "the labels are classes. Set input.label_kind=number."
+                yield ["label_mean", "label_spread"], cure
 
     LISTING_PARAMS: ClassVar[tuple[str, ...]] = ("label_column", "label_columns")
 
@@ -95,7 +98,7 @@ class LabelInput(class_input.ClassInput):
 
     @classmethod
     def ProposeClasses(cls, p: Any) -> Iterator[tuple[str, Any]]:
-        """For `ProposeParams`: the kind of the labels, and then their classes or their spread."""
+        """For `ProposeParams`: the kind of the labels, and then their classes or their scale."""
         # The kind decides how a dev set is held out, so it is found before there are any sets.
         inventory = Inventory(cls, run_sets.ListingParams(p.input), is_format_1=False)
         has_folders = all(map(_IsLabelledByFolder, inventory.Read(inventory.Marked(TRAIN))))
@@ -106,10 +109,12 @@ class LabelInput(class_input.ClassInput):
         if p.input.label_kind != "number":
             yield from super().ProposeClasses(p)
             return
-        spread = float(np.std(cls._Numbers(p.input)))
+        numbers = cls._Numbers(p.input)
+        spread = float(np.std(numbers))
         if not spread:
             raise DataError(f"Every label in {p.input.data_dir} is the same number.")
         yield "input.class_names", ["value"]
+        yield "input.label_mean", float(f"{np.mean(numbers):.6g}")
         yield "input.label_spread", float(f"{spread:.3g}")
 
     @classmethod
@@ -143,7 +148,7 @@ class LabelInput(class_input.ClassInput):
         if p.label_kind == "class":
             return 0.0
         if p.label_kind == "number":
-            return float(np.mean(cls._Numbers(p)))
+            return float(p.label_mean)
         examples = cls.ExamplesFor(p)
         present = sum(len(cls.ClassesOf(x.label, p)) for x in examples)
         return math.log((present + 1) / (len(examples) * len(p.class_names) - present + 1))
