@@ -102,9 +102,15 @@ def _QuotedRecords(path: Path, lines: Lines, header: Header) -> Iterator[tuple[i
 
 
 def _HoldsRows(cell: str, header: Header) -> bool:
-    """Whether a quoted cell of a TSV file seems to hold rows: each later line has a tab."""
-    later = cell.split("\n")[1:]
-    return header.separator == "\t" and bool(later) and all("\t" in x.lstrip("\t") for x in later)
+    """Whether a quoted cell of a TSV file seems to hold rows, because its lines have tabs.
+
+    The first line has none if the quote opens in the last column, and the last line has none if
+    the quote closes in the first.
+    """
+    has_tab = ["\t" in line.lstrip("\t") for line in cell.split("\n")]
+    if header.separator != "\t" or len(has_tab) < 2:
+        return False
+    return all(has_tab[1:]) or all(has_tab[:-1])
 
 
 def _Cells(line: str, separator: str) -> list[str]:

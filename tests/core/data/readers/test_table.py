@@ -186,6 +186,7 @@ def test_a_table_without_a_header(tmp_path):
         ("file,file name,label\n", "could each be the path"),
         ('path,label\na,"cat\nb,dog\n', "line 2: a quote is never closed"),
         ('path\tlabel\na\t"Go\nb\tnow"\n', "line 2: a quote opens here and closes on line 3"),
+        ('path\tlabel\n"Go\ta\nb\tc\n5"\td\n', "line 2: a quote opens here and closes on line 4"),
         ("path,label\na,b\rc,d\ne,f\n", "line 2: a carriage return"),
         ('[{"path": "a", "label": "b"},', "its array is never closed"),
         ('[\n{"path": "a", "label": "b"},\n{"path": }]', "line 3: not JSON"),
