@@ -28,7 +28,7 @@ class Column:
     may_be_blank: bool = False
     """A row may leave it empty."""
     keeps_spaces: bool = False
-    """In JSON, whose quotes show where a text ends, the spaces around it are a part of it."""
+    """The spaces around it are a part of it, except those before an unquoted cell of CSV."""
     holds_json: bool = False
     """In JSON it may be a list or an object, which the cell then has as JSON text."""
 

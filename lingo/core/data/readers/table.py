@@ -36,7 +36,7 @@ _Records = Iterator[tuple[int, dict[str, str]]]
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Row:
-    """One row's cells by column name, as text without the spaces around it."""
+    """One row's cells by column name, as text without the spaces around it by default."""
 
     table: Path
     line: int
@@ -280,6 +280,7 @@ def _DelimitedRecords(
         header = dataclasses.replace(header, separator="\t")
     indices = columns.Locate(wanted, header.names, f"{path}, line {header.line}")
     names = _Trimmed(header.names)
+    spaced = [indices[x.name] for x in wanted if x.keeps_spaces and x.name in indices]
     for line, record in delimited.Records(path, lines, header):
         cells = _Trimmed(record)
         if len(cells) > len(names):
@@ -289,6 +290,9 @@ def _DelimitedRecords(
             )
         elif cells and cells != names:  # Tables that were joined repeat their header.
             cells += [""] * (len(names) - len(cells))
+            for index in spaced:
+                if cells[index]:
+                    cells[index] = record[index]
             yield line, {name: cells[index] for name, index in indices.items()}
 
 

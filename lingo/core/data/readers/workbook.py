@@ -12,7 +12,7 @@ import itertools
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +56,9 @@ def Read(path: Path, wanted: Sequence[columns.Column], problems: Problems) -> Re
         where = f"{path}, sheet {header.sheet.title!r}, row {header.row}"
         indices = columns.Locate(wanted, header.names, where)
         names = {name: header.names[index] for name, index in indices.items()}
-        for number, cells in _Records(path, header.sheet, indices, header.row + 1, problems):
+        spaced = {column.name for column in wanted if column.keeps_spaces}
+        records = _Records(path, header.sheet, indices, header.row + 1, problems, spaced)
+        for number, cells in records:
             if cells != names:  # Tables that were joined repeat their header.
                 yield number, cells
 
@@ -105,11 +107,17 @@ def _RefuseSeveral(path: Path, headers: Sequence[_Header]) -> None:
 
 
 def _Records(
-    path: Path, sheet: Any, indices: Mapping[str, int], first_row: int, problems: Problems
+    path: Path,
+    sheet: Any,
+    indices: Mapping[str, int],
+    first_row: int,
+    problems: Problems,
+    spaced: Collection[str] = (),
 ) -> Records:
     """Yields the number and the cells of each row from `first_row` on.
 
     A cell that is merged downward counts in each row that it covers. Hidden rows are refused.
+    Only the columns in `spaced` keep the spaces around their text.
     """
     merged_down_to, hidden = _MergedCellsAndHiddenRows(path, sheet)
     merged: dict[int, tuple[int, Any]] = {}  # By column: the last row of a merged cell, and it.
@@ -131,7 +139,8 @@ def _Records(
                 elif index in merged and number <= merged[index][0]:
                     cell = merged[index][1]
                 try:
-                    record[name] = "" if cell is None else _Text(cell, results)
+                    text = "" if cell is None else _Text(cell, results)
+                    record[name] = text if name in spaced and text.strip() else text.strip()
                 except _UnclearCell as fault:
                     faults.append(f"{path}, row {number}: its {name} {fault}")
             for message in faults:
@@ -145,7 +154,7 @@ class _UnclearCell(Exception):
 
 
 def _Text(cell: Any, results: _FormulaResults) -> str:
-    """What a cell shows, without the spaces around it."""
+    """What a cell shows."""
     if cell.data_type == "f":
         cell = results.Find(cell)
     value = cell.value
@@ -155,7 +164,7 @@ def _Text(cell: Any, results: _FormulaResults) -> str:
         raise _UnclearCell(f"is the error {value}. Mend the cell.")
     if isinstance(value, str):
         # openpyxl leaves the format's escapes for a carriage return and an underscore.
-        return value.replace("_x000D_", "").replace("_x005F_", "_").strip()
+        return value.replace("_x000D_", "").replace("_x005F_", "_")
     if isinstance(value, bool):
         return "TRUE" if value else "FALSE"
     if isinstance(value, (int, float)):

@@ -8,6 +8,7 @@ import json
 import tracemalloc
 from pathlib import Path
 
+import openpyxl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -238,3 +239,20 @@ def test_paths_start_from_the_table(tmp_path):
     for row in rows[3:]:
         with pytest.raises(DataError, match=f"line {row.line}: there is no file"):
             row.File("path")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl", "a.xlsx"])
+def test_indentation_is_kept_in_any_format(tmp_path, name):
+    path, header, cells = tmp_path / name, ["code", "label"], ["    x = 1\n    y = 2\n", " a "]
+    if name == "a.xlsx":
+        book = openpyxl.Workbook()
+        book.active.append(header)
+        book.active.append(cells)
+        book.save(path)
+    elif name == "a.jsonl":
+        path.write_text(json.dumps(dict(zip(header, cells, strict=True))))
+    else:
+        with path.open("w", newline="") as file:
+            csv.writer(file, delimiter="," if name == "a.csv" else "\t").writerows([header, cells])
+    rows = ReadTable(path, [Column("code", keeps_spaces=True), Column("label")])
+    assert _Cells(rows) == [(cells[0], "a")]
