@@ -152,6 +152,19 @@ def test_a_question_beside_a_sentence_is_not_dropped(tmp_path):
         Derived(Table(tmp_path / "texts.csv", rows, ("question", "sentence", "label")))
 
 
+@pytest.mark.parametrize(
+    ("fields", "fault"),
+    [
+        (("question", "sentence", "label"), "could each be the text"),
+        (("text", "gold"), "no column is named label .* Found 'text', 'gold'"),
+    ],
+)
+def test_json_in_a_folder_is_refused_for_its_cause(tmp_path, fields, fault):
+    (tmp_path / "rows.jsonl").write_text(json.dumps(dict.fromkeys(fields, "cat")))
+    with pytest.raises(DataError, match=fault):
+        Derived(tmp_path)
+
+
 def test_an_answer_beside_a_question_is_read_as_the_user_says(tmp_path):
     rows = [("cat", "dog", "a"), ("dog", "cat", "b")]
     data = Table(tmp_path / "texts.csv", rows, ("question", "Answer", "label"))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from lingo.core import progress_bar, text_files
 from lingo.core.data.catalogue import class_folders
 from lingo.core.data.readers import marks, table
-from lingo.core.data.readers.columns import MissingColumnError
+from lingo.core.data.readers.columns import Locate, MissingColumnError
 from lingo.core.data.readers.marks import TRAIN
 from lingo.core.data.readers.problems import Problems
 from lingo.core.data.readers.table import Column, Row
@@ -327,9 +327,10 @@ class Listing:
                 except DataError as error:
                     fault = error
             if not table.HasColumns(path, columns, encoding=self.params.encoding):
-                return DataError(
-                    f"{path} has no rows with {' and '.join(x.name for x in columns)}."
-                )
+                # Any other table has failed at its header. For JSON, this names the fields at fault.
+                Locate(columns, table.ColumnNames(path, encoding=self.params.encoding), str(path))
+                needed = " and ".join(x.name for x in columns if not x.optional)
+                return DataError(f"{path} has no rows in which {needed} hold text.")
         except DataError as error:
             return error
         return fault
