@@ -95,6 +95,11 @@ def test_the_kind_of_the_labels_follows_from_them(tmp_path, labels, kind, classe
     assert (p.label_kind, p.class_names) == (kind, classes)
 
 
+@pytest.mark.parametrize("labels", [["-1", "0", "1"], ["-2", "-1", "0", "2"], ["+", "-"]])
+def test_a_negative_class_is_no_missing_label(tmp_path, labels):
+    assert set(Proposed(tmp_path, labels).class_names) == set(labels)
+
+
 @pytest.mark.parametrize(
     ("labels", "fault"),
     [
@@ -107,6 +112,9 @@ def test_the_kind_of_the_labels_follows_from_them(tmp_path, labels, kind, classe
         (["4", "5", "4.0"], "'4' and '4.0', which differ only in how they are written"),
         (["spam", "ham", "spam."], "differ only in how they are written"),
         (["spam", "ham", "\uff53pam"], "differ only in how they are written"),
+        (["spam", "ham", "#N/A"], "'#N/A', which usually marks examples that have no label"),
+        (["0", "1", "2", "-1"], "'-1', which usually marks"),
+        (["neutral", "entailment", "-"], "'-', which usually marks"),
         (["1.1", "1.2"] * 10, "could be numbers or the codes of classes"),
         ([f"{n}%" for n in range(30)], "numbers with a unit"),
         (["[1, 0]", "[0, 1]"], "a flag for each of two"),

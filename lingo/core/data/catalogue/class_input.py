@@ -19,6 +19,11 @@ from lingo.errors import DataError, Suggest
 
 _MAX_GROWTH = 5
 """Repeating rare classes makes a pass of training at most this many times as long."""
+_NO_LABEL = {
+    *("nan", "NaN", "NA", "<NA>", "N/A", "n/a", "#N/A", "null", "NULL", "\\N"),
+    *("unsup", "unlabeled", "unlabelled"),
+}
+"""What pandas, R, Excel, SQL and published data sets write where there is no label."""
 
 
 class ClassInput(CatalogueInput):
@@ -63,6 +68,7 @@ class ClassInput(CatalogueInput):
             )
         if not (p.input.class_names or catalogue.inventory.is_format_1):
             _CheckSpellings(classes, catalogue.Source(p.input.split))
+            _RefuseUnlabelled(classes, catalogue.Source(p.input.split))
         yield "input.class_names", classes
 
         # Accuracy hardly notices a rare class, whereas macro F1 weighs all classes alike.
@@ -112,6 +118,21 @@ def _CheckSpellings(classes: list[str], source: str) -> None:
                 "are written. If they are one class, spell it one way. If they are two, list all "
                 "the classes in input.class_names."
             )
+
+
+def _RefuseUnlabelled(classes: list[str], source: str) -> None:
+    """Refuses a class that may only mark the examples which have no label."""
+    markers = set(_NO_LABEL)
+    if "2" in classes and "-2" not in classes:  # Hugging Face's marker. Sentiment may be -1, 0, 1.
+        markers.add("-1")
+    if all(len(name) > 1 for name in classes if name != "-"):  # Beside `+`, it is a class.
+        markers.add("-")
+    if found := sorted(markers.intersection(classes)):
+        raise DataError(
+            f"{source} has the class {found[0]!r}, which usually marks examples that have no "
+            "label. If it does, remove them. If it is a class, rename it, or list all the classes "
+            "in input.class_names."
+        )
 
 
 def _Repeats(counts: Mapping[str, int], share: float) -> dict[str, int]:
