@@ -13,8 +13,10 @@ import tensorflow as tf
 from lingo.core import text_files
 from lingo.core.data.catalogue import Example, Inspection, LabelInput, Listing, Origin
 from lingo.core.data.catalogue.examples import KeyOfParams, Normalized
+from lingo.core.data.catalogue.listing import IsDocument
 from lingo.core.data.length_batches import LengthBatches
 from lingo.core.data.readers import Column, Row, table
+from lingo.core.data.readers.text import HoldsText
 from lingo.core.params import Size
 from lingo.core.pretrained import HubTokenizer
 from lingo.errors import DataError
@@ -77,7 +79,7 @@ class TextInput(LabelInput):
             with listing.CollectingFaults():
                 yield origin, Example(text=TextOfRow(row, p), label=cls.LabelOfRow(row, p))
         if not listing.Tables(columns):
-            files = listing.ClassFolders(lambda x: not table.IsTable(x) and listing.HoldsText(x))
+            files = listing.ClassFolders(lambda path: IsOneText(path, p.encoding))
             for origin, path, label in files:
                 with listing.CollectingFaults():
                     text = TextOfFile(path, p.encoding)
@@ -179,7 +181,14 @@ def TextOfRow(row: Row, p: Any) -> str:
     return BETWEEN_PAIR.join(cell.replace(BETWEEN_PAIR, " ") for cell in cells)
 
 
+def IsOneText(path: Path, encoding: str | None) -> bool:
+    """Whether a file is one example. A document counts, so that it is refused by name."""
+    return IsDocument(path) or (not table.IsTable(path) and HoldsText(path, encoding))
+
+
 def TextOfFile(path: Path, encoding: str | None) -> str:
+    if IsDocument(path):
+        raise DataError(f"{path} is not plain text. Save it as that, or move it away.")
     text = "".join(text_files.Pieces(path, encoding)).replace(BETWEEN_PAIR, " ").strip()
     if not text:
         raise DataError(f"{path} is empty.")

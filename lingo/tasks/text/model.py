@@ -93,6 +93,11 @@ class _TextHandler(ExampleHandler):
         self._params, self._source = task.input.params, task.params.pretrained
         self.batch_length = self._params.batch_tokens
 
+    def Accepts(self, path: Path) -> bool:
+        if self._params.form == "file" and input_generator.IsOneText(path, self.encoding):
+            return True
+        return super().Accepts(path)
+
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
         p = self._params
         if table.HoldsRows(path, encoding=self.encoding):

@@ -12,6 +12,7 @@ import lingo
 from lingo import model_registry
 from lingo.core.runtime import checkpoint_folder
 from lingo.errors import DataError, UserError
+from tests.tasks.catalogues import WriteFiles
 from tests.tasks.text import made_up
 from tests.tasks.text.made_up import Table, Text
 
@@ -206,3 +207,19 @@ def test_columns_may_have_any_names_and_json_may_have_lists(tmp_path):
 def test_data_that_cannot_be_learnt_is_refused(tmp_path, rows, fault):
     with pytest.raises(DataError, match=fault):
         Train(Table(tmp_path / "texts.csv", rows), tmp_path / "run")
+
+
+def test_predict_takes_the_files_that_training_does(tmp_path):
+    names = ["cat/101", "cat/102.eml", "dog/103", "dog/104.txt"]
+    WriteFiles(tmp_path, {name: Text("cat", n) for n, name in enumerate(names)})
+    WriteFiles(tmp_path, {"dog/a.png": b"\x89PNG\r\n\x1a\n\0\0"})
+    task = Derived(tmp_path, **{"input.dev_share": 0}).Instantiate().GetTask()
+    accepted = filter(task.CreatePredictHandler().Accepts, sorted(tmp_path.glob("*/*")))
+    assert list(accepted) == [tmp_path / name for name in names]
+    assert [example.name for example in task.input.examples] == names
+
+
+def test_a_document_among_the_texts_is_not_passed_over(tmp_path):
+    WriteFiles(tmp_path, {"cat/a.txt": "cat", "dog/b.txt": "dog", "film/c.docx": b"PK\x03\x04\0"})
+    with pytest.raises(DataError, match=r"c\.docx is not plain text"):
+        list(Derived(tmp_path).input.Instantiate().examples)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import functools
 import os
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 
 from lingo.core import progress_bar, text_files
 from lingo.core.data.catalogue import class_folders
-from lingo.core.data.readers import marks, table
+from lingo.core.data.readers import marks, table, text
 from lingo.core.data.readers.columns import Locate, MissingColumnError
 from lingo.core.data.readers.marks import TRAIN
 from lingo.core.data.readers.problems import Problems
@@ -30,7 +29,6 @@ SPLIT = Column(
 )
 _UNREADABLE_TABLE = re.compile(r".*\.(parquet|arrow|feather|numbers)", re.IGNORECASE)
 _DOCUMENT = re.compile(r".*\.(pdf|docx?|odt|rtf|epub|pages)", re.IGNORECASE)
-_TEXT_NAME = re.compile(r".*\.(txt|text|md|tokens|raw)", re.IGNORECASE)
 _PLAIN_TEXT = re.compile(r".*\.(json|txt|xml)(\.gz)?", re.IGNORECASE)
 
 
@@ -114,7 +112,7 @@ class Listing:
             splits = dict.fromkeys(splits)
         chosen = _WithUnmarked(splits)
         self.Use(chosen)
-        unused = [x for x in self.Unused() if x in splits or _IsDocument(x) or _IsTabular(x)]
+        unused = [x for x in self.Unused() if x in splits or IsDocument(x) or _IsTabular(x)]
         self._RefuseMostlyUnused(chosen, unused, _Size)
         return [(Origin(split, str(path)), path) for path, split in chosen.items()]
 
@@ -179,19 +177,8 @@ class Listing:
         return False
 
     def HoldsText(self, path: Path) -> bool:
-        """Whether a file is text. One named like text counts, so that its faults are reported."""
-        if _TEXT_NAME.fullmatch(text_files.PlainName(path.name)):
-            return True
-        try:
-            return path.is_file() and bool(next(text_files.Pieces(path, self.params.encoding), ""))
-        except text_files.EncodingError:
-            with path.open("rb") as file:
-                head = file.read(4096)
-            # Text in another encoding has no control bytes, unless that is UTF-16.
-            is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            return is_wide or not re.search(rb"[\x00-\x08]", head)
-        except DataError:
-            return False
+        """Whether a file is text, in the data's encoding or another."""
+        return text.HoldsText(path, self.params.encoding)
 
     def Marks(self, paths: Collection[Path]) -> dict[Path, str | None]:
         """Returns the set that each file's path names, or None.
@@ -280,7 +267,7 @@ class Listing:
             is_absent = bool(named) and named.isdisjoint(splits)
             if error and (is_absent or not splits):
                 raise error
-            is_text = _IsDocument(path) or _PLAIN_TEXT.fullmatch(path.name)
+            is_text = IsDocument(path) or _PLAIN_TEXT.fullmatch(path.name)
             if is_absent and splits and (_IsTabular(path) or (is_text and _IsNamedForSet(path))):
                 raise DataError(
                     f"{path} is named for the {min(named)} set, but this model cannot read it. "
@@ -381,7 +368,8 @@ def _IsNamedForSet(path: Path) -> bool:
     return bool(marks.InName(stem)) and len(words) == 1
 
 
-def _IsDocument(path: Path) -> bool:
+def IsDocument(path: Path) -> bool:
+    """Whether a file is named as a PDF or a word processor's, which lingo does not read."""
     return bool(_DOCUMENT.fullmatch(path.name))
 
 

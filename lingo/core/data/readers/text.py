@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -14,6 +16,23 @@ _T = TypeVar("_T")
 
 MAX_LINE_CHARS = 1 << 24
 """Five times the length of War and Peace, so that a whole document fits on a line."""
+_TEXT_NAME = re.compile(r".*\.(txt|text|md|tokens|raw)", re.IGNORECASE)
+
+
+def HoldsText(path: Path, encoding: str | None) -> bool:
+    """Whether a file is text. One named like text counts, so that its faults are reported."""
+    if _TEXT_NAME.fullmatch(text_files.PlainName(path.name)):
+        return True
+    try:
+        return path.is_file() and bool(next(text_files.Pieces(path, encoding), ""))
+    except text_files.EncodingError:
+        with path.open("rb") as file:
+            head = file.read(4096)
+        # Text in another encoding has no control bytes, unless that is UTF-16.
+        is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return is_wide or not re.search(rb"[\x00-\x08]", head)
+    except DataError:
+        return False
 
 
 def ReadLines(
