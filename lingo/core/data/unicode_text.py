@@ -148,6 +148,16 @@ def CharactersOf(examples: Examples) -> str:
     return "".join(map(chr, examples.Prepared("characters", {"codes": np.int32}, Collect)["codes"]))
 
 
+def Scripts(text: str) -> list[str]:
+    """The script of each letter, as the first word of its name in Unicode.
+
+    >>> Scripts("\uff41 1 \u0436\u732b!")
+    ['LATIN', 'CYRILLIC', 'CJK']
+    """
+    letters = filter(str.isalpha, unicodedata.normalize("NFKC", text))
+    return [unicodedata.name(letter, "UNNAMED").split()[0] for letter in letters]
+
+
 class Alphabet:
     """The characters that a model was trained to read.
 

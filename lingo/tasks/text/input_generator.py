@@ -58,6 +58,9 @@ class TextInput(LabelInput):
         """The column that holds the second text, if a table has it. With "", texts are single."""
         form: Literal["row", "pair", "file"] | None = None
         """What an example is, and so an input of `predict`. It follows the data."""
+        scripts: list[str] = []
+        """The scripts of the training texts' letters, such as `LATIN`. `predict` refuses a text
+        that is mostly in others, unless this is empty."""
 
     NOUN = "texts"
     LISTING_PARAMS = (*LabelInput.LISTING_PARAMS, "text_column", "pair_column")

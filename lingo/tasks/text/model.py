@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from lingo.core import pretrained
+from lingo.core.data import unicode_text
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.data.readers import table
 from lingo.core.model.classifier import ExampleHandler
@@ -135,7 +136,20 @@ class _TextHandler(ExampleHandler):
                 f"{where}: most of its tokens are unknown to {self._source}. It needs a model for "
                 "that language."
             )
+        self._CheckScript(text, where)
         return {**fields, "truncated": length > len(ids)}
+
+    def _CheckScript(self, text: str, where: str) -> None:
+        """Refuses a script that training lacked. An English model has tokens for many of them."""
+        if not self._params.scripts:
+            return
+        scripts = unicode_text.Scripts(text)
+        unseen = [script for script in scripts if script not in self._params.scripts]
+        if 2 * len(unseen) > len(scripts):
+            raise DataError(
+                f"{where}: it is written in {unseen[0]} letters, and no training text is. Train on "
+                f"such texts, or if {self._source} knows that language, set input.scripts=[]."
+            )
 
     def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterator[Mapping[str, Any]]:
         for line, example in zip(super().Predict(examples, run), examples, strict=True):

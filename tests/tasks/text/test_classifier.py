@@ -223,3 +223,15 @@ def test_a_document_among_the_texts_is_not_passed_over(tmp_path):
     WriteFiles(tmp_path, {"cat/a.txt": "cat", "dog/b.txt": "dog", "film/c.docx": b"PK\x03\x04\0"})
     with pytest.raises(DataError, match=r"c\.docx is not plain text"):
         list(Derived(tmp_path).input.Instantiate().examples)
+
+
+def test_a_text_in_a_script_that_training_lacked_is_refused(tmp_path):
+    p = Derived(made_up.Write(tmp_path))
+    assert p.input.scripts == ["LATIN"]
+    handler = p.Instantiate().GetTask().CreatePredictHandler()
+    handler.ReadPrompt("cat is \u043a\u043e\u0442")
+    russian = "a b " + "\u043a\u043e\u0442" * 2  # Most of its tokens are known.
+    with pytest.raises(DataError, match="written in CYRILLIC letters, and no training text is"):
+        handler.ReadPrompt(russian)
+    p.input.scripts = []
+    p.Instantiate().GetTask().CreatePredictHandler().ReadPrompt(russian)

@@ -9,6 +9,7 @@ from typing import Any
 
 from lingo import model_registry
 from lingo.core import pretrained
+from lingo.core.data import unicode_text
 from lingo.core.params import values
 from lingo.core.pretrained import architectures, sentence_transformers
 from lingo.core.runtime.run_folder import RunFolder
@@ -51,7 +52,10 @@ class Classifier(pretrained.PretrainedModelParams):
         context = p.task.network.num_positions - p.task.network.first_position
         if p.input.data_dir:
             yield "input.max_length", context
-            first = TextInput.ExamplesFor(p.input)[0]
+            examples = TextInput.ExamplesFor(p.input)
+            scripts = unicode_text.Scripts(unicode_text.CharactersOf(examples))
+            yield "input.scripts", sorted(set(scripts))
+            first = examples[0]
             form = "pair" if BETWEEN_PAIR in first.text else "row"
             yield "input.form", "file" if first.files else form
             yield from self._ProposeHead(published, p)
