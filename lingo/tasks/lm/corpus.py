@@ -29,6 +29,9 @@ _LINE_OR_PART = re.compile(
     rf"|.{{{_SHORTEST},{_LONGEST}}}?[.!?。](?= )"  # Or else some sentences,
     rf"|.{{1,{_LONGEST}}}(?= )|.{{1,{_LONGEST}}}"  # some words, or some characters.
 )
+_END_OF_TEXT = "<|endoftext|>"
+_TEXT_BEFORE_END = re.compile(rf"(?<=\S)[ \t]*{re.escape(_END_OF_TEXT)}")
+_TEXT_AFTER_END = re.compile(rf"{re.escape(_END_OF_TEXT)}[ \t]*(?=\S)")
 _BOILERPLATE_PLACES = 5  # A long line among this many different neighbours is part of a template.
 _BLOCK_LINES = 50_000  # How far ahead such lines are looked for.
 _ABOUT_NAME = re.compile(r"(readme|licen[cs]e|copying|(sha\d*|md5)sums)(\.\w+)?", re.IGNORECASE)
@@ -87,20 +90,35 @@ def _FromFile(listing: Listing, origin: Origin, path: Path) -> Iterator[tuple[_D
 
 def _FromText(listing: Listing, path: Path) -> Iterator[tuple[str, str]]:
     """The lines of a text file, each with the name of its document."""
-    name, lines = listing.Name(path), _Lines(_Pieces(listing, path))
+    name, pieces = listing.Name(path), _Pieces(listing, path)
     if not (pattern := listing.params.document_separator):
-        yield from ((name, line) for line in lines)
+        yield from ((name, line) for line in _Lines(pieces))
         return
     try:
         separator = re.compile(pattern)
     except re.error as error:
         raise ParamsError(f"input.document_separator is no regular expression: {error}.") from None
-    runs = itertools.groupby(lines, lambda line: bool(separator.fullmatch(line.strip())))
+    if separator.fullmatch(_END_OF_TEXT):
+        pieces = _WithEndsOnOwnLines(pieces)
+    runs = itertools.groupby(_Lines(pieces), lambda line: bool(separator.fullmatch(line.strip())))
     documents = (run for is_separator, run in runs if not is_separator)
     for number, document in enumerate(documents, 1):
         own_name = name if number == 1 else f"{name}, document {number}"
         for line in itertools.dropwhile(lambda line: line == "\n", document):
             yield own_name, line
+
+
+def _WithEndsOnOwnLines(pieces: Iterable[str]) -> Iterator[str]:
+    """Puts line breaks around each `<|endoftext|>` that stands within a line."""
+    held = ""
+    for piece in pieces:
+        text = held + piece
+        if _END_OF_TEXT in text:
+            text = _TEXT_BEFORE_END.sub(f"\n{_END_OF_TEXT}", text)
+            text = _TEXT_AFTER_END.sub(f"{_END_OF_TEXT}\n", text)
+        held = text[-_SHORTEST:]  # A piece may end within the mark.
+        yield text[:-_SHORTEST]
+    yield held
 
 
 def _FromTable(listing: Listing, path: Path, split: str) -> Iterator[tuple[_Document, str]]:

@@ -84,6 +84,8 @@ JSON_LINES = "\n".join(map(json.dumps, OBJECTS))
         {"AA/wiki_00": JSON_LINES},
         {"a.jsonl.xz": lzma.compress(JSON_LINES.encode())},
         {"stories.txt": "\n<|endoftext|>\n".join(DOCUMENTS)},
+        {"joined.txt": "<|endoftext|>".join(DOCUMENTS)},
+        {"ended.txt": "".join(f"{x} <|endoftext|>\n" for x in DOCUMENTS if x.strip())},
         {"AB/wiki_00": "".join(f'<doc id="1" title="a">\n{x}\n</doc>\n' for x in DOCUMENTS)},
         {"a.json": json.dumps(OBJECTS)},
         {"indented.json": json.dumps(OBJECTS, indent=2)},
@@ -102,6 +104,14 @@ def test_documents_are_parted_by_the_end_of_text(tmp_path):
     [(_, batch)] = Batches(generator, once=True)
     spelt = [[byte + 3 for byte in f"{text}\n".encode()] for text in DOCUMENTS]
     assert batch["labels"][batch["weights"] > 0].tolist() == [*spelt[0], 2, *spelt[2]]
+
+
+def test_an_end_of_text_is_found_wherever_the_pieces_are_cut():
+    first, second = "a" * 70, "b" * 70
+    text = f"{first}<|endoftext|> {second}\n<|endoftext|>\n"
+    for cut in range(len(text)):
+        found = "".join(corpus._WithEndsOnOwnLines([text[:cut], text[cut:]]))
+        assert found == f"{first}\n<|endoftext|>\n{second}\n<|endoftext|>\n"
 
 
 def test_a_document_in_json_keeps_its_indentation(tmp_path):
