@@ -211,6 +211,7 @@ PARTS = [{"type": "text", "text": text} for text in ("s", "at")]
         {"messages": [ASKED, {"role": "assistant", "content": PARTS, "train": True}]},
         {"prompt": [ASKED], "completion": [SAID], "label": True},
         {"instruction": "the", "input": "cat", "output": "sat", "text": "A title"},
+        {"prompt": "the\n\ncat", "input": "cat", "completion": "sat"},
     ],
 )
 def test_the_usual_layouts_hold_the_same_conversation(tmp_path, row):
@@ -219,8 +220,27 @@ def test_the_usual_layouts_hold_the_same_conversation(tmp_path, row):
     assert conversations.AreIn(p)
     assert list(map(conversations.TurnsOfExample, p.Instantiate().examples)) == [[ASKED, SAID]]
     column = conversations.PromptColumn(path, p, None)
-    (asked,) = table.ReadTable(path, conversations.WithOptional([column]))
+    (asked,) = table.ReadTable(path, conversations.WithOptional([column], p))
     assert conversations.TurnsOfRow(asked, [column])[0] == ASKED
+
+
+@pytest.mark.parametrize(
+    ("fields", "settings", "turns"),
+    [
+        ({"system_prompt": "s"}, {}, Turns("a", "b", system="s")),
+        ({"history": [["c", "d"]], "system": "s"}, {}, Turns("c", "d", "a", "b", system="s")),
+        ({"history": [], "context": "c"}, {}, Turns("a\n\nc", "b")),
+        ({"context": "c"}, {"completion_column": "context"}, Turns("a", "c")),
+        ({"input": "c"}, {"prompt_column": "input"}, Turns("c", "b")),
+    ],
+)
+def test_what_an_answer_depends_on_is_shown_to_the_model(tmp_path, fields, settings, turns):
+    path = WriteLines(tmp_path / "chats.jsonl", [{"prompt": "a", "completion": "b", **fields}])
+    p = TuningInput.Params(data_dir=str(path), conversations=True, dev_share=0, **settings)
+    assert list(map(conversations.TurnsOfExample, p.Instantiate().examples)) == [turns]
+    column = conversations.PromptColumn(path, p, None)
+    (asked,) = table.ReadTable(path, conversations.WithOptional([column], p))
+    assert conversations.TurnsOfRow(asked, [column]) == turns[:-1]
 
 
 @pytest.mark.parametrize(
@@ -229,6 +249,7 @@ def test_the_usual_layouts_hold_the_same_conversation(tmp_path, row):
         ([{"messages": [ASKED, SAID], "tools": [{"name": "a"}]}], "line 1: .* has tools"),
         ([{"messages": [ASKED, {**SAID, "loss_mask": 0}]}], "line 1: turn 2 has a loss_mask"),
         ([{"prompt": "a", "completion": "b", "label": False}], "line 1: its label is false"),
+        ([{"prompt": "a", "completion": "b", "history": "c"}], "line 1: history must list"),
         ([{"prompt": str([ASKED]), "completion": str([SAID])}], "line 1: .* saved as text"),
         (
             [{"messages": [ASKED, SAID]}, {"prompt": "a", "completion": "b"}],

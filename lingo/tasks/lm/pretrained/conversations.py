@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,14 @@ MESSAGES = Column("messages", ("conversations", "conversation"), holds_json=True
 _INSTRUCTION = Column("instruction", keeps_spaces=True)
 _OUTPUT = Column("output", ("response",), keeps_spaces=True)
 _INPUT = Column("input", ("context",), optional=True, may_be_blank=True, keeps_spaces=True)
-_SYSTEM = Column("system", optional=True, may_be_blank=True, keeps_spaces=True)
+_SYSTEM = Column(
+    "system",
+    ("system_prompt", "system_message"),
+    optional=True,
+    may_be_blank=True,
+    keeps_spaces=True,
+)
+_HISTORY = Column("history", optional=True, may_be_blank=True, holds_json=True)
 _TOOLS = Column("tools", optional=True, may_be_blank=True, holds_json=True)
 _LABEL = Column("label", optional=True, may_be_blank=True, holds_json=True)
 
@@ -43,7 +51,7 @@ def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
     The text is JSON. Any turns after the last answer are dropped.
     """
     columns = _CommonColumns(listing.files, listing.params)
-    for origin, row in listing.Rows(WithOptional(columns)):
+    for origin, row in listing.Rows(WithOptional(columns, listing.params)):
         with listing.CollectingFaults():
             turns = TurnsOfRow(row, columns)
             while turns and turns[-1]["role"] != "assistant":
@@ -64,13 +72,19 @@ def PromptColumn(path: Path, p: Any, encoding: str | None) -> Column:
     return next((x for x in choices if table.HasColumns(path, [x], encoding=encoding)), wanted)
 
 
-def WithOptional(columns: list[Column]) -> list[Column]:
+def WithOptional(columns: list[Column], p: Any) -> list[Column]:
     """Returns `columns` with the optional ones that affect a conversation, such as `system`."""
     optional = [_SYSTEM, _TOOLS, _LABEL]
-    if columns[0].name == _INSTRUCTION.name:
-        optional.append(_INPUT)
-    names = {column.name for column in columns}
-    return [*columns, *(column for column in optional if column.name not in names)]
+    if not columns[0].holds_json:
+        optional += [_INPUT, _HISTORY]
+    taken = [p.prompt_column, p.completion_column]
+    return [*columns, *(column for column in optional if not column.Candidates(taken))]
+
+
+def _OptionalCell(row: Row, columns: list[Column], optional: Column) -> str:
+    """Returns a row's cell in an optional column, or "" if one of `columns` has taken its name."""
+    is_taken = any(column.name == optional.name for column in columns)
+    return "" if is_taken else row.cells.get(optional.name, "")
 
 
 def TurnsOfRow(row: Row, columns: list[Column]) -> list[Turn]:
@@ -79,7 +93,7 @@ def TurnsOfRow(row: Row, columns: list[Column]) -> list[Turn]:
         turns = _ListedTurns(row, columns) if columns[0].holds_json else _Pair(row, columns)
     except DataError as error:
         raise DataError(f"{row.where}: {error}") from None
-    system = row.cells.get(_SYSTEM.name)
+    system = _OptionalCell(row, columns, _SYSTEM)
     if system and not any(turn["role"] == "system" for turn in turns):
         turns.insert(0, {"role": "system", "content": system})
     return turns
@@ -123,7 +137,7 @@ def _CheckAnswers(row: Row, columns: list[Column], turns: list[Turn]) -> None:
     for number, turn in enumerate(turns, 1):
         if turn["role"] == "assistant" and not turn["content"].strip():
             raise DataError(f"{row.where}: turn {number} is an empty answer.")
-    if _LABEL in WithOptional(columns) and row.cells.get(_LABEL.name, "").lower() == "false":
+    if _OptionalCell(row, columns, _LABEL).lower() == "false":
         raise DataError(
             f"{row.where}: its label is false, as for an answer to avoid, but every answer is "
             "learned. Remove the row, or the label."
@@ -138,10 +152,26 @@ def _Pair(row: Row, columns: list[Column]) -> list[Turn]:
             f"the {columns[0].name} is a list of turns that was saved as text. Save the table as "
             "JSON Lines, with lists in every row or in none."
         )
-    if _INPUT in WithOptional(columns) and (more := row.cells.get(_INPUT.name, "")).strip():
+    more = _OptionalCell(row, columns, _INPUT)
+    # Some tables have a finished prompt beside the parts that it was made of.
+    is_in_prompt = columns[0].name != _INSTRUCTION.name and more.strip() in texts[0]
+    if more.strip() and not is_in_prompt:
         texts[0] += f"\n\n{more}"
-    roles = zip(("user", "assistant"), texts, strict=False)
-    return [{"role": role, "content": text} for role, text in roles]
+    earlier = _EarlierTexts(_OptionalCell(row, columns, _HISTORY))
+    roles = zip(itertools.cycle(("user", "assistant")), earlier + texts)
+    turns = [{"role": role, "content": text} for role, text in roles]
+    return [_CheckedTurn(turn, f"turn {number}") for number, turn in enumerate(turns, 1)]
+
+
+def _EarlierTexts(history: str) -> list[Any]:
+    """Returns the questions and answers of a `history`, which LLaMA-Factory's tables have."""
+    try:
+        pairs = json.loads(history or "[]")
+    except (ValueError, RecursionError):
+        pairs = None
+    if not isinstance(pairs, list) or not all(isinstance(x, list) and len(x) == 2 for x in pairs):
+        raise DataError('history must list the earlier turns in pairs, as [["Hi", "Hello"]].')
+    return [text for pair in pairs for text in pair]
 
 
 def _ListedTurns(row: Row, columns: list[Column]) -> list[Turn]:

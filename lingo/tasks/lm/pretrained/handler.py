@@ -107,7 +107,7 @@ class Replier(prompts.Continuer):
     def _ReadConversations(
         self, path: Path, column: Column
     ) -> Iterator[tuple[str, prompts.Prompt]]:
-        problems, wanted = Problems(), conversations.WithOptional([column])
+        problems, wanted = Problems(), conversations.WithOptional([column], self._params)
         for row in table.ReadTable(path, wanted, problems, encoding=self.encoding):
             try:
                 turns = conversations.TurnsOfRow(row, [column])
