@@ -17,7 +17,7 @@ _SPACE = r"[\s\pZ]"
 _STOPS, _WIDE_STOPS = ".!?\u2026\u061f\u06d4\u0964\u0589\u1362\u104b\u17d4", "\u3002\uff01\uff1f"
 _END = f"([{_STOPS}][{_CLOSERS}]*)"
 _END_WITHOUT_SPACE = f"([{_WIDE_STOPS}]+[\u201d\u2019\u300d\u300f\uff09]*)"
-_INNER_STOP = re.compile(f"[{_STOPS}{_WIDE_STOPS}].", re.DOTALL)
+_INNER_STOP = re.compile(f"[{_STOPS}{_WIDE_STOPS}\n].", re.DOTALL)
 _TITLES = "mr|mrs|ms|dr|prof|st|mt|jr|sr|sra|mme|vs|nr|ca|bzw|gen|gov|sen|rev|col|lt|sgt|capt|vgl"
 _BEFORE_NUMBERS = "no|fig|vol|pp?|art|sec|ch|abs|approx|jan|feb|mar|apr|aug|sept?|oct|nov|dec"
 # An initial, `e.g.`, an ordinal as German writes it, or a title.
@@ -38,6 +38,8 @@ def Split(texts: tf.Tensor) -> tf.RaggedTensor:
     marked = tf.where(has_capitals, unmarked, marked)
     # In any text, a small letter after an ellipsis goes on with the sentence.
     marked = tf.strings.regex_replace(marked, rf"(\.\.|\x{{2026}}){_CUT}( *\p{{Ll}})", r"\1\2")
+    # A blank line ends a heading, which has no full stop.
+    marked = tf.strings.regex_replace(marked, rf"([^\s{_CUT}])[ \t]*\n\s*\n", rf"\1{_CUT}")
     # Punctuation alone is no sentence. Tokenised text spells some of it as `&quot;`.
     marked = tf.strings.regex_replace(marked, rf"{_CUT}((?:[^\pL\pN]|&\w+;)*)({_CUT}|$)", r"\1\2")
     sentences = tf.strings.split(marked, _CUT)
