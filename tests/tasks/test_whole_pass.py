@@ -6,6 +6,7 @@ import pytest
 from lingo import model_registry
 from lingo.runs import experiment
 from lingo.tasks.lm.params import own as lm_own
+from lingo.tasks.mt.own_input import ParallelTextInput
 from lingo.tasks.volume import planning
 from tests.core.pretrained import tiny_models
 from tests.tasks.asr import made_up as speech
@@ -20,6 +21,7 @@ MODELS = {
     "asr.pretrained.Whisper": (speech, tiny_models.Folder("whisper")),
     "image.own.Classifier": (pictures, None),
     "image.pretrained.Classifier": (pictures, tiny_models.Folder("dinov2")),
+    "lm.gpt2.Small": (corpus, tiny_models.Folder("gpt2")),
     "lm.own.Transformer": (corpus, None),
     "mt.own.Transformer": (pairs, None),
     "text.pretrained.Classifier": (texts, texts.TINY / "bert"),
@@ -38,12 +40,18 @@ def Derived(model, folder, **settings):
     return p
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [name for name in MODELS if not name.startswith("mt.")])
 def test_a_huge_set_gets_a_whole_pass(model, tmp_path, monkeypatch):
     cls = model_registry.GetParams(model, "Train").input.cls
     monkeypatch.setattr(cls, "batches_per_epoch", 1_000_001)
     p = Derived(model, tmp_path)
     assert p.train.max_steps * p.train.accumulation_steps >= 1_000_001
+
+
+def test_a_huge_set_of_pairs_gets_a_whole_pass(tmp_path, monkeypatch):
+    monkeypatch.setattr(ParallelTextInput, "rows_per_epoch", 1_000_001)
+    p = Derived("mt.own.Transformer", tmp_path)
+    assert p.train.max_steps == -(-1_000_001 // p.input.batch_size)
 
 
 @pytest.mark.parametrize("model", ["asr.own.Conformer", "image.own.Classifier", "volume.own.UNet"])

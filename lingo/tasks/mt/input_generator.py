@@ -280,10 +280,15 @@ class BasePairInput(CatalogueInput):
         return max(_SHORTEST_ROW, -(-int(self._encoded.lengths.max()) // 16) * 16)
 
     @property
-    def batches_per_epoch(self) -> int:
-        """An upper bound, since packing fills the rows at least half on average."""
+    def rows_per_epoch(self) -> int:
+        """An upper bound on the rows of a pass, since packing fills them at least half on average."""
         tokens = int(self.lengths.max(axis=1).sum(dtype=np.int64))
-        return -(-2 * tokens // (self.params.batch_size * self.row_length))
+        return -(-2 * tokens // self.row_length)
+
+    @property
+    def batches_per_epoch(self) -> int:
+        """An upper bound, as `rows_per_epoch` is."""
+        return -(-self.rows_per_epoch // self.params.batch_size)
 
     def Describe(self) -> str:
         source, target = self._encoded.lengths.sum(axis=0, dtype=np.int64)

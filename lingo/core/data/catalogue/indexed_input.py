@@ -118,7 +118,7 @@ class CatalogueInput(BaseInputGenerator):
 
     @property
     def batches_per_epoch(self) -> int:
-        """How many batches of training read every example."""
+        """How many batches of training read every example. With packing, it is an upper bound."""
         repeated = self.TrainingPass()
         return -(-len(self.examples if repeated is None else repeated) // self.params.batch_size)
 
@@ -150,15 +150,16 @@ class CatalogueInput(BaseInputGenerator):
         return cls._Limited(cls.Catalogue(p), p)
 
     @classmethod
-    def ProposeWholePass(cls, p: Any) -> Iterator[tuple[str, Any]]:
+    def ProposeWholePass(cls, p: Any, batches: int | None = None) -> Iterator[tuple[str, Any]]:
         """For the end of `ProposeParams`: raises the steps of model `p` to one pass, if fewer.
 
-        A run that began in format 1 keeps its length.
+        A caller that has built the input gives its `batches_per_epoch` as `batches`, which saves
+        building it again. A run that began in format 1 keeps its length.
         """
         if not p.train.max_steps or cls.Catalogue(p.input).inventory.is_format_1:
             return
         try:
-            batches = p.input.Instantiate().batches_per_epoch
+            batches = batches or p.input.Instantiate().batches_per_epoch
         except DataError:  # The task reports these faults, together with those that it finds.
             return
         steps = -(-batches // p.train.accumulation_steps)

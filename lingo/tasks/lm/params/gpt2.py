@@ -19,6 +19,7 @@ class Small(recipes.CorpusModelParams):
     """GPT-2 (124M weights): continues a --prompt as it is, or fine-tunes on text in --data_dir."""
 
     STEPS = 50
+    """Only a text that needs more for one pass gets more."""
     RATE = 1e-4
     LORA_RATE = 1e-3
 
@@ -61,3 +62,5 @@ class Small(recipes.CorpusModelParams):
             yield "input.length", p.task.lm.context
         if "tokenizer_json" in p.input.tokenizer and not p.input.tokenizer.tokenizer_json:
             yield "input.tokenizer.tokenizer_json", tokenizer.ReadFrom(published.folder)
+        if p.input.data_dir:
+            yield from CorpusInput.ProposeWholePass(p)

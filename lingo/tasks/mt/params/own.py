@@ -35,9 +35,11 @@ class Transformer(SmallTransformer):
             yield "input.tokenizer.vocab_size", size
         yield from super()._FromData(p)
         yield from self._MaxLength(p)
-        yield "input.batch_size", max(self.BATCH_TOKENS // p.input.Instantiate().row_length, 1)
+        generator = p.input.Instantiate()
+        yield "input.batch_size", max(self.BATCH_TOKENS // generator.row_length, 1)
         yield "task.train.max_steps", max(int(round(self.STEPS * scale, -2)), self.MIN_STEPS)
-        yield from ParallelTextInput.ProposeWholePass(p)
+        batches = math.ceil(generator.rows_per_epoch / p.input.batch_size)
+        yield from ParallelTextInput.ProposeWholePass(p, batches)
 
     def _MaxLength(self, p: Any) -> Iterator[tuple[str, Any]]:
         """Doubles `input.max_length` until all but a few pairs fit, unless the user has set it."""

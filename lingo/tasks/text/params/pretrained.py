@@ -88,9 +88,10 @@ class Classifier(pretrained.PretrainedModelParams):
         # A larger set is given more steps, but fewer passes: 10 over 600 texts, 2.5 over 10,000.
         generator = p.input.Instantiate()
         passes = min(max(250 / math.sqrt(len(generator.examples)), 1), 10)
-        steps = round(passes * generator.batches_per_epoch / p.train.accumulation_steps, -1)
+        batches = generator.batches_per_epoch
+        steps = round(passes * batches / p.train.accumulation_steps, -1)
         yield "task.train.max_steps", max(int(steps), self.MIN_STEPS)
-        yield from TextInput.ProposeWholePass(p)
+        yield from TextInput.ProposeWholePass(p, batches)
 
 
 def _CheckSameHeadInput(source: Path, head_input: str) -> None:
