@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from lingo.core.data.generators import BaseInputGenerator
-from lingo.core.data.readers.text import ReadLines
+from lingo.core.data.readers import Column, table
+from lingo.core.data.readers.text import ReadExamples
 from lingo.core.model.gshard import UniTransformer
 from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
 from lingo.core.params import ParamsError, Range, Size
@@ -82,16 +83,18 @@ class CountingModel(UniTransformer):
 
 
 class _IdsHandler(PredictHandler):
-    suffixes = (".txt",)
-
     def __init__(self, task: UniTransformer) -> None:
         self._task = task
         self.batch_size = task.params.batch_size or self.batch_size
 
+    def Accepts(self, path: Path) -> bool:
+        return table.IsTextOrTable(path)
+
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
-        for number, line in enumerate(ReadLines(path, encoding=self.encoding), 1):
-            if line.strip():
-                yield f"{path}:{number}", self._Parse(line, f"{path}, line {number}")
+        if table.HoldsRows(path, encoding=self.encoding):
+            column = Column("prompt", ("text",))
+            return table.ReadExamples(path, column, self._Parse, encoding=self.encoding)
+        return ReadExamples(path, self._Parse, "prompt", encoding=self.encoding)
 
     def ReadPrompt(self, text: str) -> list[int]:
         return self._Parse(text, "--prompt")

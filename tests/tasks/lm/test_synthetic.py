@@ -48,6 +48,8 @@ def test_prompts_are_ids(tmp_path):
     path.write_text("3 5 7\r\n\r\n4", "utf-16")
     handler.encoding = "utf-16"
     assert [ids for _, ids in handler.Read(path)] == [[3, 5, 7], [4]]
+    (table := tmp_path / "prompts.csv").write_text("id,prompt\n1,3 5\n", "utf-16")
+    assert handler.Accepts(table) and [ids for _, ids in handler.Read(table)] == [[3, 5]]
     for prompt, message in (("3 32", "'32' is not an id"), ("3 " * 32, "the limit is 31")):
         with pytest.raises(UserError, match=message):
             handler.ReadPrompt(prompt)
