@@ -113,6 +113,20 @@ def test_lines_are_batched_and_scored_as_in_lingvo(tmp_path, fixed, width):
         np.testing.assert_allclose(metrics[name], expected, rtol=1e-5, err_msg=name)
 
 
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_held_out_text_is_scored_whole(tmp_path, fixed):
+    (tmp_path / "text.txt").write_text("ab\n" + "abc " * 5 + "\n")
+    p = LmInput.Params(file_pattern=f"text:{tmp_path}/text.txt", fixed_input_shape=fixed)
+    task = Task(Rnn(), input=p.Set(bucket_batch_limit=[2], target_max_length=8))
+    assert task.input.GetPreprocessedInputBatch().ids.shape == (2, 8)
+    with cluster_factory.SetEval(True):
+        task.input.Seek(0, once=True)
+        batch = tf.function(task.input.GetPreprocessedInputBatch, autograph=False)()
+        metrics, _ = task.FPropDefaultTheta(batch)
+    assert batch.labels[1].numpy().tolist() == [5, 6, 7, 3] * 5 + [2]
+    assert metrics["log_pplx"][1] == 3 + 21
+
+
 def test_each_character_of_an_unspaced_script_counts_as_a_word(tmp_path):
     (tmp_path / "text.txt").write_text("我爱 New York的雪\n", "utf-8")
     p = LmInput.Params(file_pattern=f"text:{tmp_path}/text.txt", bucket_batch_limit=[1])

@@ -194,7 +194,7 @@ class BaseTokenizer(BaseLayer):
         )
 
     def StringsToIds(
-        self, strs: Any, max_length: int, external_append_eos: bool | None = None
+        self, strs: Any, max_length: int | tf.Tensor, external_append_eos: bool | None = None
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Turns `[batch]` strings into a decoder's inputs and labels. Longer texts are cut.
 
@@ -206,7 +206,8 @@ class BaseTokenizer(BaseLayer):
         append_eos = p.append_eos if external_append_eos is None else external_append_eos
         tokens = self.Tokenize(strs)
         lengths = tf.minimum(tf.cast(tokens.row_lengths(), tf.int32), max_length - 1)
-        text = tokens.to_tensor(self.eos_id, shape=[None, max_length - 1])
+        rows = tf.size(lengths) if tf.is_tensor(max_length) else None
+        text = tokens.to_tensor(self.eos_id, shape=[rows, max_length - 1])
         ids = tf.pad(text, [[0, 0], [1, 0]], constant_values=self.sos_id)
         labels = tf.pad(text, [[0, 0], [0, 1]], constant_values=self.eos_id)
         paddings = 1 - tf.sequence_mask(lengths + int(append_eos), max_length, tf.float32)
