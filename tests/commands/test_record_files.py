@@ -76,6 +76,26 @@ def test_a_held_out_set_is_scored_whole_or_refused(page, run, short, steps_kept)
         assert command(flags[0], "--job=evaler_train").result["eval_train"]["num_dropped"] == 12
 
 
+def test_an_input_with_its_own_ops_is_scored_whole_or_refused(page, run, monkeypatch):
+    class OwnOps(page.base_input_generator.BaseInputGenerator):
+        def _InputBatch(self):
+            def Process(record):
+                ids = page.tf.cast(page.tf.io.decode_raw(record, page.tf.uint8), page.tf.int32)
+                return page.py_utils.NestedMap(ids=ids), page.tf.size(ids)
+
+            buckets = {"bucket_upper_bound": [2], "bucket_batch_limit": [4]}
+            return page.generic_input.GenericInput(
+                Process, file_pattern="text:test.txt", **buckets
+            )[0]
+
+    monkeypatch.setattr(page.Model, "Test", lambda _: OwnOps.Params(num_samples=8))
+    command, flags = run(), [f"--model_imports={page.__file__}", "--max_steps=1"]
+    Path("test.txt").write_text("ab\n" * 7 + "abc\n")
+    command(*flags, status=2).Says("test.txt, has examples that are too long")
+    Path("test.txt").write_text("ab\n" * 8)
+    assert command(*flags).result["eval_test"]["num_samples"] == 8
+
+
 def test_damage_that_shows_only_in_training_is_the_users_to_mend(page, run, monkeypatch):
     monkeypatch.setattr(source, "VERIFIED_BYTES", 0)
     with page.tf.io.TFRecordWriter("a.rec") as writer:

@@ -50,6 +50,23 @@ def ReadingBy(reader: Reader) -> contextlib.AbstractContextManager[object]:
     return contexts.Setting(_reader, reader)
 
 
+def RefusingLong(dataset: str) -> contextlib.AbstractContextManager[object]:
+    """Within the block, GenericInput refuses the held-out set `dataset` if it would drop examples.
+
+    It is for an input that calls GenericInput in its own `_InputBatch`. That has no pass in which
+    to count them, so every record is tried beforehand.
+    """
+
+    def Read(make: Callable[[], Pipeline]) -> tuple[tf.Tensor, Any]:
+        with tf.init_scope():
+            pipeline = make()
+            if pipeline.HasLong():
+                raise pipeline.TooLongToScore(dataset)
+        return _ReadWithoutGenerator(lambda: pipeline)
+
+    return ReadingBy(Read)
+
+
 @tf.autograph.experimental.do_not_convert
 def GenericInput(
     processor: Processor, *, file_pattern: str, **kwargs: Any

@@ -180,6 +180,13 @@ class Pipeline:
     def HasLongInSample(self) -> bool:
         return any(is_long.any() for _, is_long in self._Sample())
 
+    @tf.autograph.experimental.do_not_convert
+    def HasLong(self) -> bool:
+        """Whether any record is too long. It runs the processor on all of them."""
+        long = self._batcher.Process(self._InOrder()).filter(lambda record: record.is_long)
+        with self.ExplainingErrors():
+            return any(True for _ in inline.Keep(long.take(1)))
+
     def TooLongToScore(self, dataset: str) -> DataError:
         """The error for a held-out set of this name, some of whose examples are too long."""
         return DataError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import collections
+import contextlib
 import functools
 import itertools
 import logging
@@ -15,6 +16,7 @@ import tensorflow as tf
 
 from lingo.core.base import summaries
 from lingo.core.base.building import JoinNames
+from lingo.core.data import generic_input
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.data.readers.marks import TRAIN
 from lingo.core.devices import cluster_factory
@@ -61,6 +63,11 @@ class _Reader:
             with cluster_factory.SetEval(True):
                 self.input._RefuseLongInSample(self._dataset)
 
+    def _ReadingAll(self) -> contextlib.AbstractContextManager[object]:
+        if self._dataset == TRAIN:
+            return contextlib.nullcontext()
+        return generic_input.RefusingLong(self._dataset)
+
     def _CheckNoneDropped(self) -> None:
         if self._dataset != TRAIN:  # That set is scored as it is trained on.
             self.input._RefuseDropped(self._dataset)
@@ -89,7 +96,11 @@ class _Reader:
         try:
             for index in itertools.count():
                 tick()
-                with cluster_factory.SetEval(True), self.input.ExplainingErrors():
+                with (
+                    cluster_factory.SetEval(True),
+                    self.input.ExplainingErrors(),
+                    self._ReadingAll(),
+                ):
                     outputs, count, step_summaries = self._run_batch(tf.constant(index, tf.int64))
                 self._CheckNoneDropped()
                 if not index:
