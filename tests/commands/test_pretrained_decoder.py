@@ -86,9 +86,19 @@ def test_the_published_model_replies_to_prompts_and_conversations(tmp_path, toke
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("model", "name"), [(MODEL, "llama"), ("lm.gpt2.Small", "gpt2")])
+def test_a_published_repetition_penalty_is_followed_and_exported(tmp_path, model, name):
+    folder = tiny_models.Copy(name, tmp_path / name)
+    (folder / "generation_config.json").write_text('{"repetition_penalty": 1.5}')
+    task = lingo.Load(tmp_path / "none", model=model, pretrained=folder).task
+    assert task.search.params.repetition_penalty == 1.5
+    written = json.loads(task.HuggingFaceFiles()["generation_config.json"])
+    assert written["repetition_penalty"] == task.ServingMetadata()["repetition_penalty"] == 1.5
+
+
 def test_the_manuals_onnx_script_replies_as_predict_does(tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_files, "_LARGE_BYTES", 1024)  # As for a model of a real size.
-    overrides = {"task.decode.max_steps": 5}
+    overrides = {"task.decode.max_steps": 12, "task.decode.repetition_penalty": 2}
     run = lingo.Load(tmp_path / "none", model=MODEL, pretrained=LLAMA, overrides=overrides)
     run.Export("onnx")
     (line,) = run.Predict(prompts="the cat")

@@ -9,12 +9,13 @@ import tensorflow as tf
 
 from lingo.core.base import shapes
 from lingo.core.base.shapes import InputError
-from lingo.core.decoding import beam_search, sampling, search
+from lingo.core.decoding import beam_search, repetition, sampling, search
 from lingo.core.params import (
     Count,
     InstantiableParams,
     NonNegative,
     ParamsError,
+    Positive,
     Range,
     Size,
     UnusedParams,
@@ -55,6 +56,11 @@ class Decoder:
         """For `sample`, then keeps the fewest likeliest tokens that have this much probability."""
         seed: Annotated[int, Range(at_least=0, below=2**63)] = 0
         """For `sample`. The same seed and prompt give the same text."""
+        repetition_penalty: Positive = 1.0
+        """Divides the positive logits, and multiplies the negative ones, of the tokens that the
+        prompt and the result have so far (Keskar et al., 2019). 1 changes nothing."""
+
+        _OMITTED_IF_DEFAULT = ("repetition_penalty",)
 
         def _UnusedParams(self) -> UnusedParams:
             strategy = f"the strategy is {self.strategy}."
@@ -127,8 +133,8 @@ class Decoder:
         Returns:
             `ids`, `[batch, num_hyps, steps]`: the new tokens without the end of sequence, then
             zeros. As `[batch, num_hyps]`, their `lengths`; whether they `ended` before the limit;
-            the model's `log_probs` of them; and their `scores`. A beam's best come first, and if
-            it finds too few, the rest are empty and score -inf.
+            the model's `log_probs` of them, after any penalty; and their `scores`. A beam's best
+            come first, and if it finds too few, the rest are empty and score -inf.
         """
         prompts = tf.cast(prompts, tf.int32)
         shapes.CheckShape(prompts, "prompts", ["batch", "time"])
@@ -143,6 +149,11 @@ class Decoder:
         if limits is not None:
             limits = tf.clip_by_value(tf.cast(limits, tf.int32), 0, self.max_steps)
             steps = tf.maximum(tf.reduce_max(limits), 0)
+        if (penalty := self.params.repetition_penalty) != 1:
+            state = state, repetition.History(prompts, lengths, steps, row_axis)
+            step = repetition.Penalized(step, penalty)
+            if step_for:
+                step_for = repetition.PenalizedFor(step_for, penalty)
         problem = search.Problem(
             step=step,
             state=self.Tile(state, row_axis),

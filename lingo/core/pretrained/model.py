@@ -112,6 +112,13 @@ class PretrainedModel:
         """Yields the changes that give the `HubTokenizer` at `key` this model's files and ids."""
         return trees.Changes(tokenizer.HubTokenizer.Params(), self.Tokenizer(), key)
 
+    def ProposeDecoding(self, key: str) -> Iterator[tuple[str, Any]]:
+        """Yields the model's `repetition_penalty`, if it has one, for the `Decoder` at `key`."""
+        path = self.folder / tokenizer.GENERATION_CONFIG
+        fields = config.Config(config.ReadOptionalJson(path), path)
+        if (penalty := fields.Number("repetition_penalty", 1.0)) != 1:
+            yield f"{key}.repetition_penalty", penalty
+
     def ConfigAsset(self) -> str:
         """The config as the value of an `assets.File` param, so that a run keeps it to export."""
         return assets.Put(hub.CONFIG, json.dumps(self.config.values, indent=2).encode())

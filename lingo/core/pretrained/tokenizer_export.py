@@ -26,6 +26,7 @@ def TokenizerFiles(
     adds_start: bool = False,
     composes_accents: bool = False,
     encoder_length: int | None = None,
+    repetition_penalty: float = 1.0,
 ) -> dict[str, bytes]:
     """Returns the tokenizer's files by name. A published tokenizer is written unchanged.
 
@@ -36,6 +37,7 @@ def TokenizerFiles(
         adds_start: For a vocabulary that lingo learned, puts the start token before each text.
         composes_accents: For such a vocabulary, first brings each text to Unicode's form NFC.
         encoder_length: For an encoder, which generates nothing, the most tokens that it reads.
+        repetition_penalty: For a decoder, the penalty that transformers is to generate with.
     """
     p = source.params
     if "tokenizer_json" in p:
@@ -57,8 +59,14 @@ def TokenizerFiles(
     if encoder_length:
         settings["model_max_length"] = encoder_length
         return files | {tokenizer.TOKENIZER_CONFIG: _Json(settings)}
-    special_ids = {"bos_token_id": source.sos_id, "eos_token_id": source.end_ids}
-    files[tokenizer.GENERATION_CONFIG] = _Json(special_ids | {"pad_token_id": source.eos_id})
+    generation: dict[str, Any] = {
+        "bos_token_id": source.sos_id,
+        "eos_token_id": source.end_ids,
+        "pad_token_id": source.eos_id,
+    }
+    if repetition_penalty != 1:
+        generation["repetition_penalty"] = repetition_penalty
+    files[tokenizer.GENERATION_CONFIG] = _Json(generation)
     return files | {tokenizer.TOKENIZER_CONFIG: _Json(settings)}
 
 

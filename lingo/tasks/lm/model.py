@@ -191,6 +191,7 @@ class LanguageModel(BaseTask):
             keeps_class=False,
             adds_start=encoder.always_starts,
             composes_accents=encoder.normalizes,
+            repetition_penalty=self.params.decode.repetition_penalty,
         )
 
     # Serving.
@@ -230,8 +231,13 @@ class LanguageModel(BaseTask):
         }
 
     def ServingMetadata(self) -> dict[str, Any]:
-        limits = {"max_prompt_length": self.lm.max_prompt_length, "max_length": self.lm.max_length}
+        limits: dict[str, Any] = {
+            "max_prompt_length": self.lm.max_prompt_length,
+            "max_length": self.lm.max_length,
+        }
         limits |= {"max_steps": self.search.max_steps, "cache_row_axis": self.lm.STATE_ROW_AXIS}
+        if (penalty := self.params.decode.repetition_penalty) != 1:
+            limits["repetition_penalty"] = penalty
         if "tokenizer" not in self.input_generator.children:
             return limits
         encoder = self._prompts

@@ -20,16 +20,20 @@ EMB, POS, MIX, OUT = (
 PROMPTS = [[1, 3, 0], [3], [0, 1], [1, 1, 1, 3]]
 
 
-def NextLogProbs(tokens):
+def NextLogProbs(tokens, penalty=1):
     h = np.zeros(DIM)
     for position, token in enumerate(tokens):
         h = np.tanh(h @ MIX + EMB[token] + POS[position])
     logits = 0.5 * h @ OUT
+    for token in set(tokens):
+        logits[token] *= 1 / penalty if logits[token] > 0 else penalty
     return logits - np.log(np.exp(logits).sum())
 
 
-def LogProb(prompt, tokens):
-    return sum(NextLogProbs([*prompt, *tokens[:i]])[token] for i, token in enumerate(tokens))
+def LogProb(prompt, tokens, penalty=1):
+    return sum(
+        NextLogProbs([*prompt, *tokens[:i]], penalty)[token] for i, token in enumerate(tokens)
+    )
 
 
 def Step(ids, state, position):
@@ -226,3 +230,24 @@ def test_any_of_several_tokens_ends_a_sequence(strategy):
     hyps = decoder.Decode(Step, (), [[0], [3]], eos_id=[6, 2])
     assert hyps.lengths[:, 0].numpy().tolist() == [1, 2]
     assert hyps.ended.numpy().all()
+
+
+@pytest.mark.parametrize("strategy", ["beam", "sample"])
+def test_tokens_that_have_occurred_are_penalised(strategy):
+    settings = {"strategy": strategy, "num_hyps": 3, "max_steps": 5, "repetition_penalty": 3}
+    hyps = Run(*Padded(PROMPTS), **settings)
+    for prompt, found, log_probs in zip(PROMPTS, Tokens(hyps), hyps.log_probs, strict=True):
+        np.testing.assert_allclose(log_probs, [LogProb(prompt, x, 3) for x in found], atol=1e-4)
+
+
+def test_a_penalty_follows_its_rows_as_finished_prompts_are_dropped():
+    def Preferring(ids, state, position):
+        return tf.tile([[1.0, 4.0, 2.0, 3.0]], [tf.size(ids), 1]), state
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 1], tf.int32)], autograph=False)
+    def Decode(prompts):
+        decoder = Decoder.Params(max_steps=4, repetition_penalty=9).Instantiate()
+        options = {"eos_id": 0, "row_axis": 1, "step_for": lambda _: Preferring}
+        return decoder.Decode(Preferring, (), prompts, limits=[1, 4, 4], **options).ids[:, 0]
+
+    assert Decode([[1], [2], [3]]).numpy().tolist() == [[3, 0, 0, 0], [1, 3, 0, 0], [1, 2, 0, 0]]

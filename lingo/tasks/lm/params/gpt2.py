@@ -58,6 +58,7 @@ class Small(recipes.CorpusModelParams):
                 raise
             return  # The defaults are that model's, so it can be inspected before it is fetched.
         yield from published.ProposeNetwork("task.lm", p.task.lm)
+        yield from published.ProposeDecoding("task.decode")
         if p.input.length > p.task.lm.context:
             yield "input.length", p.task.lm.context
         if "tokenizer_json" in p.input.tokenizer and not p.input.tokenizer.tokenizer_json:

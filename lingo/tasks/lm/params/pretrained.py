@@ -52,6 +52,7 @@ class Decoder(pretrained.PretrainedModelParams):
         self, published: pretrained.PretrainedModel, p: Any
     ) -> Iterator[tuple[str, Any]]:
         yield from published.ProposeTokenizer("input.tokenizer")
+        yield from published.ProposeDecoding("task.decode")
         yield from self._ProposeInput(p)
         if p.input.data_dir:
             yield "task.train.learning_rate", self._LearningRate(p)
