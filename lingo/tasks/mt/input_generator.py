@@ -281,7 +281,7 @@ class BasePairInput(CatalogueInput):
 
     @property
     def rows_per_epoch(self) -> int:
-        """An upper bound on the rows of a pass, since packing fills them at least half on average."""
+        """An upper bound on a pass, since packing fills the rows at least half on average."""
         tokens = int(self.lengths.max(axis=1).sum(dtype=np.int64))
         return -(-2 * tokens // self.row_length)
 

@@ -314,7 +314,7 @@ class Listing:
                 except DataError as error:
                     fault = error
             if not table.HasColumns(path, columns, encoding=self.params.encoding):
-                # Any other table has failed at its header. For JSON, this names the fields at fault.
+                # Only JSON gets here. This raises if its first object lacks a field.
                 Locate(columns, table.ColumnNames(path, encoding=self.params.encoding), str(path))
                 needed = " and ".join(x.name for x in columns if not x.optional)
                 return DataError(f"{path} has no rows in which {needed} hold text.")
