@@ -250,4 +250,4 @@ def test_a_penalty_follows_its_rows_as_finished_prompts_are_dropped():
         options = {"eos_id": 0, "row_axis": 1, "step_for": lambda _: Preferring}
         return decoder.Decode(Preferring, (), prompts, limits=prompts[:, 0], **options).ids[:, 0]
 
-    assert Decode([[1], [2], [3]]).numpy().tolist() == [[3, 0, 0, 0], [1, 3, 0, 0], [1, 2, 0, 0]]
+    assert Decode([[1], [2], [3]]).numpy().tolist() == [[3, 0, 0], [1, 3, 0], [1, 2, 0]]
