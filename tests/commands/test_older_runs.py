@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from lingo import model_registry
 from lingo.commands.sweep import process
 from lingo.core import checkpointer
+from lingo.core.base_layer import BaseLayer
 from lingo.core.nested_map import NestedMap
 from lingo.core.params import settings, text
 from lingo.runs import older_runs
@@ -108,6 +110,38 @@ def test_where_lingvo_ran_does_not_stop_its_run_from_being_scored(lingvo_run, ne
     assert (outcome.result["step"], outcome.result["replicas"]) == (3, 1)
 
 
+def Forget(run, key):
+    """Makes a run look as if lingo had had no such param when it was stored."""
+    record, params = run.path / "control/run.json", run.path / "control/params.txt"
+    fields = json.loads(record.read_text())
+    fields["overrides"] = [x for x in fields["overrides"] if key not in x[0]]
+    record.write_text(json.dumps(fields))
+    lines = params.read_text().splitlines(keepends=True)
+    params.write_text("".join(line for line in lines if key not in line))
+
+
+def test_a_run_from_before_variable_scopes_counted_keeps_its_names(new_run, toy, monkeypatch):
+    whole, older = new_run(), new_run()
+    whole("--max_steps=6")
+    older("--max_steps=2")
+    Forget(older, "use_variable_scopes")
+    create = BaseLayer.CreateVariable
+
+    def CreateInScope(*args, **kwargs):
+        with tf.compat.v1.variable_scope("opened"):
+            return create(*args, **kwargs)
+
+    monkeypatch.setattr(BaseLayer, "CreateVariable", CreateInScope)
+    older("--max_steps=4")
+    older("--max_steps=6")
+
+    older.AssertSameAs(whole)
+    newer = new_run()
+    newer("--max_steps=1")
+    stored = tf.train.list_variables(str(newer.path / "train"))
+    assert any("/opened/" in name for name, _ in stored)
+
+
 @pytest.mark.parametrize("model", ["toy.Plain", None])
 def test_a_run_that_is_older_than_a_param_keeps_the_earlier_behaviour(
     new_run, toy, monkeypatch, model
@@ -115,16 +149,7 @@ def test_a_run_that_is_older_than_a_param_keeps_the_earlier_behaviour(
     whole, older = new_run(), new_run()
     whole("task.drop.keep_prob=0.5", "--max_steps=6")
     older("task.drop.keep_prob=0.5", "--max_steps=2")
-    # As if lingo had had no such param then, and had always dropped half.
-    for name in ("params.txt", "run.json"):
-        path = older.path / "control" / name
-        if name == "run.json":
-            record = json.loads(path.read_text())
-            record["overrides"] = [x for x in record["overrides"] if "keep_prob" not in x[0]]
-            path.write_text(json.dumps(record))
-        else:
-            lines = path.read_text().splitlines(keepends=True)
-            path.write_text("".join(line for line in lines if "drop.keep_prob" not in line))
+    Forget(older, "drop.keep_prob")  # As if lingo had always dropped half.
     dropout = toy.layers.DropoutLayer.Params
     monkeypatch.setattr(dropout, "_IN_OLDER_RUNS", {"keep_prob": 0.5}, raising=False)
 

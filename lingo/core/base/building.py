@@ -57,6 +57,8 @@ class Place:
     """The variable names in use in the whole tree."""
     storage_dtype: Callable[[str, Sequence[int]], tf.DType | None] = lambda name, shape: None
     """Given a trainable weight's name and shape, a dtype to store it in other than its own."""
+    uses_variable_scopes: bool = True
+    """Whether a `tf.variable_scope` that a layer opens becomes part of its variables' names."""
 
 
 def JoinNames(*names: str) -> str:

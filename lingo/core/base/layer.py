@@ -402,11 +402,14 @@ class BaseLayer(metaclass=building.LayerMeta):
             shared=shared or {},
             taken=here.taken,
             storage_dtype=here.storage_dtype,
+            uses_variable_scopes=here.uses_variable_scopes,
         )
         return building.InstantiateAt(place, params)
 
     def _OpenedScope(self) -> str:
         """The name of any `tf.variable_scope` that this layer has opened while it is built."""
+        if not self._place.uses_variable_scopes:
+            return ""
         current: str = tf.compat.v1.get_variable_scope().name
         return current.removeprefix(self._variable_scope).lstrip("/")
 

@@ -47,6 +47,10 @@ class BaseTask(BaseLayer):
         """For a subclass that has an encoder."""
         decoder: BaseLayer.Params | None = None
         """For a subclass that has a decoder."""
+        use_variable_scopes: bool = True
+        """Puts a `tf.variable_scope` that a layer opens into its variables' names."""
+
+        _IN_OLDER_RUNS = {"use_variable_scopes": False}
 
         def _UnusedParams(self) -> UnusedParams:
             if not _CanDecode(self.cls):
@@ -76,6 +80,8 @@ class BaseTask(BaseLayer):
                 "train.vn_std adds noise to every weight, but a layer has a vn of its own. Set the "
                 "task's vn.global_vn, so that each layer's is followed."
             )
+        uses_scopes = self.params.use_variable_scopes
+        self._place = dataclasses.replace(self._place, uses_variable_scopes=uses_scopes)
         if not self.params.is_inference:  # A served model adds the changes to its weights.
             storage_dtype = functools.partial(lora.StorageDtype, train.lora)
             self._place = dataclasses.replace(self._place, storage_dtype=storage_dtype)
