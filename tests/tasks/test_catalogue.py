@@ -168,7 +168,7 @@ def test_copies_of_a_given_set_are_left_out_or_refused(task, tmp_path):
 
 
 @pytest.mark.parametrize("task", WITH_TABLES)
-@pytest.mark.parametrize("column", ["group", "Speaker", "patient", "Client ID"])
+@pytest.mark.parametrize("column", ["group", "Speaker", "PatientID", "subject_id", "Client ID"])
 def test_a_group_stays_on_one_side(task, column, tmp_path):
     count = 54 if task == "asr" else 18
     WriteTable(task, tmp_path / "a.csv", range(count), **{column: [n % 9 for n in range(count)]})

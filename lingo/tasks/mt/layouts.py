@@ -12,7 +12,7 @@ from pathlib import Path
 from lingo.core import text_files
 from lingo.core.data import unicode_text
 from lingo.core.data.catalogue import Example, Listing, Origin
-from lingo.core.data.catalogue.listing import SPLIT
+from lingo.core.data.catalogue.listing import SPLIT, GroupColumn
 from lingo.core.data.readers import marks, table, text
 from lingo.core.data.readers.columns import Locate, MissingColumnError
 from lingo.core.data.readers.table import Column, Row
@@ -262,7 +262,7 @@ def _Columns(listing: Listing, path: Path) -> tuple[Column, Column]:
         path, [source, target], encoding=p.encoding
     ):
         return source, target
-    ignored = [SPLIT, Column("id", ("index", "idx")), *map(Column, p.group_columns)]
+    ignored = [SPLIT, Column("id", ("index", "idx")), *map(GroupColumn, p.group_columns)]
     names = table.ColumnNames(path, encoding=p.encoding)
     names = [x for x in names if x and not any(column.Candidates([x]) for column in ignored)]
     names = table.Languages(path, encoding=p.encoding) or names
@@ -318,7 +318,7 @@ def _IsPlainPair(cells: list[str], group_columns: list[str]) -> bool:
     if len(cells) == 2:
         return not names_languages
     names_a_set = any(marks.InName(cell) and cell.isalpha() for cell in cells)
-    names_a_column = any(x.Candidates(cells) for x in (SPLIT, *map(Column, group_columns)))
+    names_a_column = any(x.Candidates(cells) for x in (SPLIT, *map(GroupColumn, group_columns)))
     is_no_text = any(re.fullmatch(f"{_SCORE}|{_ADDRESS}", cell) for cell in cells[:2])
     starts_otherwise = is_no_text or cells[0].isdigit()
     return not (names_languages or names_a_set or names_a_column or starts_otherwise)

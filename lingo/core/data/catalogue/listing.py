@@ -32,6 +32,14 @@ _DOCUMENT = re.compile(r".*\.(pdf|docx?|odt|rtf|epub|pages)", re.IGNORECASE)
 _PLAIN_TEXT = re.compile(r".*\.(json|txt|xml)(\.gz)?", re.IGNORECASE)
 
 
+def GroupColumn(name: str) -> Column:
+    """One of `input.group_columns`. Tables often call it `<name>_id`."""
+    fallbacks = [f"{name}_id"]
+    if name == "patient":  # A bare `subject` is more often a topic than a person.
+        fallbacks += ["subject_id", "participant_id"]
+    return Column(name, fallbacks=tuple(fallbacks), optional=True, may_be_blank=True)
+
+
 class Origin(NamedTuple):
     """Where an example was found."""
 
@@ -238,7 +246,7 @@ class Listing:
     ) -> Iterator[tuple[Origin, Row]]:
         """The rows of one table of a set. In a training table, the column `split` decides."""
         names, source = self.params.group_columns, str(path)
-        wanted = [*columns, SPLIT, *(Column(x, optional=True, may_be_blank=True) for x in names)]
+        wanted = [*columns, SPLIT, *map(GroupColumn, names)]
         rows = headerless(self, path) if headerless else None
         for row in rows or table.ReadTable(
             path, wanted, self.problems, encoding=self.params.encoding
