@@ -114,6 +114,12 @@ def ReadText(path: Path, max_chars: int | None = None, *, content: bytes | None 
     return "".join(pieces)
 
 
+def RefuseLfsPointer(path: Path, head: bytes) -> None:
+    """Refuses the few lines that a clone without Git LFS has in place of a large file."""
+    if head.startswith(b"version https://git-lfs"):
+        raise DataError(f"{path} is a Git LFS pointer, not data. Run `git lfs pull`.")
+
+
 class _Undecodable(Exception):
     """Says what is wrong with a file's bytes. `other_cure` says how `--encoding` could help."""
 
@@ -160,6 +166,7 @@ def _Pieces(path: Path, blocks: Iterator[bytes], codec: str) -> Iterator[str]:
 
 def _CheckStart(path: Path, head: bytes, codec: str) -> None:
     """Refuses a file whose first bytes show that the codec would misread it."""
+    RefuseLfsPointer(path, head)
     for magic, kind in _NOT_TEXT.items():
         if head.startswith(magic):
             raise DataError(f"{path} is {kind}. Save it as plain text or CSV, in UTF-8.")

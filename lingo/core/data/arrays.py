@@ -22,6 +22,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from lingo.core import text_files
 from lingo.errors import DataError
 
 # The most that one array may unpack to. Twice EMNIST's largest file, yet reached within seconds.
@@ -162,8 +163,7 @@ def _RefuseFailedDownload(path: Path, head: bytes) -> None:
         raise DataError(
             f"{path} is a web page, not data: a server probably answered with an error. {_CURE}"
         )
-    if head.startswith(b"version https://git-lfs"):
-        raise DataError(f"{path} is a Git LFS pointer, not data. Run `git lfs pull`.")
+    text_files.RefuseLfsPointer(path, head)
 
 
 def _CheckNames(path: Path, wanted: Sequence[str], present: Collection[str]) -> None:

@@ -230,6 +230,7 @@ def test_a_long_text_is_tokenised_in_whole_lines(tmp_path, monkeypatch):
         ({"a.py": TEXT.encode("latin-1"), "b.txt": TEXT}, "a.py, line 3: not UTF-8"),
         ({"a": TEXT.encode("utf-16"), "b.txt": TEXT}, "a, line 1: .*--encoding=utf-16"),
         ({"a.txt": TEXT, "book.pdf": b"%PDF-" + bytes(99)}, "Most of the data.*book.pdf"),
+        ({"a.txt": TEXT, "b.txt": "version https://git-lfs\nsize 9\n"}, "b.txt is a Git LFS"),
         ({"a.jsonl": '{"messages": [{"role": "user"}]}'}, "a.jsonl .*only 'messages'"),
         ({"a.json": '[{"prompt": "a", "completion": "b"}]'}, "only 'prompt', 'completion'"),
         ({"a.jsonl": '{"text": ["a", "b"]}'}, "line 1: text must be text or a number"),
