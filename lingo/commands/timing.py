@@ -99,13 +99,14 @@ def _StepCount(args: argparse.Namespace, chosen: Experiment, default: int) -> in
 def _Summary(result: dict[str, Any]) -> str:
     parts = [
         "{step_ms:,.1f} ms a step (median {median_step_ms:,.1f})",
-        "{examples_per_second:,.0f} examples/s",
+        "{examples_per_second:,.{decimals}f} examples/s",
         "{matmul_share:.0%} of the {device}'s {precision} matmul speed",
         "{input_wait_share:.0%} of the time waiting for input.",
     ]
     if result["matmul_share"] is None:
         del parts[2]
-    return ", ".join(parts).format_map(result)
+    decimals = 2 if result["examples_per_second"] < 10 else 0
+    return ", ".join(parts).format(**result, decimals=decimals)
 
 
 def _ShowTrials(trials: list[Trial], best: Trial) -> None:

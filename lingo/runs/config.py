@@ -160,4 +160,9 @@ def _Checked(name: str, value: Any, hint: Any) -> Any:
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
     except hints.TypeMismatch:
+        if name == "data_dir":
+            raise UserError(
+                f"data_dir must be the path of a file or folder, not a {type(value).__name__}. "
+                "Save your data first, as with a DataFrame's to_csv."
+            ) from None
         raise UserError(f"{name} must be {hints.Describe(hint)}, not {value!r:.80}.") from None

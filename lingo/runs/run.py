@@ -177,13 +177,19 @@ class Run:
         model_task_name: str | None,
     ) -> Iterator[dict[str, Any]]:
         """Returns an iterator over `Predict`'s results, which yields each once it is ready."""
-        names = [inputs] if isinstance(inputs, (str, os.PathLike)) else list(inputs)
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        arrays = list(arrays)
+        names = _AsList(inputs, "inputs")
+        prompts = _AsList(prompts, "prompts")
+        arrays = _AsList(arrays, "arrays")
         if not (names or prompts or arrays):
             raise UserError("--mode=predict needs --inputs=FILE_OR_FOLDER, or --prompt=TEXT.")
         if not all(isinstance(name, (str, os.PathLike)) for name in names):
             raise UserError("inputs are paths of files or folders. Give arrays as arrays=[...].")
+        for number, prompt in enumerate(prompts, 1):
+            if not isinstance(prompt, str):
+                raise UserError(
+                    f"Prompt {number:,} of {len(prompts):,} is {prompt!r:.80}, which is not text. "
+                    "Leave out missing values. Give pairs or conversations in a file, as inputs."
+                )
         if "" in names:
             raise UserError("--inputs is empty. Name a file or a folder.")
         if encoding and not names:
@@ -281,6 +287,19 @@ def Figures(result: Mapping[str, Any]) -> dict[str, float]:
         group = entry if isinstance(entry, Mapping) else {"": entry}
         flat |= {f"{name}.{key}".rstrip("."): value for key, value in group.items()}
     return {name: value for name, value in flat.items() if isinstance(value, (int, float))}
+
+
+def _AsList(values: Any, name: str) -> list[Any]:
+    """Returns an argument of `Predict` as a list. A single text or path is a list of one."""
+    if isinstance(values, (str, os.PathLike)):
+        return [values]
+    # Iterating over a dict or a data frame gives its keys, which would pass for texts or paths.
+    if isinstance(values, Mapping) or hasattr(values, "columns"):
+        raise UserError(
+            f"{name} must be a list or a single column, not a {type(values).__name__}. Choose a "
+            f'column, as in {name}=table["name"], or save it as a file and give that as inputs.'
+        )
+    return list(values)
 
 
 @contextlib.contextmanager

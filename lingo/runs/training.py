@@ -43,6 +43,13 @@ _HARMLESS = (
     "save_interval_seconds",
 )
 """The params of `train` that a resumed run may drop with no change to what it learns."""
+_OF_STOPPING_AND_SAVING = (
+    "max_steps",
+    "early_stop",
+    "eval_interval_steps",
+    "save_max_to_keep",
+    "save_keep_checkpoint_every_n_hours",
+)
 _NOT_THE_NETWORK = {"train", "eval", "input", "cluster"}
 
 
@@ -235,23 +242,37 @@ def _ScoringJobs(
 def _StoreWithoutAStep(
     chosen: Experiment, folder: RunFolder, changes: Changes, store: Callable[[], None]
 ) -> None:
-    """Stores changed params for a finished run, but refuses any that change the network."""
-    of_network = {
-        key: pair
-        for key, pair in changes.items()
-        if None not in pair and _NOT_THE_NETWORK.isdisjoint(key.split(".")[:-1])
-    }
-    if of_network:
+    """Stores changed params for a finished run, unless its scores would be taken for theirs."""
+    has_model = chosen.setup.config.model is not None
+    given = [setting for setting in chosen.overrides if setting.origin != overrides.DERIVED]
+
+    def IsRefused(key: str) -> bool:
+        if None not in changes[key] and _NOT_THE_NETWORK.isdisjoint(key.split(".")[:-1]):
+            return True
+        # A training command that is repeated with another rate, say, asks for a new result.
+        is_given = any(overrides.Replaces(x, Setting(key, "", ""), chosen.params) for x in given)
+        return has_model and is_given and _AffectsLearning(key)
+
+    refused = {key: pair for key, pair in changes.items() if IsRefused(key)}
+    if refused:
         raise UserError(
             f"{folder} has already finished, and was trained with other params:\n"
-            f"{settings.Describe(of_network, limit=4)}\n"
+            f"{settings.Describe(refused, limit=4)}\n"
             "Choose another --logdir, raise --max_steps to train on with these, or give --logdir "
             "alone for the run as it was."
         )
-    if chosen.setup.config.model is None:
-        store()
-    else:  # The record alone says how it was trained.
+    if has_model:  # The record alone says how it was trained.
         _log.info("No step is left to take with the new params, so they are not recorded.")
+    else:
+        store()
+
+
+def _AffectsLearning(key: str) -> bool:
+    """Whether a param is the batch size, or one of `train` that changes what a step learns."""
+    name = f".{key}".partition(".train.")[2].split(".")[0]
+    if not name:
+        return key.endswith("input.batch_size")
+    return name not in (*_HARMLESS, *_OF_STOPPING_AND_SAVING)
 
 
 def _ScoreChosenCheckpoint(

@@ -121,7 +121,9 @@ def test_weights_that_are_not_finite_are_never_saved(new_run, toy):
 
 def test_progress_is_plain_lines_off_a_terminal(finished):
     err = finished().outcome.err
-    assert re.search(r"^step 6/6  loss \d\.\d{4}  [\d,]+ examples/s  0:00:00 left$", err, re.M)
+    assert re.search(
+        r"^step 6/6  loss \d\.\d{4}  ([\d,]{2,}|\d\.\d\d) examples/s  0:00:00 left$", err, re.M
+    )
     assert "\x1b" not in err and "\r" not in err
 
 

@@ -42,7 +42,8 @@ def test_a_run_that_stopped_early_keeps_its_params_until_it_takes_a_step(finishe
     run = finished("toy.Everything").CopyTo(tmp_path)
     recorded = (path := run.path / "control/params.txt").read_text()
     run("task.drop.keep_prob:0.5", status=2).Says("already finished", "keep_prob: 0.7 -> 0.5")
-    run("train.learning_rate:0.01").Says("they are not recorded")
+    run("train.learning_rate:0.01", status=2).Says("already finished", "-> 0.01")
+    run("train.save_max_to_keep:7").Says("they are not recorded")
     assert path.read_text() == recorded
     assert run("task.drop.keep_prob:0.5; train.early_stop.window:9").result["step"] == 12
     assert "task.drop.keep_prob : 0.5" in path.read_text()
@@ -188,6 +189,8 @@ def test_one_seed_fixes_the_run(finished, new_run):
         ("toy.Plain", "task.hidden:7", ["task.hidden: 5 -> 7", "toy/body/w/var is [4, 7]"]),
         ("toy.Plain", "train.ema_decay:0.9", ["train.ema_decay: 0.0 -> 0.9", "MovingAverage"]),
         ("toy.Plain", "task.body.activation:RELU", ["already finished", "'TANH' -> 'RELU'"]),
+        ("toy.Plain", "train.learning_rate:0.25", ["already finished", "0.05 -> 0.25"]),
+        ("toy.Plain", "input.batch_size:3", ["already finished", "batch_size"]),
         (None, "task.body.has_bias:no", ["task.body.has_bias", "toy/body/b/var is not in the"]),
         (None, "--init_from=elsewhere", ["init_from_checkpoint_override has no effect"]),
     ],

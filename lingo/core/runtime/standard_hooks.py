@@ -151,5 +151,6 @@ class Progress(Hook):
             speed = (sum(count for _, count in self._recent) - uncounted) / (last - first)
             seconds = (self._max_steps - session.step) * (last - first) / (len(self._recent) - 1)
             left = datetime.timedelta(seconds=round(min(seconds, 1e12)))
-            text += f"  {speed:,.0f} examples/s  {left} left"
+            decimals = 2 if speed < 10 else 0
+            text += f"  {speed:,.{decimals}f} examples/s  {left} left"
         return text

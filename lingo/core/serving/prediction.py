@@ -66,7 +66,14 @@ class Prediction:
         self.first_failure = ""
         self._handler = handler
         self._output_dir = output_dir
-        self._given = [_Example(t, Path("prompt"), handler.ReadPrompt(t)) for t in prompts]
+        self._given: list[_Example] = []
+        for number, prompt in enumerate(prompts, 1):
+            try:
+                self._given.append(_Example(prompt, Path("prompt"), handler.ReadPrompt(prompt)))
+            except DataError as error:
+                if len(prompts) == 1:
+                    raise
+                raise DataError(f"{error} This is prompt {number:,} of {len(prompts):,}.") from None
         for index, array in enumerate(arrays):
             name = f"arrays[{index}]"
             example = handler.ReadArray(np.asarray(array), name)

@@ -149,14 +149,14 @@ class TextInput(LabelInput):
 def TextColumns(p: Any) -> list[Column]:
     """Returns the columns of the text and any second text. Only default names have synonyms."""
     first = (*_FIRST_OF_PAIR, *_OTHER_TEXTS) if p.text_column == "text" else ()
-    columns = [Column(p.text_column, first)]
+    columns = [Column(p.text_column, first, param="input.text_column")]
     if p.pair_column == "text_pair":
         second = tuple(name for name in _SECOND_OF_PAIR if name != p.text_column)
         columns.append(Column(p.pair_column, second, optional=True))
         for name in _PossibleSecondColumns(p):
             columns.append(Column(name, optional=True, may_be_blank=True, holds_json=True))
     elif p.pair_column:
-        columns.append(Column(p.pair_column))
+        columns.append(Column(p.pair_column, param="input.pair_column"))
     return columns
 
 

@@ -122,8 +122,10 @@ class _TextHandler(ExampleHandler):
                 "pair or row."
             )
         texts = [x.strip() for x in (line.split("\t") if self._params.form == "pair" else [line])]
-        if len(texts) > 2 or not all(texts):
-            raise DataError(f"{where}: a text is empty, or there are more than two.")
+        if len(texts) > 2:
+            raise DataError(f"{where}: it has more than two texts. Put one tab within a pair.")
+        if not all(texts):
+            raise DataError(f"{where}: a text is empty.")
         return self._Encode(BETWEEN_PAIR.join(texts), where)
 
     def _Encode(self, text: str, where: str) -> Mapping[str, Any]:

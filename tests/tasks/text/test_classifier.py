@@ -102,6 +102,31 @@ def test_a_run_on_pairs_and_numbers_resumes_exactly(tmp_path):
     assert warm.Predict(prompts="film a b\tgood")[0]["value"] == pytest.approx(line["value"])
 
 
+def test_mistakes_in_a_notebook_are_named(tmp_path):
+    class Frame(list):
+        """Like a pandas DataFrame, it iterates over the names of its columns."""
+
+        columns = ("cat",)
+
+    rows = [(Text(word, n), word) for word in ("cat", "dog") for n in range(10)]
+    data = Table(tmp_path / "texts.csv", rows, ("Customer message", "Team"))
+    with pytest.raises(UserError, match="data_dir must be the path of a file or folder, not a Fr"):
+        Train(Frame(), tmp_path / "run")
+    with pytest.raises(DataError, match=r"or set input.text_column and input.label_column"):
+        Train(data, tmp_path / "run")
+    columns = {"input.text_column": "Customer message", "input.label_column": "Team"}
+    run = Train(data, tmp_path / "run", columns, max_steps=1)
+
+    for table in (Frame(["cat"]), {"cat": ["dog", "film"]}):
+        with pytest.raises(UserError, match="prompts must be a list or a single column"):
+            run.Predict(prompts=table)
+    with pytest.raises(UserError, match="Prompt 2 of 2 is nan, which is not text"):
+        run.Predict(prompts=["cat", float("nan")])
+    with pytest.raises(DataError, match=r"a text is empty. This is prompt 2 of 3"):
+        run.Predict(prompts=["cat", " ", "dog"])
+    assert [x["input"] for x in run.Predict(prompts=np.array(["dog", "cat"]))] == ["dog", "cat"]
+
+
 def test_several_labels_are_learnt_with_lora(tmp_path):
     words = {"cat": (1, 0), "dog": (0, 1), "cat dog": (1, 1), "film": (0, 0)}
     rows = [(Text(word, n), *flags) for word, flags in words.items() for n in range(40)]

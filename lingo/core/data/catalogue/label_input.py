@@ -80,7 +80,9 @@ class LabelInput(class_input.ClassInput):
         """The columns that hold the label. One that the user names has no synonyms."""
         if p.label_columns:
             return list(map(Column, p.label_columns))
-        column = Column(p.label_column, may_be_blank=True, holds_json=True)
+        column = Column(
+            p.label_column, may_be_blank=True, holds_json=True, param="input.label_column"
+        )
         if p.label_column != "label":
             return [column]
         return [dataclasses.replace(column, synonyms=_OTHER_NAMES, fallbacks=("score", "rating"))]

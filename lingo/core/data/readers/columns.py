@@ -31,6 +31,8 @@ class Column:
     """The spaces around it are a part of it, except those before an unquoted cell of CSV."""
     holds_json: bool = False
     """In JSON it may be a list or an object, which the cell then has as JSON text."""
+    param: str = ""
+    """The param with which a user chooses another column, such as `input.text_column`."""
 
     def Candidates(self, header: Sequence[str]) -> list[int]:
         """Returns the indices of the cells of a header that could be this column.
@@ -56,9 +58,11 @@ def Locate(columns: Sequence[Column], header: Sequence[str], where: str) -> dict
     if missing := Missing(columns, header):
         synonyms = f" (or {', '.join(missing[0].synonyms)})" if missing[0].synonyms else ""
         found = ", ".join(repr(cell.strip()[:40]) for cell in header[:12])
+        needed = " and ".join(column.name for column in columns if not column.optional)
+        params = " and ".join(column.param for column in missing if column.param)
         raise MissingColumnError(
             f"{where}: no column is named {missing[0].name}{synonyms}. Found {found or 'none'}. "
-            f"Name the columns {' and '.join(c.name for c in columns if not c.optional)}."
+            f"Name the columns {needed}{f', or set {params}' if params else ''}."
         )
     indices = {}
     for column in columns:
