@@ -50,6 +50,7 @@ _OF_STOPPING_AND_SAVING = (
     "save_max_to_keep",
     "save_keep_checkpoint_every_n_hours",
 )
+_OF_DATA_LOCATION = ("data_dir", "file_pattern", "ckpt")  # Data may be moved.
 _NOT_THE_NETWORK = {"train", "eval", "input", "cluster"}
 
 
@@ -268,11 +269,12 @@ def _StoreWithoutAStep(
 
 
 def _AffectsLearning(key: str) -> bool:
-    """Whether a param is the batch size, or one of `train` that changes what a step learns."""
-    name = f".{key}".partition(".train.")[2].split(".")[0]
-    if not name:
-        return key.endswith("input.batch_size")
-    return name not in (*_HARMLESS, *_OF_STOPPING_AND_SAVING)
+    """Whether a param is one of `train` or `input` that changes what a step learns."""
+    *owners, name = key.split(".")
+    if "train" in owners:
+        name = key.split(".")[owners.index("train") + 1]
+        return name not in (*_HARMLESS, *_OF_STOPPING_AND_SAVING)
+    return "input" in owners and name not in _OF_DATA_LOCATION
 
 
 def _ScoreChosenCheckpoint(

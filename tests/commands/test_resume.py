@@ -191,6 +191,7 @@ def test_one_seed_fixes_the_run(finished, new_run):
         ("toy.Plain", "task.body.activation:RELU", ["already finished", "'TANH' -> 'RELU'"]),
         ("toy.Plain", "train.learning_rate:0.25", ["already finished", "0.05 -> 0.25"]),
         ("toy.Plain", "input.batch_size:3", ["already finished", "batch_size"]),
+        ("toy.Plain", "input.repeat:no", ["already finished", "input.repeat"]),
         (None, "task.body.has_bias:no", ["task.body.has_bias", "toy/body/b/var is not in the"]),
         (None, "--init_from=elsewhere", ["init_from_checkpoint_override has no effect"]),
     ],
