@@ -4,6 +4,12 @@ import pytest
 
 
 def SlowExcept(cases, *quick):
-    """`cases`, each of which is one value, with all but those in `quick` marked slow."""
-    assert set(quick) <= set(cases)
-    return [x if x in quick else pytest.param(x, marks=pytest.mark.slow) for x in cases]
+    """`cases`, with all but those in `quick` marked slow. A tuple is the arguments of one case."""
+    assert all(case in cases for case in quick)
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=[] if case in quick else [pytest.mark.slow],
+        )
+        for case in cases
+    ]

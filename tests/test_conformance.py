@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from lingo.core import layers
 
@@ -12,6 +13,7 @@ DIFFERENT_ON_PURPOSE = "layers.pooling.avg_padded"
 """Its padded frames are not zero, and Lingvo adds them to a real frame's mean."""
 
 
+@pytest.mark.slow
 def test_recorded_cases(shared):
     cases = shared / "conformance" / "cases"
     runner = shared / "conformance" / "run.py"

@@ -10,6 +10,7 @@ from lingo import datasets, model_registry
 from lingo.core import base_input_generator, base_model, base_model_params
 from lingo.errors import UserError
 from lingo.runs import user_code
+from tests.slow import SlowExcept
 from tests.tasks.image import made_up
 
 OURS = sorted(model_registry._Catalog())
@@ -152,7 +153,9 @@ def ByName(name):
     return model_registry.GetParams(name, "Train"), inputs
 
 
-@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize(
+    "name", SlowExcept(OURS, "image.mnist.DigitAndParity", "mt.own.Transformer")
+)
 def test_each_model_builds_in_a_graph_as_lingvos_model_tests_ask(name):
     with tf.Graph().as_default():
         (p, inputs), (same, same_inputs) = ByName(name), ByClass(name)

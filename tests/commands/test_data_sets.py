@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from lingo.core.data.catalogue import run_sets
+from tests.slow import SlowExcept
 from tests.tasks.numbered import TASKS
 from tests.tasks.text.made_up import TINY
 
@@ -32,7 +33,7 @@ def Command(task):
     return [*words, f"--max_steps={steps}", "--job=trainer,evaler_dev", "input.dev_share:0.2"]
 
 
-@pytest.fixture(scope="module", params=TASKS)
+@pytest.fixture(scope="module", params=SlowExcept(TASKS, "mt"))
 def begun(request, new_run):
     """A run on `data`, whose dev set was drawn, with its `task` and its `figures` there."""
     run = new_run(None)
@@ -111,6 +112,7 @@ def test_a_warm_start_is_never_scored_on_what_its_source_was_trained_on(begun, n
     assert set(Stored(run)["dev"]) <= set(Stored(begun)["dev"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("begun", ["mt"], indirect=True)
 def test_what_a_warm_start_has_seen_is_left_out_of_a_given_set(begun, new_run, tmp_path):
     def Start(dev, status=0):
@@ -140,6 +142,7 @@ def test_the_data_is_no_place_for_a_run(begun, main):
     assert sorted(begun.data.rglob("*")) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("begun", ["mt"], indirect=True)
 def test_a_set_may_be_added_later_and_a_reset_chooses_anew(begun, tmp_path):
     run, data = begun.CopyTo(tmp_path), shutil.copytree(begun.data, tmp_path / "data")
@@ -189,6 +192,7 @@ def test_a_run_of_format_1_is_not_scored_on_a_new_draw(older):
     Score(run, status=2).Says("trained on other data")
 
 
+@pytest.mark.slow
 def test_a_reset_of_a_run_of_format_1_is_scored_only_on_what_that_held_out(older):
     run = older("image")
     run("--reset_trainer", "--max_steps=0", "--job=trainer,decoder_dev")
@@ -202,6 +206,7 @@ def test_a_run_of_format_1_keeps_its_reading_of_names(older):
     assert Score(run)["loss"] == run.loss
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_may_share_its_folder_with_its_data(older):
     run = older("asr")
     shutil.copytree("data", run.path, dirs_exist_ok=True)

@@ -24,6 +24,7 @@ def test_no_model_of_lingos_fixes_the_length_of_its_schedule():
             assert dict(train.lr_schedule.IterParams()).get("warmup_steps") is None, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["toy.Plain", None])
 def test_raising_max_steps_stretches_the_schedule(new_run, model):
     run = new_run()
@@ -74,6 +75,7 @@ def test_another_direction_chooses_anew_among_the_earlier_checkpoints(new_run):
     assert run.As(None)(f"{history}.minimize:true").result["best_step"] == 2
 
 
+@pytest.mark.slow
 def test_evaluations_follow_the_runs_length_within_a_share_of_the_work(new_run):
     flags = "train.early_stop:None", "train.eval_interval_steps:None", "--max_steps=100"
     small, large = new_run("toy.Everything"), new_run("toy.Everything")

@@ -85,8 +85,9 @@ def export(run):
     return run.path / "export"
 
 
-def test_the_export_suppresses_within_its_graph_and_refuses_as_predict_does(run, data, export):
-    model = tf.saved_model.load(str(export / "saved_model"))
+def test_the_export_suppresses_within_its_graph_and_refuses_as_predict_does(run, data):
+    run("--mode=write_inference_graph")
+    model = tf.saved_model.load(str(run.path / "export/saved_model"))
     points = Frame(data / "training/velodyne/000000.bin").Points()
     fetches = model.signatures["serving_default"](points=tf.constant(points[None]))
     decoded = run.Lines("decoder_fit", "predictions.jsonl")[0]["prediction"]
@@ -97,6 +98,7 @@ def test_the_export_suppresses_within_its_graph_and_refuses_as_predict_does(run,
         model.signatures["default"](points=np.stack([points, points + np.float32([0, 0, 1.8, 0])]))
 
 
+@pytest.mark.slow
 def test_the_manuals_script_gives_predicts_boxes_or_stops(run, data, export, tmp_path, capfd):
     def Script(points):
         points.astype("<f4").tofile(scan)
@@ -119,6 +121,7 @@ def test_the_manuals_script_gives_predicts_boxes_or_stops(run, data, export, tmp
     assert "Give them in metres" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_onnx_finds_the_fault_of_each_scan_in_a_batch(data, export):
     whole = kitti_files.ReadScan(data / "training/velodyne/000000.bin")
     factors = [[1, 1, 1, 1], [1, 1, 1, 255], [0, 0, 0, 1], [3, 3, 3, 1], [1, 1, 1, 4095]]
@@ -129,6 +132,7 @@ def test_onnx_finds_the_fault_of_each_scan_in_a_batch(data, export):
     np.testing.assert_allclose(scores[1], scores[0], atol=1e-5, equal_nan=False)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_the_classes_of_its_labels_and_does_not_call_them_overrides(new_run, tmp_path):
     data = made_up.Write(tmp_path / "vans", frames=2)
     for path in data.glob("training/label_2/*.txt"):

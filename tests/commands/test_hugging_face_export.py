@@ -56,6 +56,7 @@ def test_a_lora_run_gives_its_averages_merged_and_as_an_adapter(new_run, tmp_pat
     assert not (out / "adapter").exists()
 
 
+@pytest.mark.slow
 def test_a_model_trained_from_nothing_is_a_llama_with_the_documented_overrides(new_run, tmp_path):
     overrides = pages.Block("pretrained.md", "task.lm.softmax.use_bias").split()
     small = "task.lm.stack.num_layers:1", "train.optimizer.adam_variables:.", "input.length:8"

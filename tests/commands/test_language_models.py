@@ -62,17 +62,12 @@ def test_a_moved_run_predicts_and_exports_without_its_data(trained, moved, tmp_p
     try:
         flags = (f"--prompt={text}" for text in [*prompts, respelt])
         *lines, same_text = Lines(moved("--mode=predict", *flags))
-        [greedy] = Lines(
-            moved("--mode=predict", "--prompt=naïve 😀", "task.decode.strategy:greedy")
-        )
-        moved("--mode=write_inference_graph", "--export_format=onnx")
+        moved("--mode=write_inference_graph")
     finally:
         hidden.rename(trained.data)
     assert [x["text"] for x in lines] == [x["input"] + x["continuation"] for x in lines]
     assert [x["input"] for x in lines] == prompts
     assert all(x["continuation"] and x["truncated"] for x in lines)
-    by_onnx = pages.RunWithoutTensorFlow("text.md", "onnxruntime", moved.path, "export", "naïve 😀")
-    assert by_onnx == greedy["continuation"] + "\n"
     export = moved.path / "export/saved_model"
     assert len(list(export.glob("assets.extra/characters-*.json"))) == 1
     loaded = tf.saved_model.load(str(export))
@@ -88,6 +83,14 @@ def test_a_moved_run_predicts_and_exports_without_its_data(trained, moved, tmp_p
     feeds = {"ids": tf.constant([[3 + ord("\n")]]), "lengths": tf.constant([1])}
     same, other = (loaded.signatures["ids"](**feeds, seed=tf.constant(n, tf.int64)) for n in (0, 1))
     assert same["continuation"][0] == served["continuation"][0] != other["continuation"][0]
+
+
+@pytest.mark.slow
+def test_the_manuals_onnx_script_continues_as_predict_does(moved):
+    greedy = moved("--mode=predict", "--prompt=naïve 😀", "task.decode.strategy:greedy").result
+    moved("--mode=write_inference_graph", "--export_format=onnx")
+    by_onnx = pages.RunWithoutTensorFlow("text.md", "onnxruntime", moved.path, "export", "naïve 😀")
+    assert by_onnx == greedy["continuation"] + "\n"
 
 
 def test_a_prompt_in_another_script_is_refused(moved):
@@ -119,6 +122,7 @@ def test_another_kind_of_tokenizer_is_refused(moved):
     moved("--mode=predict", "--prompt=a", other, status=2).Says("input.tokenizer does not match")
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_is_chosen_by_its_class_is_learned_and_kept(new_run, tmp_path):
     run, pieces = new_run(OWN), "type/lingo.core.tokenizers/SentencePieceTokenizer"
     chosen = f"input.tokenizer.cls:{pieces}"
@@ -142,6 +146,7 @@ def test_it_needs_data(new_run):
     new_run("lm.shakespeare.Transformer")(TINY, status=2).Says("Add --download, or --data_dir")
 
 
+@pytest.mark.slow
 def test_experts_report_their_load(new_run, tmp_path):
     run = new_run("lm.shakespeare.Moe")
     train = run(Data(tmp_path), TINY, f"{STACK}.num_layers:2", ADAM, "--max_steps=1").result[
@@ -151,6 +156,7 @@ def test_experts_report_their_load(new_run, tmp_path):
     assert train["moe_max_load"] >= 1 > train["moe_dropped"] >= 0
 
 
+@pytest.mark.slow
 def test_words_are_continued_after_a_space(new_run, tmp_path):
     run = new_run("lm.wikitext2.Lstm")
     run(Data(tmp_path), QUICK, ADAM, "task.lm.softmax.num_sampled:8", "--max_steps=1")

@@ -117,6 +117,7 @@ def test_a_dataset_is_batched_once_or_refused(new_run, toy):
     assert BatchSize(examples.batch(5), max_steps=1, overrides={"input.batch_size": 7}) == 7
 
 
+@pytest.mark.slow
 def test_a_large_sorted_dataset_is_mixed_and_learnt_at_the_defaults(new_run, toy):
     rows = Rows(toy, 12_000)
     data = tf.data.Dataset.from_tensor_slices(rows).batch(200)

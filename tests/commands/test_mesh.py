@@ -27,6 +27,7 @@ def runs(new_run):
     return one, mesh
 
 
+@pytest.mark.slow
 def test_twenty_steps_give_the_weights_of_one_device(runs):
     one, mesh = runs
     mesh.outcome.Says("as a 2x2 mesh with 26% of the weights on each, for 1 replica")
@@ -63,6 +64,7 @@ def test_each_device_holds_only_its_shard():
                 np.testing.assert_array_equal(piece, np.split(half, 2, columns)[index % 2])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_does_not_depend_on_the_mesh(tmp_path):
     def Values(model):
         variables = model.NetworkVariables() | model.TrainerVariables()

@@ -25,6 +25,7 @@ import tensorflow as tf
 
 from lingo.core import predictor
 from lingo.tasks.lm.corpus_input import CorpusInput
+from tests.slow import SlowExcept
 
 HERE = Path(__file__).parent
 MODELS = [
@@ -34,14 +35,11 @@ MODELS = [
     "mt.own.Transformer",
     "volume.own.UNet",
 ]
+FORMAT_1 = [(1, model) for model in MODELS]
+FORMAT_2 = [(2, model) for model in MODELS]
 
 
-@pytest.fixture(params=[1, 2])
-def version(request):
-    return request.param
-
-
-@pytest.fixture(params=MODELS)
+@pytest.fixture
 def run(request, version, new_run, monkeypatch):
     """A copy of a stored run, with its data in the working directory and what was `recorded`."""
     run, task = new_run(None), request.param.partition(".")[0]
@@ -73,6 +71,11 @@ def AssertResumed(run, result):
     assert run.Column("loss") == pytest.approx(run.recorded["losses"], rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("version", "run"),
+    SlowExcept([*FORMAT_1, *FORMAT_2], *FORMAT_1, (2, "lm.own.Transformer")),
+    indirect=["run"],
+)
 def test_it_scores_as_it_did_and_resumes_with_its_folder_alone(run):
     AssertScored(run, ScoreDev(run), run.recorded["figures_as_stored"])
     AssertResumed(run, run("--job=trainer").result)
@@ -80,6 +83,7 @@ def test_it_scores_as_it_did_and_resumes_with_its_folder_alone(run):
 
 
 @pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("run", SlowExcept(MODELS, "lm.own.Transformer"), indirect=True)
 def test_it_resumes_with_the_command_that_began_it(run):
     result = run(*run.recorded["command"], "--checkpoint=last").result
     AssertResumed(run, result)
@@ -87,6 +91,7 @@ def test_it_resumes_with_the_command_that_began_it(run):
     AssertScored(run, ScoreDev(run), run.recorded["figures_after_resuming"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "run"), [(1, "lm.own.Transformer")], indirect=["run"])
 def test_its_steps_are_not_raised_to_one_pass(run, monkeypatch):
     monkeypatch.setattr(CorpusInput, "batches_per_epoch", 400)

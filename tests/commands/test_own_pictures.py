@@ -7,6 +7,8 @@ import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.slow import SlowExcept
+
 SMALL = ["task.extract.stage_dims=[8]", "train.save_interval_steps=50", "--max_steps=100"]
 CLASSES = ["bars; 'upright' #1", "полосы"]
 
@@ -53,13 +55,15 @@ def test_the_schedule_follows_the_users_budget(run):
     assert rates[-1] < 0.02 * max(rates) < rates[75]
 
 
-def test_it_resumes_exactly_on_data_that_has_moved(run, data, tmp_path):
+@pytest.mark.parametrize("megabytes", SlowExcept([100, 0], 100))
+def test_it_resumes_exactly_on_data_that_has_moved(run, data, tmp_path, megabytes):
     copy = run.CopyTo(tmp_path).As(None)
     for step in (step for step in copy.Steps() if step > 50):
         for path in copy.path.glob(f"train/{copy.Prefix(step).name}.*"):
             path.unlink()
     moved = shutil.copytree(data, tmp_path / "moved")
-    assert copy(f"--data_dir={moved}", "input.cache_megabytes=0").result["start_step"] == 50
+    outcome = copy(f"--data_dir={moved}", f"input.cache_megabytes={megabytes}")
+    assert outcome.result["start_step"] == 50
     copy.AssertSameAs(run)
 
 

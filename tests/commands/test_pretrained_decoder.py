@@ -108,6 +108,7 @@ def test_the_manuals_onnx_script_replies_as_predict_does(tmp_path, monkeypatch):
     assert line["continuation"] and reply == line["continuation"] + "\n"
 
 
+@pytest.mark.slow
 def test_no_steps_score_the_published_model_on_the_answers(new_run, tmp_path, tokenizer, network):
     # The first two share a batch, in which one is padded.
     chats = [Turns("the cat", "sat"), Turns("the mat", "is"), Turns("a", "b", "c", "d", system="e")]
@@ -168,6 +169,7 @@ def test_a_terminal_gets_whole_characters_and_no_escapes(tokenizer, capsys):
     assert [*pieces, capsys.readouterr().err] == ["", "", "é", "", "x", ""]
 
 
+@pytest.mark.slow
 def test_running_text_comes_in_windows_after_the_start_token(tmp_path):
     (data := tmp_path / "text.txt").write_text("".join(f"the cat {i} sat\n" for i in range(80)))
     folder = tiny_models.Folder("llama3")
@@ -288,6 +290,7 @@ def Asked(run, text):
     return run.task.input.tokenizer.Decode(run.task.CreatePredictHandler().ReadPrompt(text).ids)
 
 
+@pytest.mark.slow
 def test_a_base_model_with_a_template_continues_text_and_ends_answers_its_own_way(tmp_path):
     folder = tiny_models.Copy("llama", tmp_path / "base")
     settings = json.loads((folder / "tokenizer_config.json").read_text())
@@ -308,6 +311,7 @@ def test_the_export_of_a_model_without_a_template_asks_as_its_run_does(tmp_path)
     assert Asked(exported, "the") == Asked(run, "the") == "the\n"
 
 
+@pytest.mark.slow
 def test_long_conversations_are_rematerialised_or_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(model_registry.GetClass(MODEL), "MAX_KEPT_BYTES", 200_000)
     short, long = Turns("the", "cat"), Turns("the cat " * 50, "sat")

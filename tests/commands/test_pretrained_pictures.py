@@ -57,6 +57,7 @@ def test_a_model_with_a_head_predicts_its_own_classes(tmp_path):
     tiny_models.AssertLogitsAgree(np.array([x["embedding"] for x in lines]), expected["embedding"])
 
 
+@pytest.mark.slow
 def test_a_model_without_one_gives_embeddings_whatever_the_container(tmp_path):
     pixels = np.asarray(Image.open(PICTURES / "small.png"))
     Image.fromarray(pixels).save(tmp_path / "a.tif")
@@ -83,6 +84,7 @@ def test_a_new_head_learns_from_the_whole_picture(tuned, data):
     )
 
 
+@pytest.mark.slow
 def test_the_exports_give_what_predict_does(tuned, data, tmp_path):
     paths = [data / "a/0.png", data / "b/1.png"]
     expected = [line["probability"] for line in tuned.Predict(paths)]
@@ -102,6 +104,7 @@ def test_the_exports_give_what_predict_does(tuned, data, tmp_path):
     np.testing.assert_allclose([line["probability"] for line in lines], expected, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "override", "trained"),
     [
@@ -142,6 +145,7 @@ def test_stored_features_change_no_step_and_resume_exactly(data, new_run, monkey
     np.testing.assert_allclose(unstored.Column("loss"), whole.Column("loss"), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_published_head_that_has_the_classes_is_scored_as_it_is(tmp_path):
     folder, expected = tiny_models.Folder("resnet"), tiny_models.Expected("resnet")
     for name in ("ant", "cat"):
@@ -164,6 +168,7 @@ def test_a_published_head_of_several_labels_is_refused(tmp_path, new_run):
     new_run(MODEL)(*flags, status=2).Says("gives a number or several labels")
 
 
+@pytest.mark.slow
 def test_augmented_pictures_pass_through_the_frozen_layers_at_each_step(data, new_run):
     flags = [f"--pretrained={DINO}", f"--data_dir={data}", "--max_steps=2", "--job=trainer"]
     plain, changed = new_run(MODEL), new_run(MODEL)

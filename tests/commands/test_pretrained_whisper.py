@@ -51,6 +51,7 @@ def Say(word, take):
     return sound + np.random.default_rng(take).normal(0, 1e-4, len(sound))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["whisper", "whisper_en"])
 def test_the_published_model_writes_what_transformers_does(tmp_path, name):
     folder, expected = tiny_models.Folder(name), tiny_models.Expected(name)
@@ -81,6 +82,7 @@ def test_a_language_that_is_set_or_published_goes_into_the_prompt(tmp_path):
     assert len(texts) == 2
 
 
+@pytest.mark.slow
 def test_a_forced_prompt_gives_the_language_as_in_transformers(tmp_path):
     folder, tokens = tiny_models.Copy("whisper", tmp_path / "m"), Published(tmp_path).task.tokens
 
@@ -123,6 +125,7 @@ def test_most_of_a_long_recording_decides_a_doubtful_language(tmp_path, is_sure)
     assert asked.count(1) == (not is_sure)
 
 
+@pytest.mark.slow
 def test_a_window_keeps_a_language_that_it_is_sure_of(tmp_path, monkeypatch):
     """The first does, but not the next: one is short, one doubtful, and one may be noise."""
     monkeypatch.setattr(model, "_SURE_SECONDS", 2)
@@ -143,6 +146,7 @@ def test_a_window_keeps_a_language_that_it_is_sure_of(tmp_path, monkeypatch):
     assert set(Heard(Published(tmp_path, language=codes[0]).task)) == {codes[0]}
 
 
+@pytest.mark.slow
 def test_noise_does_not_vote_on_the_language(tmp_path, monkeypatch):
     task = Published(tmp_path).task
     heard = tf.one_hot([0, 1], len(task.tokens.languages)), tf.constant([0.9, 0.1])
@@ -168,6 +172,7 @@ def test_a_window_with_too_much_text_is_halved_at_a_pause(tmp_path, monkeypatch)
     assert long["pieces"][-1]["end"] > cut
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("second_read", "num_pieces"), [(0.5, 2), (2.7, 1)])
 def test_a_window_whose_text_stops_early_is_halved(tmp_path, monkeypatch, second_read, num_pieces):
     def Search(_, decoder, prompts, source, sizes):
@@ -193,6 +198,7 @@ def test_an_array_on_the_scale_of_integers_is_heard_as_one_of_floats():
     np.testing.assert_allclose(read, word, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("others", [0, 3])
 def test_tuning_fixes_a_language_only_if_there_is_no_other(new_run, tmp_path, monkeypatch, others):
     def Listen(_, samples):
@@ -209,12 +215,14 @@ def test_tuning_fixes_a_language_only_if_there_is_no_other(new_run, tmp_path, mo
     assert ("task.language : NoneType\n" in outcome.out) == bool(others)
 
 
+@pytest.mark.slow
 def test_a_doubtful_text_is_dropped_if_the_model_hears_no_speech(tmp_path):
     task = Published(tmp_path, no_speech_threshold=0.0).task
     samples = audio.Read(WHISPER / "sound.wav", RATE)[None]
     assert task.Transcribe(task.theta, samples, tf.constant([samples.shape[1]])).text[0] == b""
 
 
+@pytest.mark.slow
 def test_no_steps_score_it_as_written_and_without_case_or_punctuation(new_run, tmp_path):
     sound = audio.Read(WHISPER / "sound.wav", RATE)
     text = Text(Published(tmp_path), tiny_models.Expected("whisper")["greedy"])
@@ -282,6 +290,7 @@ def sentence():
     return samples, words
 
 
+@pytest.mark.slow
 def test_a_tuned_run_resumes_exactly(tuned, tmp_path):
     resumed = tuned.CopyTo(tmp_path).As(None)
     for path in resumed.path.glob("train/ckpt-00000100.*"):
@@ -290,6 +299,7 @@ def test_a_tuned_run_resumes_exactly(tuned, tmp_path):
     resumed.AssertSameAs(tuned)
 
 
+@pytest.mark.slow
 def test_a_run_that_starts_from_it_keeps_its_window(tuned, new_run, tmp_path):
     data = WriteTable(tmp_path / "train.csv", [(Say("cat", 0), "cat")])
     flags = f"--pretrained={WHISPER}", f"--data_dir={data}", f"--init_from={tuned.path}"
@@ -297,6 +307,7 @@ def test_a_run_that_starts_from_it_keeps_its_window(tuned, new_run, tmp_path):
     assert "task.network.encoder.seconds : 3\n" in outcome.out
 
 
+@pytest.mark.slow
 def test_a_long_recording_gets_times_and_subtitles(tuned, sentence, tmp_path, monkeypatch):
     samples, words = sentence
     run, path = lingo.Load(tuned.path), made_up.Save(tmp_path / "talk.flac", samples, RATE)

@@ -22,7 +22,11 @@ def NetworkSockets(pid):
 
 
 @pytest.mark.parametrize(
-    ("number", "status", "model"), [(signal.SIGINT, 130, "toy.Plain"), (signal.SIGTERM, 143, MODEL)]
+    ("number", "status", "model"),
+    [
+        (signal.SIGINT, 130, "toy.Plain"),
+        pytest.param(signal.SIGTERM, 143, MODEL, marks=pytest.mark.slow),
+    ],
 )
 def test_a_signal_finishes_the_step_and_saves(finished, new_run, number, status, model):
     run = new_run(model)
@@ -70,6 +74,7 @@ def test_a_live_trainer_is_quiet_opens_no_port_and_has_the_folder_to_itself(new_
     assert run().result["step"] == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pause", "start_step"),
     [("IterationStarted 8", 6), ("rename ckpt-00000006.index", 3)],

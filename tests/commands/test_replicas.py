@@ -46,6 +46,7 @@ def test_a_restart_is_bit_identical(new_run, toy):
     run.AssertSameAs(unbroken)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_from_the_same_example_on_other_devices(new_run, on_one):
     run = new_run()
     run(SGD, "--cpu_devices=4", "--max_steps=9", "--job=trainer")
@@ -55,6 +56,7 @@ def test_a_run_goes_on_from_the_same_example_on_other_devices(new_run, on_one):
     AssertClose(run, on_one)
 
 
+@pytest.mark.slow
 def test_each_task_of_several_is_replicated(new_run):
     one, two = new_run("toy.TwoTasks"), new_run("toy.TwoTasks")
     keep = "task_params.a.drop.keep_prob:1; task_params.b.drop.keep_prob:1"
@@ -68,6 +70,7 @@ def test_a_divergence_on_one_replica_stops_all_and_is_explained(new_run):
     outcome.Says("diverged", "toy/trap")
 
 
+@pytest.mark.slow
 def test_each_copy_of_a_pipeline_keeps_a_stages_weights_on_its_device(new_run, toy):
     devices = {}
 
@@ -114,6 +117,7 @@ def test_a_run_on_one_machine_opens_no_port(new_run, toy, flags):
     assert during == [set()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["benchmark", "profile"])
 def test_replicas_can_be_measured(new_run, mode, monkeypatch):
     monkeypatch.setattr(benchmark, "_MATMUL_SIZE", 64)

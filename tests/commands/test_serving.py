@@ -176,6 +176,7 @@ def test_the_pages_task_reads_prompts_and_writes_files(main, pages_model):
     assert main("--logdir=run", "--mode=write_inference_graph").result["subgraphs"] == ["default"]
 
 
+@pytest.mark.slow
 def test_the_pages_task_is_decoded(main, pages_model):
     source = Path("doubling.py").read_text()
     scored = pages.Block("serving.md", "class ScoredDoubling")

@@ -71,6 +71,7 @@ def test_a_grid_of_real_runs(new_run, monkeypatch):
     run(*flags[:2], BY_TEST, status=2).Says("with --max_steps 4, not unset")
 
 
+@pytest.mark.slow
 def test_stages_end_with_the_weights_of_one_run(new_run, monkeypatch):
     monkeypatch.setattr(process, "Train", process.TrainInProcess)
     sweep, whole = new_run(), new_run()

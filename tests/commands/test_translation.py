@@ -63,6 +63,7 @@ def test_it_resumes_exactly(trained, moved):
     moved.AssertSameAs(trained)
 
 
+@pytest.mark.slow
 def test_steps_beyond_the_schedule_are_pointed_out(trained, moved):
     longer = "--max_steps=601", "--job=controller"
     assert "learning rate is 0" not in moved(*longer).Says("goes from 600 to 601").err
@@ -91,15 +92,7 @@ def test_predict_and_the_saved_model_translate_as_the_decoder_did(trained, moved
     assert f"{file}:13: The source has a sentence of over" in err
     assert not any("truncated" in line for line in lines)
 
-    beam = "task.decode.strategy:beam"
-    moved("--mode=write_inference_graph", "--export_format=onnx", beam)
-    out = moved("--mode=predict", beam, *(f"--prompt={source}" for source in sources)).out
-    wanted = [json.loads(line)["translation"] for line in out.splitlines()]
-    for source, translation in zip(sources[:4], wanted, strict=False):
-        script = "translation.md", "onnxruntime"
-        assert (
-            pages.RunWithoutTensorFlow(*script, moved.path, "export", source) == translation + "\n"
-        )
+    moved("--mode=write_inference_graph")
     export = shutil.move(moved.path / "export/saved_model", tmp_path / "export")
     shutil.rmtree(moved.path)
     model = tf.saved_model.load(str(export))
@@ -112,6 +105,20 @@ def test_predict_and_the_saved_model_translate_as_the_decoder_did(trained, moved
         serve(src_strings=tf.constant(["red " * 20]))
     with pytest.raises(tf.errors.InvalidArgumentError, match="limit of 256 tokens"):
         model.signatures["ids"](src_ids=tf.ones([1, 256], tf.int32), src_lens=tf.constant([256]))
+
+
+@pytest.mark.slow
+def test_the_exports_of_a_beam_search_translate_as_predict_does(moved):
+    sources, beam = [source for source, _ in made_up.Pairs(12, seed=1)], "task.decode.strategy:beam"
+    moved("--mode=write_inference_graph", "--export_format=onnx", beam)
+    out = moved("--mode=predict", beam, *(f"--prompt={source}" for source in sources)).out
+    wanted = [json.loads(line)["translation"] for line in out.splitlines()]
+    script = "translation.md", "onnxruntime", moved.path, "export"
+    for source, translation in zip(sources[:4], wanted, strict=False):
+        assert pages.RunWithoutTensorFlow(*script, source) == translation + "\n"
+    model = tf.saved_model.load(str(moved.path / "export/saved_model"))
+    found = model.signatures["serving_default"](src_strings=tf.constant(sources))["translation"]
+    assert [text.decode().strip() for text in found.numpy()] == wanted
 
 
 def test_another_vocabulary_is_refused(new_run, trained, tmp_path):

@@ -106,6 +106,7 @@ def Script(export, source, target):
     return nibabel.load(target, mmap=False)
 
 
+@pytest.mark.slow
 def test_the_manuals_script_labels_as_predict_does_or_stops(main, study, tmp_path, capfd):
     run = shutil.copytree(study[0] / "runs/first", tmp_path / "run")
     main(f"--logdir={run}", "--mode=write_inference_graph", "--export_format=onnx")
@@ -131,6 +132,7 @@ def test_the_manuals_script_labels_as_predict_does_or_stops(main, study, tmp_pat
         assert phrase in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_another_file_warm_starts_on_other_channels_and_masks_and_predicts(main, study):
     folder = study[0]
     made_up.WriteTable(folder / "clinic")
@@ -147,6 +149,7 @@ def test_another_file_warm_starts_on_other_channels_and_masks_and_predicts(main,
     assert (probs[:, :, -1] == [1, 0, 0]).all() and (probs[:, :, -2] > 0).all()
 
 
+@pytest.mark.slow
 def test_deepmedic_resumes_exactly_on_volumes_smaller_than_its_patch_and_exports(new_run, study):
     whole, broken = new_run("volume.hippocampus.DeepMedic"), new_run("volume.hippocampus.DeepMedic")
     words = [
@@ -172,6 +175,7 @@ def test_bad_data_stops_the_command_before_training(new_run, tmp_path):
     assert not run.Steps()
 
 
+@pytest.mark.slow
 def test_the_other_network_on_ones_own_data(main, study):
     override = re.search(r"`(task.network:\S+)`", pages.Text("volumes.md"))[1]
     flags = ["--model=volume.own.UNet", f"--data_dir={study[0]}/data", "--mode=inspect_params"]

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from sentencepiece import sentencepiece_model_pb2
 
+from tests.slow import SlowExcept
 from tests.tasks.car import made_up as scenes
 from tests.tasks.lm.gpt2 import made_up as gpt2
 
@@ -108,21 +109,21 @@ def AssertSameLoss(outcome, source):
     assert outcome.result["eval_dev"]["loss"] == pytest.approx(source.loss, rel=1e-5)
 
 
-@pytest.mark.parametrize("task", REORDERINGS)
+@pytest.mark.parametrize("task", SlowExcept(REORDERINGS, "lm", "volume"))
 def test_a_warm_start_follows_names_into_another_order(source_of, new_run, task):
     source = source_of(task)
     start = (f"--init_from={source.run.path}", "--reset_trainer", source.reordered)
     AssertSameLoss(new_run(None)(*source.command, *start, *AT_ONCE), source)
 
 
-@pytest.mark.parametrize("task", OWN_TASKS)
+@pytest.mark.parametrize("task", SlowExcept(OWN_TASKS, "lm"))
 def test_so_does_one_with_the_trainer_from_a_run_of_format_1(source_of, new_run, task):
     source = source_of(task)
     start = (f"--init_from={FORMAT_1 / task / 'run'}", source.reordered)
     AssertSameLoss(new_run(None)(*source.command, *start, "--max_steps=3", SCORED), source)
 
 
-@pytest.mark.parametrize("task", ["image", "lm"])
+@pytest.mark.parametrize("task", SlowExcept(["image", "lm"], "lm"))
 def test_so_do_rules(source_of, new_run, task):
     source = source_of(task)
     rules = {str(source.run.path): ([("(.*)", "%s")], [])}
@@ -130,12 +131,14 @@ def test_so_do_rules(source_of, new_run, task):
     AssertSameLoss(new_run(None)(*source.command, *start, *AT_ONCE), source)
 
 
+@pytest.mark.slow
 def test_so_does_a_reset_in_place(source_of, new_run):
     source, run = source_of("image"), new_run(None)
     shutil.copytree(FORMAT_1 / "image/run", run.path)
     AssertSameLoss(run(*source.command, "--reset_trainer", source.reordered, *AT_ONCE), source)
 
 
+@pytest.mark.slow
 def test_training_goes_on_as_if_the_order_had_not_changed(source_of, new_run):
     """It would not if the optimiser's moments or the moving averages stayed where they were."""
     source, first, second = source_of("image"), new_run(None), new_run(None)
@@ -146,7 +149,7 @@ def test_training_goes_on_as_if_the_order_had_not_changed(source_of, new_run):
     assert moved["eval_dev"]["loss"] == pytest.approx(unbroken["eval_dev"]["loss"], rel=1e-4)
 
 
-@pytest.mark.parametrize("task", REORDERINGS)
+@pytest.mark.parametrize("task", SlowExcept(REORDERINGS, "lm", "volume"))
 @pytest.mark.parametrize("use", ["--max_steps=9", "--job=evaler_dev"])
 def test_a_run_is_not_resumed_or_scored_in_another_order(source_of, tmp_path, task, use):
     source = source_of(task)
@@ -156,7 +159,7 @@ def test_a_run_is_not_resumed_or_scored_in_another_order(source_of, tmp_path, ta
     assert run.Steps() == source.run.Steps()
 
 
-@pytest.mark.parametrize("task", ["image", "volume"])
+@pytest.mark.parametrize("task", SlowExcept(["image", "volume"], "volume"))
 @pytest.mark.parametrize("use", ["--job=evaler_dev", "--mode=write_inference_graph"])
 def test_nor_is_a_run_of_format_1_scored_or_served(new_run, monkeypatch, task, use):
     run = new_run(None)
@@ -174,6 +177,7 @@ def LoneCheckpoint(task, folder):
     return folder / "ckpt-00000003"
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_format_1_needs_its_run_to_name_its_classes(source_of, new_run, tmp_path):
     source, lone = source_of("image"), LoneCheckpoint("image", tmp_path)
     phrases = ("does not say which classes", "within its run's folder")

@@ -49,6 +49,7 @@ def test_params_and_the_list_of_models_need_no_tensorflow():
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
 
 
+@pytest.mark.slow
 def test_mypy_checks_params_in_a_users_file(tmp_path):
     source = """\
         from lingo.core import base_layer, layers

@@ -5,6 +5,7 @@ import re
 import unittest
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import lingo
@@ -14,6 +15,7 @@ from tests.core.pretrained import tiny_models
 from tests.docs import pages
 
 
+@pytest.mark.slow
 def test_builders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = pages.RunPython("builders.md", tmp_path)

@@ -10,6 +10,7 @@ from lingo.tasks.asr import audio
 from lingo.tasks.asr.input_generator import SpeechInput
 from lingo.tasks.car.kitti_input import FAR
 from lingo.tasks.car.pillars import PointPillars
+from tests.slow import SlowExcept
 from tests.tasks.asr import made_up as speech
 
 
@@ -59,7 +60,11 @@ def Utterances(rate):
 
 
 @pytest.mark.parametrize(
-    "name", ["asr.fsdd.ConformerCtc", "asr.fsdd.Las", "asr.own.StreamingConformer"]
+    "name",
+    SlowExcept(
+        ["asr.fsdd.ConformerCtc", "asr.fsdd.Las", "asr.own.StreamingConformer"],
+        "asr.fsdd.ConformerCtc",
+    ),
 )
 def test_a_recogniser(name):
     p = model_registry.GetParams(name, "Train")

@@ -119,6 +119,7 @@ def test_the_environment_has_a_lingo_command_that_runs_its_own_checkout(checkout
         assert Path(out["file"]) == checkout.root / "lingo/trainer.py"
 
 
+@pytest.mark.slow
 def test_a_changed_lock_is_installed_and_a_failure_is_not_forgotten(checkout):
     checkout.Pin(3)
     _, err = checkout.Run(status=1)
@@ -128,6 +129,7 @@ def test_a_changed_lock_is_installed_and_a_failure_is_not_forgotten(checkout):
     assert checkout.Run()[0]["toy"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="needs a machine without the driver")
 def test_cuda_is_installed_only_where_there_is_a_driver(checkout, tmp_path):
     assert not list(checkout.root.rglob("nvidia_toy.py"))
@@ -138,6 +140,7 @@ def test_cuda_is_installed_only_where_there_is_a_driver(checkout, tmp_path):
     assert checkout.Run(PATH=with_driver)[1] == checkout.Run()[1] == ""
 
 
+@pytest.mark.slow
 def test_a_package_that_was_half_installed_is_redone(checkout):
     venv = checkout.root / ".venv"
     for name in ("requirements*.installed", "toy.py", "toy-1.dist-info/INSTALLER"):

@@ -78,6 +78,7 @@ def test_a_loss_scale_is_the_same_on_every_replica(toy):
     assert metrics["loss_scale"] == expected["loss_scale"] == 2**14
 
 
+@pytest.mark.slow
 def test_every_learner_of_a_gan_takes_one_devices_step(toy, monkeypatch):
     monkeypatch.setattr(replicated, "_PACK_BYTES", 256)  # Some alone, and the rest in a few packs.
     shape = {"image_shape": (4, 4, 1), "channels": 2}

@@ -7,6 +7,7 @@ import tensorflow as tf
 from lingo.core import base_input_generator, base_layer, base_model, layers, optimizer
 from lingo.core.model import training
 from lingo.core.runtime.checkpointer import Checkpointer
+from tests.slow import SlowExcept
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(64, 4)).astype(np.float32)
@@ -178,7 +179,7 @@ def _CompiledCalls(run):
     return [op.name for op in ops if op.node_def.attr["_XlaMustCompile"].b]
 
 
-@pytest.mark.parametrize("accumulation_steps", [1, 2])
+@pytest.mark.parametrize("accumulation_steps", SlowExcept([1, 2], 1))
 @pytest.mark.parametrize(("where", "calls"), [("jit_compile", 1), ("block__jit_compile", 2)])
 def test_xla_takes_the_same_steps(where, calls, accumulation_steps):
     settings = {"block__keep_prob": 0.6, "penalty": 0.1}

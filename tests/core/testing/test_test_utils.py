@@ -133,6 +133,7 @@ def RunFile(path, source):
     return RunTests(runpy.run_path(str(path))["Test"])
 
 
+@pytest.mark.slow
 def test_the_flag_rewrites_goldens_under_tf_test_main(tmp_path):
     path = tmp_path / "golden_test.py"
     path.write_text(STALE, encoding="utf-8")

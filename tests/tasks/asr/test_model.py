@@ -75,6 +75,7 @@ def test_digital_silence_gives_no_nan(name):
     assert 0 < metrics["loss"][0] < 100
 
 
+@pytest.mark.slow
 def test_the_loss_is_the_same_on_one_and_two_splits(tmp_path):
     def Loss(splits):
         p = Tiny("asr.fsdd.ConformerCtc", made_up.WriteDigits(tmp_path))
@@ -233,16 +234,17 @@ def test_it_predicts_from_any_recording_or_refuses_it(folder, tmp_path):
     assert "narrow.wav: at 4,000 Hz it lacks the high frequencies" in err
 
 
-@pytest.fixture(scope="module")
-def run(folder):
-    """The run, with its exports."""
-    flags = f"--logdir={folder / 'run'}", "--mode=write_inference_graph", "--export_format=onnx"
-    [report], _ = Main(*flags)
+def Exported(folder, copy, *flags):
+    """A copy of the run, with its exports."""
+    shutil.copytree(folder / "run", copy)
+    [report], _ = Main(f"--logdir={copy}", "--mode=write_inference_graph", *flags)
     assert not report["unchecked"]
-    return folder / "run"
+    return copy
 
 
-def test_the_manuals_script_needs_no_tensorflow(run, tmp_path):
+@pytest.mark.slow
+def test_the_manuals_script_needs_no_tensorflow(folder, tmp_path):
+    run = Exported(folder, tmp_path / "run", "--export_format=onnx")
     recordings = {
         "be bad ace": np.outer(Twice(), [0.1, 0.2]),
         "add a bee": made_up.Speak("add a bee"),
@@ -275,6 +277,7 @@ def test_a_guess_is_not_given_as_an_answer(name):
     assert found.text.numpy().tolist() == [b"<unk>", b""]
 
 
+@pytest.mark.slow
 def test_the_spellers_steps_give_what_its_search_does():
     p = Tiny("asr.fsdd.Las")
     p.task.decoder.decode.Set(strategy="greedy")
@@ -292,7 +295,8 @@ def test_the_spellers_steps_give_what_its_search_does():
     assert all(texts)
 
 
-def test_the_export_takes_raw_audio(folder, run):
+def test_the_export_takes_raw_audio(folder, tmp_path):
+    run = Exported(folder, tmp_path / "run")
     served = predictor.Predictor(run, checkpoint=run)
     assert served.Run("text", wav=(folder / "data/test/1.wav").read_bytes()) == b"be bad"
     assert served.Run("text", wav=(folder / "data/test/5.wav").read_bytes()) == b"cede a <unk>"

@@ -1,5 +1,7 @@
 """Pictures in the layouts that the image models read, and ways to read them."""
 
+import functools
+
 import numpy as np
 import tensorflow as tf
 from PIL import Image
@@ -46,5 +48,6 @@ def InGraph(decode):
     return lambda data: graph(data).numpy()
 
 
+@functools.cache  # Tracing one takes seconds.
 def Decoder(shape, **options):
     return InGraph(lambda data: decoding.Decode(data, shape, decoding.Options(**options)))

@@ -69,6 +69,7 @@ def test_an_altered_copy_in_another_folder_is_not_scored(folder, tmp_path):
         run_sets.RunSets(training).Open(other).Set("test")
 
 
+@pytest.mark.slow
 def test_a_warm_start_does_not_score_an_altered_copy_of_what_it_has_seen(folder, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     lingo.Train("image.own.Classifier", data_dir=folder, logdir=first, max_steps=1)

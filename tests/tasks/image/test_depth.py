@@ -63,6 +63,7 @@ def _Batch(p):
     return generator.GetPreprocessedInputBatch()
 
 
+@pytest.mark.slow
 def test_the_same_values_in_16_bits_give_the_same_batches_and_sets(tmp_path):
     def Read(dtype):
         def Draw(label, random):
@@ -178,6 +179,7 @@ def test_outliers_are_drawn_in_and_stay_apart():
     assert (np.diff(drawn) > 30).all() and abs(drawn - 128).max() < 400
 
 
+@pytest.mark.slow
 def test_a_picture_on_another_scale_is_refused_by_name(tmp_path):
     def Thermal(label, random):
         return random.integers(29000, 31000, [8, 8], np.uint16)

@@ -69,6 +69,7 @@ def test_lenet_is_served_by_its_averages_in_float32_without_xla(tmp_path):
     np.testing.assert_allclose(one["probs"], tf.nn.softmax(expected[0]), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_several_tasks_prefix_their_subgraphs(tmp_path):
     params = model_registry.GetParams("image.mnist.DigitAndParity", "Train")
     model, live = Pair(params, tmp_path)
@@ -80,6 +81,7 @@ def test_several_tasks_prefix_their_subgraphs(tmp_path):
     assert list(LiveModel(params, "parity").functions) == ["encoded", "pixels", "default"]
 
 
+@pytest.mark.slow
 def test_the_gan_draws(tmp_path):
     model, live = Pair(model_registry.GetParams("image.mnist.Gan", "Train"), tmp_path)
     export.Export(live, tmp_path, "litert")

@@ -12,6 +12,7 @@ from lingo.core.devices import cluster_factory
 from lingo.errors import DataError
 from lingo.tasks.image.augmentation import Augmentation
 from lingo.tasks.image.own_input import PictureInput
+from tests.slow import SlowExcept
 
 # Each picture is flat, at ten times its index. Only Linux has names that are not Unicode.
 NAMES = ["a/*.png", "a/[1].tif", "a/new\nline.bmp", "a/猫.png", "b/%20.gif", "b/;#'\".png"]
@@ -42,7 +43,7 @@ def _Levels(generator, batches):
     return np.concatenate([batch.raw[:, 0, 0, 0] for batch in read]).tolist()
 
 
-@pytest.mark.parametrize("cache_megabytes", [1, 0])
+@pytest.mark.parametrize("cache_megabytes", SlowExcept([1, 0], 1))
 def test_a_pass_has_each_picture_with_its_label_and_resumes_exactly(folder, cache_megabytes):
     generator = _Input(folder, cache_megabytes=cache_megabytes)
     generator.Seek(0, once=True)
@@ -70,6 +71,7 @@ def test_a_class_that_the_params_lack_is_refused(folder):
         _Input(folder, class_names=["a", "c"], cache_megabytes=0).Summary()
 
 
+@pytest.mark.slow
 def test_a_file_that_goes_bad_during_training_is_named(tmp_path):
     generator = _Input(_Write(tmp_path), cache_megabytes=0)
     assert generator.pixels is None

@@ -127,6 +127,7 @@ def test_mistakes_in_a_notebook_are_named(tmp_path):
     assert [x["input"] for x in run.Predict(prompts=np.array(["dog", "cat"]))] == ["dog", "cat"]
 
 
+@pytest.mark.slow
 def test_several_labels_are_learnt_with_lora(tmp_path):
     words = {"cat": (1, 0), "dog": (0, 1), "cat dog": (1, 1), "film": (0, 0)}
     rows = [(Text(word, n), *flags) for word, flags in words.items() for n in range(40)]
@@ -139,6 +140,7 @@ def test_several_labels_are_learnt_with_lora(tmp_path):
         assert found == [["cat"], ["dog"], ["cat", "dog"], []]
 
 
+@pytest.mark.slow
 def test_no_steps_score_the_published_head_on_files(tmp_path):
     rows = made_up.Expected("bert")[:3:2]
     for split, suffix in (("train", " film"), ("test", "")):

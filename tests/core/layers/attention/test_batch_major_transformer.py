@@ -12,6 +12,7 @@ from lingo.core.params import ParamsError
 from lingo.core.py_utils import NestedMap
 from tests.core.layers.attention import formulas
 from tests.core.layers.attention.formulas import Arrays, AssertClose, Build, Norm, Paddings, Random
+from tests.slow import SlowExcept
 
 X, PADDING = Random(2, 5, 8), Paddings([5, 4], 5)
 AUX, AUX_PADDING = Random(2, 3, 8), Paddings([2, 3], 3)
@@ -121,8 +122,8 @@ def _Stack(variant, **settings):
     return Build(p, **settings)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
 class TestDecoding:
+    @pytest.mark.parametrize("variant", VARIANTS)
     def test_a_prompt_and_then_steps_equal_the_full_pass(self, variant):
         layer, theta = _Stack(variant, has_aux_atten=True, final_layer_norm=True)
         x = Random(4, 5, 8)
@@ -132,6 +133,7 @@ class TestDecoding:
             y, state = layer.ExtendStep(theta, x[:, start:end], AUX, AUX_PADDING, state, start)
             AssertClose(y, want[:, start:end])
 
+    @pytest.mark.parametrize("variant", SlowExcept(VARIANTS, "rotary"))
     def test_rows_at_different_steps_in_a_compiled_loop(self, variant):
         layer, theta = _Stack(variant, num_layers=1)
         lengths = tf.constant([1, 3])
@@ -151,6 +153,7 @@ class TestDecoding:
         prompts = X[:, :3] + 9 * Paddings(lengths, 3)[..., None]
         AssertClose(Continue(prompts)[:, 0], [want[0, 2], want[1, 4]])
 
+    @pytest.mark.parametrize("variant", VARIANTS)
     def test_packed_sequences_come_out_as_they_do_alone(self, variant):
         layer, theta = _Stack(variant, packed_input=True)
         ids = np.tile([1, 1, 2, 2, 2], [2, 1])

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from lingo.core import batch_major_attention as bma
@@ -12,6 +13,7 @@ X, AUX = (tf.constant(RNG.normal(size=(2, n, 8)), tf.float32) for n in (5, 3))
 PADDINGS = tf.constant([[0.0] * 5, [0, 0, 0, 1, 1]])
 
 
+@pytest.mark.slow
 def test_remat_recomputes_and_changes_nothing_else():
     def Run(remat):
         layer = STACK.Copy().Set(remat=remat).Instantiate()

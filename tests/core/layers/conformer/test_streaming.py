@@ -22,6 +22,7 @@ def Block(**options):
     return ConformerLayer.CommonParams(**options).Set(name="block", is_eval=True).Instantiate()
 
 
+@pytest.mark.slow
 @settings(max_examples=20, deadline=None, derandomize=True)
 @given(
     options=st.fixed_dictionaries(

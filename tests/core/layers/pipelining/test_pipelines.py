@@ -17,6 +17,7 @@ from lingo.core import (
 )
 from lingo.core.base import updates
 from lingo.core.py_utils import NestedMap
+from tests.slow import SlowExcept
 
 RNG = np.random.default_rng(0)
 
@@ -60,7 +61,7 @@ def Convolutions(splits, is_automatic):
 
 
 @pytest.mark.parametrize("is_automatic", [False, True])
-@pytest.mark.parametrize("splits", [1, 2, 4])
+@pytest.mark.parametrize("splits", SlowExcept([1, 2, 4], 2))
 def test_the_golden_gradient_norm_and_counts(splits, is_automatic):
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         tf.random.set_seed(1245)

@@ -258,6 +258,7 @@ def Call():
     return np.concatenate([pause, made_up.Speak("be bad"), pause, made_up.Speak("ace")])
 
 
+@pytest.mark.slow
 def test_it_learns_and_marks_a_word_that_it_does_not_know(run):
     assert [run.result["decoder_test"][key] for key in ("errors", "words")] == [2, 12]
     assert "HYP: <unk> a <unk>\n" in (run.logdir / "decoder_test/errors.txt").read_text()
@@ -266,6 +267,7 @@ def test_it_learns_and_marks_a_word_that_it_does_not_know(run):
     assert [line["text"] for line in lines] == ["be bad ace", "be bad ace", "", ""]
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly(run, tmp_path):
     copy = shutil.copytree(run.logdir, tmp_path / "run")
     for file in (copy / "train").glob("ckpt-00000400.*"):
@@ -276,6 +278,7 @@ def test_it_resumes_exactly(run, tmp_path):
         np.testing.assert_array_equal(ours.get_tensor(name), theirs.get_tensor(name), name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rate", "dtype"), [(8000, np.float64), (44100, np.int16)])
 def test_a_stream_gives_text_as_it_goes(run, rate, dtype):
     offset = 0.9 + audio.Resample(Call(), 8000, rate) / 20
@@ -288,6 +291,7 @@ def test_a_stream_gives_text_as_it_goes(run, rate, dtype):
         stream.Feed([])
 
 
+@pytest.mark.slow
 def test_a_bad_chunk_is_refused_and_leaves_the_stream_as_it_was(run):
     stream, (first, second) = run.task.OpenStream(8000), np.split(made_up.Speak("add a bee"), 2)
     stream.Feed(first)
@@ -313,6 +317,7 @@ def folder(run):
     return made_up.Save(run.logdir.parents[1] / "call.wav", Call()).parent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("phrase", ["lingo.Load", "saved_model.load"])
 def test_the_manuals_examples(folder, phrase, monkeypatch, capsys):
     monkeypatch.chdir(folder)
@@ -320,10 +325,12 @@ def test_the_manuals_examples(folder, phrase, monkeypatch, capsys):
     assert capsys.readouterr().out.splitlines()[-1].strip() == "be bad ace"
 
 
+@pytest.mark.slow
 def test_the_manuals_script_needs_no_tensorflow(folder):
     assert pages.RunWithoutTensorFlow("streaming.md", "onnxruntime", folder) == "be bad ace \n"
 
 
+@pytest.mark.slow
 def test_the_exports_refuse_bad_audio(folder):
     export = folder / "runs/live/export"
     about = json.loads((export / "model.json").read_text())
