@@ -1,14 +1,19 @@
-"""Every registered model has golden params, and takes a step on made-up files of its format."""
+"""Every registered model has golden params, and trains on made-up files of its format."""
 
+import contextlib
+import dataclasses
 import difflib
 import fnmatch
+import math
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 from lingo import model_registry, models_test_helper
+from lingo.core.model import training
 from lingo.core.runtime import engines
 from lingo.core.testing import goldens
 from tests import golden_text
@@ -47,11 +52,51 @@ WRITERS = {
     "volume.*": volumes.Write,
     **dict.fromkeys(["bench.*", "image.mnist.*", "test.*"]),  # These bring their own data.
 }
+PRETRAINED = {
+    "asr.pretrained.*": tiny_models.Folder("whisper"),
+    "image.pretrained.*": tiny_models.Folder("dinov2"),
+    "lm.pretrained.*": tiny_models.Folder("gemma3"),
+    "text.*": labelled.TINY / "distilbert",
+}
 SMALLER = {
     "asr.librispeech.*": "task.encoder.num_layers:1",
     "car.kitti.Pillars": "input.batch_size:1",
 }
 """What would only take time."""
+
+SHRUNKEN = {
+    "asr.fsdd.Las": "task.encoder.num_layers:1; task.encoder.conv_channels:[4,4]",
+    "asr.own.Conformer": "task.encoder.num_layers:1; task.encoder.conv_channels:[4,4]",
+    "car.kitti.PillarsTiny": "task.backbone.stage_layers:[1,1]; input.batch_size:1",
+    "image.mnist.Gan": "",
+    "image.mnist.LeNet5": "",
+    "image.own.Classifier": "task.extract.stage_dims:[8]",
+    "lm.own.Transformer": "task.lm.stack.num_layers:1; input.batch_size:4",
+    "lm.synthetic_packed_input.MoELmTiny": "",
+    "lm.wikitext2.Lstm": "",
+    "mt.own.Transformer": (
+        "task.encoder.transformer_stack.num_transformer_layers:1; task.decoder.num_trans_layers:1"
+    ),
+    "text.pretrained.Classifier": "",
+    "volume.hippocampus.DeepMedic": "",
+    "volume.own.UNet": "task.network.dims:[4,4]",
+}
+"""One model of each architecture, with fewer layers."""
+SLOW_LEARNERS = ["asr.own.Conformer", "car.kitti.PillarsTiny", "text.pretrained.Classifier"]
+"""Their batches differ by more than four steps teach. Their tasks' tests train them for longer."""
+NUM_CLASSES = {
+    "asr.fsdd.Las": ("loss", 76),
+    "bench.Lstm": ("loss", 1024),
+    "bench.Transformer": ("loss", 8192),
+    "image.mnist.Gan": ("generator_loss", 2),
+    "*.LeNet5": ("loss", 10),
+    "lm.own.*": ("log_pplx", 263),  # 256 bytes, 3 special tokens and 4 characters beyond ASCII.
+    "lm.shakespeare.*": ("log_pplx", 263),
+    "lm.wikitext2.*": ("log_pplx", 14),
+    "text.*": ("loss", 2),
+    "volume.*": ("cross_entropy", 3),
+}
+"""These begin by finding every class as likely, so this metric starts at the log of the count."""
 
 NOT_DETERMINISTIC_ON_A_GPU = re.compile(
     r"AdjustContrast.*|(Dense)?Bincount|CropAndResizeGrad.*|Dilation2DBackprop.*|Svd|Timestamp"
@@ -74,19 +119,52 @@ def IsInt64Pad(node):
     return node.op in ("Pad", "PadV2") and node.attr["T"].type == tf.int64
 
 
-@pytest.fixture
-def step_nodes(monkeypatch):
-    """The nodes of each training step that is traced, those in loops and branches too."""
-    nodes, step = [], engines.Engine.Step
+@dataclasses.dataclass
+class Trained:
+    """What was seen of a few training steps."""
+
+    nodes: list = dataclasses.field(default_factory=list)
+    """The nodes of each step that was traced, those in loops and branches too."""
+    weight_names: set = dataclasses.field(default_factory=set)
+    """The weights that the learners are to train."""
+    steps: list = dataclasses.field(default_factory=list)
+    """For each step, its metrics and its gradients by the weight's name."""
+
+    @property
+    def is_fused(self):
+        return any("_XlaMustCompile" in x.attr and x.attr["_XlaMustCompile"].b for x in self.nodes)
+
+
+@contextlib.contextmanager
+def Watching():
+    seen, trace_step, apply = Trained(), engines.Engine.Step, training.Training.Apply
 
     def Step(engine, task):
-        metrics = step(engine, task)
+        metrics = trace_step(engine, task)
         graph = tf.compat.v1.get_default_graph().as_graph_def()
-        nodes.extend([*graph.node, *(x for one in graph.library.function for x in one.node_def)])
+        seen.nodes += [*graph.node, *(x for one in graph.library.function for x in one.node_def)]
         return metrics
 
-    monkeypatch.setattr(engines.Engine, "Step", Step)
-    return nodes
+    def Apply(self, backward, **options):
+        seen.weight_names |= {weight.name for weight in self.weights}
+        metrics = {name: value for name, (value, _) in backward.metrics.items()}
+        gradients = {
+            weight.name: gradient
+            for loss in backward.gradients
+            for weight, gradient in zip(loss.weights, loss.grads, strict=True)
+        }
+
+        def Keep(*arrays):
+            copies = [np.copy(array) for array in arrays]
+            seen.steps.append(tf.nest.pack_sequence_as((metrics, gradients), copies))
+
+        tf.numpy_function(Keep, tf.nest.flatten((metrics, gradients)), [])
+        return apply(self, backward, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(engines.Engine, "Step", Step)
+        patch.setattr(training.Training, "Apply", Apply)
+        yield seen
 
 
 def Entry(table, name):
@@ -110,28 +188,65 @@ def test_params_are_golden():
         pytest.fail("\n".join(["The params have changed:", *changes, cure]), pytrace=False)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in GIANTS])
-def test_it_takes_a_step(name, tmp_path, step_nodes):
-    # Compiling kernels would take longer than the step. They have tests of their own.
-    overrides = [Entry(SMALLER, name)]
-    if "task" in model_registry.GetParams(name, "Train"):
-        overrides.append("train.fuse_kernels:False")
+def Flags(name, folder):
+    """Writes the files that a model needs, and returns the flags that name them."""
+    flags = []
     if name.startswith("lm.gpt2."):
-        overrides.append(f"task.pretrained:{gpt2.Write(tmp_path / 'gpt2')}")
-    if name.startswith("lm.pretrained."):
-        overrides.append(f"task.pretrained:{tiny_models.Folder('gemma3')}")
-    if name.startswith("text."):
-        overrides.append(f"task.pretrained:{labelled.TINY / 'distilbert'}")
-    if name.startswith("asr.pretrained."):
-        overrides.append(f"task.pretrained:{tiny_models.Folder('whisper')}")
-    if name.startswith("image.pretrained."):
-        overrides.append(f"task.pretrained:{tiny_models.Folder('dinov2')}")
-    flags = [f"--model_params_override={text}" for text in overrides if text]
+        flags.append(f"--pretrained={gpt2.Write(folder / 'gpt2')}")
+    if pretrained := Entry(PRETRAINED, name):
+        flags.append(f"--pretrained={pretrained}")
     if (write := Entry(WRITERS, name)) is not None:
-        (data := tmp_path / "data").mkdir()
+        (data := folder / "data").mkdir()
         write(data)
         flags.append(f"--data_dir={data}")
-    result = models_test_helper.TakeStep(name, *flags)
-    assert result["step"] == 1 and 0 < result["train"]["loss"] < 1e4
-    assert step_nodes and not [node.name for node in step_nodes if not IsDeterministic(node)]
-    assert not [node.name for node in step_nodes if IsInt64Pad(node)]
+    return flags
+
+
+def Train(name, flags, steps, *overrides):
+    flags = [*flags, *(f"--model_params_override={text}" for text in overrides if text)]
+    with Watching() as seen:
+        result = models_test_helper.TakeStep(name, *flags, f"--max_steps={steps}")
+    assert result["step"] == len(seen.steps) == steps
+    return seen
+
+
+def TrainAndCheck(name, folder, overrides):
+    """Trains for a few steps with the default kernels, and returns each step's metrics."""
+    flags = Flags(name, folder)
+    seen = Train(name, flags, 4, overrides)
+    assert seen.nodes and not [node.name for node in seen.nodes if not IsDeterministic(node)]
+    assert not [node.name for node in seen.nodes if IsInt64Pad(node)]
+
+    # A layer that starts at zero keeps the gradient from those before it until it has moved.
+    reached = {key for _, gradients in seen.steps for key in gradients if gradients[key].any()}
+    assert reached == seen.weight_names
+
+    metrics, gradients = seen.steps[0]
+    if entry := Entry(NUM_CLASSES, name):
+        metric, num_classes = entry
+        assert metrics[metric] == pytest.approx(math.log(num_classes), abs=0.2)
+
+    if seen.is_fused:
+        unfused = Train(name, flags, 1, overrides, "train.fuse_kernels:False")
+        assert not unfused.is_fused
+        [(wanted_metrics, wanted)] = unfused.steps
+        assert metrics["loss"] == pytest.approx(wanted_metrics["loss"], rel=1e-5)
+        # Some gradients are zero but for rounding, as that of the keys' bias is.
+        rounding = 1e-6 * max(np.abs(gradient).max() for gradient in wanted.values())
+        for key, gradient in wanted.items():
+            tolerance = 1e-3 * np.abs(gradient).max() + rounding
+            np.testing.assert_allclose(gradients[key], gradient, 0, tolerance, err_msg=key)
+    return [metrics for metrics, _ in seen.steps]
+
+
+@pytest.mark.parametrize("name", SHRUNKEN)
+def test_each_architecture_trains(name, tmp_path):
+    first, *_, last = TrainAndCheck(name, tmp_path, SHRUNKEN[name])
+    if name not in SLOW_LEARNERS:
+        assert last["loss"] < 0.98 * first["loss"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [x for x in NAMES if x not in GIANTS and SHRUNKEN.get(x) != ""])
+def test_each_model_trains(name, tmp_path):
+    TrainAndCheck(name, tmp_path, Entry(SMALLER, name))
