@@ -47,6 +47,7 @@ def test_the_gans_losses_and_samples():
     assert np.any(task.Sample(3, seed=1) != samples)
 
 
+@pytest.mark.slow
 def test_the_gan_draws_at_its_interval_and_at_the_end(tmp_path):
     p = Gan()
     p.train.Set(max_steps=3, fuse_kernels=False).hooks[0].interval_steps = 2

@@ -1,6 +1,7 @@
 """The residual network's wiring."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from lingo.core import layer_contract
@@ -15,6 +16,7 @@ def test_a_block_with_no_weights_passes_its_input_on():
     np.testing.assert_array_equal(outputs, np.maximum(IMAGES, 0))
 
 
+@pytest.mark.slow
 def test_it_keeps_the_layer_contract():
     p = ResNet.Params(input_dim=1, stem_dim=2, stage_dims=[2])
     p.conv_tpl.activation = "SWISH"  # Smooth, for the finite differences.

@@ -14,6 +14,7 @@ from lingo.errors import UserError
 from lingo.tasks.lm import layers as lm_layers
 from lingo.tasks.lm.input_generator import LmInput
 from lingo.tasks.lm.model import LanguageModel
+from tests.slow import SlowExcept
 
 VOCAB = 76
 
@@ -145,7 +146,7 @@ def test_only_a_continuation_that_reaches_the_limit_is_truncated():
     assert (ended["others_truncated"], cut["others_truncated"]) == ([True], [False])
 
 
-@pytest.mark.parametrize("network", [Rnn, TimeMajor, Learned])
+@pytest.mark.parametrize("network", SlowExcept([Rnn, TimeMajor, Learned], Learned))
 def test_prefill_and_step_in_onnx_runtime_equal_the_full_pass(network, tmp_path):
     task = LanguageModel.Params(name="task", lm=network(), input=LmInput.Params())
     served = live_model.Serve(base_model.SingleTaskModel.Params(task))

@@ -17,6 +17,7 @@ UNET = UNet.Params(dims=[2, 3], strides=[(2, 2, 1)])
 DEEPMEDIC = DeepMedic.Params(factors=[1, 2], dims=[[3], [4, 4]], joint_dims=[5])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("p", "size"), [(UNET, 4), (DEEPMEDIC, 12)], ids=["unet", "deepmedic"])
 def test_contract(p, size):
     example = Example(p, [Floats("batch", size, size, size, 1)])
