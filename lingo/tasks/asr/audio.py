@@ -27,6 +27,7 @@ __all__ = ["Read"]
 SUFFIXES = (
     *(".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".mp4", ".webm"),
     *(".aif", ".aiff", ".caf", ".sph", ".au", ".wma", ".amr", ".3gp", ".m4b", ".mov", ".mkv"),
+    *(".m4v", ".mka", ".weba", ".mp2", ".mpga", ".w64", ".aifc"),
 )
 FULL_SCALE = 32768.0
 """Takes samples between -1 and 1 to the scale that the front end expects."""
@@ -45,11 +46,15 @@ _KAISER_BETA = 8.6  # Leaves about -86 dB of what would alias.
 # libsndfile reads a short WAV or Ogg file without complaint, and only notes this in its log.
 _SHORT_CHUNK = re.compile(r"^ *(?:data|SSND|riff|Riff size) : (\d+) \(should be (\d+)\)", re.M)
 _SHORT_OGG = re.compile(r"lacks an end-of-stream bit.*Junk after the last page", re.S)
+_MORE_OGG = "Junk after the last page"  # It stops after the first of several streams.
+_WAV_HEADER = re.compile(rb"RIFF(.{4})WAVE.*?data(.{4})", re.S)
+_TAG = re.compile(rb"\0?(?:ID3|id3 |LIST|TAG|APETAGEX)")
 _UNKNOWN_BYTES = 0x7FFF0000  # A program that writes to a pipe puts at least this for the size.
 _UNKNOWN_FRAMES = 2**62
 # FFmpeg's other formats include playlists, which would make it open other files and hosts.
 _FFMPEG_FORMATS = "aac,amr,asf,caf,flac,matroska,mov,mp3,ogg,wav"
 _LEAD_IN_SECONDS = 0.5  # A decoder that starts within a file needs some time to settle.
+_GAP_SECONDS = 0.2  # A video's sound that is less late than this is only stamped inexactly.
 _NOT_AUDIO = (
     "it is not WAV, FLAC, MP3, Ogg, Opus, M4A, AAC or WebM audio, or its header is damaged or cut "
     "short"
@@ -252,6 +257,9 @@ def _Open(path: Path, trusts_estimates: bool = False) -> Iterator[_LibsndfileSou
             raise _Fault("it is empty")
         # By a file object, since neither library can encode every name that a disk can hold.
         with path.open("rb") as file, contextlib.ExitStack() as stack:
+            if not trusts_estimates:
+                _CheckWavLength(file)
+                file.seek(0)
             sound = _OpenWithLibsndfile(file, stack, trusts_estimates) or _FfmpegSound(file, stack)
             if sound.rate not in RATES:
                 limits = f"{RATES[0]:,} to {RATES[-1]:,}"
@@ -282,9 +290,25 @@ def _OpenWithLibsndfile(
     if _SHORT_OGG.search(sound.extra_info):
         raise _Fault(_DAMAGED)
     is_estimated = sound.format == "MP3" and not _StatesItsLength(file)
-    if sound.frames >= _UNKNOWN_FRAMES or (is_estimated and not trusts_estimates):
+    may_be_longer = is_estimated or _MORE_OGG in sound.extra_info
+    if sound.frames >= _UNKNOWN_FRAMES or (may_be_longer and not trusts_estimates):
         return None
     return _LibsndfileSound(sound, soundfile.SoundFileError)
+
+
+def _CheckWavLength(file: BinaryIO) -> None:
+    """Refuses a WAV file with more than padding or a tag after the end that its header states."""
+    if not (header := _WAV_HEADER.match(file.read(1 << 14))):
+        return
+    riff_bytes, data_bytes = (int.from_bytes(x, "little") for x in header.groups())
+    end, size = max(8 + riff_bytes, header.end() + data_bytes), file.seek(0, os.SEEK_END)
+    file.seek(end)
+    rest = file.read(1 << 20)
+    if len(rest.strip(b"\0")) > 1024 and not _TAG.match(rest):
+        raise _Fault(
+            f"its header covers only {end:,} of its {size:,} bytes, as when a recorder is cut off "
+            "or files are joined. Mend it with `ffmpeg -ignore_length 1 -i OLD.wav NEW.wav`"
+        )
 
 
 def _StatesItsLength(mp3: BinaryIO) -> bool:
@@ -348,14 +372,23 @@ class _FfmpegSound:
         return sum(map(len, self.Blocks(0)))
 
     def Blocks(self, first: int) -> Iterator[np.ndarray]:
-        """The samples from frame `first` on, as `[frames, channels]`."""
+        """The samples from frame `first` on, as `[frames, channels]`.
+
+        Where a video's sound starts late or drops out, there is silence, so that times are the
+        video's.
+        """
         stream, has_times = self._stream, "mov" in self._format or "matroska" in self._format
+        is_video = has_times and len(self._file.streams) > 1
         converter = self._av.AudioResampler("fltp", stream.layout, self.rate)
         try:
-            frames, position = self._file.decode(stream), 0
-            if has_times and first > 2 * _LEAD_IN_SECONDS * self.rate:
-                frames, position = self._Seek(first / self.rate - _LEAD_IN_SECONDS)
+            frames, position, origin = self._Start(first) if has_times else (self._Frames(), 0, 0.0)
+            yield from self._Silence(position - first)
             for frame in itertools.chain(frames, [None]):
+                if is_video and frame and frame.time is not None:
+                    due = round((frame.time - origin) * self.rate)
+                    if due - position > _GAP_SECONDS * self.rate:
+                        yield from self._Silence(due - max(position, first))
+                        position = due
                 for converted in converter.resample(frame):
                     if position + converted.samples > first:
                         yield converted.to_ndarray().T[max(first - position, 0) :]
@@ -363,15 +396,34 @@ class _FfmpegSound:
         except (self._av.FFmpegError, ValueError, StopIteration):
             raise _Fault(_DAMAGED) from None
         # The other formats state no length, and a video's may be that of its pictures.
-        if has_times and len(self._file.streams) == 1:
+        if has_times and not is_video:
             stated = (self._file.duration or 0) / self._av.time_base
             if position < (stated - _LEAD_IN_SECONDS) * self.rate:
                 raise _Fault(_DAMAGED)
 
-    def _Seek(self, seconds: float) -> tuple[Iterator[Any], int]:
-        """The decoded frames from shortly before a time, and how many samples precede them."""
-        origin = next(self._file.decode(self._stream)).time
-        self._file.seek(int((origin + seconds) / self._stream.time_base), stream=self._stream)
-        frames = self._file.decode(self._stream)
-        first = next(frames)
-        return itertools.chain([first], frames), round((first.time - origin) * self.rate)
+    def _Frames(self) -> Iterator[Any]:
+        yield from self._file.decode(self._stream)
+
+    def _Start(self, first: int) -> tuple[Iterator[Any], int, float]:
+        """Starts to decode shortly before sample `first`.
+
+        Returns:
+            The frames, how many samples precede them, and the time that the file gives sample 0.
+        """
+        frames = self._Frames()
+        head = next(frames)
+        origin, file_start = head.time, (self._file.start_time or 0) / self._av.time_base
+        if origin - file_start > _GAP_SECONDS:
+            origin = file_start
+        time = origin + first / self.rate - _LEAD_IN_SECONDS
+        if time > head.time + _LEAD_IN_SECONDS:
+            self._file.seek(int(time / self._stream.time_base), stream=self._stream)
+            frames = self._Frames()
+            head = next(frames)
+        return itertools.chain([head], frames), round((head.time - origin) * self.rate), origin
+
+    def _Silence(self, frames: int) -> Iterator[np.ndarray]:
+        if frames > MAX_SECONDS * self.rate:
+            raise _Fault(_DAMAGED)
+        for done in range(0, frames, _BLOCK_FRAMES):
+            yield np.zeros([min(frames - done, _BLOCK_FRAMES), self._stream.channels], np.float32)

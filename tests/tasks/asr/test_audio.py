@@ -1,6 +1,7 @@
 import os
 import re
 
+import av
 import numpy as np
 import pytest
 import scipy.signal
@@ -157,6 +158,51 @@ def test_a_wav_file_from_a_pipe_is_whole(tmp_path):
     assert audio.Inspect(tmp_path / "a.wav").frames == 2000
 
 
+def test_a_wav_file_that_goes_on_beyond_its_header_is_refused(tmp_path):
+    path = Save(tmp_path / "a.wav", SPEECH, 16000)
+    content = path.read_bytes()
+    for more in (content[44:], content):  # A recorder was cut off, or two files were joined.
+        path.write_bytes(content + more)
+        with pytest.raises(DataError, match=f"a.wav: its header covers only {len(content):,} of"):
+            audio.Read(path, 16000)
+    for harmless in (bytes(5000), b"ID3" + 5000 * b"x"):
+        path.write_bytes(content + harmless)
+        assert len(audio.Read(path, 16000)) == len(SPEECH)
+
+
+@pytest.mark.parametrize("seconds", [1, 30])
+@pytest.mark.parametrize("subtype", ["VORBIS", "OPUS"])
+def test_an_ogg_file_of_several_streams_is_read_whole(tmp_path, subtype, seconds):
+    noise = np.random.default_rng(0).normal(0, 0.01, seconds * 16000)
+    parts = [
+        Save(tmp_path / f"{n}.ogg", part, 16000, subtype=subtype).read_bytes()
+        for n, part in enumerate([noise[:8000], np.concatenate([noise, SPEECH])])
+    ]
+    (tmp_path / "a.ogg").write_bytes(b"".join(parts))
+    assert Likeness(audio.Read(tmp_path / "a.ogg", 16000), SPEECH) == pytest.approx(1, abs=0.1)
+
+
+def test_a_videos_sound_keeps_its_times(tmp_path):
+    """Its sound starts after 2 s, and drops out for the fourth second."""
+    expected = np.zeros(6 * 8000, np.float32)
+    with av.open(str(tmp_path / "a.mkv"), "w") as file:
+        pictures = file.add_stream("mpeg4", rate=1, width=16, height=16)
+        sound = file.add_stream("pcm_f32le", rate=8000, layout="mono")
+        for second in range(6):
+            picture = av.VideoFrame.from_ndarray(np.zeros([16, 16, 3], np.uint8))
+            picture.pts = second
+            file.mux(pictures.encode(picture))
+            if second in (2, 4, 5):
+                samples = expected[None, second * 8000 :][:, :8000]
+                samples[:] = np.linspace(0, second / 8, 8000)
+                frame = av.AudioFrame.from_ndarray(samples, format="flt", layout="mono")
+                frame.sample_rate, frame.pts = 8000, second * 8000
+                file.mux(sound.encode(frame))
+    for start in (0, 1.9, 2.5, 3.5, 5.25):
+        found, _ = audio.Decode(tmp_path / "a.mkv", audio.Segment(start))
+        np.testing.assert_array_equal(found, expected[round(start * 8000) :])
+
+
 def test_other_faults(tmp_path):
     Save(tmp_path / "none.wav", np.zeros(0))
     Save(tmp_path / "nan.wav", [0, np.nan], subtype="FLOAT")
@@ -210,6 +256,9 @@ def test_a_damaged_header_gives_facts_or_a_data_error(good, changes):
         ("a.mov", "aac"),
         ("a.3gp", "aac"),
         ("a.mkv", "aac"),
+        ("a.mka", "aac"),
+        ("a.mp2", "mp2"),
+        ("a.w64", "pcm_s16le"),
     ],
 )
 def test_less_usual_containers_count_as_recordings(tmp_path, name, codec):
