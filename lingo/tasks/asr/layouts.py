@@ -49,6 +49,7 @@ def ListTables(listing: Listing) -> Utterances:
         return iter(found)
     found = list(_WithChannels(found))
     _RefuseSegmentsWithoutTimes(listing, found)
+    _RefuseSegmentsWithoutEnds(listing, found)
     splits = {origin.split for origin, _ in found}
     for path in filter(audio.IsAudio, listing.Unused()):
         if len(splits) > 1 or not listing.IsHeldOut(path):
@@ -107,6 +108,20 @@ def _RefuseSegmentsWithoutTimes(listing: Listing, found: list[tuple[Origin, Exam
             listing.problems.Add(
                 f"{next(iter(origins.values())).where}: {file} has {len(origins):,} different "
                 "transcripts, and no times. Give each its seconds in the columns start and end."
+            )
+
+
+def _RefuseSegmentsWithoutEnds(listing: Listing, found: list[tuple[Origin, Example]]) -> None:
+    """Reports a file in which several segments would all run on to its end."""
+    starts_of: dict[tuple[str, int | None], dict[float, Origin]] = collections.defaultdict(dict)
+    for origin, example in found:
+        if (times := example.facts["times"]) and times.end is None:
+            starts_of[example.files[0], example.facts["channel"]][times.start] = origin
+    for (file, _), origins in starts_of.items():
+        if len(origins) > 1:
+            listing.problems.Add(
+                f"{origins[min(origins)].where}: {file} has {len(origins):,} segments with a start "
+                "and no end. Give each its seconds in a column named end or duration."
             )
 
 

@@ -186,6 +186,12 @@ def test_segments_whose_times_are_not_found_are_refused(tmp_path):
     assert "line 1: long.wav has 4 different transcripts, and no times" in faults
 
 
+def test_segments_whose_ends_are_not_found_are_refused(tmp_path):
+    rows = [{"start": n / 2, "finish": n / 2 + 0.5, "text": text} for n, text in enumerate("ab")]
+    faults = Faults(WriteSegments(tmp_path, rows))
+    assert "line 1: long.wav has 2 segments with a start and no end" in faults
+
+
 @pytest.mark.parametrize(
     ("channels", "expected"),
     [((0, 1), [1, 3]), ((2, 1), [3, 1]), ("AB", [1, 3]), ((2, 2), [2, 2]), (("tv", "fm"), [2, 2])],
