@@ -33,6 +33,8 @@ ANIMATION_FAULT = (
     "as a file of its own."
 )
 
+# Maps mark what was not measured with one of these, or with about the lowest float.
+_NO_DATA, _NO_DATA_BELOW = (-9999, -32767, -32768, -99999), -1e30
 _ORIENTATION = 0x0112  # EXIF's tag.
 _PURPOSE, _WIDTH, _HEIGHT = 254, 256, 257  # TIFF's tags, as are the next three.
 _BITS, _PHOTOMETRIC, _PLANAR = 258, 262, 284
@@ -280,6 +282,10 @@ def _DeepValues(path: Path, image: Any, reading_version: int = 2) -> np.ndarray 
         is_known = np.isfinite(values)  # Maps and scans mark what was not measured as NaN.
         if not is_known.any():
             raise DataError(f"{path}: none of its pixels is a finite number.")
+        lowest = float(values[is_known].min())
+        if reading_version > 1 and (lowest in _NO_DATA or lowest < _NO_DATA_BELOW):
+            is_measured = is_known & (values > lowest)
+            is_known = is_measured if is_measured.any() else is_known
         return np.where(is_known, values, values[is_known].min())
     tiles = getattr(image, "tile", None)
     if not tiles or image.mode not in ("RGB", "RGBA"):

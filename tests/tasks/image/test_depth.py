@@ -138,6 +138,16 @@ def test_another_depth_is_brought_into_range(tmp_path, trained_on, name, dtype, 
     np.testing.assert_allclose(decoded, 0.9 * 255 * RAMP, atol=1)
 
 
+@pytest.mark.parametrize(("mark", "dtype"), [(-9999, "f4"), (-3.4e38, "f4"), (-32768, "i4")])
+def test_a_mark_for_no_data_does_not_count_as_black(tmp_path, mark, dtype):
+    values = np.round(255 * RAMP).astype(dtype)
+    marked = values.copy()
+    values[2:4], marked[2:4] = 0, mark
+    plain, path = _Save(tmp_path / "a.tif", values), _Save(tmp_path / "b.tif", marked)
+    assert pictures.Read(path) == pictures.Read(plain)
+    np.testing.assert_allclose(_Decoder((0, 255))(path)[..., :1], values, atol=1e-3)
+
+
 def test_a_dark_picture_is_not_brightened(tmp_path):
     dark = np.round(40 * RAMP).astype(np.uint16)
     for value_range, values in [(None, 257 * dark), ((0, 4095), 16 * dark)]:
