@@ -20,6 +20,8 @@ KITTI_IMAGE_SIZE = (1242, 375)
 _POINT_BYTES = 16
 _PROBED_POINTS = 1024
 _MAX_LINE_CHARS = 4096
+_MAX_CAR_HEIGHT = 3.0  # In metres. KITTI's highest has 2.5.
+_MAX_RADIANS = 4 * math.pi  # Some programs do not wrap their angles, and -10 stands for none.
 _FIELDS = (
     *("type", "truncation", "occlusion", "alpha", "left", "top", "right", "bottom"),
     *("height", "width", "length", "x", "y", "z", "rotation_y", "score"),
@@ -153,8 +155,17 @@ def ReadObjects(path: Path, *, scored: bool = False, encoding: str | None = None
                 f"{where}: it has {len(words)} fields, but a {'result' if scored else 'label'} has "
                 f"{len(names)}, with spaces between them: {' '.join(names)}."
             )
+        numbers = _Numbers(words[1:], _FIELDS[1:], where)
+        height, width, length, *_, rotation = numbers[7:14]
+        if min(height, width, length) > 0 and abs(rotation) > _MAX_RADIANS:
+            raise DataError(f"{where}: rotation_y is {rotation:g}. Give radians, not degrees.")
+        if not scored and words[0].lower() == "car" and height > max(length, _MAX_CAR_HEIGHT):
+            raise DataError(
+                f"{where}: this car is {height:g} m high and {length:g} m long. Give its height, "
+                "width and length in that order."
+            )
         types.append(words[0])
-        rows.append([*_Numbers(words[1:], _FIELDS[1:], where), 0.0][:15])
+        rows.append([*numbers, 0.0][:15])
     return Objects(np.array(types, str), np.array(rows, np.float64).reshape(-1, 15))
 
 

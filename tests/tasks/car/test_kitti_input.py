@@ -110,6 +110,18 @@ def test_all_faults_are_named_before_training(data):
         _Names(files / "calib")
 
 
+def test_degrees_and_sizes_in_another_order_are_refused(tmp_path):
+    path, car = tmp_path / "a.txt", "Car 0 0 0 0 0 50 50 1.5 1.6 4 0 1.7 10"
+    path.write_text(f"{car} -7.8\nCar -1 -1 -10 0 0 50 50 -1 -1 -1 -1000 -1000 -1000 -1000\n")
+    assert len(kitti_files.ReadObjects(path)) == 2
+    path.write_text(f"{car} 0\n{car} -90\n")
+    with pytest.raises(DataError, match=r"line 2: rotation_y is -90\. Give radians"):
+        kitti_files.ReadObjects(path)
+    path.write_text(f"{car} 0".replace("1.5 1.6 4", "4 1.6 1.5"))
+    with pytest.raises(DataError, match=r"line 1: this car is 4 m high and 1\.5 m long"):
+        kitti_files.ReadObjects(path)
+
+
 def test_a_scan_loses_its_lost_returns_and_has_a_limit(tmp_path):
     np.float32([[1, 2, 3, 4], [np.nan, 0, 0, 0]]).tofile(path := tmp_path / "scan.bin")
     assert kitti_files.ReadScan(path).tolist() == [[1, 2, 3, 4]]
