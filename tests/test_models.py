@@ -231,11 +231,12 @@ def TrainAndCheck(name, folder, overrides):
         assert not unfused.is_fused
         [(wanted_metrics, wanted)] = unfused.steps
         assert metrics["loss"] == pytest.approx(wanted_metrics["loss"], rel=1e-5)
-        # Some gradients are zero but for rounding, as that of the keys' bias is.
-        rounding = 1e-6 * max(np.abs(gradient).max() for gradient in wanted.values())
+        # Norms are compared, since rounding may move a ReLU's input across zero, which changes a
+        # few elements. Some gradients are zero but for rounding, as that of the keys' bias is.
+        rounding = 1e-6 * max(np.linalg.norm(gradient) for gradient in wanted.values())
         for key, gradient in wanted.items():
-            tolerance = 1e-3 * np.abs(gradient).max() + rounding
-            np.testing.assert_allclose(gradients[key], gradient, 0, tolerance, err_msg=key)
+            error = np.linalg.norm(gradients[key] - gradient)
+            assert error <= 1e-3 * np.linalg.norm(gradient) + rounding, key
     return [metrics for metrics, _ in seen.steps]
 
 
