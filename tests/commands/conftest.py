@@ -196,20 +196,30 @@ def new_run(_toy_module, tmp_path_factory):
         yield lambda model="toy.Plain": Run(tmp_path_factory.mktemp("run") / "run", model, cleanup)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def _finished():
     return {}
 
 
 @pytest.fixture
 def finished(new_run, _finished, toy):
-    """`finished(model)` is an unbroken run, with its `outcome`. Copy it before changing it."""
+    """`finished(model)` is an unbroken run, with its `outcome`.
+
+    Each model is trained once, and each test finds its folder as training left it.
+    """
+    fresh = set()
 
     def Get(model="toy.Plain"):
         if model not in _finished:
             run = new_run(model)
             run.outcome = run()
+            shutil.copytree(run.path, run.path.with_name("as trained"))
             _finished[model] = run
+        elif model not in fresh:
+            path = _finished[model].path
+            shutil.rmtree(path)
+            shutil.copytree(path.with_name("as trained"), path)
+        fresh.add(model)
         return _finished[model]
 
     return Get
