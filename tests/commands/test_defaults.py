@@ -60,6 +60,7 @@ def test_the_best_checkpoint_is_scored_unless_another_is_chosen(finished, tmp_pa
     assert run("--checkpoint=last").result["eval_test"]["step_seen"] == 10
 
 
+@pytest.mark.slow
 def test_the_last_step_can_be_the_best_and_a_trainer_alone_forgets_the_best(new_run):
     run = new_run("toy.Everything")
     later = "train.early_stop.metric_history.minimize:false"
@@ -69,6 +70,7 @@ def test_the_last_step_can_be_the_best_and_a_trainer_alone_forgets_the_best(new_
     assert run.As(None)("--job=evaler_test").result["checkpoint"] == 7
 
 
+@pytest.mark.slow
 def test_another_direction_chooses_anew_among_the_earlier_checkpoints(new_run):
     run, history = new_run("toy.Everything"), "train.early_stop.metric_history"
     assert run(f"{history}.minimize:false", "--max_steps=6").result["best_step"] == 6

@@ -124,6 +124,7 @@ def _deterministic(monkeypatch):
     switch(False)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_deterministic")
 def test_training_and_the_benchmark_work_with_deterministic_kernels(new_run, monkeypatch):
     monkeypatch.setattr("lingo.core.runtime.benchmark._MATMUL_SIZE", 8)

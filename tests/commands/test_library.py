@@ -14,6 +14,7 @@ from lingo.core import base_model_params, optimizer
 from lingo.core.nested_map import NestedMap
 from lingo.errors import UserError
 from tests.docs import pages
+from tests.slow import SlowExcept
 
 
 def Rows(toy, count):
@@ -75,7 +76,7 @@ def test_a_class_needs_no_registration(new_run, toy):
     assert lingo.Load(folder).Evaluate("test") == result["eval_test"]
 
 
-@pytest.mark.parametrize("kind", ["arrays", "dataset", "batches"])
+@pytest.mark.parametrize("kind", SlowExcept(["arrays", "dataset", "batches"], "arrays"))
 def test_data_in_memory_trains_resumes_and_is_scored(new_run, toy, kind):
     def Given(count, shift=0):
         rows = Rows(toy, count)

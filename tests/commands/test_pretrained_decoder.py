@@ -303,6 +303,7 @@ def test_a_base_model_with_a_template_continues_text_and_ends_answers_its_own_wa
     assert labels == "user\nthe<|endoftext|>\n<|im_start|>assistant\ncat<|endoftext|>"
 
 
+@pytest.mark.slow
 def test_the_export_of_a_model_without_a_template_asks_as_its_run_does(tmp_path):
     (tiny_models.Copy("llama", tmp_path / "base") / "chat_template.jinja").unlink()
     run = Untrained(tmp_path, tmp_path / "base", [Turns("the", "cat")])

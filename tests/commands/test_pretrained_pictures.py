@@ -186,6 +186,7 @@ def Proposed(location, **overrides):
     return p
 
 
+@pytest.mark.slow
 def test_the_defaults_follow_the_data(data, tmp_path, monkeypatch):
     few = Proposed(data)
     assert (few.task.tuned_layers, few.task.head_penalty, few.input.batch_size) == (0, 0.29, 256)
@@ -201,6 +202,7 @@ def test_the_defaults_follow_the_data(data, tmp_path, monkeypatch):
     assert p.Instantiate().GetPreprocessedInputBatch().data.shape == (256, 16, 16, 3)
 
 
+@pytest.mark.slow
 def test_the_penalty_is_on_the_head_in_units_of_the_embeddings(data):
     task = Proposed(data, **{"task.head_penalty": 3.0}).Instantiate().GetTask()
     task.network.head.vars.w.assign(np.full([24, 2], 0.5))  # The classes stay equally likely.

@@ -60,6 +60,7 @@ def test_a_mixed_bucketed_shuffled_run_resumes_exactly(page, run):
     broken(*flags, "--max_steps=30", status=2).Says("trained on other data")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("short", "steps_kept"), [(10, 0), (1200, 5)])
 def test_a_held_out_set_is_scored_whole_or_refused(page, run, short, steps_kept):
     """The check before training sees the first 1,000 lines, and an evaluation sees the last too."""

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from lingo.core.runtime import benchmark
+from tests.slow import SlowExcept
 
 SGD = "train.optimizer:SGD; train.save_interval_steps:100; train.max_steps:20; input.batch_size:7"
 
@@ -26,7 +27,7 @@ def on_one(new_run):
     return run
 
 
-@pytest.mark.parametrize("count", [2, 3, 4])
+@pytest.mark.parametrize("count", SlowExcept([2, 3, 4], 3))
 def test_twenty_steps_give_the_weights_of_one_device(new_run, on_one, count):
     run = new_run()
     outcome = run(SGD, f"--cpu_devices={count}")
@@ -37,6 +38,7 @@ def test_twenty_steps_give_the_weights_of_one_device(new_run, on_one, count):
         assert outcome.result[job] == pytest.approx(on_one.outcome.result[job], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_restart_is_bit_identical(new_run, toy):
     words = ("--cpu_devices=3", "--job=trainer", "task.drop.keep_prob:0.7; train.ema_decay:0.9")
     unbroken, run = new_run(), new_run()

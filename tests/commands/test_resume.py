@@ -38,6 +38,7 @@ def test_a_run_that_stopped_early_stays_stopped(finished, tmp_path):
     run.AssertSameAs(finished("toy.Everything"))
 
 
+@pytest.mark.slow
 def test_a_run_that_stopped_early_keeps_its_params_until_it_takes_a_step(finished, tmp_path):
     run = finished("toy.Everything").CopyTo(tmp_path)
     recorded = (path := run.path / "control/params.txt").read_text()
@@ -49,6 +50,7 @@ def test_a_run_that_stopped_early_keeps_its_params_until_it_takes_a_step(finishe
     assert "task.drop.keep_prob : 0.5" in path.read_text()
 
 
+@pytest.mark.slow
 def test_an_evaluation_that_a_signal_cut_short_is_made_up(finished, new_run, toy):
     whole, run = finished("toy.Everything"), new_run("toy.Everything")
     toy.Spy.ACTIONS["IterationFinished", 2] = lambda _: signal.raise_signal(signal.SIGTERM)
@@ -58,6 +60,7 @@ def test_an_evaluation_that_a_signal_cut_short_is_made_up(finished, new_run, toy
     run.AssertSameAs(whole)
 
 
+@pytest.mark.slow
 def test_other_hooks_do_not_miss_the_step_at_which_one_failed(finished, new_run, toy):
     whole, run = finished("toy.Everything"), new_run("toy.Everything")
     toy.Spy.ACTIONS["IterationFinished", 5] = lambda _: 1 / 0
@@ -67,6 +70,7 @@ def test_other_hooks_do_not_miss_the_step_at_which_one_failed(finished, new_run,
     run.AssertSameAs(whole)
 
 
+@pytest.mark.slow
 def test_resumes_a_model_of_several_tasks(finished, new_run):
     whole, run = finished("toy.TwoTasks"), new_run("toy.TwoTasks")
     run("--max_steps=5")
@@ -139,6 +143,7 @@ def test_with_no_whole_checkpoint_nothing_is_overwritten(finished, tmp_path):
     assert run.Contents() == before
 
 
+@pytest.mark.slow
 def test_tensorboard_shows_no_point_that_was_taken_back(new_run):
     run = new_run("toy.Decoding")
     often = "train.summary_interval_steps:1; train.eval_interval_steps:1"
@@ -234,6 +239,7 @@ def test_a_command_that_lacks_an_override_of_the_run_is_refused(new_run, toy):
     assert run.Column("learning_rate") == pytest.approx([0.25] * 4 + [0.05] * 2)
 
 
+@pytest.mark.slow
 def test_keeps_the_last_few_and_the_best(new_run):
     run = new_run("toy.Everything")
     run("train.save_max_to_keep:2", "train.save_interval_steps:1", "--max_steps=5")

@@ -93,6 +93,7 @@ def test_evaluates_a_sample_while_training_and_the_whole_set_at_the_end(new_run)
     assert run.Column("num_samples", "eval_test") == [8, 10]
 
 
+@pytest.mark.slow
 def test_a_trainer_alone_still_stops_early(new_run):
     result = new_run("toy.Everything")("--job=trainer").result
     assert result["step"] == 10 and "eval_test" not in result

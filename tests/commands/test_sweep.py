@@ -139,6 +139,7 @@ def test_optuna_tries_no_settings_twice(new_run, monkeypatch):
     assert sorted(row.split()[2] for row in rows) == list("1234567")
 
 
+@pytest.mark.slow
 def test_a_sweep_that_starts_anew_does_not_score_the_old_weights(new_run, monkeypatch):
     monkeypatch.setattr(process, "Train", process.TrainInProcess)
     run, flags = new_run(), (SWEEP, "--max_steps=2")
