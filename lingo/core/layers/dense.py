@@ -69,8 +69,7 @@ def _AffineWithoutThrashing(x: tf.Tensor, w: tf.Tensor, bias: tf.Tensor | None) 
     def Affine(x: tf.Tensor, w: tf.Tensor, bias: tf.Tensor | None = None) -> Any:
         def Gradient(dy: tf.Tensor) -> list[tf.Tensor]:
             if x.shape[0] >= _MIN_ROWS_TO_TRANSPOSE:
-                # The snapshot keeps TensorFlow from folding the transpose back into the product.
-                dx = tf.matmul(dy, tf.raw_ops.Snapshot(input=tf.transpose(w)))
+                dx = tf.matmul(dy, _Materialized(tf.transpose(w)))
             else:  # A batch of products has another kernel, which reads `w` in blocks.
                 dx = tf.squeeze(tf.matmul(dy[None], w[None], transpose_b=True), 0)
             dbias = [] if bias is None else [tf.raw_ops.BiasAddGrad(out_backprop=dy)]
@@ -79,6 +78,12 @@ def _AffineWithoutThrashing(x: tf.Tensor, w: tf.Tensor, bias: tf.Tensor | None) 
         return _AddAnyBias(tf.matmul(x, w), bias), Gradient
 
     return Affine(x, w) if bias is None else Affine(x, w, precision.ForProduct(bias))
+
+
+@compilation.CustomGradient
+def _Materialized(x: tf.Tensor) -> Any:
+    """Returns `x`, but keeps TensorFlow from folding the op that made it into the next one."""
+    return tf.raw_ops.Snapshot(input=x), lambda dy: dy  # That op has no gradient of its own.
 
 
 class ProjectionLayer(BaseLayer):

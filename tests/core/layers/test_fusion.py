@@ -346,3 +346,22 @@ def test_a_projection_to_a_multiple_of_1024_avoids_the_slow_product(rows, has_bi
     expected = [x.numpy() @ w, dy @ w.T, *dbias, x.numpy().T @ dy]
     for got, want in zip(step(x), expected, strict=True):
         np.testing.assert_allclose(got, want, atol=2e-5 * np.abs(want).max())
+
+
+@pytest.mark.parametrize("rows", [512, 1024])
+def test_a_penalty_on_a_wide_projections_gradient_reaches_its_weights(rows):
+    p = layers.ProjectionLayer.Params(name="wide", input_dim=32, output_dim=1024, activation="NONE")
+    layer = p.Instantiate()
+
+    @tf.function(autograph=False)
+    def Step(x):
+        with compilation.Fusing(), tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                y = layer.FProp(layer.theta, x)
+            penalty = tf.reduce_sum(inner.gradient(y, x) ** 2)
+        return outer.gradient(penalty, layer.vars.w)
+
+    # Each row of the inner gradient is the sums of the rows of `w`.
+    expected = np.broadcast_to(2 * rows * layer.vars.w.numpy().sum(1, keepdims=True), [32, 1024])
+    np.testing.assert_allclose(Step(Normal(rows, 32)), expected, atol=1e-4 * np.abs(expected).max())
