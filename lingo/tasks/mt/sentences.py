@@ -39,7 +39,7 @@ def Split(texts: tf.Tensor) -> tf.RaggedTensor:
     # In any text, a small letter after an ellipsis goes on with the sentence.
     marked = tf.strings.regex_replace(marked, rf"(\.\.|\x{{2026}}){_CUT}( *\p{{Ll}})", r"\1\2")
     # A blank line ends a heading, which has no full stop.
-    marked = tf.strings.regex_replace(marked, rf"([^\s{_CUT}])[ \t]*\n\s*\n", rf"\1{_CUT}")
+    marked = tf.strings.regex_replace(marked, rf"([^\s{_CUT}])[ \t\r]*\n\s*\n", rf"\1{_CUT}")
     # Punctuation alone is no sentence. Tokenised text spells some of it as `&quot;`.
     marked = tf.strings.regex_replace(marked, rf"{_CUT}((?:[^\pL\pN]|&\w+;)*)({_CUT}|$)", r"\1\2")
     sentences = tf.strings.split(marked, _CUT)

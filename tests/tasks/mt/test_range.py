@@ -55,6 +55,7 @@ def Proposed(folder, pairs, **given):
         ["Dr. J. K. Lee paid 3.50, e.g. on 3. Mai, etc. and left.", " Café.", " Go ! ..."],
         ['"Stop!" he said.'],
         ["A heading", "\n\nits first line\ngoes on.", "\n \nThe end"],
+        ["A heading", "\r\n\r\nfrom Windows"],
         ["See Fig. 3 and No. 5 of Gen. Lee.", " He said no.", " Go."],
         ["他说：“好。”", "我们走吧！", "好"],  # noqa: RUF001
         ["वह आया।", " वह गया।"],
