@@ -291,9 +291,9 @@ def test_a_stream_gives_text_as_it_goes(run, rate, dtype):
         stream.Feed([])
 
 
-@pytest.mark.slow
-def test_a_bad_chunk_is_refused_and_leaves_the_stream_as_it_was(run):
-    stream, (first, second) = run.task.OpenStream(8000), np.split(made_up.Speak("add a bee"), 2)
+def test_a_bad_chunk_is_refused_and_leaves_the_stream_as_it_was(untrained):
+    task, _ = untrained
+    stream, (first, second) = task.OpenStream(8000), np.array_split(SPEECH, 2)
     stream.Feed(first)
     for chunk, message in [
         (np.zeros([9, 2]), r"shape \[9, 2\], but must be one channel"),
@@ -304,10 +304,10 @@ def test_a_bad_chunk_is_refused_and_leaves_the_stream_as_it_was(run):
         with pytest.raises(DataError, match=message):
             stream.Feed(chunk)
     stream.Feed(second)
-    assert stream.Finish() == "add a bee"
+    assert stream.Finish() == Whole(task)[1] != ""
     for rate, message in ((4000, "lacks the high frequencies"), (16, "is in hertz")):
         with pytest.raises(UserError, match=message):
-            run.task.OpenStream(rate)
+            task.OpenStream(rate)
 
 
 @pytest.fixture(scope="module")
