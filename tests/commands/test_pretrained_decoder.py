@@ -85,7 +85,6 @@ def test_the_published_model_replies_to_prompts_and_conversations(tmp_path, toke
         run.Predict(WriteLines(tmp_path / "bad.jsonl", rows))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("model", "name"), [(MODEL, "llama"), ("lm.gpt2.Small", "gpt2")])
 def test_a_published_repetition_penalty_is_followed_and_exported(tmp_path, model, name):
     folder = tiny_models.Copy(name, tmp_path / name)
@@ -96,6 +95,7 @@ def test_a_published_repetition_penalty_is_followed_and_exported(tmp_path, model
     assert written["repetition_penalty"] == task.ServingMetadata()["repetition_penalty"] == 1.5
 
 
+@pytest.mark.slow
 def test_the_manuals_onnx_script_replies_as_predict_does(tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_files, "_LARGE_BYTES", 1024)  # As for a model of a real size.
     overrides = {"task.decode.max_steps": 12, "task.decode.repetition_penalty": 2}
@@ -244,6 +244,9 @@ def test_the_usual_layouts_hold_the_same_conversation(tmp_path, row):
         ({"history": [], "context": "c"}, {}, Turns("a\n\nc", "b")),
         ({"context": "c"}, {"completion_column": "context"}, Turns("a", "c")),
         ({"input": "c"}, {"prompt_column": "input"}, Turns("c", "b")),
+        ({"input": "c", "context": "d"}, {"prompt_column": "input"}, Turns("c\n\nd", "b")),
+        ({"input": "c", "context": "d"}, {}, Turns("a\n\nc\n\nd", "b")),
+        ({"prompt": "Divide 15 by", "input": "5"}, {}, Turns("Divide 15 by\n\n5", "b")),
     ],
 )
 def test_what_an_answer_depends_on_is_shown_to_the_model(tmp_path, fields, settings, turns):

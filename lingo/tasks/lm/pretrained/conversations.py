@@ -18,7 +18,8 @@ from lingo.errors import DataError
 MESSAGES = Column("messages", ("conversations", "conversation"), holds_json=True)
 _INSTRUCTION = Column("instruction", keeps_spaces=True)
 _OUTPUT = Column("output", ("response",), keeps_spaces=True)
-_INPUT = Column("input", ("context",), optional=True, may_be_blank=True, keeps_spaces=True)
+_INPUT = Column("input", optional=True, may_be_blank=True, keeps_spaces=True)
+_CONTEXT = Column("context", optional=True, may_be_blank=True, keeps_spaces=True)
 _SYSTEM = Column(
     "system",
     ("system_prompt", "system_message"),
@@ -76,7 +77,7 @@ def WithOptional(columns: list[Column], p: Any) -> list[Column]:
     """Returns `columns` with the optional ones that affect a conversation, such as `system`."""
     optional = [_SYSTEM, _TOOLS, _LABEL]
     if not columns[0].holds_json:
-        optional += [_INPUT, _HISTORY]
+        optional += [_INPUT, _CONTEXT, _HISTORY]
     taken = [p.prompt_column, p.completion_column]
     return [*columns, *(column for column in optional if not column.Candidates(taken))]
 
@@ -152,15 +153,22 @@ def _Pair(row: Row, columns: list[Column]) -> list[Turn]:
             f"the {columns[0].name} is a list of turns that was saved as text. Save the table as "
             "JSON Lines, with lists in every row or in none."
         )
-    more = _OptionalCell(row, columns, _INPUT)
     # Some tables have a finished prompt beside the parts that it was made of.
-    is_in_prompt = columns[0].name != _INSTRUCTION.name and more.strip() in texts[0]
-    if more.strip() and not is_in_prompt:
-        texts[0] += f"\n\n{more}"
+    finished = "" if columns[0].name == _INSTRUCTION.name else texts[0]
+    for column in (_INPUT, _CONTEXT):
+        more = _OptionalCell(row, columns, column)
+        if more.strip() and not _HoldsAsWords(finished, more.strip()):
+            texts[0] += f"\n\n{more}"
     earlier = _EarlierTexts(_OptionalCell(row, columns, _HISTORY))
     roles = zip(itertools.cycle(("user", "assistant")), earlier + texts)
     turns = [{"role": role, "content": text} for role, text in roles]
     return [_CheckedTurn(turn, f"turn {number}") for number, turn in enumerate(turns, 1)]
+
+
+def _HoldsAsWords(prompt: str, part: str) -> bool:
+    """Whether `part` is in `prompt`, and not just within a word or number, as 5 is in 15."""
+    before, found, after = prompt.rpartition(part)
+    return bool(found) and not (before[-1:].isalnum() or after[:1].isalnum())
 
 
 def _EarlierTexts(history: str) -> list[Any]:
@@ -170,7 +178,10 @@ def _EarlierTexts(history: str) -> list[Any]:
     except (ValueError, RecursionError):
         pairs = None
     if not isinstance(pairs, list) or not all(isinstance(x, list) and len(x) == 2 for x in pairs):
-        raise DataError('history must list the earlier turns in pairs, as [["Hi", "Hello"]].')
+        raise DataError(
+            'history must list the earlier turns in pairs, as [["Hi", "Hello"]]. If it holds '
+            "something else, rename it."
+        )
     return [text for pair in pairs for text in pair]
 
 
