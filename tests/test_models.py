@@ -84,6 +84,14 @@ SHRUNKEN = {
 """One model of each architecture, with fewer layers."""
 SLOW_LEARNERS = ["asr.own.Conformer", "car.kitti.PillarsTiny", "text.pretrained.Classifier"]
 """Their batches differ by more than four steps teach. Their tasks' tests train them for longer."""
+FUSED = [
+    "image.mnist.LeNet5",
+    "lm.own.Transformer",
+    "lm.synthetic_packed_input.MoELmTiny",
+    "lm.wikitext2.Lstm",
+    "mt.own.Transformer",
+]
+"""These use fused kernels even when shrunken, so the comparison with plain ops must take place."""
 NUM_CLASSES = {
     "asr.fsdd.Las": ("loss", 76),
     "bench.Lstm": ("loss", 1024),
@@ -226,6 +234,7 @@ def TrainAndCheck(name, folder, overrides):
         metric, num_classes = entry
         assert metrics[metric] == pytest.approx(math.log(num_classes), abs=0.2)
 
+    assert seen.is_fused or name not in FUSED
     if seen.is_fused:
         unfused = Train(name, flags, 1, overrides, "train.fuse_kernels:False")
         assert not unfused.is_fused
