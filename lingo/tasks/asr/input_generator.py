@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from lingo.core.data.catalogue import CatalogueInput, Example, HoldOut, Inspecti
 from lingo.core.params import Count, ParamsError, Probability, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
-from lingo.tasks.asr import audio, augmentation, layouts, segments, transcripts
+from lingo.tasks.asr import audio, augmentation, layouts, segments, transcripts, vocabulary
 from lingo.tasks.asr.buckets import Buckets
 
 __all__ = ["SpeechInput"]
@@ -173,7 +173,7 @@ class SpeechInput(CatalogueInput):
     @classmethod
     def HoldOutRule(cls, p: Any) -> HoldOut:
         # A tenth of fewer utterances would measure nothing, and be missed in training.
-        return HoldOut(fewest=50, beside_test=p.layout != "table", classes_of=_Letters)
+        return HoldOut(fewest=50, beside_test=p.layout != "table", classes_of=_LettersAndCommands)
 
     @property
     def infeed_bucket_batch_limit(self) -> list[int]:
@@ -386,9 +386,15 @@ class SpeechInput(CatalogueInput):
         return (ascii([x.label, *by_file[x.files]]).encode() for x in self.examples)
 
 
-def _Letters(utterance: Example) -> list[int]:
-    """The letters that must each stay in training, or the model could not write them.
+def _LettersAndCommands(utterances: Iterable[Example]) -> Iterator[list[str]]:
+    """Yields what each utterance has that must stay in training, or the model could not write it.
 
-    Chinese, Japanese and Korean have too many: no speaker would be left to hold out.
+    That is its letters, and in a closed vocabulary its words that recur. Chinese, Japanese and
+    Korean have too many letters: no speaker would be left to hold out.
     """
-    return [ord(c) for c in utterance.label if c.isalpha() and c < "\N{CJK RADICAL REPEAT}"]
+    texts = [utterance.label for utterance in utterances]
+    closed = texts if vocabulary.IsClosed(texts) else []
+    counts = collections.Counter(word for text in closed for word in transcripts.Words(text))
+    for text in texts:
+        letters = [c for c in text if c.isalpha() and c < "\N{CJK RADICAL REPEAT}"]
+        yield letters + [word for word in transcripts.Words(text) if counts[word] > 1]

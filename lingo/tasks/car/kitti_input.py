@@ -13,7 +13,15 @@ import tensorflow as tf
 
 from lingo.core import progress_bar
 from lingo.core.data import order
-from lingo.core.data.catalogue import CatalogueInput, Example, Inspection, Listing, Origin, Stack
+from lingo.core.data.catalogue import (
+    CatalogueInput,
+    Example,
+    HoldOut,
+    Inspection,
+    Listing,
+    Origin,
+    Stack,
+)
 from lingo.core.data.catalogue.indexed_input import FileDigest
 from lingo.core.params import Probability, Size
 from lingo.tasks.car import kitti_files, kitti_layout
@@ -71,7 +79,11 @@ class KittiInput(CatalogueInput):
         kitti_files.CountPoints(example.path)
         scan, labels = FileDigest(example.files[0]), Frame(example.path, params.encoding).labels
         identity = scan + ascii(labels.types.tolist()).encode() + labels.values.tobytes()
-        return Inspection(scan, identity=identity)
+        return Inspection(scan, np.char.lower(labels.types).tolist(), identity)
+
+    @classmethod
+    def HoldOutRule(cls, p: Any) -> HoldOut:
+        return HoldOut(classes_of=lambda frames: (x.facts for x in frames))
 
     @functools.cached_property
     def frames(self) -> dict[str, Frame]:

@@ -182,7 +182,10 @@ class VolumeInput(CatalogueInput):
     @classmethod
     def HoldOutRule(cls, p: Any) -> HoldOut:
         # The trainer keeps the checkpoint that does best on dev, so a test set cannot stand in.
-        return HoldOut(beside_test=True, classes_of=lambda x: Facts.FromJson(x.facts).label_values)
+        return HoldOut(
+            beside_test=True,
+            classes_of=lambda cases: (Facts.FromJson(x.facts).label_values for x in cases),
+        )
 
     def Check(self, example: Example) -> None:
         extras.Import("scipy.ndimage", "Rotating and scoring volumes")  # Now, and not in mid-run.

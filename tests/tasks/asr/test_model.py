@@ -368,5 +368,14 @@ def test_commands_without_spaces_are_judged_by_their_probability_alone(tmp_path)
 
 def test_a_letter_of_one_speaker_is_not_held_out(tmp_path):
     texts = ["søren", "zoë", "josé", "åsa", "on"]
-    task = Derived(tmp_path, [(made_up.Voice(), texts[n % 5], n % 5) for n in range(50)])
+    rows = [(made_up.Voice(), f"{texts[n % 5]} {n}", n % 5) for n in range(50)]  # Open speech.
+    task = Derived(tmp_path, rows)
+    assert {example.label.split()[0] for example in task.input.catalogue.Set("dev")} == {"on"}
+
+
+def test_a_command_of_one_speaker_is_not_held_out(tmp_path):
+    texts = ["no", "noon", "non", "ono", "on"]
+    rows = [(made_up.Voice(), texts[n % 5] if n < 25 else "on", n % 5) for n in range(50)]
+    task = Derived(tmp_path, rows)
+    assert task.params.known_words == sorted(texts)
     assert {example.label for example in task.input.catalogue.Set("dev")} == {"on"}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
@@ -35,8 +37,8 @@ class HoldOut:
     """Whether a dev set is held out even if the data has a test set."""
     from_end: bool = False
     """Whether to hold out the end of running text, in which neighbouring passages are alike."""
-    classes_of: Callable[[Example], Iterable[Hashable]] | None = None
-    """The classes in an example that holds several. Each keeps an example to train on."""
+    classes_of: Callable[[Iterable[Example]], Iterable[Iterable[Hashable]]] | None = None
+    """Yields each example's classes, if it may hold several. Each keeps an example to train on."""
     labels_are_classes: bool = True
     """False if, in spite of `HAS_CLASSES`, a label as a whole is not one class."""
 
@@ -156,12 +158,14 @@ def _HeldOut(
         limit = len(train) * (1 + params.dev_share) / 2  # One large group must not take it all.
         draws = np.where(sizes > limit, _NEVER, Draws(keys, params.split_seed))
         labels = inventory.columns["labels"][train] * rule.labels_are_classes
+        classes, holders = labels, clusters
+        if rule.classes_of:
+            classes, rows = _ClassesAndRows(rule.classes_of(inventory.Read(train)))
+            holders = clusters[rows]
+        draws[_HoldersOfMost(classes, holders, (1 + params.dev_share) / 2)] = _NEVER
         eligible = _EligibleDraws(labels, draws[clusters])
         if rule.classes_of:
-            rising = np.argsort(draws[clusters])
-            pairs = zip(inventory.Read(train[rising]), draws[clusters][rising], strict=True)
-            highest = {name: draw for example, draw in pairs for name in rule.classes_of(example)}
-            eligible = eligible[~IsIn(eligible, np.array(list(highest.values())))]
+            eligible = eligible[~IsIn(eligible, _HighestDraws(classes, draws[holders]))]
         count = np.sum(eligible < _DevShare(len(train), rule, params))
         order = np.argsort(draws)
         order = order[IsIn(draws[order], eligible) & is_unseen[order]]
@@ -170,6 +174,23 @@ def _HeldOut(
         order = order[np.cumsum(sizes[order]) <= limit]
         count = len(order)
     return IsIn(clusters, order[: max(int(count), 1)])
+
+
+def _ClassesAndRows(of_examples: Iterable[Iterable[Hashable]]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a number for each class of each example, and the index of that example."""
+    numbers: dict[Hashable, int] = collections.defaultdict(itertools.count().__next__)
+    pairs = ((numbers[name], row) for row, names in enumerate(of_examples) for name in set(names))
+    classes, rows = np.fromiter(pairs, np.dtype((np.int32, 2))).T
+    return classes, rows
+
+
+def _HoldersOfMost(classes: np.ndarray, clusters: np.ndarray, share: float) -> np.ndarray:
+    """Returns the clusters that hold over `share` of some class, which training cannot spare."""
+    _, classes, totals = np.unique(classes, return_inverse=True, return_counts=True)
+    pairs = clusters * len(totals) + classes
+    _, firsts, counts = np.unique(pairs, return_index=True, return_counts=True)
+    is_most = counts > np.maximum(share * totals[classes[firsts]], 1)
+    return np.asarray(clusters[firsts[is_most]])
 
 
 def _FirstOfClasses(labels: np.ndarray, clusters: np.ndarray, order: np.ndarray) -> np.ndarray:
@@ -208,10 +229,15 @@ def _EligibleDraws(labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
 
     So every class keeps an example to train on.
     """
-    _, classes = np.unique(labels, return_inverse=True)
-    highest = np.zeros(classes.max() + 1)
+    return SortedUnique(draws[~IsIn(draws, _HighestDraws(labels, draws))])
+
+
+def _HighestDraws(labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """Returns the highest draw of each class."""
+    names, classes = np.unique(labels, return_inverse=True)
+    highest = np.zeros(len(names))
     np.maximum.at(highest, classes, draws)
-    return SortedUnique(draws[~IsIn(draws, highest)])
+    return highest
 
 
 def HeldOutStart(total: int, share: float, rule: HoldOut) -> int:

@@ -179,7 +179,10 @@ class LabelInput(class_input.ClassInput):
     def HoldOutRule(cls, p: Any) -> HoldOut:
         if p.label_kind == "class":
             return HoldOut()
-        return HoldOut(labels_are_classes=False, classes_of=lambda x: cls.ClassesOf(x.label, p))
+        return HoldOut(
+            labels_are_classes=False,
+            classes_of=lambda examples: (cls.ClassesOf(x.label, p) for x in examples),
+        )
 
     def Check(self, example: Example) -> None:
         kind = self.params.label_kind
