@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 import functools
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from lingo.core.data.catalogue import Example, Listing, Origin
@@ -23,13 +24,19 @@ _COLUMNS = (
     Column("is_valid", optional=True),  # As fastai marks its dev set.
 )
 _COLUMNS_IN_VERSION_1 = (Column("path", (*_PATH_NAMES, "img")), Column("label", _LABEL_NAMES))
+_PART = re.compile(r".*(?<![a-z])(images|imgs|photos|pictures|batch|shard)(?![a-z]).*\d", re.I)
+_MASK_MARK = re.compile(r"(?<=/)masks?/|[_-]mask(_\d+)?$")
 
 
 def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
     """Yields each picture with its class. A training table takes precedence over folders."""
     columns = _COLUMNS_IN_VERSION_1 if listing.params.reading_version == 1 else _COLUMNS
     if not {None, "train"} & set(listing.Tables(columns, lists=pictures.IsPicture).values()):
-        for origin, path, label in listing.ClassFolders(pictures.IsPicture):
+        found = list(listing.ClassFolders(pictures.IsPicture))
+        if not listing.is_format_1:
+            _RefuseParts(listing, {label for _, _, label in found})
+            _RefuseMasks(listing, [path for _, path, _ in found])
+        for origin, path, label in found:
             yield origin, Example(listing.Name(path), (str(path),), label=label)
     finder = _PictureFinder(listing)
     first_rows: dict[str, tuple[str, str]] = {}
@@ -56,6 +63,29 @@ def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
             split = marks.Of(name.split("/")[:-2], path)
             assert split
             yield Origin(split, str(path.parents[1])), Example(name, (str(path),), label=label)
+
+
+def _RefuseParts(listing: Listing, classes: Collection[str]) -> None:
+    """Refuses class folders that are named as the parts of a download, such as `images_001`."""
+    if classes and all(map(_PART.fullmatch, classes)):
+        raise DataError(
+            f"The folders in {listing.location}, such as {min(classes)}, seem to be parts of the "
+            "data and not classes. List the pictures in train.csv, with the columns path and "
+            "label. If they are classes, name each folder for its class."
+        )
+
+
+def _RefuseMasks(listing: Listing, paths: Collection[Path]) -> None:
+    """Refuses `1_mask.png` beside `1.png`, and `masks/1.png` beside `images/1.png`."""
+    names = {path: "/" + listing.Name(path).lower().rpartition(".")[0] for path in paths}
+    by_name = {name.replace("/images/", "/"): path for path, name in names.items()}
+    for path, name in names.items():
+        unmarked, marks_found = _MASK_MARK.subn("", name.replace("/images/", "/"))
+        if marks_found and unmarked in by_name:
+            raise DataError(
+                f"{path} seems to be the mask of {by_name[unmarked]}, and would be learnt as a "
+                "picture of its own. Move the masks away, or list the pictures in a table."
+            )
 
 
 class _PictureFinder:

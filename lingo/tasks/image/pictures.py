@@ -36,9 +36,10 @@ ANIMATION_FAULT = (
 # Maps mark what was not measured with one of these, or with about the lowest float.
 _NO_DATA, _NO_DATA_BELOW = (-9999, -32767, -32768, -99999), -1e30
 _ORIENTATION = 0x0112  # EXIF's tag.
-_PURPOSE, _WIDTH, _HEIGHT = 254, 256, 257  # TIFF's tags, as are the next three.
+_PURPOSE, _WIDTH, _HEIGHT = 254, 256, 257  # TIFF's tags, as are the next four.
 _BITS, _PHOTOMETRIC, _PLANAR = 258, 262, 284
-_WHITE_IS_ZERO, _IN_PLANES = 0, 2  # Values of the last two.
+_EXTRA_BANDS = 338
+_WHITE_IS_ZERO, _IN_PLANES, _NOT_ALPHA = 0, 2, 0  # Values of the last three.
 _REDUCED_OR_MASK = 0b101  # The bits of a page's purpose that say that it only serves another.
 _NOISE = 8.0  # The spread of values, of 255, in a photograph of the dark or a scan of a blank page.
 _DRAFT_SIDE = 512  # A photograph is checked at no less than this, which is several times faster.
@@ -221,7 +222,7 @@ def Preview(
 
 
 def _RefuseFurtherPages(path: Path, image: Any, reading_version: int) -> None:
-    """Refuses a file of several pictures. Thumbnails, masks and pyramid levels do not count."""
+    """Refuses further pictures or bands. Thumbnails, masks and pyramid levels do not count."""
     if reading_version == 1:
         return
     if image.format in ("GIF", "PNG", "WEBP", "AVIF") and image.is_animated:
@@ -229,6 +230,11 @@ def _RefuseFurtherPages(path: Path, image: Any, reading_version: int) -> None:
     if image.format != "TIFF":
         return
     first = image.tag_v2
+    if _NOT_ALPHA in first.get(_EXTRA_BANDS, ()):
+        raise DataError(
+            f"{path}: it has a further band, such as infrared, which the model would not see. "
+            "Save the one or three bands that count as a grey or RGB picture."
+        )
     for page in _FurtherPages(path, first.next):
         if page.get(_PURPOSE, 0) & _REDUCED_OR_MASK or _IsScaledDown(page, first):
             continue
@@ -392,7 +398,8 @@ def _Opened(path: Path) -> Iterator[Image.Image]:
     except UnidentifiedImageError:
         raise DataError(
             f"{path}: it is damaged, or not a JPEG, PNG, GIF, BMP, WebP, TIFF, PNM, HEIC, AVIF or "
-            "JPEG 2000 picture. A TIFF of floats must be grey, in 32 bits."
+            "JPEG 2000 picture. A TIFF of floats must be grey, in 32 bits. Of a multispectral "
+            "TIFF, save one or three bands as grey or RGB."
         ) from None
     except Exception as error:  # Pillow's parsers raise errors of many kinds on a damaged file.
         cause = getattr(error, "strerror", None) or f"it is damaged ({error})"

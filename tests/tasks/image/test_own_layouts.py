@@ -288,3 +288,41 @@ def test_one_check_names_every_fault(tmp_path):
         "2: .*class 'cats' is not among .* to train on. Did you mean cat",
     ]:
         caught.match(f"csv, line {fault}")
+
+
+@pytest.mark.parametrize(
+    ("picture", "mask"),
+    [
+        ("a/a (1).png", "a/a (1)_mask.png"),
+        ("a/images/1.jpg", "a/masks/1.png"),
+        ("Images/a/1.png", "Masks/a/1.png"),
+    ],
+)
+def test_masks_are_not_learnt_as_pictures(tmp_path, picture, mask):
+    with pytest.raises(DataError, match=r"(?i)mask.* seems to be the mask of"):
+        _Sets(_Write(tmp_path, [picture, mask, "b/2.png"]))
+
+
+def test_faces_with_masks_are_a_class(tmp_path):
+    _Write(tmp_path, ["mask/1.png", "mask/2_mask.png", "bare/1.png", "bare/2.png"])
+    assert _Proposed(tmp_path).class_names == ["bare", "mask"]
+
+
+def test_the_parts_of_a_download_are_no_classes(tmp_path):
+    _Write(tmp_path, ["HAM_images_part_1/x.png", "HAM_images_part_2/y.png"])
+    _Write(tmp_path, {"metadata.csv": "image_id,dx\nx,a\ny,b"})
+    with pytest.raises(DataError, match="HAM_images_part_1, seem to be parts"):
+        _Sets(tmp_path)
+    _Write(tmp_path, {"metadata.csv": "image_id,label\nx,a\ny,b"})
+    assert _Proposed(tmp_path).class_names == ["a", "b"]
+
+
+def test_the_patient_who_has_most_of_a_class_is_trained_on(tmp_path):
+    rows = [(f"{n}.png", "common", n) for n in range(30)]
+    rows += [(f"r{n}.png", "rare", "anna" if n else "ben") for n in range(8)]
+    _Write(tmp_path, [row[0] for row in rows])
+    lines = "".join(f"{path},{label},{patient}\n" for path, label, patient in rows)
+    _Write(tmp_path, {"all.csv": f"path,label,patient\n{lines}"})
+    for seed in range(6):
+        held_out = _Sets(tmp_path, 0.1, seed)["dev"]
+        assert [name for name, label in held_out.items() if label == "rare"] == ["r0.png"]

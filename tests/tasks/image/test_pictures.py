@@ -276,3 +276,11 @@ def test_find_tells_pictures_from_strays(tmp_path):
     found, strays = folders.Find(folder, pictures.IsPicture)
     assert found == [folder / "a [1]*.PNG", folder / "more/ü.jpg", folder / "no suffix"]
     assert strays == [folder / "notes.txt", folder / "pipe"]
+
+
+def test_a_tiffs_fourth_band_is_not_dropped_but_for_an_older_run(tmp_path):
+    bands = np.random.default_rng(0).integers(256, size=(6, 8, 4), dtype=np.uint8)
+    Image.frombytes("RGBX", (8, 6), bands.tobytes()).save(path := tmp_path / "field.tif")
+    with pytest.raises(DataError, match="a further band, such as infrared"):
+        pictures.Inspect(path)
+    assert pictures.Inspect(path, reading_version=1)[0].width == 8

@@ -313,6 +313,7 @@ class Listing:
         if headerless and headerless(self, path):
             return None
         fault = DataError(f"{path} has a header but no rows.") if lists else None
+        unfound = set()
         try:
             for row in table.ReadTable(path, columns, Problems(), encoding=self.params.encoding):
                 try:
@@ -321,6 +322,9 @@ class Listing:
                     return None
                 except DataError as error:
                     fault = error
+                    unfound.add(row.cells[columns[0].name])
+            if lists and self._AreBareNames(unfound, lists):
+                return None
             if not table.HasColumns(path, columns, encoding=self.params.encoding):
                 # Only JSON gets here. This raises if its first object lacks a field.
                 Locate(columns, table.ColumnNames(path, encoding=self.params.encoding), str(path))
@@ -329,6 +333,14 @@ class Listing:
         except DataError as error:
             return error
         return fault
+
+    def _AreBareNames(self, cells: set[str], is_wanted: FileTest) -> bool:
+        """Whether the cells are, by and large, the training files without folder or suffix."""
+        if self.is_format_1 or not cells:
+            return False
+        files = [path for path in self.files if not self.IsHeldOut(path) and is_wanted(path)]
+        named = cells.intersection(name for path in files for name in (path.name, path.stem))
+        return len(named) > 0.75 * max(len(cells), len(files))
 
     def _WithSetOfFolder(self, origin: Origin, row: Row, column: str, mark: str | None) -> Origin:
         """Holds out a row that has no `split`, if its file lies in a held-out set's folder."""
