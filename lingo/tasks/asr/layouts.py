@@ -202,12 +202,21 @@ def _CommonVoiceRows(listing: Listing, path: Path) -> Iterator[Row]:
 
 def _LjSpeechRows(listing: Listing, path: Path) -> Iterator[Row]:
     """Yields the rows of `ID|TEXT|SPOKEN`, preferring SPOKEN, which spells out numbers."""
+    written, spoken = set(), set()
     for number, line in enumerate(ReadLines(path, encoding=listing.params.encoding), 1):
         key, *texts = line.strip().removesuffix("|").split("|")
         if len(texts) in (1, 2):
+            written.add(transcripts.WithoutCaseOrPunctuation(texts[0]))
+            spoken.add(texts[-1])
             yield Row(path, number, {"path": key, "text": texts[-1]})
         elif line.strip():
             listing.problems.Add(f"{path}, line {number}: it must be an id, a bar and the text.")
+    if 2 * len(spoken) < len(written) and not listing.is_format_1:
+        listing.problems.Add(
+            f"{path}: its third column, with values such as {min(spoken)!r}, does not spell out "
+            "its second, as LJ Speech's does. Name the columns in a first line, such as "
+            "path|text|speaker."
+        )
 
 
 def _NamesRecording(table: Path, cell: str) -> bool:

@@ -41,8 +41,11 @@ def Words(transcript: str) -> list[str]:
 
     >>> Words("我用 Python 写")
     ['我', '用', 'Python', '写']
+    >>> Words("ሰላም፡ለዓለም")
+    ['ሰላም', 'ለዓለም']
     """
-    return _WORD.findall(Normalize(_INVISIBLE.sub("", transcript)))
+    spaced = transcript.replace("\N{ETHIOPIC WORDSPACE}", " ")
+    return _WORD.findall(Normalize(_INVISIBLE.sub("", spaced)))
 
 
 def IsSpaced(transcript: str) -> bool:

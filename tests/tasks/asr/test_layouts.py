@@ -259,3 +259,14 @@ def test_the_wrong_folder(tmp_path, layout, cure):
     assert "does not exist" in Faults(tmp_path / "gone", layout)
     with pytest.raises(DataError, match=cure):
         Checked(tmp_path, layout)
+
+
+def test_a_speaker_in_the_third_column_is_not_taken_for_the_text(tmp_path):
+    texts = ["yes", "no", "yes no"]
+    for number, text in enumerate(texts):
+        made_up.Save(tmp_path / f"wavs/{number}.wav", made_up.Speak(text))
+    rows = "".join(f"{number}|{text}|anna\n" for number, text in enumerate(texts))
+    with pytest.raises(DataError, match="third column, with values such as 'anna'"):
+        catalogues.Sets(SpeechInput, catalogues.WriteFiles(tmp_path, {"metadata.csv": rows}))
+    catalogues.WriteFiles(tmp_path, {"metadata.csv": f"path|text|speaker\n{rows}"})
+    assert sorted(x.label for x in catalogues.Sets(SpeechInput, tmp_path)["train"]) == sorted(texts)
