@@ -78,14 +78,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="Warning: %(message)s")
     try:
         labels, results = ReadFrames(args.label_dir, args.result_dir, args.encoding)
-        scores = kitti_scores.Score(labels, results)
+        scores = kitti_scores.Score(labels, results, kitti_scores.OwnClasses(labels))
         if args.output_dir:
             _WriteCurves(scores, args.output_dir)
     except (UserError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
     print(f"Frames with a result file: {len(labels):,}\n\n{scores.Table()}")
-    print(json.dumps(scores.Figures()))
+    print(json.dumps(scores.Figures(), ensure_ascii=False))
     return 0
 
 

@@ -24,6 +24,17 @@ _MAX_EMPTY_BOX_SHARE = 0.75
 """Far and hidden objects are labelled too, so some boxes are rightly empty."""
 _MAX_UNSEEN_BOX_SHARE = 0.01
 """About 0.03% of KITTI's own boxes have no corner in the image, and 4.5% have no centre in it."""
+_MAX_MISFIT_SHARE, _FEWEST_TO_JUDGE = 0.75, 10
+"""Of the boxes that have points to judge them by. Under a tenth of KITTI's own are misfits."""
+_VEHICLE_LENGTH = 3.0
+_TOO_HIGH = (
+    "have more points beneath them than in their upper half. A label's x, y and z must be the "
+    "middle of the box's bottom, and not its centre."
+)
+_TURNED = (
+    "would hold more points if turned by a right angle. A rotation_y of 0 must point to the "
+    "camera's right, and the width must come before the length."
+)
 _KITTI_FOCAL_LENGTHS = (707, 722)
 """In pixels. Its camera was calibrated anew on each day of recording."""
 _KITTI_TYPES = {
@@ -151,6 +162,34 @@ def CheckLabelsMeetPoints(frames: Sequence[Frame]) -> None:
         )
 
 
+def CheckBoxesFitPoints(frames: Sequence[Frame]) -> None:
+    """Refuses frames whose boxes would mostly fit their points better if lowered or turned."""
+    counts, is_vehicle = [], []
+    for frame in frames:
+        points, boxes = frame.Points()[:, :3], frame.objects[1]
+        upper = _Layer(boxes, 0.5, 1.0)  # It is clear of the ground.
+        variants = (upper, _Layer(boxes, -0.4, -0.1), upper[:, [0, 1, 2, 4, 3, 5, 6]])
+        counts.append([geometry.IsWithinBBox3D(points, x).sum(0) for x in variants])
+        is_vehicle.append(boxes[:, 3:5].max(1) > _VEHICLE_LENGTH)
+    in_upper, beneath, if_turned = np.concatenate(counts, axis=1)
+    vehicles = np.concatenate(is_vehicle)
+    gains = {_TOO_HIGH: beneath - in_upper, _TURNED: (if_turned - in_upper)[vehicles]}
+    for fault, gain in gains.items():
+        misfits, judged = np.sum(gain > 0), np.count_nonzero(gain)
+        if judged >= _FEWEST_TO_JUDGE and misfits > _MAX_MISFIT_SHARE * judged:
+            raise DataError(
+                f"{misfits:,} of {judged:,} labelled boxes in {frames[0].scan.parent} {fault}"
+            )
+
+
+def _Layer(boxes: np.ndarray, bottom: float, top: float) -> np.ndarray:
+    """The part of each box between two shares of its height, where 0 is its floor."""
+    layers = boxes.copy()
+    layers[:, 2] += boxes[:, 5] * (bottom + top - 1) / 2
+    layers[:, 5] *= top - bottom
+    return layers
+
+
 def List(listing: Listing) -> Iterator[tuple[Origin, Example]]:
     """The frames of `train`, and of `dev` if any are listed. One may be in both."""
     roots = (listing.location / "training", listing.location)
@@ -180,6 +219,12 @@ def _Split(listing: Listing, names: list[str]) -> dict[str, list[str]]:
             if len(listed[split]) < len(wanted):
                 count = len(listed[split])
                 gaps.append(f"{path} names {len(wanted):,} frames, of which {count:,} have a scan.")
+    tests = [path for path in (root / "test.txt", root / "ImageSets/test.txt") if path.is_file()]
+    if tests and "train" not in listed and not listing.is_format_1:
+        raise DataError(
+            f"{tests[0]} is not read, so its frames could be trained on. List the training frames "
+            "in train.txt, and those to score in val.txt."
+        )
     train = listed.get("train", set(names) - listed.get("dev", set()))
     dev = listed.get("dev", set(names) - train)
     is_sample = 2 * sum(map(len, listed.values())) < num_wanted

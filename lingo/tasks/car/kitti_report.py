@@ -57,7 +57,11 @@ class KittiReport(BaseMetric):
         """Returns this metric, and the figures that go with it in a run's result."""
         keys = [f"{name}/{view}/moderate/r40" for name in self._names for view in ("bev", "3d")]
         figures = {key: DerivedMetric(functools.partial(self._Figure, key)) for key in keys}
-        return {MAIN_METRIC: self, **figures, **self._shares}
+        recalls = {
+            f"{name}/recall": DerivedMetric(functools.partial(self._Recall, name))
+            for name in self._names
+        }
+        return {MAIN_METRIC: self, **figures, **self._shares, **recalls}
 
     def Update(self, scan: bytes, found: Detections) -> str:
         """Adds what was found in the scan with this path. Returns the frame's name."""
@@ -84,7 +88,7 @@ class KittiReport(BaseMetric):
         return {
             **{f"data/{name}.txt": results.ToText() for name, (_, results) in self._frames.items()},
             "scores.txt": self._scores.Table(),
-            "scores.json": json.dumps(self._scores.Figures(), indent=1) + "\n",
+            "scores.json": json.dumps(self._scores.Figures(), indent=1, ensure_ascii=False) + "\n",
             **self._breakdowns.Reports(),
             "curves": np.array(plots.KittiCurves(self._scores)),
             **self._pictures,
@@ -97,11 +101,18 @@ class KittiReport(BaseMetric):
         return kitti_scores.Score(labels, results, self._names)
 
     def _Figure(self, key: str) -> float:
-        return self._scores.Figures()[key]
+        """An AP, or NaN if no labelled object of its class counts."""
+        counted = self._scores.objects[f"{key.rsplit('/', 3)[0]}/moderate"]
+        return self._scores.Figures()[key] if counted else np.nan
+
+    def _Recall(self, name: str) -> float:
+        recall = self._shares[f"{name}/recall"]
+        return recall.value if recall.total_weight else np.nan
 
     def _UpdateRecallAndPrecision(self, labels: Objects, results: Objects) -> None:
         """Adds to recall and precision at one threshold, which unlike AP suit a few frames."""
         is_plain = kitti_protocol.Levels(labels) >= kitti_protocol.DIFFICULTIES["moderate"].level
+        is_plain |= labels.heights_in_pixels == 0  # With no image box, it has no difficulty.
         for name in self._names:
             sure = results[results.Are(name) & (results.scores >= plots.SURE_SCORE)]
             is_class = labels.Are(name)

@@ -73,6 +73,12 @@ class Scores:
         }
 
 
+def OwnClasses(labels: Sequence[Objects]) -> list[str]:
+    """The labelled types that KITTI does not have, in lower case."""
+    truth = Objects.Join(labels)
+    return sorted({name.lower() for name in truth.types[~truth.Are(*_TYPES)].tolist()})
+
+
 def Score(
     labels: Sequence[Objects], results: Sequence[Objects], classes: Sequence[str] = ()
 ) -> Scores:

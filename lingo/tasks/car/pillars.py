@@ -216,6 +216,7 @@ class PointPillars(BaseTask):
                 "cover the objects, and the calibration."
             )
         if seen := self.params.training_scans:
+            kitti_layout.CheckBoxesFitPoints(sample)
             self._CheckTypes(types, generator.params.data_dir)
             if self.params.pillars.scales_reflectance:
                 scan_ranges.CheckOneScale(generator.params.data_dir, seen)

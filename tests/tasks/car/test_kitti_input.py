@@ -176,3 +176,9 @@ def test_a_stream_resumes_anywhere_and_evaluation_sees_plain_frames(data):
     generator.frames["000000"].scan.write_bytes(b"cut")
     with pytest.raises(DataError, match="has 3 bytes"), generator.ExplainingErrors():
         list(generator.Stream(0, once=True))
+
+
+def test_the_frames_of_a_test_list_are_not_trained_on(data):
+    (data / "train.txt").rename(data / "test.txt")
+    with pytest.raises(DataError, match=r"test\.txt is not read"):
+        _Names(data)

@@ -198,3 +198,11 @@ def test_a_class_that_kitti_lacks_has_an_ap_too(tmp_path):
     figures = _Report(tmp_path, ["Cart", "Cyclist"], ["cart"])
     assert (figures["mean_ap"], figures["cart/3d/moderate/r40"]) == (50, 100)
     assert math.isnan(_Report(tmp_path, ["Bus"], [])["mean_ap"])
+
+
+def test_labels_without_image_boxes_have_a_recall_and_no_ap(tmp_path):
+    for path in (made_up.Write(tmp_path, 2) / "training/label_2").iterdir():
+        path.write_text(path.read_text().replace("500 150 600 250", "0 0 0 0"))
+    figures = _Report(tmp_path, ["Car", "Cyclist", "Bus"], ["car"])
+    assert (figures["car/recall"], figures["cyclist/recall"]) == (1, 0)
+    assert math.isnan(figures["car/3d/moderate/r40"]) and math.isnan(figures["bus/recall"])

@@ -236,6 +236,7 @@ def test_boxes_that_the_image_cuts_off_and_one_stray_are_accepted(frames):
 def test_real_labels_are_in_view(shared):
     scans = sorted((shared / "data/kitti/training/velodyne").iterdir())
     kitti_layout.CheckLabelsAreInView([Frame(path) for path in scans])
+    kitti_layout.CheckBoxesFitPoints([Frame(path) for path in scans])
 
 
 @pytest.mark.parametrize(
@@ -348,3 +349,29 @@ def test_the_tracking_benchmarks_calibration_is_read(frames):
     points = frames[0].Points()
     frames[0].Companions()[0].write_text(text)
     np.testing.assert_array_equal(Frame(frames[0].scan).Points(), points)
+
+
+@pytest.mark.parametrize(
+    ("column", "change", "fault"),
+    [(12, -0.8, "and not its centre"), (14, np.pi / 2, "turned by a right angle")],
+)
+def test_boxes_in_another_convention_are_refused(tmp_path, column, change, fault):
+    made_up.Write(tmp_path, frames=7)
+    for path in (tmp_path / "training/label_2").iterdir():
+        rows = [line.split() for line in path.read_text().splitlines()[1:]]
+        for row in rows:
+            row[column] = str(float(row[column]) + change)
+        path.write_text("".join(" ".join(row) + "\n" for row in rows))
+    p = _Derived(tmp_path)
+    task = p.task.Set(input=p.input).Instantiate()
+    with pytest.raises(DataError, match=fault):
+        task.CheckData(task.input)
+
+
+def test_the_only_frame_of_a_class_is_not_held_out(frames, tmp_path):
+    (tmp_path / "kitti/train.txt").unlink()
+    (tmp_path / "kitti/val.txt").unlink()
+    _AddLabel(frames[:1], "Bus", 12, 0, -1.7)
+    for seed in range(4):
+        p = _Derived(tmp_path / "kitti", f"input.dev_share=0.5;input.split_seed={seed}")
+        assert "Bus" in p.input.class_names

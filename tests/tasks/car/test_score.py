@@ -227,3 +227,9 @@ def test_point_gnn_gets_its_published_curves_without_tensorflow(shared, tmp_path
         published = kitti / "pointgnn_val" / "curves" / f"car_{theirs}.txt"
         assert (tmp_path / "out" / f"car_{ours}.txt").read_text() == published.read_text()
     assert (tmp_path / "out" / "curves.png").exists()
+
+
+def test_a_class_of_ones_own_is_scored(run):
+    own = CAR.replace("Car", "Fußgänger")
+    _, figures = run([own] * 41, [f"{own} {100 + i}" for i in range(41)])
+    assert figures["fußgänger/3d/moderate/r40"] == pytest.approx(100)
