@@ -74,7 +74,8 @@ def CheckAmongCases(outline: Outline, usual_spacing: Any, p: Any) -> None:
     ):
         channel = outline.levels[index]
         spreads = sorted([channel.bright - channel.dark, bright - dark])
-        is_other_scale = 0 < _IMPLAUSIBLE_RATIO * spreads[0] < spreads[1]
+        lacks_air = intensities.IsCt(modality) and dark < -500 and channel.dark >= 0
+        is_other_scale = lacks_air or 0 < _IMPLAUSIBLE_RATIO * spreads[0] < spreads[1]
         is_absolute = intensities.IsAbsolute(modality, p.quantitative)
         if is_absolute and is_other_scale and not _HasFatOrAir(modality, channel):
             raise _OtherScaleError(index, modality, channel, (dark, bright))
@@ -206,7 +207,7 @@ def _OtherScaleError(
     index: int, modality: str, levels: Levels, usual: Sequence[float]
 ) -> DataError:
     """Returns the error for a channel whose values are in other units than in training."""
-    cure = _OVERRULE
+    cure = f"If it is of another modality, leave it out. {_OVERRULE}"
     if not intensities.IsAbsolute(modality):
         cure = (
             "Give all the scans in one unit, such as SUV for PET. If only the contrast within a "

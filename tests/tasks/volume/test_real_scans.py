@@ -415,6 +415,12 @@ def test_ct_on_another_scale_is_refused(ct, tmp_path, rescale):
         Plan(Write(tmp_path / "data", [Ct(1), Ct(2), (image, Ct()[1])]))
 
 
+def test_an_mri_among_the_cases_of_ct_is_refused(tmp_path):
+    mri = np.abs(Ct()[0] + 1000) // 2
+    with pytest.raises(DataError, match=r"^Case c02: .*another modality"):
+        Plan(Write(tmp_path, [Ct(1), Ct(2), (mri, Ct()[1])], {"modality": {"0": "CT"}}))
+
+
 def test_ct_that_is_cropped_to_within_the_body_is_taken_as_it_is(ct, tmp_path):
     whole = Ct(tissue=-90)[0]
     inside = whole[3:17, 3:17]
