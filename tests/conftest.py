@@ -73,6 +73,11 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _seed():
-    """No test's weights depend on which tests ran before it in its process."""
-    tf.random.set_seed(0)
+def _seed(request):
+    """No test's weights depend on which tests ran before it in its process.
+
+    Seeding makes TensorFlow optimise every traced function anew, which takes over a second for a
+    picture's decoder. So tests that share one and draw no random numbers are marked `unseeded`.
+    """
+    if not request.node.get_closest_marker("unseeded"):
+        tf.random.set_seed(0)

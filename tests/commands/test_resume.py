@@ -239,7 +239,6 @@ def test_a_command_that_lacks_an_override_of_the_run_is_refused(new_run, toy):
     assert run.Column("learning_rate") == pytest.approx([0.25] * 4 + [0.05] * 2)
 
 
-@pytest.mark.slow
 def test_keeps_the_last_few_and_the_best(new_run):
     run = new_run("toy.Everything")
     run("train.save_max_to_keep:2", "train.save_interval_steps:1", "--max_steps=5")

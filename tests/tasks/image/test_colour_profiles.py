@@ -12,6 +12,8 @@ from PIL import Image, ImageCms
 from lingo.tasks.image import pictures
 from tests.tasks.image import made_up
 
+pytestmark = pytest.mark.unseeded
+
 RGB = np.random.default_rng(0).integers(256, size=[24, 40, 3], dtype=np.uint8)
 DECODE = made_up.Decoder(RGB.shape)
 SRGB = ImageCms.createProfile("sRGB")

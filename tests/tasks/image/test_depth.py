@@ -16,6 +16,8 @@ from lingo.errors import DataError
 from lingo.tasks.image import depth, pictures
 from tests.tasks.image import made_up
 
+pytestmark = pytest.mark.unseeded
+
 RAMP = np.linspace(0, 1, 96).reshape(8, 12, 1)
 COLOUR = np.random.default_rng(0).integers(4096, size=[8, 12, 3], dtype=np.uint16)
 

@@ -11,6 +11,8 @@ from lingo import model_registry
 from lingo.tasks.image import input_generator, mnist_files, pictures
 from tests.tasks.image import made_up
 
+pytestmark = pytest.mark.unseeded
+
 DIGITS = mnist_files.Load(None, "x_test", "y_test")[0][..., 0]
 
 

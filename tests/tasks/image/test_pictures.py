@@ -18,6 +18,8 @@ from lingo.errors import DataError
 from lingo.tasks.image import pictures
 from tests.tasks.image import made_up
 
+pytestmark = pytest.mark.unseeded
+
 SHAPE = (24, 40, 3)
 _ROWS, _COLUMNS = np.mgrid[:24, :40]
 RGB = np.uint8(np.stack([_ROWS * 10, _COLUMNS * 6, 250 - _ROWS * 4 - _COLUMNS * 3], -1))
