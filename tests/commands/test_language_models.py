@@ -56,6 +56,7 @@ def test_it_resumes_exactly(trained, moved):
     moved.AssertSameAs(trained)
 
 
+@pytest.mark.slow
 def test_a_moved_run_predicts_and_exports_without_its_data(trained, moved, tmp_path):
     prompts, hidden = ["naïve 😀", ""], trained.data.rename(tmp_path / "hidden")
     respelt = "\ufeffNai\u0308ve\u00a0😀\r"

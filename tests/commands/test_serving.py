@@ -139,6 +139,7 @@ def test_models_that_cannot_be_served_so(main, tmp_path, flags, message):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_run_of_lingvos_is_exported(main, shared, tmp_path):
     theirs = shared / "conformance" / "lingvo_runs" / "mnist_v2"
     for part in ("control", "train"):

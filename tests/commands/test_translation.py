@@ -71,6 +71,7 @@ def test_steps_beyond_the_schedule_are_pointed_out(trained, moved):
     assert "learning rate is 0" not in trained.outcome.err
 
 
+@pytest.mark.slow
 def test_predict_and_the_saved_model_translate_as_the_decoder_did(trained, moved, tmp_path, capsys):
     sources = [source for source, _ in made_up.Pairs(12, seed=1)]
     wanted = (trained.path / "decoder_test/hypotheses.txt").read_text("utf-8").splitlines()

@@ -295,6 +295,7 @@ def test_the_spellers_steps_give_what_its_search_does():
     assert all(texts)
 
 
+@pytest.mark.slow
 def test_the_export_takes_raw_audio(folder, tmp_path):
     run = Exported(folder, tmp_path / "run")
     served = predictor.Predictor(run, checkpoint=run)

@@ -43,6 +43,7 @@ def Png(image):
     return file.getvalue()
 
 
+@pytest.mark.slow
 def test_lenet_is_served_by_its_averages_in_float32_without_xla(tmp_path):
     params = model_registry.GetParams("image.mnist.LeNet5", "Train")
     params.input.data_dir = str(tmp_path / "gone")

@@ -74,6 +74,7 @@ def test_a_rare_class_is_learnt_and_every_export_agrees(tmp_path):
         run.Predict(Table(tmp_path / "pairs.csv", [("a", "b")], ("text", "text_pair")))
 
 
+@pytest.mark.slow
 def test_a_run_on_pairs_and_numbers_resumes_exactly(tmp_path):
     values = {"good": 5200.5, "bad": 4800.5}
     rows = [(Text("film", n), word, x + n) for n in range(40) for word, x in values.items()]
