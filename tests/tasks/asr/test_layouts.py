@@ -248,7 +248,17 @@ def test_holding_out(tmp_path):
     summary = (
         SpeechInput.Params(data_dir=str(tmp_path / "t.csv"), dev_share=0.2).Instantiate().Summary()
     )
-    assert "too few different utterances" in summary
+    assert "too few different utterances" in summary and "group_columns" not in summary
+
+
+def test_one_speaker_is_told_how_to_hold_some_out(tmp_path):
+    rows = "".join(f"{n},a,ann\n" for n in range(60))
+    (tmp_path / "t.csv").write_text("path,text,speaker_id\n" + rows)
+    for n in range(60):
+        made_up.Save(tmp_path / f"{n}.wav", [n / 100])
+    p = SpeechInput.Params(data_dir=str(tmp_path / "t.csv"), dev_share=0.2)
+    assert "set input.group_columns=[]" in p.Instantiate().Summary()
+    assert Checked(tmp_path / "t.csv", dev_share=0.2, group_columns=[])["dev"]
 
 
 @pytest.mark.parametrize(

@@ -285,6 +285,8 @@ class CatalogueInput(BaseInputGenerator):
                 notes.append(
                     f"There are too few different {self.NOUN}, or groups of them, to hold any out"
                 )
+                if catalogue.inventory.has_groups:
+                    notes.append("If a group may be on both sides, set input.group_columns=[]")
             notes += [note.removesuffix(".") for note in catalogue.inventory.notes]
         return ". ".join(notes)
 
