@@ -21,7 +21,8 @@ from lingo.core.params.nested_map import NestedMap
 SkipConnection = Literal["ResNet", "DenseNet"]
 
 _FLOATS_IN_4_KB = 1024
-_MIN_ROWS_TO_TRANSPOSE = 1024  # With fewer rows, copying the weights costs more than it saves.
+_FLOATS_IN_CACHE_LINE = 16
+_MIN_ROWS_TO_COPY = 1024  # With fewer rows, copying a matrix costs more than it saves.
 
 
 def Project(
@@ -52,32 +53,59 @@ def _AddAnyBias(y: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
 
 
 def _ThrashesCache(x: tf.Tensor, w: tf.Tensor) -> bool:
-    """Whether `dy @ wᵀ`, the gradient of `x`, would be slow on a CPU.
+    """Whether a gradient of `x @ w` would be slow on a CPU.
 
-    If the rows of `w` lie a multiple of 4 KB apart, they all compete for one set of the cache. The
-    kernel of `tf.matmul` reads across them, and then takes 1.5 to 2.5 times as long.
+    If the rows of a matrix lie a multiple of 4 KB apart, they all compete for one set of the cache.
+    A product that reads across them then takes 1.5 to 2.5 times as long.
     """
     if x.dtype != tf.float32 or not precision.IsCpu(x.device) or not compilation.ShouldFuse(x):
         return False
-    return w.shape[1] is not None and w.shape[1] % _FLOATS_IN_4_KB == 0
+    return _HasAlignedRows(w) or _NeedsPadding(x)
+
+
+def _HasAlignedRows(matrix: tf.Tensor) -> bool:
+    """Whether the rows of a float32 matrix lie a multiple of 4 KB apart."""
+    return matrix.shape[1] is not None and matrix.shape[1] % _FLOATS_IN_4_KB == 0
+
+
+def _NeedsPadding(x: tf.Tensor) -> bool:
+    """Whether `WeightGradient` pads the rows of `x`. The kernels for AVX-512 do not need that."""
+    if x.dtype != tf.float32 or not precision.IsCpu(x.device) or "avx512f" in precision.CpuFlags():
+        return False
+    return _HasAlignedRows(x) and (x.shape[0] or 0) >= _MIN_ROWS_TO_COPY
 
 
 def _AffineWithoutThrashing(x: tf.Tensor, w: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
-    """Returns `x @ w + bias`, whose gradient avoids the product that `_ThrashesCache`."""
+    """Returns `x @ w + bias`, whose gradient avoids the products that `_ThrashesCache`."""
 
     @compilation.CustomGradient
     def Affine(x: tf.Tensor, w: tf.Tensor, bias: tf.Tensor | None = None) -> Any:
         def Gradient(dy: tf.Tensor) -> list[tf.Tensor]:
-            if x.shape[0] >= _MIN_ROWS_TO_TRANSPOSE:
-                dx = tf.matmul(dy, _Materialized(tf.transpose(w)))
-            else:  # A batch of products has another kernel, which reads `w` in blocks.
-                dx = tf.squeeze(tf.matmul(dy[None], w[None], transpose_b=True), 0)
             dbias = [] if bias is None else [tf.raw_ops.BiasAddGrad(out_backprop=dy)]
-            return [dx, tf.matmul(x, dy, transpose_a=True), *dbias]
+            return [_InputGradient(w, dy), WeightGradient(x, dy), *dbias]
 
         return _AddAnyBias(tf.matmul(x, w), bias), Gradient
 
     return Affine(x, w) if bias is None else Affine(x, w, precision.ForProduct(bias))
+
+
+def _InputGradient(w: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
+    """Returns `dy @ wᵀ`."""
+    if not _HasAlignedRows(w):
+        return tf.matmul(dy, w, transpose_b=True)
+    if dy.shape[0] >= _MIN_ROWS_TO_COPY:
+        return tf.matmul(dy, _Materialized(tf.transpose(w)))
+    # A batch of products has another kernel, which reads `w` in blocks.
+    return tf.squeeze(tf.matmul(dy[None], w[None], transpose_b=True), 0)
+
+
+def WeightGradient(x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
+    """Returns `xᵀ @ dy`. Rows that would compete for a CPU's cache are first padded apart."""
+    if not (_NeedsPadding(x) or _NeedsPadding(dy)):
+        return precision.MatMul(x, dy, transpose_a=True)
+    margins = [[0, 0], [0, _FLOATS_IN_CACHE_LINE]]
+    padded = [tf.pad(each, margins) if _NeedsPadding(each) else each for each in (x, dy)]
+    return tf.matmul(*padded, transpose_a=True)[: x.shape[1], : dy.shape[1]]
 
 
 @compilation.CustomGradient

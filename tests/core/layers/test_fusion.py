@@ -12,7 +12,7 @@ from lingo.core import (
     rnn_cell,
     rnn_layers,
 )
-from lingo.core.base import compilation, random_streams
+from lingo.core.base import compilation, precision, random_streams
 from lingo.core.layers.bernoulli import Bernoulli
 from lingo.core.layers.softmax.cross_entropy import SparseCrossEntropy
 from lingo.core.py_utils import NestedMap
@@ -345,6 +345,22 @@ def test_a_projection_to_a_multiple_of_1024_avoids_the_slow_product(rows, has_bi
     dbias = [dy.sum(0)] if has_bias else []
     expected = [x.numpy() @ w, dy @ w.T, *dbias, x.numpy().T @ dy]
     for got, want in zip(step(x), expected, strict=True):
+        np.testing.assert_allclose(got, want, atol=2e-5 * np.abs(want).max())
+
+
+@pytest.mark.parametrize(("flags", "is_padded"), [({"avx2"}, True), ({"avx512f"}, False)])
+@pytest.mark.parametrize("dims", [(32, 1024), (1024, 32), (1024, 1024)])
+def test_a_weight_gradient_pads_aligned_rows_apart(monkeypatch, dims, flags, is_padded):
+    monkeypatch.setattr(precision, "CpuFlags", lambda: flags)
+    layer = layers.ProjectionLayer.Params(
+        name="wide", input_dim=dims[0], output_dim=dims[1], activation="NONE"
+    ).Instantiate()
+    x = Normal(1024, dims[0])
+    step = Traced(layer, layer.FProp, x, fuse=True)
+    assert any(op.type == "Pad" for op in step.graph.get_operations()) == is_padded
+
+    w, dy = layer.vars.w.numpy(), tf.random.stateless_normal([1024, dims[1]], [1, 2]).numpy()
+    for got, want in zip(step(x), [x.numpy() @ w, dy @ w.T, x.numpy().T @ dy], strict=True):
         np.testing.assert_allclose(got, want, atol=2e-5 * np.abs(want).max())
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from lingo.core.base import compilation, precision, tensors
+from lingo.core.layers import dense
 from lingo.core.params.nested_map import NestedMap
 
 # Each part reads all the weights at every step, which takes as long as multiplying a few rows. The
@@ -78,7 +79,7 @@ def Run(
                 ]
             )
             rows = [tf.reshape(x, [-1, x.shape[-1]]) for x in (m, dpreactivations)]
-            return precision.MatMul(*rows, transpose_a=True), dpreactivations, dstart.c, dstart.m
+            return dense.WeightGradient(*rows), dpreactivations, dstart.c, dstart.m
 
         return (states.c, states.m), Gradient
 
