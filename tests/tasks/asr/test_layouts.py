@@ -258,7 +258,7 @@ def test_one_speaker_is_told_how_to_hold_some_out(tmp_path):
         made_up.Save(tmp_path / f"{n}.wav", [n / 100])
     p = SpeechInput.Params(data_dir=str(tmp_path / "t.csv"), dev_share=0.2)
     assert "set input.group_columns=[]" in p.Instantiate().Summary()
-    assert Checked(tmp_path / "t.csv", dev_share=0.2, group_columns=[])["dev"]
+    assert p.Set(group_columns=[], split="dev").Instantiate().examples
 
 
 @pytest.mark.parametrize(
