@@ -185,6 +185,7 @@ class VolumeInput(CatalogueInput):
         return HoldOut(
             beside_test=True,
             classes_of=lambda cases: (Facts.FromJson(x.facts).label_values for x in cases),
+            fewest_to_score=3,  # Dice on healthy cases alone cannot choose a checkpoint.
         )
 
     def Check(self, example: Example) -> None:

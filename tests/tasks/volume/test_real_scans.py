@@ -629,6 +629,13 @@ def test_the_only_case_of_a_class_is_not_held_out(tmp_path):
     assert drawn in [x.name for x in sets["train"]] and len(sets["dev"])
 
 
+def test_a_lesion_that_few_cases_have_is_scored(tmp_path):
+    Write(tmp_path, [(IMAGE + n, LABELS * (n < 3)) for n in range(20)])
+    for seed in range(4):
+        held_out = catalogues.Sets(VolumeInput, tmp_path, split_seed=seed)["dev"]
+        assert {x.name for x in held_out} & {"c00", "c01", "c02"}
+
+
 def test_dataset_json_pairs_files_and_lists_test_cases(tmp_path):
     made_up.Write(tmp_path, 3)
     pairs = [

@@ -39,6 +39,8 @@ class HoldOut:
     """Whether to hold out the end of running text, in which neighbouring passages are alike."""
     classes_of: Callable[[Iterable[Example]], Iterable[Iterable[Hashable]]] | None = None
     """Yields each example's classes, if it may hold several. Each keeps an example to train on."""
+    fewest_to_score: int | None = None
+    """Such a class that this many examples hold also has one in the dev set."""
     labels_are_classes: bool = True
     """False if, in spite of `HAS_CLASSES`, a label as a whole is not one class."""
 
@@ -169,7 +171,11 @@ def _HeldOut(
         count = np.sum(eligible < _DevShare(len(train), rule, params))
         order = np.argsort(draws)
         order = order[IsIn(draws[order], eligible) & is_unseen[order]]
-        drawn, of_classes = order[: max(int(count), 1)], _FirstOfClasses(labels, clusters, order)
+        drawn = order[: max(int(count), 1)]
+        if rule.fewest_to_score:
+            of_classes = _FirstOfClasses(classes, holders, order, rule.fewest_to_score)
+        else:
+            of_classes = _FirstOfClasses(labels, clusters, order, _MIN_TO_SCORE)
         order = np.concatenate([drawn, of_classes[~IsIn(of_classes, drawn)]])
         order = order[np.cumsum(sizes[order]) <= limit]
         count = len(order)
@@ -193,16 +199,16 @@ def _HoldersOfMost(classes: np.ndarray, clusters: np.ndarray, share: float) -> n
     return np.asarray(clusters[firsts[is_most]])
 
 
-def _FirstOfClasses(labels: np.ndarray, clusters: np.ndarray, order: np.ndarray) -> np.ndarray:
+def _FirstOfClasses(
+    labels: np.ndarray, clusters: np.ndarray, order: np.ndarray, fewest: int
+) -> np.ndarray:
     """Returns each class's first cluster in `order`, so that a rare class is held out too."""
     ranks = np.full(clusters.max() + 1, len(order))
     ranks[order] = np.arange(len(order))
     _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
     firsts = np.full(len(counts), len(order))
     np.minimum.at(firsts, classes, ranks[clusters])
-    return np.asarray(
-        order[SortedUnique(firsts[(firsts < len(order)) & (counts >= _MIN_TO_SCORE)])]
-    )
+    return np.asarray(order[SortedUnique(firsts[(firsts < len(order)) & (counts >= fewest)])])
 
 
 def _HeldOutInFormat1(
