@@ -128,7 +128,7 @@ def test_onnx_finds_the_fault_of_each_scan_in_a_batch(data, export):
     session = onnxruntime.InferenceSession(export / "model.onnx")
     feeds = {"points": whole * np.float32(factors)[:, None]}
     scores, faults = session.run(["scores", "fault"], feeds)
-    assert faults.tolist() == [0, 0, 1, 3, 4] and np.isnan(scores[2:]).all()
+    assert faults.tolist() == [0, 0, 1, 5, 6] and np.isnan(scores[2:]).all()
     np.testing.assert_allclose(scores[1], scores[0], atol=1e-5, equal_nan=False)
 
 

@@ -1,4 +1,4 @@
-"""Widens a detector's grid to take in the labelled boxes."""
+"""Fits a detector's grid to the labelled boxes: it must take them in, and tell them apart."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ KEYS = ("x_range", "y_range", "z_range")
 _FARTHEST_METRES = 300.0
 """Scanners see nothing beyond this, and a grid that reached there might not fit in memory."""
 _STRAY_SHARE = 0.01
+_MAX_HIDDEN_SHARE, _FEWEST_HIDDEN = 0.2, 5
+"""Of KITTI's pedestrians, who often walk side by side, a few percent share a cell of 0.8 m."""
 
 
 def BoxesByClass(frames: Iterable[Frame], names: Sequence[str]) -> dict[str, np.ndarray]:
@@ -35,6 +37,20 @@ def BoxesByClass(frames: Iterable[Frame], names: Sequence[str]) -> dict[str, np.
 def CountOutside(span: tuple[float, float], axis: int, boxes: np.ndarray) -> int:
     """How many of `[objects, 7]` boxes have their centre outside a range along an axis."""
     return int(np.count_nonzero((boxes[:, axis] < span[0]) | (boxes[:, axis] >= span[1])))
+
+
+def CheckCellsPartObjects(frames: Sequence[Frame], names: Sequence[str], metres: float) -> None:
+    """Refuses cells of anchors, `metres` wide, that often hold several objects of one class."""
+    for name in names:
+        centres = [boxes[types == name.lower(), :2] for types, boxes in (x.objects for x in frames)]
+        total = sum(map(len, centres))
+        hidden = total - sum(len(np.unique(x // metres, axis=0)) for x in centres)
+        if hidden >= _FEWEST_HIDDEN and hidden > _MAX_HIDDEN_SHARE * total:
+            raise DataError(
+                f"{hidden:,} of {total:,} objects of the class {name} could not be found, since "
+                f"each shares its anchor with another. The anchors lie {metres:g} m apart. Halve "
+                "task.pillars.pillar_size."
+            )
 
 
 def Widened(

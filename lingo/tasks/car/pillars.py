@@ -218,6 +218,8 @@ class PointPillars(BaseTask):
         if seen := self.params.training_scans:
             kitti_layout.CheckBoxesFitPoints(sample)
             self._CheckTypes(types, generator.params.data_dir)
+            cell = self.params.pillars.pillar_size * Backbone.STRIDE
+            grid_ranges.CheckCellsPartObjects(sample, self.anchors.names, cell)
             if self.params.pillars.scales_reflectance:
                 scan_ranges.CheckOneScale(generator.params.data_dir, seen)
         for fault in faults:

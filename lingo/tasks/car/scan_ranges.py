@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lingo.core.params import Params
+from lingo.core.params import Count, Params
 from lingo.errors import DataError
 
 PERCENT = 100.0
@@ -18,6 +18,10 @@ KITTI_GROUND = -1.7
 GROUND_LAYER_METRES = 0.2
 _GROUND_TOLERANCE_METRES = 0.75
 """More than a slope moves the ground by, and less than a scanner's height above it."""
+TILTS = [(axis, float(degrees)) for degrees in sorted(range(-12, 13), key=abs) for axis in (0, 1)]
+"""The axes and slopes along which a scan's ground is sought. In a tie, the flattest counts."""
+_TILT_TOLERANCE_DEGREES = 3.0
+_SPARSER = 3.0
 _DISTANCE_FACTOR = 8.0
 _REFLECTANCE_FACTOR = 4.0
 _MAX_REFLECTANCE_SPREAD = 50.0
@@ -33,6 +37,10 @@ class ScanRanges(Params):
     """The median distance of a scan's points from the scanner, in metres."""
     ground: tuple[float, float] = (-math.inf, math.inf)
     """The z of a scan's ground, in metres."""
+    tilt: tuple[float, float] = (-90.0, 90.0)
+    """The degrees by which a scan's ground rises, along x or y, whichever is steeper."""
+    fewest_points: Count = 0
+    """The number of points in the sparsest scan."""
     reflectance: tuple[float, float] = (-math.inf, math.inf)
     """The mean reflectance of a scan, as a share of its full scale."""
     peak_reflectance: tuple[float, float] = (-math.inf, math.inf)
@@ -76,7 +84,10 @@ def CanReadPercent(scans: Iterable[np.ndarray]) -> bool:
 def Measure(scans: Iterable[np.ndarray], scales: Sequence[float]) -> dict[str, Any]:
     """Returns the fields of `ScanRanges` for `[points, 4]` scans, or {} if all are empty."""
     azimuths, distances, grounds, has_reflectance, means, peaks = [], [], [], [], [], []
+    tilts, counts = [], []
     for points in filter(len, scans):
+        tilts.append(_Tilt(points)[1])
+        counts.append(len(points))
         azimuth, shares = _Azimuths(points), points[:, 3] / FullScale(points[:, 3], scales)
         azimuths += [azimuth.min(), azimuth.max()]
         distances.append(_Distance(points))
@@ -86,7 +97,7 @@ def Measure(scans: Iterable[np.ndarray], scales: Sequence[float]) -> dict[str, A
         peaks.append(float(f"{shares.max():.3g}"))
     if not distances:
         return {}
-    measures = {"azimuth": azimuths, "distance": distances, "ground": grounds}
+    measures = {"azimuth": azimuths, "distance": distances, "ground": grounds, "tilt": tilts}
     ranges = {
         name: (math.floor(min(values) * 10) / 10, math.ceil(max(values) * 10) / 10)
         for name, values in measures.items()
@@ -95,6 +106,7 @@ def Measure(scans: Iterable[np.ndarray], scales: Sequence[float]) -> dict[str, A
         "reflectance": (min(means), max(means)),
         "peak_reflectance": (min(peaks), max(peaks)),
         "has_reflectance": all(has_reflectance),
+        "fewest_points": min(counts),
     }
 
 
@@ -107,6 +119,8 @@ def Limits(seen: ScanRanges) -> dict[str, tuple[float, float]]:
             seen.ground[0] - _GROUND_TOLERANCE_METRES,
             seen.ground[1] + _GROUND_TOLERANCE_METRES,
         ),
+        "tilt": (seen.tilt[0] - _TILT_TOLERANCE_DEGREES, seen.tilt[1] + _TILT_TOLERANCE_DEGREES),
+        "points": (seen.fewest_points / _SPARSER, math.inf),
         "reflectance": (
             min(darkest / _REFLECTANCE_FACTOR, darkest * _REFLECTANCE_FACTOR),
             max(brightest / _REFLECTANCE_FACTOR, brightest * _REFLECTANCE_FACTOR),
@@ -141,7 +155,7 @@ def CutToView(points: np.ndarray, seen: ScanRanges) -> np.ndarray:
 
 
 def Check(name: str, points: np.ndarray, seen: ScanRanges, scales: Sequence[float]) -> None:
-    """Refuses a scan, cut to the view, whose units, axes or origin are not the training scans'."""
+    """Refuses a scan, cut to the view, whose units, axes or density are not the training scans'."""
     if not len(points):
         raise DataError(
             f"{name} has no point in the view that the model was trained on. Turn it so that x is "
@@ -154,6 +168,17 @@ def Check(name: str, points: np.ndarray, seen: ScanRanges, scales: Sequence[floa
             f"{name} has its points about {distance:.3g} from the scanner, and the training scans "
             f"had theirs at {nearest:g} to {farthest:g} m. Give x, y and z in metres from the "
             "scanner."
+        )
+    if len(points) < limits["points"][0]:
+        raise DataError(
+            f"{name} has {len(points):,} points in view, and the training scans had at least "
+            f"{seen.fewest_points:,}. Give all of the scan, or train on scans of this scanner too."
+        )
+    axis, tilt = _Tilt(points)
+    if not limits["tilt"][0] <= tilt <= limits["tilt"][1]:
+        raise DataError(
+            f"{name} has its ground rise by {tilt:g} degrees along {'xy'[axis]}, and the training "
+            f"scans had {_Span(seen.tilt)}. Level it, or train on such scans too."
         )
     ground, (lowest, highest) = _Ground(points), seen.ground
     if not limits["ground"][0] <= ground <= limits["ground"][1]:
@@ -207,6 +232,17 @@ def _Ground(points: np.ndarray) -> float:
     layers = np.round(heights[heights <= np.median(heights)] / GROUND_LAYER_METRES)
     values, counts = np.unique(layers, return_counts=True)
     return round(float(values[counts.argmax()]) * GROUND_LAYER_METRES, 1)
+
+
+def _Tilt(points: np.ndarray) -> tuple[int, float]:
+    """Which of `TILTS` puts the most points in one thin layer."""
+
+    def Fullest(tilt: tuple[int, float]) -> int:
+        axis, degrees = tilt
+        heights = points[:, 2] - math.tan(math.radians(degrees)) * points[:, axis]
+        return int(np.unique(np.round(heights / GROUND_LAYER_METRES), return_counts=True)[1].max())
+
+    return max(TILTS, key=Fullest)
 
 
 def _HasReflectance(points: np.ndarray) -> bool:

@@ -9,12 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from lingo.tasks.car import pillars_network, scan_ranges
-from lingo.tasks.car.scan_ranges import GROUND_LAYER_METRES, ScanRanges
+from lingo.tasks.car.scan_ranges import GROUND_LAYER_METRES, TILTS, ScanRanges
 
 FAULTS = (
     "",
     "It has no point in the view of the training scans. Turn it so that x is forward and z up.",
     "Its points are much nearer or farther than in the training scans. Give them in metres.",
+    "It has far fewer points than the training scans. Give all of it, or train on such scans too.",
+    "Its ground slopes more than in the training scans. Level it, or train on such scans too.",
     "Its ground is not at the z of the training scans'. Give it in metres, and move it there.",
     "Its reflectance is unlike that of the training scans. Put it on the same scale.",
 )
@@ -48,7 +50,9 @@ def Faults(points: tf.Tensor, seen: ScanRanges, scales: Sequence[float]) -> tf.T
     found = {
         1: count < 1,
         2: HoldsForMost(distances < nearest) | HoldsForMost(distances > farthest),
-        3: _IsOutside(_Grounds(points[..., 2], weights), limits["ground"]),
+        3: count < limits["points"][0],
+        4: _IsOutside(_Tilts(points, weights), limits["tilt"]),
+        5: _IsOutside(_Grounds(points[..., 2], weights), limits["ground"]),
     }
     if seen.has_reflectance:
         values = points[..., 3]
@@ -58,7 +62,7 @@ def Faults(points: tf.Tensor, seen: ScanRanges, scales: Sequence[float]) -> tf.T
         scale = pillars_network.FullScales(mean, peak, scales)
         lowest_peak, highest_peak = limits["peak_reflectance"]
         is_peak_wrong = (peak / scale > highest_peak) | ((scale > 1) & (peak / scale < lowest_peak))
-        found[4] = is_constant | is_peak_wrong | _IsOutside(mean / scale, limits["reflectance"])
+        found[6] = is_constant | is_peak_wrong | _IsOutside(mean / scale, limits["reflectance"])
     faults = tf.zeros_like(count, tf.int32)
     for number, is_found in reversed(found.items()):
         faults = tf.where(is_found, number, faults)
@@ -74,7 +78,7 @@ def Refuse(faults: tf.Tensor) -> tf.Operation:
 
 def Examples(count: int, seen: ScanRanges) -> np.ndarray:
     """`[count, points, 4]`: made-up scans that have no fault, padded with NaN."""
-    random, shape = np.random.default_rng(count), (count, 5000)
+    random, shape = np.random.default_rng(count), (count, max(5000, seen.fewest_points))
     azimuths = np.radians(random.uniform(*seen.azimuth, shape))
     radii = random.uniform(0.2, 1.8, shape) * np.clip(10, *seen.distance)
     rises = random.uniform(-4, 2, shape).clip(0)  # Two thirds of the points are the ground.
@@ -82,19 +86,36 @@ def Examples(count: int, seen: ScanRanges) -> np.ndarray:
     shares = mean + random.uniform(-0.01, 0.01, shape)
     shares[:, 0] = np.clip(1, *seen.peak_reflectance)
     heights = np.clip(scan_ranges.KITTI_GROUND, *seen.ground) + rises
+    heights += radii * np.cos(azimuths) * np.tan(np.radians(np.clip(0, *seen.tilt)))
     points = np.stack([radii * np.cos(azimuths), radii * np.sin(azimuths), heights, shares], -1)
     return np.pad(points, [(0, 0), (0, 10), (0, 0)], constant_values=np.nan)
 
 
-def _Grounds(heights: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-    """The z of each scan's thin layer that has the most points, among the lower half of them."""
+def _LayerCounts(heights: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    """Counts `[batch, points]` in each thin layer, as `[batch, layers]`."""
     batch = tf.shape(heights)[0]
     layers = tf.clip_by_value(tf.round(heights / GROUND_LAYER_METRES) + _LAYERS / 2, 0, _LAYERS - 1)
     bins = tf.cast(layers, tf.int32) + _LAYERS * tf.range(batch)[:, None]
     counts = tf.math.unsorted_segment_sum(
         tf.reshape(weights, [-1]), tf.reshape(bins, [-1]), batch * _LAYERS
     )
-    counts = tf.reshape(counts, [batch, _LAYERS])
+    return tf.reshape(counts, [batch, _LAYERS])
+
+
+def _Tilts(points: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    """For each scan, the degrees of that one of `TILTS` which puts the most points in one layer."""
+    axes, degrees = zip(*TILTS, strict=True)
+    slopes = np.tan(np.radians(degrees), dtype=np.float32)[:, None, None]
+    along = tf.gather(tf.transpose(points, [2, 0, 1]), axes)  # [tilts, batch, points]
+    weights = tf.tile(weights, [len(TILTS), 1])
+    counts = _LayerCounts(tf.reshape(points[..., 2] - slopes * along, tf.shape(weights)), weights)
+    fullest = tf.reduce_max(counts[:, 1:-1], 1)  # The outer layers hold all that lies beyond.
+    return tf.gather(degrees, tf.argmax(tf.reshape(fullest, [len(TILTS), -1]), 0))
+
+
+def _Grounds(heights: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    """The z of each scan's thin layer that has the most points, among the lower half of them."""
+    counts = _LayerCounts(heights, weights)
     room = tf.reduce_sum(counts, 1, keepdims=True) / 2 - tf.cumsum(counts, 1, exclusive=True)
     fullest = tf.cast(tf.argmax(tf.minimum(counts, room), 1), tf.float32)
     return (fullest - _LAYERS / 2) * GROUND_LAYER_METRES

@@ -31,6 +31,10 @@ def _Seen(frames):
     )
 
 
+def _Tilted(points, axis, degrees):
+    return points + np.outer(points[:, axis], [0, 0, np.tan(np.radians(degrees)), 0])
+
+
 def _Derived(folder, overrides="", model="car.kitti.PillarsTiny"):
     p = model_registry.GetParams(model, "Train")
     p.input.data_dir = str(folder)
@@ -71,6 +75,9 @@ def test_the_scale_of_each_scans_reflectance_does_not_matter(frames):
         (lambda x: x * [1000, 1000, 1000, 1], "in metres from the scanner"),
         (lambda x: x * [3.28, 3.28, 3.28, 1], "its ground at z = -5"),
         (lambda x: x + np.array([0, 0, 1.8, 0]), "add -1.8 to z"),
+        (lambda x: x[::4], "points in view, and the training scans had at least"),
+        (lambda x: _Tilted(x, 0, 6), "rise by [567] degrees along x"),
+        (lambda x: _Tilted(x, 1, -7), "rise by -[678] degrees along y"),
         (lambda x: x * [1, 1, 1, 0], "same reflectance at every point"),
         (lambda x: x * [1, 1, 1, 1.9], "on the same scale"),
         (lambda x: x * [1, 1, 1, 127], "On a scale of 255 .* their peak 0.49"),
@@ -129,7 +136,11 @@ def test_an_export_finds_the_faults_that_predict_does(frames, padding):
     scans = np.concatenate([whole[:, :3] * units, whole[:, 3:] * tops], 2).astype(np.float32)
     scans[..., 2] += random.uniform(-1, 1, (150, 1))
     scans[:5, :, 0] = -abs(scans[:5, :, 0])
-    phrases, expected = ["", "no point", "from the scanner", "its ground", "reflectance"], []
+    scans[5:15, np.arange(len(whole)) % 5 > 0, 0] = -50  # Out of view.
+    for number in range(15, 35):
+        scans[number] = _Tilted(scans[number], number % 2, random.choice([-7, 1, 7]))
+    phrases = ["", "no point", "from the scanner", "points in view", "rise", "ground at", "reflect"]
+    expected = []
     for points in scans:
         try:
             scan_ranges.Check("scan", scan_ranges.CutToView(points, seen), seen, SCALES)
@@ -139,7 +150,7 @@ def test_an_export_finds_the_faults_that_predict_does(frames, padding):
     padded = np.pad(scans, [(0, 0), (0, 3000), (0, 0)], constant_values=padding)
     padded[:, -3000:, 1] = 0  # Straight ahead, and so in view.
     found = served_scans.Faults(served_scans.CutToView(tf.constant(padded), seen), seen, SCALES)
-    assert found.numpy().tolist() == expected and set(expected) == {0, 1, 2, 3, 4}
+    assert found.numpy().tolist() == expected and set(expected) == set(range(7))
 
 
 def test_a_scan_without_calibration_is_cut_to_the_training_view(frames, tmp_path):
@@ -157,6 +168,9 @@ def test_each_real_scan_is_like_any_other(shared):
     for path, own in zip(scans, points, strict=True):
         scan_ranges.Check(path.name, own, seen, SCALES)
         scan_ranges.Check(path.name, own * [1, 1, 1, 100], seen, SCALES)
+        for axis, degrees in ((0, 6), (1, -6)):
+            with pytest.raises(DataError, match="Level it"):
+                scan_ranges.Check(path.name, _Tilted(own, axis, degrees), seen, SCALES)
 
 
 def test_a_wider_camera_keeps_the_points_that_it_sees(frames):
@@ -366,6 +380,20 @@ def test_boxes_in_another_convention_are_refused(tmp_path, column, change, fault
     task = p.task.Set(input=p.input).Instantiate()
     with pytest.raises(DataError, match=fault):
         task.CheckData(task.input)
+
+
+def test_objects_that_share_their_anchors_are_refused(frames, tmp_path):
+    for y in np.arange(-2, 2, 0.5):
+        _AddLabel(frames, "Cone", 12, y, -1.7, size=(0.3, 0.3, 0.7))
+
+    def Check(overrides):
+        p = _Derived(tmp_path / "kitti", overrides)
+        task = p.task.Set(input=p.input).Instantiate()
+        task.CheckData(task.input)
+
+    with pytest.raises(DataError, match=r"9 of 24 objects of the class Cone .* 0\.8 m apart"):
+        Check("")
+    Check("task.pillars.pillar_size=0.2")
 
 
 def test_the_only_frame_of_a_class_is_not_held_out(frames, tmp_path):
