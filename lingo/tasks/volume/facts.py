@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lingo.tasks.volume import geometry, intensities, nifti
+from lingo.tasks.volume import contrast, geometry, intensities, nifti
 from lingo.tasks.volume.intensities import Levels
 
 
@@ -27,11 +27,16 @@ class Outline(NamedTuple):
     """The share of its voxels that are as dark as air."""
     has_air_margin: bool
     """Whether any of its outer slices holds only air and its noise."""
+    layouts: list[list[float]]
+    """Each channel's `contrast.Layout`."""
+    middles: list[float]
+    """Each channel's `contrast.Middle`."""
 
     @staticmethod
     def Of(image: np.ndarray, grid: nifti.Grid, box: geometry.Box) -> Outline:
         frame = geometry.Frame(grid, box=box)
-        levels = [Levels.Of(channel) for channel in np.moveaxis(image[box], 3, 0)]
+        channels = np.moveaxis(frame.Turn(image[box]), 3, 0)
+        levels = [Levels.Of(channel) for channel in channels]
         return Outline(
             spacing=frame.spacing.tolist(),
             extent=frame.extent.tolist(),
@@ -40,6 +45,8 @@ class Outline(NamedTuple):
             tilts=frame.tilts.tolist(),
             air_share=intensities.AirShare(image[box], levels),
             has_air_margin=WithoutAir(image, box, levels) != box,
+            layouts=list(map(contrast.Layout, channels, levels)),
+            middles=list(map(contrast.Middle, channels, levels)),
         )
 
 

@@ -227,6 +227,7 @@ class Segmenter(BaseTask):
             "window_multiples": self.network.Multiples(self.network.params),
             "window_overlap": self.params.window_overlap,
             "limits": ranges.SafeLimits(given),
+            "layouts": given.seen.layouts if given.seen else [],
         }
 
     def CreatePredictHandler(self) -> VolumeHandler:

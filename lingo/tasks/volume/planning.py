@@ -12,7 +12,7 @@ import numpy as np
 
 from lingo.core.data.readers.problems import Problems
 from lingo.errors import DataError
-from lingo.tasks.volume import cases, intensities, layouts, ranges
+from lingo.tasks.volume import cases, contrast, intensities, layouts, ranges
 from lingo.tasks.volume.cases import Case
 from lingo.tasks.volume.facts import BackgroundFirst, Facts
 from lingo.tasks.volume.input_generator import VolumeInput
@@ -223,6 +223,9 @@ def _Ranges(p: Any, train: Sequence[Facts], facts: Mapping[Case, Facts]) -> Prop
     yield "input.seen.extents", ranges.Spans([measured.extent for measured in outlines])
     yield "input.seen.dark_levels", ranges.Spans(levels[..., 0])
     yield "input.seen.bright_levels", ranges.Spans(levels[..., 1])
+    yield "input.seen.middles", ranges.Spans([measured.middles for measured in outlines])
+    by_channel = zip(*(measured.layouts for measured in outlines), strict=True)
+    yield "input.seen.layouts", list(map(contrast.UsualLayout, by_channel))
     yield (
         "input.seen.tilts",
         ranges.Spans(np.round([measured.tilts for measured in outlines], 1) + 0.0),

@@ -9,7 +9,7 @@ import numpy as np
 
 from lingo.core.params import Params, Probability
 from lingo.errors import DataError
-from lingo.tasks.volume import intensities, nifti
+from lingo.tasks.volume import contrast, intensities, nifti
 from lingo.tasks.volume.facts import Outline
 from lingo.tasks.volume.intensities import Levels
 
@@ -40,6 +40,10 @@ class Seen(Params):
     """The 95th percentile of each channel."""
     tilts: list[_Span] = []
     """The degrees by which each upright axis leans toward each of the other two."""
+    middles: list[_Span] = []
+    """Where each channel's median tissue lies, from 0 at its dark level to 1 at its bright one."""
+    layouts: list[list[float]] = []
+    """Each channel's mean intensity in 4x4x4 blocks, if all the cases are alike in that."""
     air_share: Probability = 1.0
     """The most of a scan, without its padding, that is as dark as air."""
     oriented: bool = False
@@ -130,6 +134,21 @@ def Check(outline: Outline, p: Any) -> None:
             f"{outline.air_share:.0%} of it is as dark as air, but at most {seen.air_share:.0%} of "
             f"any training case was. Crop it to the same region as those. {_OVERRULE}"
         )
+    _CheckContrast(outline, seen)
+
+
+def _CheckContrast(outline: Outline, seen: Seen) -> None:
+    if swapped := contrast.SwappedChannels(outline.middles, seen.middles):
+        raise DataError(
+            f"its channels {swapped[0]} and {swapped[1]} each have the intensities that the other "
+            f"had in training. Give them in the same order as then. {_OVERRULE}"
+        )
+    for index, (layout, usual) in enumerate(zip(outline.layouts, seen.layouts, strict=False)):
+        if contrast.IsOpposite(layout, usual):
+            raise DataError(
+                f"its channel {index} is bright where the training cases were dark. Give a scan of "
+                f"the same contrast and region, and check its header's orientation. {_OVERRULE}"
+            )
 
 
 def SafeLimits(p: Any) -> dict[str, Any]:

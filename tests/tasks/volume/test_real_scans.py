@@ -500,6 +500,32 @@ def test_each_channel_is_normalised_within_the_mask():
     np.testing.assert_allclose(windowed, np.clip(4 * (IMAGE - 3), -2, 2), atol=1e-5)
 
 
+def test_the_opposite_contrast_is_refused(mri, tmp_path, monkeypatch):
+    path = Save(tmp_path / "a.nii", 10 - IMAGE)
+    with pytest.raises(DataError, match="channel 0 is bright where the training cases were dark"):
+        Predict(mri, path)
+    with pytest.raises(AssertionError, match="Unusual contrast"):
+        RunScript(mri, path, monkeypatch)
+
+
+def test_cases_that_share_no_layout_set_no_limit_on_it(tmp_path):
+    cases = [(IMAGE, LABELS), (IMAGE + 1, LABELS), (IMAGE[::-1], LABELS[::-1])]
+    assert Plan(Write(tmp_path, cases)).seen.layouts == [[]]
+
+
+def test_swapped_channels_are_refused(tmp_path):
+    def TwoContrasts(number):
+        image, labels = made_up.Arrays(number)
+        skewed = np.random.default_rng(number).exponential(size=image.shape)
+        return np.stack([image, np.float32(skewed**2)], -1), labels
+
+    task = Task(Plan(Write(tmp_path / "data", map(TwoContrasts, range(3)))))
+    image = TwoContrasts(3)[0]
+    assert Predict(task, Save(tmp_path / "a.nii", image, UPRIGHT))["millilitres"]["7"]
+    with pytest.raises(DataError, match="its channels 0 and 1 each have"):
+        Predict(task, Save(tmp_path / "a.nii", image[..., ::-1], UPRIGHT))
+
+
 def RunScript(task, path, monkeypatch):
     """The `probs` of the manual's script, with the live task in place of ONNX Runtime."""
     path.with_name("model.json").write_text(json_text.ToJson(task.ServingMetadata()), "utf-8")
