@@ -89,7 +89,7 @@ class PictureTask(classifier.ClassifierTask):
     def ServingMetadata(self) -> dict[str, Any]:
         p = self.input_generator.params
         names: tuple[str, ...] = ("data_shape", "keep_proportions", "value_range", "digit_box")
-        names += ("aspect_ratios", "needs_colour", "flat_below")
+        names += decoding.LIMITS
         return {**super().ServingMetadata(), **{name: p.Get(name) for name in names if name in p}}
 
     def CreatePredictHandler(self) -> _PictureHandler:

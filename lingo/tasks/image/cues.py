@@ -19,9 +19,11 @@ from lingo.tasks.image import pictures
 
 _CLEAR, _SAFE, _FAINT = 3.0, 4.0, 1.5  # Distances between classes, in standard deviations.
 _TINY = 1e-3
+_GENTLE_BRIGHTNESS = 0.1
 
+_LIGHT = ("mean", "peak")
 # Two angles, since lines that straddle the end of one's range do not straddle the other's.
-_LIGHT_AND_PLACE = ("mean", "peak", "x", "y", "radius", "angle", "other_angle")
+_LIGHT_AND_PLACE = (*_LIGHT, "x", "y", "radius", "angle", "other_angle")
 _DETAIL = ("horizontal", "vertical", "falling_diagonal", "rising_diagonal", "sharpest_edge")
 _COLOURS = ("red", "green", "blue")
 _GENERAL = _LIGHT_AND_PLACE + _DETAIL + _COLOURS
@@ -73,26 +75,29 @@ class Cues:
         return shapes[-1]
 
     def HarmfulChanges(self, shape: Shape, augment: Any) -> dict[str, float | bool]:
-        """Returns settings that turn off each change of `augment` that would confuse classes."""
+        """Returns settings that turn off, or down, each change that would confuse classes."""
         if not self._samples:
             return {}
         (cues,) = self._Measured([shape])
         changes: Mapping[str, tuple[float, tuple[str, ...]]] = {
-            "brightness": (augment.brightness, ("mean", "peak")),
+            "brightness": (augment.brightness, _LIGHT),
             "shift": (augment.shift, ("x", "y")),
             "zoom": (math.log1p(augment.zoom), ("radius",)),
             "degrees": (math.radians(augment.degrees), ("angle", "other_angle")),
         }
-        harmful = []
-        for param, (largest, names) in changes.items():
+
+        def IsHarmful(largest: float, names: Sequence[str]) -> bool:
             affected = _Select(cues, names)
-            before, after = Distances(affected), Distances(affected, noise=largest / math.sqrt(3))
-            if self._ConfusesClasses(before, after):
-                harmful.append(param)
+            after = Distances(affected, noise=largest / math.sqrt(3))
+            return self._ConfusesClasses(Distances(affected), after)
+
+        harmful = [param for param, change in changes.items() if IsHarmful(*change)]
         if "shift" in harmful or self._NeedBorder(cues):
             # Zooming and turning also move all that is not in the middle.
             harmful += ["shift", "zoom", "degrees"]
         settings: dict[str, float | bool] = dict.fromkeys(sorted(harmful), 0.0)
+        if "brightness" in harmful and not IsHarmful(_GENTLE_BRIGHTNESS, _LIGHT):
+            settings["brightness"] = _GENTLE_BRIGHTNESS
         if augment.flip and self._NeedDiagonals(cues):
             settings["flip"] = False
         return settings

@@ -29,13 +29,21 @@ class Options:
     aspect_ratios: tuple[float, float] | None = None
     needs_colour: bool = False
     flat_below: float = 0.0
+    least_pixels: int = 0
+    mean_levels: tuple[float, float] | None = None
     reading_version: int = 2
     resample: resampling.Filter | None = None
     """Scales as transformers does. This and the next are params of `PretrainedPictures`."""
     shortest_side: int | None = None
 
+    def WithoutLimits(self) -> Options:
+        """Returns options that read alike, but accept a picture unlike those in training."""
+        return dataclasses.replace(self, **{name: getattr(_DEFAULTS, name) for name in LIMITS})
+
 
 _DEFAULTS = Options()
+LIMITS = ("aspect_ratios", "needs_colour", "flat_below", "least_pixels", "mean_levels")
+"""The options by which serving refuses a picture."""
 
 
 def Decode(encoded: tf.Tensor, shape: Sequence[int], options: Options = _DEFAULTS) -> tf.Tensor:
@@ -149,6 +157,22 @@ def _RefuseUnlikeTraining(pixels: tf.Tensor, options: Options) -> tf.Tensor:
             (ratio >= least / _ASPECT_MARGIN) & (ratio <= most * _ASPECT_MARGIN),
             f"it is far wider or taller than the training pictures, whose width is {least:g} to "
             f"{most:g} times their height. Crop it to what it should show.",
+        )
+    if options.least_pixels:
+        pixels = shapes.Checked(
+            pixels,
+            tf.shape(pixels)[0] * tf.shape(pixels)[1] >= options.least_pixels,
+            f"it has under {options.least_pixels:,} pixels, far fewer than any training picture. "
+            "Give it at its full size, or set input.least_pixels=0 to classify it nonetheless.",
+        )
+    if options.mean_levels:
+        darkest, brightest = options.mean_levels
+        level = Grey(tf.reduce_mean(tf.cast(pixels, tf.float32), [0, 1], keepdims=True))[0, 0, 0]
+        pixels = shapes.Checked(
+            pixels,
+            (level >= darkest) & (level <= brightest),
+            "it is far darker or brighter than any training picture. Light it as those were, train "
+            "on such pictures too, or set input.mean_levels=None to classify it nonetheless.",
         )
     return pixels
 

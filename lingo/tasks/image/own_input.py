@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import collections
 import dataclasses
 import functools
@@ -29,6 +30,9 @@ from lingo.tasks.image.augmentation import Augmentation
 
 __all__ = ["PictureInput"]
 
+_FEWER_PIXELS, _OTHER_LIGHT = 16, 1.5  # How many times beyond the training range a picture may be.
+_LEVEL_SLACK = 4.0  # Of 255. Near black, a ratio of levels says little.
+
 
 class PictureInput(ClassInput):
     """One set of the pictures in folders named for their classes, or listed in tables.
@@ -54,6 +58,10 @@ class PictureInput(ClassInput):
         """Serving refuses grey pictures, since training had none."""
         flat_below: NonNegative = 0.0
         """Serving refuses a picture whose values vary by less than this, of 255, as blank."""
+        least_pixels: Count = 0
+        """Serving refuses a picture that has fewer pixels."""
+        mean_levels: tuple[NonNegative, NonNegative] | None = None
+        """Serving refuses a picture whose mean grey level, of 255, lies outside this range."""
         reading_version: Literal[1, 2] = 2
         """1 is for older runs. It keeps the top 8 bits of a deep picture, lays a GIF on black and
         all else on white, leaves WebP unturned and a deep TIFF uninverted, takes the first of a
@@ -74,6 +82,8 @@ class PictureInput(ClassInput):
             "aspect_ratios": None,
             "needs_colour": False,
             "flat_below": 0.0,
+            "least_pixels": 0,
+            "mean_levels": None,
             "reading_version": 1,
             "adapt_to_labels": False,
         }
@@ -147,9 +157,7 @@ class PictureInput(ClassInput):
         paths = tf.constant([os.fsencode(x.files[0]) for x in self.examples], tf.string)
         is_native = tf.constant([pictures.FactsOf(x).is_native for x in self.examples])
         # A labelled picture is scored even if it is unlike the others, since a mistake then shows.
-        options = dataclasses.replace(
-            self._options, aspect_ratios=None, needs_colour=False, flat_below=0.0
-        )
+        options = self._options.WithoutLimits()
 
         def Convert(path: bytes) -> bytes:
             return pictures.Read(Path(os.fsdecode(path)), options.reading_version)
@@ -268,6 +276,23 @@ def ProposeLimits(p: PictureInput.Params) -> Iterator[tuple[str, Any]]:
         x.spread * 255 / (white - black) if x.levels else x.spread for x in _TrainingFacts(p)
     )
     yield "input.flat_below", pictures.FlatBelow(spreads)
+    fewest = min(height * width, *(x.height * x.width for x in _TrainingFacts(p)))
+    yield "input.least_pixels", fewest // _FEWER_PIXELS
+
+
+def ProposeMeanLevels(p: PictureInput.Params) -> Iterator[tuple[str, Any]]:
+    """Proposes the range of brightness to serve, for a network that has seen no other pictures."""
+    if p.value_range:  # A deep picture's thumbnail is not on the scale of the others.
+        return
+    levels = []
+    for facts in _TrainingFacts(p):
+        greys = np.frombuffer(base64.b64decode(facts.thumbnail), np.uint8)
+        levels.append(float(greys.mean()))
+        if greys.min() >= pictures.NEARLY_WHITE:  # It may be transparent, and so be laid on black.
+            levels.append(0.0)
+    darkest = max(min(levels) / _OTHER_LIGHT - _LEVEL_SLACK, 0.0)
+    brightest = min(max(levels) * _OTHER_LIGHT + _LEVEL_SLACK, 256.0)
+    yield "input.mean_levels", (round(darkest, 1), round(brightest, 1))
 
 
 def _TrainingFacts(p: PictureInput.Params) -> Iterator[pictures.Facts]:

@@ -55,6 +55,16 @@ def test_a_change_that_would_mix_up_the_classes_is_not_made(tmp_path, draw, harm
     assert not _Zeroed(made_up.Proposed(tmp_path, adapt_to_labels=False))
 
 
+@pytest.mark.parametrize(("ratio", "brightness"), [(1.0, 0.4), (1.1, 0.0), (1.7, 0.1)])
+def test_the_light_varies_as_much_as_the_classes_allow(tmp_path, ratio, brightness):
+    def Lit(label, random):
+        return _Noisy(np.full([32, 32], 100 * ratio**label * random.uniform(0.99, 1.01)), random)
+
+    assert (
+        made_up.Proposed(made_up.WriteClasses(tmp_path, Lit)).input.augment.brightness == brightness
+    )
+
+
 @pytest.mark.parametrize("pair", [(0, 1), (4, 9)])
 def test_handwriting_keeps_every_change_but_flipping(tmp_path, pair):
     images, labels = mnist_files.Load(None, "x_test", "y_test")

@@ -138,6 +138,23 @@ def test_what_cannot_be_made_like_the_training_pictures_is_refused():
         decode(_Bytes(_InMode("L").convert("RGB"), "JPEG"))
 
 
+def test_a_thumbnail_and_other_light_are_refused(tmp_path):
+    def Draw(number, random):  # Blue counts least in the grey level, which is 60 on average.
+        return np.uint8(random.normal([48, 50, 143], 8, [32, 32, 3]))
+
+    p = made_up.Proposed(made_up.WriteClasses(tmp_path, Draw, count=2), flat_below=0.0)
+    assert p.input.least_pixels == 64
+    assert p.input.mean_levels == pytest.approx((36, 94), abs=1)
+    decode = made_up.InGraph(p.input.Set(name="input", flat_below=0.0).Instantiate().DecodePicture)
+    pixels = Draw(0, np.random.default_rng(1))
+    for usual in (pixels[:8, :8], pixels * 0.7, pixels * 1.4):
+        assert decode(_Bytes(Image.fromarray(np.uint8(usual)), "PNG")).shape == (32, 32, 3)
+    unusual = {"under 64 pixels": pixels[:7, :8], "darker": pixels // 2, "brighter": 255 - pixels}
+    for fault, changed in unusual.items():
+        with pytest.raises(tf.errors.InvalidArgumentError, match=fault):
+            decode(_Bytes(Image.fromarray(changed), "PNG"))
+
+
 def test_a_flat_picture_is_refused_unless_training_had_one(tmp_path):
     def Draw(number, random):
         return random.integers(256, size=[8, 8], dtype=np.uint8)

@@ -33,7 +33,8 @@ class Classifier(SingleTaskModelParams):
     MIN_STEPS = 300
 
     def Train(self) -> PictureInput.Params:
-        return PictureInput.Params(split="train")
+        # With much less, a network learns the exposure, and fails on slightly dimmer photographs.
+        return PictureInput.Params(split="train", augment=Augmentation.Params(brightness=0.4))
 
     def Dev(self) -> PictureInput.Params:
         return self.Train().Set(split="dev")
@@ -96,6 +97,7 @@ def _ProposeReading(p: PictureInput.Params, side: int) -> Iterator[tuple[str, An
     yield "input.data_shape", (height, width, 3 if any(colours) else 1)
 
     yield from own_input.ProposeLimits(p)
+    yield from own_input.ProposeMeanLevels(p)
     if p.augment and p.augment.cls is Augmentation:
         for name, value in cues.HarmfulChanges(p.data_shape[:2], p.augment).items():
             yield f"input.augment.{name}", value
