@@ -161,7 +161,8 @@ def test_a_flat_picture_is_refused_unless_training_had_one(tmp_path):
 
     def Server():
         p = made_up.Proposed(tmp_path)
-        return made_up.InGraph(p.input.Set(name="input").Instantiate().DecodePicture)
+        p.input.Set(name="input", mean_levels=None)
+        return made_up.InGraph(p.input.Instantiate().DecodePicture)
 
     made_up.WriteClasses(tmp_path, Draw, count=2)
     decode, dark = Server(), Draw(0, np.random.default_rng(0)) // 64
