@@ -1,7 +1,7 @@
-"""A `Dataset.map` for small functions, whose ops run on the calling thread.
+"""Keeps tf.data's own threads out of a stream, where they would cost time.
 
-tf.data hands each call of a mapped function to a pool of threads. For a processor that parses one
-record, that takes five times as long as the work.
+`Map` runs a small function on the calling thread. tf.data hands each call of a mapped function to a
+pool of threads. For a processor that parses one record, that takes five times as long as the work.
 """
 
 from __future__ import annotations
@@ -56,8 +56,18 @@ class Map:
 def Keep(stream: tf.data.Dataset) -> tf.data.Dataset:
     """Stops tf.data from moving the maps of `stream` to its pool or growing its buffers."""
     options = tf.data.Options()
-    options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
+    return WithoutAutotuning(stream.with_options(options))
+
+
+def WithoutAutotuning(stream: tf.data.Dataset) -> tf.data.Dataset:
+    """Runs `stream` without tf.data's tuning thread. `AUTOTUNE` then stands for all the cores.
+
+    On a busy CPU that thread can miss the signal to stop, and closing the stream then waits for its
+    next round, which takes up to a minute.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
     return stream.with_options(options)
 
 

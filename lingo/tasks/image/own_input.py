@@ -19,6 +19,7 @@ import tensorflow as tf
 
 from lingo.core import progress_bar
 from lingo.core.base.layer import BaseLayer
+from lingo.core.data import inline
 from lingo.core.data.catalogue import ClassInput, Example, Inspection, Listing, Origin
 from lingo.core.data.catalogue.indexed_input import FileDigest
 from lingo.core.data.readers import Problems
@@ -190,7 +191,8 @@ class PictureInput(ClassInput):
             indices = tf.data.Dataset.range(len(examples))
             decode = self._Decoder()
             decoded = indices.map(lambda i: (i, decode(i)), num_parallel_calls=tf.data.AUTOTUNE)
-            batches = decoded.ignore_errors().batch(100).as_numpy_iterator()
+            decoded = inline.WithoutAutotuning(decoded.ignore_errors().batch(100))
+            batches = decoded.as_numpy_iterator()
             is_sound, problems = np.zeros(len(examples), bool), Problems()
             for ids, batch in progress_bar.Track(batches, "Decoding pictures", len(examples), 100):
                 is_sound[ids] = True

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from lingo.core import base_input_generator
 from lingo.core.data.generators import own
+from lingo.core.data.generators.base import Cursor
 from lingo.errors import UserError
 
 ARRAYS = {"id": np.arange(10), "x": np.arange(20).reshape(10, 2) / 2, "word": list("abcdefghij")}
@@ -110,3 +111,11 @@ def test_examples_of_several_lengths_are_not_taken_apart_as_batches():
     with pytest.raises(UserError, match="could be batches, or examples of several lengths"):
         own.InputFor(texts, "train_data")
     assert own.InputFor(texts.padded_batch(4, {"ids": [6]}), "train_data").batch_size == 4
+
+
+def test_no_stream_runs_with_the_tuning_thread_that_is_slow_to_stop():
+    cursor = Cursor()
+    pairs = tf.data.Dataset.range(3).map(lambda n: (n + 1, n), tf.data.AUTOTUNE)
+    cursor.Open(pairs.prefetch(tf.data.AUTOTUNE), 0)
+    assert [int(cursor.Next()) for _ in range(3)] == [0, 1, 2]
+    assert cursor._dataset.options().autotune.enabled is False

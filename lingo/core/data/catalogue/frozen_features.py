@@ -13,6 +13,7 @@ import tensorflow as tf
 from lingo.core import progress_bar
 from lingo.core.base import precision
 from lingo.core.base.layer import BaseLayer
+from lingo.core.data import inline
 from lingo.core.data.catalogue import cache
 from lingo.core.data.catalogue.examples import Examples
 from lingo.core.devices import cluster_factory
@@ -67,8 +68,8 @@ class FrozenFeatures:
             return None
 
         def Batches(start: int) -> Iterator[np.ndarray]:
-            batches = inputs(start).batch(BATCH_SIZE).prefetch(2).as_numpy_iterator()
-            left = len(examples) - start
+            stream = inline.WithoutAutotuning(inputs(start).batch(BATCH_SIZE).prefetch(2))
+            batches, left = stream.as_numpy_iterator(), len(examples) - start
             for batch in progress_bar.Track(batches, "Computing features", left, BATCH_SIZE):
                 filled = np.resize(batch, [BATCH_SIZE, *batch.shape[1:]])
                 yield self._compute(tf.constant(filled)).numpy()[: len(batch)]

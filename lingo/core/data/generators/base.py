@@ -188,6 +188,7 @@ class Cursor:
     def Open(self, dataset: tf.data.Dataset, position: int) -> None:
         """Reads `dataset` from now on, which starts at `position`."""
         with tf.init_scope():
+            dataset = inline.WithoutAutotuning(dataset)
             if not tf.executing_eagerly():
                 # A session's user runs no initialiser for the input, and has no checkpoint of it.
                 self._iterator = tf.compat.v1.data.make_one_shot_iterator(dataset)
