@@ -78,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="Warning: %(message)s")
     try:
         labels, results = ReadFrames(args.label_dir, args.result_dir, args.encoding)
-        scores = kitti_scores.Score(labels, results, kitti_scores.OwnClasses(labels))
+        scores = kitti_scores.Score(labels, results, kitti_scores.OwnClasses(labels, results))
         if args.output_dir:
             _WriteCurves(scores, args.output_dir)
     except (UserError, RunError) as error:

@@ -61,11 +61,13 @@ def Keep(stream: tf.data.Dataset) -> tf.data.Dataset:
 
 
 def WithoutAutotuning(stream: tf.data.Dataset) -> tf.data.Dataset:
-    """Runs `stream` without tf.data's tuning thread. `AUTOTUNE` then stands for all the cores.
+    """Runs `stream` without tf.data's tuning thread. `AUTOTUNE` is then a fixed number of threads.
 
     On a busy CPU that thread can miss the signal to stop, and closing the stream then waits for its
-    next round, which takes up to a minute.
+    next round, which takes up to a minute. A stream whose own options ask for the thread keeps it.
     """
+    if stream.options().autotune.enabled:
+        return stream
     options = tf.data.Options()
     options.autotune.enabled = False
     return stream.with_options(options)

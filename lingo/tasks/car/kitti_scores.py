@@ -73,10 +73,12 @@ class Scores:
         }
 
 
-def OwnClasses(labels: Sequence[Objects]) -> list[str]:
-    """The labelled types that KITTI does not have, in lower case."""
+def OwnClasses(labels: Sequence[Objects], results: Sequence[Objects]) -> list[str]:
+    """The labelled types that KITTI does not have or that were detected, in lower case."""
     truth = Objects.Join(labels)
-    return sorted({name.lower() for name in truth.types[~truth.Are(*_TYPES)].tolist()})
+    detected = set(Objects.Join(results).types.tolist())
+    is_scored = (~truth.Are(*_TYPES) | truth.Are(*detected)) & ~truth.Are("DontCare")
+    return sorted({name.lower() for name in truth.types[is_scored].tolist()})
 
 
 def Score(
@@ -134,7 +136,9 @@ def _Warn(scores: Scores, found: Objects) -> None:
     if warning := kitti_protocol.FewObjectsWarning(counts):
         _log.warning("%s", warning)
     if empty := [key for key, count in counts.items() if not count]:
-        _log.warning("No labelled object counts for %s, which therefore score 0.", ", ".join(empty))
+        _log.warning(
+            "No labelled object counts for %s, so their AP means nothing.", ", ".join(empty)
+        )
     lowest = min(limits.min_height for limits in DIFFICULTIES.values())
     for name in scores.min_ious:
         if len(heights := found.heights_in_pixels[found.Are(name)]) and heights.max() < lowest:

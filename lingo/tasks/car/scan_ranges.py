@@ -171,8 +171,8 @@ def Check(name: str, points: np.ndarray, seen: ScanRanges, scales: Sequence[floa
         )
     if len(points) < limits["points"][0]:
         raise DataError(
-            f"{name} has {len(points):,} points in view, and the training scans had at least "
-            f"{seen.fewest_points:,}. Give all of the scan, or train on scans of this scanner too."
+            f"{name} has {len(points):,} points in view, and the training scans had about "
+            f"{seen.fewest_points:,} or more. Give all of it, or train on this scanner's scans too."
         )
     axis, tilt = _Tilt(points)
     if not limits["tilt"][0] <= tilt <= limits["tilt"][1]:

@@ -86,8 +86,9 @@ def Examples(count: int, seen: ScanRanges) -> np.ndarray:
     shares = mean + random.uniform(-0.01, 0.01, shape)
     shares[:, 0] = np.clip(1, *seen.peak_reflectance)
     heights = np.clip(scan_ranges.KITTI_GROUND, *seen.ground) + rises
-    heights += radii * np.cos(azimuths) * np.tan(np.radians(np.clip(0, *seen.tilt)))
-    points = np.stack([radii * np.cos(azimuths), radii * np.sin(azimuths), heights, shares], -1)
+    xs, ys = radii * np.cos(azimuths), radii * np.sin(azimuths)
+    heights += (xs - xs.mean()) * np.tan(np.radians(np.clip(0, *seen.tilt)))
+    points = np.stack([xs, ys, heights, shares], -1)
     return np.pad(points, [(0, 0), (0, 10), (0, 0)], constant_values=np.nan)
 
 

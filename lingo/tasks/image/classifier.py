@@ -51,10 +51,12 @@ class PictureTask(classifier.ClassifierTask):
         """`encoded` and `pixels` for batches, and Lingvo's `default` for one preprocessed image."""
         shape, functions = self._image_shape, {}
         if shape[2] in _PICTURE_CHANNELS:
+            p = self.input_generator.params
+            levels = p.Get("mean_levels") if "mean_levels" in p else None
             functions["encoded"] = ServingFunction(
                 self.ClassifyFiles,
                 {"image_bytes": tf.TensorSpec([None], tf.string)},
-                lambda size: {"image_bytes": _ExampleFiles(shape, size)},
+                lambda size: {"image_bytes": _ExampleFiles(shape, size, levels)},
             )
         functions["pixels"] = ServingFunction(
             self.ClassifyPixels,
@@ -303,9 +305,17 @@ def _ExamplePixels(shape: Sequence[int], size: int) -> np.ndarray:
     return coarse[:, rows][:, :, columns].clip(0, 255).astype(np.uint8)
 
 
-def _ExampleFiles(shape: Sequence[int], size: int) -> list[bytes]:
-    """Returns the pictures of `_ExamplePixels` as PNG files."""
-    return [_Png(pixels) for pixels in _ExamplePixels(shape, size)]
+def _ExampleFiles(
+    shape: Sequence[int], size: int, mean_levels: tuple[float, float] | None
+) -> list[bytes]:
+    """Returns the pictures of `_ExamplePixels` as PNG files, lit so that serving accepts them."""
+    examples = _ExamplePixels(shape, size)
+    if mean_levels:
+        middle = sum(mean_levels) / 2
+        contrast = min(middle, 255 - middle) / 256
+        examples = np.round(middle + contrast * (examples - 128.0)).astype(np.uint8)
+        examples[:, 0, 0, 0], examples[:, -1, -1, 0] = 0, 16  # A very dark one must not be blank.
+    return [_Png(pixels) for pixels in examples]
 
 
 def _Png(pixels: np.ndarray) -> bytes:

@@ -71,7 +71,7 @@ def _RefuseParts(listing: Listing, classes: Collection[str]) -> None:
         raise DataError(
             f"The folders in {listing.location}, such as {min(classes)}, seem to be parts of the "
             "data and not classes. List the pictures in train.csv, with the columns path and "
-            "label. If they are classes, name each folder for its class."
+            "label. That also serves if they are classes."
         )
 
 

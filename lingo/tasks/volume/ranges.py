@@ -155,6 +155,7 @@ def SafeLimits(p: Any) -> dict[str, Any]:
     """`(lowest, highest)` of some measures. A scan within them all is taken as it is, by `Check`.
 
     They are for the client of an export, and are simpler and narrower than what `Check` accepts.
+    The client checks the contrast apart, against `Seen.layouts`.
     """
     seen, limits = p.seen or Seen(), dict[str, Any]()
     if seen.extents:

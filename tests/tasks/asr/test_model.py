@@ -380,3 +380,9 @@ def test_a_command_of_one_speaker_is_not_held_out(tmp_path):
     task = Derived(tmp_path, rows)
     assert task.params.known_words == sorted(texts)
     assert {example.label for example in task.input.catalogue.Set("dev")} == {"on"}
+
+
+def test_one_of_two_speakers_is_held_out_though_each_has_most_of_a_letter(tmp_path):
+    rare = {0: "q", 2: "q", 4: "q", 1: "q", 3: "z", 5: "z", 6: "z"}
+    rows = [(made_up.Voice(), f"{rare.get(n, 'a')} {n}", n % 2) for n in range(50)]
+    assert len(Derived(tmp_path, rows).input.catalogue.Set("dev")) == 25

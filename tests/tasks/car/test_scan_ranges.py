@@ -75,7 +75,7 @@ def test_the_scale_of_each_scans_reflectance_does_not_matter(frames):
         (lambda x: x * [1000, 1000, 1000, 1], "in metres from the scanner"),
         (lambda x: x * [3.28, 3.28, 3.28, 1], "its ground at z = -5"),
         (lambda x: x + np.array([0, 0, 1.8, 0]), "add -1.8 to z"),
-        (lambda x: x[::4], "points in view, and the training scans had at least"),
+        (lambda x: x[::4], "points in view, and the training scans had about"),
         (lambda x: _Tilted(x, 0, 6), "rise by [567] degrees along x"),
         (lambda x: _Tilted(x, 1, -7), "rise by -[678] degrees along y"),
         (lambda x: x * [1, 1, 1, 0], "same reflectance at every point"),

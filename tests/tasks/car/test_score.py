@@ -229,7 +229,8 @@ def test_point_gnn_gets_its_published_curves_without_tensorflow(shared, tmp_path
     assert (tmp_path / "out" / "curves.png").exists()
 
 
-def test_a_class_of_ones_own_is_scored(run):
-    own = CAR.replace("Car", "Fußgänger")
+@pytest.mark.parametrize("name", ["Fußgänger", "Truck"])
+def test_a_class_of_ones_own_is_scored(run, name):
+    own = CAR.replace("Car", name)
     _, figures = run([own] * 41, [f"{own} {100 + i}" for i in range(41)])
-    assert figures["fußgänger/3d/moderate/r40"] == pytest.approx(100)
+    assert figures[f"{name.lower()}/3d/moderate/r40"] == pytest.approx(100)

@@ -65,6 +65,12 @@ def test_the_light_varies_as_much_as_the_classes_allow(tmp_path, ratio, brightne
     )
 
 
+def test_a_brightness_that_a_model_sets_is_kept(tmp_path):
+    made_up.WriteClasses(tmp_path, _Size)
+    p = made_up.Proposed(tmp_path, augment=Augmentation.Params(brightness=0.05))
+    assert p.input.augment.brightness == 0.05
+
+
 @pytest.mark.parametrize("pair", [(0, 1), (4, 9)])
 def test_handwriting_keeps_every_change_but_flipping(tmp_path, pair):
     images, labels = mnist_files.Load(None, "x_test", "y_test")

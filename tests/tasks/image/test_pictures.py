@@ -15,7 +15,7 @@ from PIL import Image, ImageOps, TiffImagePlugin
 
 from lingo.core.data.readers import folders
 from lingo.errors import DataError
-from lingo.tasks.image import pictures
+from lingo.tasks.image import classifier, pictures
 from tests.tasks.image import made_up
 
 pytestmark = pytest.mark.unseeded
@@ -153,6 +153,20 @@ def test_a_thumbnail_and_other_light_are_refused(tmp_path):
     for fault, changed in unusual.items():
         with pytest.raises(tf.errors.InvalidArgumentError, match=fault):
             decode(_Bytes(Image.fromarray(changed), "PNG"))
+
+
+@pytest.mark.parametrize(("paper", "ink"), [(0, 60), (220, 180)])
+def test_an_exports_examples_are_lit_like_the_training_pictures(tmp_path, paper, ink):
+    def Draw(number, random):
+        pixels = np.full([16, 16], paper, np.uint8)
+        pixels[tuple(random.integers(16, size=2))] = ink
+        return pixels
+
+    p = made_up.Proposed(made_up.WriteClasses(tmp_path, Draw, count=2))
+    assert not p.input.mean_levels[0] < 128 < p.input.mean_levels[1]
+    decode = made_up.InGraph(p.input.Set(name="input").Instantiate().DecodePicture)
+    for example in classifier._ExampleFiles(p.input.data_shape, 3, p.input.mean_levels):
+        assert decode(example).shape == (16, 16, 1)
 
 
 def test_a_flat_picture_is_refused_unless_training_had_one(tmp_path):

@@ -164,7 +164,10 @@ def _HeldOut(
         if rule.classes_of:
             classes, rows = _ClassesAndRows(rule.classes_of(inventory.Read(train)))
             holders = clusters[rows]
-        draws[_HoldersOfMost(classes, holders, (1 + params.dev_share) / 2)] = _NEVER
+        spared = draws.copy()
+        spared[_HoldersOfMost(classes, holders, (1 + params.dev_share) / 2)] = _NEVER
+        if (spared < _NEVER).any():  # Of two speakers, each has most of some rare letter.
+            draws = spared
         eligible = _EligibleDraws(labels, draws[clusters])
         if rule.classes_of:
             eligible = eligible[~IsIn(eligible, _HighestDraws(classes, draws[holders]))]

@@ -11,6 +11,7 @@ from typing import Any
 from lingo import model_registry
 from lingo.core.model import optimizer, schedule
 from lingo.core.model.model_params import SingleTaskModelParams
+from lingo.core.params import origins
 from lingo.tasks.image import own_input, pictures
 from lingo.tasks.image.augmentation import Augmentation
 from lingo.tasks.image.cues import Cues
@@ -21,6 +22,7 @@ from lingo.tasks.image.resnet import ResNet
 _log = logging.getLogger(__name__)
 _SMALLEST_SIDE = 8
 _FEW_PICTURES = 5000
+_BRIGHTNESS = 0.4  # With far less, a network learns the exposure, and fails on dimmer photographs.
 
 
 @model_registry.RegisterSingleTaskModel
@@ -33,8 +35,7 @@ class Classifier(SingleTaskModelParams):
     MIN_STEPS = 300
 
     def Train(self) -> PictureInput.Params:
-        # With much less, a network learns the exposure, and fails on slightly dimmer photographs.
-        return PictureInput.Params(split="train", augment=Augmentation.Params(brightness=0.4))
+        return PictureInput.Params(split="train")
 
     def Dev(self) -> PictureInput.Params:
         return self.Train().Set(split="dev")
@@ -99,6 +100,9 @@ def _ProposeReading(p: PictureInput.Params, side: int) -> Iterator[tuple[str, An
     yield from own_input.ProposeLimits(p)
     yield from own_input.ProposeMeanLevels(p)
     if p.augment and p.augment.cls is Augmentation:
+        is_open = origins.Assignment(p.augment, "brightness") is None
+        if is_open and p.reading_version > 1:  # Older runs keep the default that they began with.
+            yield "input.augment.brightness", _BRIGHTNESS
         for name, value in cues.HarmfulChanges(p.data_shape[:2], p.augment).items():
             yield f"input.augment.{name}", value
 
