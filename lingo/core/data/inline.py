@@ -66,7 +66,7 @@ def WithoutAutotuning(stream: tf.data.Dataset) -> tf.data.Dataset:
     On a busy CPU that thread can miss the signal to stop, and closing the stream then waits for its
     next round, which takes up to a minute. A stream whose own options ask for the thread keeps it.
     """
-    if stream.options().autotune.enabled:
+    if tf.executing_eagerly() and stream.options().autotune.enabled:  # A graph hides its options.
         return stream
     options = tf.data.Options()
     options.autotune.enabled = False
