@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 import functools
-import json
 import logging
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from lingo.core import json_text
 from lingo.core.data.readers.problems import Problems
 from lingo.core.serving.outputs import OutputWriter
 from lingo.errors import DataError, RunError, UserError
@@ -85,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"Error: {error}", file=sys.stderr)
         return 2
     print(f"Frames with a result file: {len(labels):,}\n\n{scores.Table()}")
-    print(json.dumps(scores.Figures(), ensure_ascii=False))
+    print(json_text.ToJson(scores.Figures()))
     return 0
 
 

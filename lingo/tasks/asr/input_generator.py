@@ -397,4 +397,5 @@ def _LettersAndCommands(utterances: Iterable[Example]) -> Iterator[list[str]]:
     counts = collections.Counter(word for text in closed for word in transcripts.Words(text))
     for text in texts:
         letters = [c for c in text if c.isalpha() and c < "\N{CJK RADICAL REPEAT}"]
-        yield letters + [word for word in transcripts.Words(text) if counts[word] > 1]
+        words = transcripts.Words(text) if closed else []
+        yield letters + [word for word in words if counts[word] > 1]

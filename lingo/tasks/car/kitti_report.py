@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from lingo.core import json_text
 from lingo.core.model.metrics import AverageMetric, BaseMetric, DerivedMetric
 from lingo.tasks.car import geometry, kitti_protocol, kitti_scores, plots
 from lingo.tasks.car.kitti_ap_metric import KITTIAPMetrics
@@ -88,7 +88,7 @@ class KittiReport(BaseMetric):
         return {
             **{f"data/{name}.txt": results.ToText() for name, (_, results) in self._frames.items()},
             "scores.txt": self._scores.Table(),
-            "scores.json": json.dumps(self._scores.Figures(), indent=1, ensure_ascii=False) + "\n",
+            "scores.json": json_text.ToJson(self._scores.Figures(), indent=1) + "\n",
             **self._breakdowns.Reports(),
             "curves": np.array(plots.KittiCurves(self._scores)),
             **self._pictures,
