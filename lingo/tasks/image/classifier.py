@@ -90,8 +90,8 @@ class PictureTask(classifier.ClassifierTask):
 
     def ServingMetadata(self) -> dict[str, Any]:
         p = self.input_generator.params
-        names: tuple[str, ...] = ("data_shape", "keep_proportions", "value_range", "digit_box")
-        names += decoding.LIMITS
+        reading = ("data_shape", "keep_proportions", "canvas", "value_range", "digit_box")
+        names = reading + decoding.LIMITS
         return {**super().ServingMetadata(), **{name: p.Get(name) for name in names if name in p}}
 
     def CreatePredictHandler(self) -> _PictureHandler:

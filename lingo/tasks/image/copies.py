@@ -6,7 +6,6 @@ classes never count as copies, since their small difference may be what the labe
 
 from __future__ import annotations
 
-import base64
 import collections
 import functools
 from collections.abc import Iterator, Sequence
@@ -36,11 +35,8 @@ def Find(examples: Sequence[Example]) -> Iterator[tuple[int, int]]:
             classes[example.label].append(index)
     candidates = []
     for members in classes.values():
-        data = b"".join(base64.b64decode(facts[index].thumbnail) for index in members)
-        thumbnails = np.frombuffer(data, np.uint8).reshape([len(members), -1])
-        candidates += [
-            (members[a], members[b]) for a, b in _NearPairs(thumbnails.astype(np.float32))
-        ]
+        thumbnails = np.array([facts[index].greys for index in members], np.float32)
+        candidates += [(members[a], members[b]) for a, b in _NearPairs(thumbnails)]
 
     @functools.lru_cache(maxsize=2 * _MAX_COPIES)
     def Grey(index: int) -> Image.Image:

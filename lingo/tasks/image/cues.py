@@ -20,6 +20,10 @@ from lingo.tasks.image import pictures
 _CLEAR, _SAFE, _FAINT = 3.0, 4.0, 1.5  # Distances between classes, in standard deviations.
 _TINY = 1e-3
 _GENTLE_BRIGHTNESS = 0.1
+_DIM_PERCENTILE = 10
+_PHOTOGRAPH_SIDE = 512  # From this on, a picture's size is taken to be its camera's.
+_SIZE_NOISE = 0.05  # Sizes within a few percent of each other count as the same.
+_COMPARED_SHAPE = (32, 32)
 
 _LIGHT = ("mean", "peak")
 # Two angles, since lines that straddle the end of one's range do not straddle the other's.
@@ -53,13 +57,41 @@ class Cues:
 
     def NeedProportions(self) -> bool:
         """Whether the ratio of a picture's width to its height tells classes apart."""
-        if not self._samples:
-            return False
+        return bool(self._samples and self._DifferInRatio().any())
+
+    def _DifferInRatio(self) -> np.ndarray:
+        """`[classes, classes]`: whether that ratio tells two classes apart."""
         ratios = [
             np.log([[pictures.FactsOf(x).aspect_ratio] for x in sample]) for sample in self._samples
         ]
         # Ratios within a few percent of each other count as the same.
-        return bool((Distances(ratios, noise=0.03)[..., 0] >= _CLEAR + self._margin).any())
+        return np.asarray(Distances(ratios, noise=0.03)[..., 0] >= _CLEAR + self._margin)
+
+    def ClassesToldOnlyBySize(self) -> tuple[str, str] | None:
+        """Returns two classes, the larger first, that only their pictures' size tells apart."""
+        if not self._samples:
+            return None
+        sizes = [np.log([pictures.FactsOf(x)[:2] for x in sample]) for sample in self._samples]
+        sides = [size.mean(axis=1, keepdims=True) for size in sizes]
+        usual = np.exp([side.mean() for side in sides])
+        differ = Distances(sides, _SIZE_NOISE)[..., 0] >= _CLEAR + self._margin
+        differ &= (usual[:, None] > usual) & (usual[:, None] < _PHOTOGRAPH_SIDE)
+        if not differ.any():
+            return None
+        # Scaling blurs the smaller pictures more, so their detail says nothing of their subject.
+        (cues,) = self._Measured([_COMPARED_SHAPE])
+        others = Distances(_Select(cues, _LIGHT_AND_PLACE + _COLOURS), _SIZE_NOISE).max(axis=2)
+        for larger, smaller in np.argwhere(differ & (others < _CLEAR) & ~self._DifferInRatio()):
+            return self._samples[larger][0].label, self._samples[smaller][0].label
+        return None
+
+    def DimLevel(self, shape: Shape) -> float:
+        """Returns the mean level, of 255, that few of the pictures fall below."""
+        if not self._samples:
+            return 0.0
+        (cues,) = self._Measured([shape])
+        levels = np.exp(np.concatenate(_Select(cues, ["mean"])))
+        return round(float(np.percentile(levels, _DIM_PERCENTILE)), 1)
 
     def SmallestShape(self, shapes: Sequence[Shape]) -> Shape:
         """Returns the first of some growing shapes that keeps the detail that the classes need."""

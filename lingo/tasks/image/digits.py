@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from lingo.core.base import shapes
-from lingo.tasks.image import decoding
+from lingo.tasks.image import decoding, formats
 
 _FINE = 4  # Strokes are thickened at this multiple of the final size.
 _STROKE = 0.11  # The width of a stroke, as a share of the digit's box.
@@ -52,7 +52,7 @@ def Decode(encoded: tf.Tensor, shape: Sequence[int], box: int) -> tf.Tensor:
             is_as_trained, lambda: grey, lambda: _Centred(_InBox(cropped, box), height, width)
         )
 
-    pixels = decoding.WithPixels(encoded, Fit, _DECODED_SIDE)
+    pixels = formats.WithPixels(encoded, Fit, _DECODED_SIDE)
     return tf.ensure_shape(pixels[..., None], shape)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import collections
 import dataclasses
 import functools
@@ -23,11 +22,13 @@ from lingo.core.data import inline
 from lingo.core.data.catalogue import ClassInput, Example, Inspection, Listing, Origin
 from lingo.core.data.catalogue.indexed_input import FileDigest
 from lingo.core.data.readers import Problems
-from lingo.core.params import Count, NonNegative, ParamsError, Positive, Size, UnusedParams
+from lingo.core.params import Count, NonNegative, ParamsError, Positive, Size, UnusedParams, origins
 from lingo.core.params.nested_map import NestedMap
 from lingo.core.runtime import tf_errors
+from lingo.errors import DataError
 from lingo.tasks.image import copies, decoding, depth, layouts, pictures
 from lingo.tasks.image.augmentation import Augmentation
+from lingo.tasks.image.cues import Cues
 
 __all__ = ["PictureInput"]
 
@@ -48,6 +49,11 @@ class PictureInput(ClassInput):
         """The height and width to which pictures are scaled, and 1 (grey) or 3 channels."""
         keep_proportions: bool = False
         """Scales a picture to fit within that shape and pads it, in place of stretching it."""
+        canvas: Size | None = None
+        """Pads each picture to a square of this side before scaling it, so that its size shows."""
+        dim_level: NonNegative = 0.0
+        """A picture whose mean level, of 255, is below this is brightened to it, or as far as its
+        brightest value allows."""
         value_range: tuple[float, float] | None = None
         """The values that are black and white in deep pictures: those of over 8 bits, or floats."""
         least_contrast: NonNegative = 0.0
@@ -78,6 +84,8 @@ class PictureInput(ClassInput):
 
         _IN_OLDER_RUNS = {
             "keep_proportions": False,
+            "canvas": None,
+            "dim_level": 0.0,
             "value_range": None,
             "least_contrast": 0.0,
             "aspect_ratios": None,
@@ -236,7 +244,18 @@ class PictureInput(ClassInput):
 
     def _Preprocess(self, raw: tf.Tensor) -> tf.Tensor:
         """Makes a batch's `data` from its float32 `raw`."""
-        return (depth.CompressOutliers(raw) if self.params.value_range else raw) / 127.5 - 1
+        return self._InRange(raw) / 127.5 - 1
+
+    def _InRange(self, raw: tf.Tensor) -> tf.Tensor:
+        """Brightens the pictures that are dim, and compresses the outliers of deep ones."""
+        p = self.params
+        if p.dim_level:
+            mean, peak = (
+                tf.maximum(reduce(raw, [-3, -2, -1], keepdims=True), 1)
+                for reduce in (tf.reduce_mean, tf.reduce_max)
+            )
+            raw *= tf.maximum(tf.minimum(p.dim_level / mean, 255 / peak), 1)
+        return depth.CompressOutliers(raw) if p.value_range else raw
 
     _SAMPLED_EVENLY_IN_FORMAT_1 = True
 
@@ -267,6 +286,23 @@ def ProposeDepth(p: PictureInput.Params) -> Iterator[tuple[str, Any]]:
             yield "input.least_contrast", least_contrast
 
 
+def RefuseLostSize(p: PictureInput.Params, cues: Cues) -> None:
+    """Asks for `canvas` if scaling would lose all that is seen to tell two classes apart.
+
+    No measurement can say whether a picture's size belongs to its subject or only to its source.
+    """
+    if p.canvas or origins.Assignment(p, "canvas") or p.reading_version == 1:
+        return
+    if pair := cues.ClassesToldOnlyBySize():
+        side = max(max(x.height, x.width) for x in _TrainingFacts(p))
+        raise DataError(
+            f"The pictures of {pair[0]!r} are larger than those of {pair[1]!r}, and scaling them "
+            "to one size would hide that. If a picture's size tells its class, as in crops from "
+            f"one microscope, set input.canvas={side}. If it only tells where the picture came "
+            "from, set input.canvas=None."
+        )
+
+
 def ProposeLimits(p: PictureInput.Params) -> Iterator[tuple[str, Any]]:
     """Proposes the limits beyond which serving refuses a picture. `data_shape` must be set."""
     height, width, channels = p.data_shape
@@ -288,9 +324,8 @@ def ProposeMeanLevels(p: PictureInput.Params) -> Iterator[tuple[str, Any]]:
         return
     levels = []
     for facts in _TrainingFacts(p):
-        greys = np.frombuffer(base64.b64decode(facts.thumbnail), np.uint8)
-        levels.append(float(greys.mean()))
-        if greys.min() >= pictures.NEARLY_WHITE:  # It may be transparent, and so be laid on black.
+        levels.append(float(facts.greys.mean()))
+        if facts.greys.min() >= pictures.NEARLY_WHITE:  # It may be transparent, and laid on black.
             levels.append(0.0)
     darkest = max(min(levels) / _OTHER_LIGHT - _LEVEL_SLACK, 0.0)
     brightest = min(max(levels) * _OTHER_LIGHT + _LEVEL_SLACK, 256.0)

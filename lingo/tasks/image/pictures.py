@@ -41,6 +41,7 @@ _BITS, _PHOTOMETRIC, _PLANAR = 258, 262, 284
 _EXTRA_BANDS = 338
 _WHITE_IS_ZERO, _IN_PLANES, _NOT_ALPHA = 0, 2, 0  # Values of the last three.
 _REDUCED_OR_MASK = 0b101  # The bits of a page's purpose that say that it only serves another.
+_FAINTEST_ALPHA = 16
 _NOISE = 8.0  # The spread of values, of 255, in a photograph of the dark or a scan of a blank page.
 _DRAFT_SIDE = 512  # A photograph is checked at no less than this, which is several times faster.
 _THUMBNAIL = (8, 8)
@@ -79,6 +80,11 @@ class Facts(NamedTuple):
     @property
     def aspect_ratio(self) -> float:
         return self.width / self.height
+
+    @property
+    def greys(self) -> np.ndarray:
+        """The levels of `thumbnail`, as a vector."""
+        return np.frombuffer(base64.b64decode(self.thumbnail), np.uint8)
 
 
 def FactsOf(example: Example) -> Facts:
@@ -230,7 +236,7 @@ def _RefuseFurtherPages(path: Path, image: Any, reading_version: int) -> None:
     if image.format != "TIFF":
         return
     first = image.tag_v2
-    if _NOT_ALPHA in first.get(_EXTRA_BANDS, ()):
+    if _NOT_ALPHA in first.get(_EXTRA_BANDS, ()) or (image.mode == "RGBA" and _IsBand(path)):
         raise DataError(
             f"{path}: it has a further band, such as infrared, which the model would not see. "
             "Save the one or three bands that count as a grey or RGB picture."
@@ -242,6 +248,18 @@ def _RefuseFurtherPages(path: Path, image: Any, reading_version: int) -> None:
             f"{path}: it is a TIFF of several pages, and the model reads one picture. Save each "
             "page, or the one that counts, as a file of its own."
         )
+
+
+def _IsBand(path: Path) -> bool:
+    """Whether a TIFF's alpha channel holds measurements. GDAL marks any fourth band as alpha.
+
+    Real transparency is flat or fades evenly, apart from its outlines. A band has texture all over,
+    or if it has 12 bits in a file of 16, would leave the whole picture almost invisible.
+    """
+    with _Opened(path) as image:
+        alpha = np.asarray(image.getchannel("A"), np.int16)
+    is_textured = np.abs(np.diff(alpha, n=2, axis=1)) > 1
+    return bool(3 * is_textured.sum() > alpha.size or 0 < alpha.max() <= _FAINTEST_ALPHA)
 
 
 def _FurtherPages(path: Path, offset: int) -> Iterator[Any]:

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lingo.tasks.image import mnist_files
+from lingo.errors import DataError
+from lingo.tasks.image import mnist_files, pictures
 from lingo.tasks.image.augmentation import Augmentation
 from tests.tasks.image import made_up
 
@@ -172,3 +173,48 @@ def test_a_trace_of_colour_is_kept(tmp_path):
 
     p = made_up.Proposed(made_up.WriteClasses(tmp_path, Tinted, count=2))
     assert p.input.data_shape == (8, 8, 3) and p.input.needs_colour
+
+
+def _Cell(side, random, level=200):
+    """A crop that a disc fills, whatever its size."""
+    disc = Image.fromarray(_Disc(random, radius=12, level=level * random.uniform(0.9, 1.1)))
+    return np.asarray(disc.resize([round(side * random.uniform(0.95, 1.05))] * 2))
+
+
+def test_classes_that_differ_only_in_size_are_asked_about(tmp_path):
+    made_up.WriteClasses(tmp_path, lambda label, random: _Cell(20 + 20 * label, random))
+    with pytest.raises(DataError, match=r"'b' are larger than those of 'a'.*input.canvas=4\d"):
+        made_up.Proposed(tmp_path)
+    assert made_up.Proposed(tmp_path, canvas=None).input.data_shape[0] < 44
+
+    p = made_up.Proposed(tmp_path, canvas=44).input
+    assert p.data_shape == (44, 44, 1) and not p.augment.zoom
+    decode = made_up.InGraph(p.Set(name="input").Instantiate().DecodePicture)
+    small = np.asarray(Image.open(tmp_path / "a/0.png").resize((20, 20)))
+    padded = np.pad(small, 12, constant_values=128)
+    np.testing.assert_array_equal(decode(pictures.FromArray(small, "small"))[..., 0], padded)
+
+
+@pytest.mark.parametrize(
+    ("sides", "levels"), [((20, 40), (100, 200)), ((40, 42), (200, 200)), ((40, 600), (200, 200))]
+)
+def test_a_size_that_is_not_needed_or_is_a_cameras_is_scaled_away(tmp_path, sides, levels):
+    made_up.WriteClasses(tmp_path, lambda label, random: _Cell(sides[label], random, levels[label]))
+    assert made_up.Proposed(tmp_path).input.canvas is None
+
+
+def test_a_dim_picture_is_brightened_unless_the_classes_differ_in_light(tmp_path):
+    def Lit(label, random):
+        return _Noisy(np.full([32, 32], 100 * ratio**label), random)
+
+    ratio = 1.0
+    p = made_up.Proposed(made_up.WriteClasses(tmp_path / "alike", Lit)).input
+    assert p.dim_level == pytest.approx(99.5, abs=0.3)  # The cast to bytes rounds down.
+    pixels = np.float32([[40, 60], [140, 160], [0, 150]]).reshape([3, 1, 2, 1])
+    data = p.Set(name="input", dim_level=140.0).Instantiate()._Preprocess(pixels)
+    # The second is light enough, and the third reaches white before it reaches that level.
+    expected = [[112, 168], [140, 160], [0, 255]]
+    np.testing.assert_allclose(127.5 * (data[:, 0, :, 0] + 1), expected, atol=1e-3)
+
+    ratio = 1.7
+    assert not made_up.Proposed(made_up.WriteClasses(tmp_path / "unlike", Lit)).input.dim_level

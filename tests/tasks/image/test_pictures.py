@@ -312,9 +312,17 @@ def test_find_tells_pictures_from_strays(tmp_path):
     assert strays == [folder / "notes.txt", folder / "pipe"]
 
 
-def test_a_tiffs_fourth_band_is_not_dropped_but_for_an_older_run(tmp_path):
-    bands = np.random.default_rng(0).integers(256, size=(6, 8, 4), dtype=np.uint8)
-    Image.frombytes("RGBX", (8, 6), bands.tobytes()).save(path := tmp_path / "field.tif")
+@pytest.mark.parametrize(("mode", "white"), [("RGBX", 256), ("RGBA", 256), ("RGBA", 2)])
+def test_a_tiffs_fourth_band_is_not_dropped_but_for_an_older_run(tmp_path, mode, white):
+    bands = np.random.default_rng(0).integers(white, size=(6, 8, 4), dtype=np.uint8)
+    Image.frombytes(mode, (8, 6), bands.tobytes()).save(path := tmp_path / "field.tif")
     with pytest.raises(DataError, match="a further band, such as infrared"):
         pictures.Inspect(path)
     assert pictures.Inspect(path, reading_version=1)[0].width == 8
+
+
+@pytest.mark.parametrize("alpha", [255 * (_COLUMNS > _ROWS), 128 + 0 * _ROWS, 5.3 * _COLUMNS])
+def test_a_tiffs_mask_or_even_transparency_is_no_band(tmp_path, alpha):
+    pixels = np.dstack([RGB, np.uint8(alpha)])
+    Image.fromarray(pixels).save(path := tmp_path / "cutout.tif")
+    assert pictures.Inspect(path)[0].width == SHAPE[1]

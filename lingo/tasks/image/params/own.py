@@ -88,11 +88,14 @@ def _ProposeReading(p: PictureInput.Params, side: int) -> Iterator[tuple[str, An
     examples = PictureInput.Catalogue(p).Set(p.split)
     yield from own_input.ProposeDepth(p)
     cues = Cues(examples if p.adapt_to_labels else examples.Take([]), p.value_range)
+    own_input.RefuseLostSize(p, cues)
     if cues.NeedProportions():
         yield "input.keep_proportions", True
     facts = map(pictures.FactsOf, examples)
     headers = [x.in_version_1 if p.reading_version == 1 else x[:3] for x in facts]
     heights, widths, colours = zip(*headers, strict=True)
+    if p.canvas:
+        heights = widths = (p.canvas,)
     shapes = [_Shape(heights, widths, side * factor, p.keep_proportions) for factor in (1, 2, 4)]
     height, width = cues.SmallestShape(list(dict.fromkeys(shapes)))
     yield "input.data_shape", (height, width, 3 if any(colours) else 1)
@@ -105,6 +108,10 @@ def _ProposeReading(p: PictureInput.Params, side: int) -> Iterator[tuple[str, An
             yield "input.augment.brightness", _BRIGHTNESS
         for name, value in cues.HarmfulChanges(p.data_shape[:2], p.augment).items():
             yield f"input.augment.{name}", value
+        if p.canvas:
+            yield "input.augment.zoom", 0.0
+        if p.augment.brightness >= _BRIGHTNESS and p.reading_version > 1:
+            yield "input.dim_level", cues.DimLevel(p.data_shape[:2])
 
 
 def _Shape(

@@ -93,8 +93,10 @@ def _ProposeReading(
         examples = PretrainedPictures.Catalogue(p).Set(p.split)
     if has_new_head:
         channels = 3 if any(pictures.FactsOf(x).has_colour for x in examples) else 1
-        if p.adapt_to_labels and not p.shortest_side:
-            keep_proportions |= Cues(examples, p.value_range).NeedProportions()
+        cues = Cues(examples if p.adapt_to_labels else examples.Take([]), p.value_range)
+        own_input.RefuseLostSize(p, cues)
+        if not p.shortest_side:
+            keep_proportions |= cues.NeedProportions()
     yield "input.data_shape", (*published.frame, channels)
     yield "input.keep_proportions", keep_proportions
     if published.shortest_side and not (has_new_head or p.keep_proportions):

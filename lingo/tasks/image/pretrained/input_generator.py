@@ -13,7 +13,7 @@ from lingo.core.data.catalogue import cache
 from lingo.core.data.catalogue.frozen_features import FrozenFeatures
 from lingo.core.params import Count, ParamsError, Positive, Size
 from lingo.core.params.nested_map import NestedMap
-from lingo.tasks.image import depth, resampling
+from lingo.tasks.image import resampling
 from lingo.tasks.image.augmentation import Augmentation
 from lingo.tasks.image.own_input import PictureInput
 
@@ -55,8 +55,7 @@ class PretrainedPictures(PictureInput):
 
     def _Preprocess(self, raw: tf.Tensor) -> tf.Tensor:
         p = self.params
-        values = depth.CompressOutliers(raw) if p.value_range else raw
-        return (values / 255 - p.mean) / p.std
+        return (self._InRange(raw) / 255 - p.mean) / p.std
 
     def UseFeatures(self, frozen: FrozenFeatures) -> None:
         """Makes later streams give cached features in place of pictures, unless too large."""
@@ -67,7 +66,7 @@ class PretrainedPictures(PictureInput):
             decoded = indices.map(self._Decoder(), num_parallel_calls=_DECODING_THREADS)
             return decoded.map(lambda raw: self._Preprocess(tf.cast(raw, tf.float32)))
 
-        key = [repr(self._options), p.data_shape, p.mean, p.std]
+        key = [repr(self._options), p.data_shape, p.dim_level, p.mean, p.std]
         try:
             self._features = frozen.Of(self.examples, key, Pictures)
         except tf.errors.OpError:

@@ -7,6 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 from lingo.core import pretrained
+from lingo.core.params import ParamsError
 from lingo.core.pretrained import config as configs
 from lingo.errors import DataError
 from lingo.tasks.image import resampling
@@ -124,6 +125,11 @@ def _PerChannel(config: pretrained.Config, key: str) -> tuple[float, ...]:
 
 def Write(p: Any) -> bytes:
     """The file with which transformers prepares a picture as an input with these params does."""
+    if p.canvas or p.dim_level:
+        raise ParamsError(
+            "transformers has no image processor that does what input.canvas or input.dim_level "
+            "does. Export a SavedModel instead."
+        )
     height, width, _ = p.data_shape
     frame = size = {"height": height, "width": width}
     if p.shortest_side:
