@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lingo.core.params import Count, Params
+from lingo.core.params import Count, Params, Probability
 from lingo.errors import DataError
 
 PERCENT = 100.0
@@ -18,9 +18,10 @@ KITTI_GROUND = -1.7
 GROUND_LAYER_METRES = 0.2
 _GROUND_TOLERANCE_METRES = 0.75
 """More than a slope moves the ground by, and less than a scanner's height above it."""
-TILTS = [(axis, float(degrees)) for degrees in sorted(range(-12, 13), key=abs) for axis in (0, 1)]
-"""The axes and slopes along which a scan's ground is sought. In a tie, the flattest counts."""
+TILTS = [tilt for x in sorted(range(-12, 13), key=abs) for tilt in ((x, 0), (0, x))]
+"""The pitches and rolls at which a scan's ground is sought. In a tie, the flattest counts."""
 _TILT_TOLERANCE_DEGREES = 3.0
+_AMPLE_GROUND_SHARE = 0.2  # KITTI's scans have 0.35 to 0.7.
 _SPARSER = 3.0
 _DISTANCE_FACTOR = 8.0
 _REFLECTANCE_FACTOR = 4.0
@@ -37,8 +38,12 @@ class ScanRanges(Params):
     """The median distance of a scan's points from the scanner, in metres."""
     ground: tuple[float, float] = (-math.inf, math.inf)
     """The z of a scan's ground, in metres."""
-    tilt: tuple[float, float] = (-90.0, 90.0)
-    """The degrees by which a scan's ground rises, along x or y, whichever is steeper."""
+    pitch: tuple[float, float] = (-90.0, 90.0)
+    """The degrees by which a scan's ground rises along x, or 0 if it is steeper along y."""
+    roll: tuple[float, float] = (-90.0, 90.0)
+    """The same along y."""
+    least_ground_share: Probability = 0.0
+    """The lowest share of any scan's points that lie on its ground."""
     fewest_points: Count = 0
     """The number of points in the sparsest scan."""
     reflectance: tuple[float, float] = (-math.inf, math.inf)
@@ -47,6 +52,14 @@ class ScanRanges(Params):
     """The highest reflectance of a scan, as a share of its full scale."""
     has_reflectance: bool = False
     """Whether the reflectance differs from point to point in every scan."""
+
+
+class _Plane(NamedTuple):
+    """The thin layer, level or sloping, that holds the most of a scan's points."""
+
+    pitch: float
+    roll: float
+    share: float
 
 
 def ReflectanceScales(p: Any) -> list[float]:
@@ -84,9 +97,9 @@ def CanReadPercent(scans: Iterable[np.ndarray]) -> bool:
 def Measure(scans: Iterable[np.ndarray], scales: Sequence[float]) -> dict[str, Any]:
     """Returns the fields of `ScanRanges` for `[points, 4]` scans, or {} if all are empty."""
     azimuths, distances, grounds, has_reflectance, means, peaks = [], [], [], [], [], []
-    tilts, counts = [], []
+    planes, counts = [], []
     for points in filter(len, scans):
-        tilts.append(_Tilt(points)[1])
+        planes.append(_GroundPlane(points))
         counts.append(len(points))
         azimuth, shares = _Azimuths(points), points[:, 3] / FullScale(points[:, 3], scales)
         azimuths += [azimuth.min(), azimuth.max()]
@@ -97,7 +110,9 @@ def Measure(scans: Iterable[np.ndarray], scales: Sequence[float]) -> dict[str, A
         peaks.append(float(f"{shares.max():.3g}"))
     if not distances:
         return {}
-    measures = {"azimuth": azimuths, "distance": distances, "ground": grounds, "tilt": tilts}
+    pitches, rolls, ground_shares = zip(*planes, strict=True)
+    measures = {"azimuth": azimuths, "distance": distances, "ground": grounds}
+    measures |= {"pitch": list(pitches), "roll": list(rolls)}
     ranges = {
         name: (math.floor(min(values) * 10) / 10, math.ceil(max(values) * 10) / 10)
         for name, values in measures.items()
@@ -107,6 +122,7 @@ def Measure(scans: Iterable[np.ndarray], scales: Sequence[float]) -> dict[str, A
         "peak_reflectance": (min(peaks), max(peaks)),
         "has_reflectance": all(has_reflectance),
         "fewest_points": min(counts),
+        "least_ground_share": round(min(ground_shares), 2),
     }
 
 
@@ -119,7 +135,9 @@ def Limits(seen: ScanRanges) -> dict[str, tuple[float, float]]:
             seen.ground[0] - _GROUND_TOLERANCE_METRES,
             seen.ground[1] + _GROUND_TOLERANCE_METRES,
         ),
-        "tilt": (seen.tilt[0] - _TILT_TOLERANCE_DEGREES, seen.tilt[1] + _TILT_TOLERANCE_DEGREES),
+        "pitch": (seen.pitch[0] - _TILT_TOLERANCE_DEGREES, seen.pitch[1] + _TILT_TOLERANCE_DEGREES),
+        "roll": (seen.roll[0] - _TILT_TOLERANCE_DEGREES, seen.roll[1] + _TILT_TOLERANCE_DEGREES),
+        "ground_share": (min(seen.least_ground_share / 2, _AMPLE_GROUND_SHARE), math.inf),
         "points": (seen.fewest_points / _SPARSER, math.inf),
         "reflectance": (
             min(darkest / _REFLECTANCE_FACTOR, darkest * _REFLECTANCE_FACTOR),
@@ -174,12 +192,7 @@ def Check(name: str, points: np.ndarray, seen: ScanRanges, scales: Sequence[floa
             f"{name} has {len(points):,} points in view, and the training scans had about "
             f"{seen.fewest_points:,} or more. Give all of it, or train on this scanner's scans too."
         )
-    axis, tilt = _Tilt(points)
-    if not limits["tilt"][0] <= tilt <= limits["tilt"][1]:
-        raise DataError(
-            f"{name} has its ground rise by {tilt:g} degrees along {'xy'[axis]}, and the training "
-            f"scans had {_Span(seen.tilt)}. Level it, or train on such scans too."
-        )
+    _CheckPlane(name, _GroundPlane(points), seen)
     ground, (lowest, highest) = _Ground(points), seen.ground
     if not limits["ground"][0] <= ground <= limits["ground"][1]:
         raise DataError(
@@ -189,6 +202,22 @@ def Check(name: str, points: np.ndarray, seen: ScanRanges, scales: Sequence[floa
         )
     if seen.has_reflectance:
         _CheckReflectance(name, points, seen, scales)
+
+
+def _CheckPlane(name: str, plane: _Plane, seen: ScanRanges) -> None:
+    limits = Limits(seen)
+    if plane.share < limits["ground_share"][0]:
+        raise DataError(
+            f"{name} shows no ground: at most {plane.share:.0%} of its points lie in one layer "
+            f"that is about level, and in the training scans {seen.least_ground_share:.0%} or more "
+            "did. Level it with z up and keep its ground points, or train on such scans too."
+        )
+    for axis, measure, degrees in (("x", "pitch", plane.pitch), ("y", "roll", plane.roll)):
+        if not limits[measure][0] <= degrees <= limits[measure][1]:
+            raise DataError(
+                f"{name} has its ground rise by {degrees:g} degrees along {axis}, and the training "
+                f"scans had {_Span(seen.Get(measure))}. Level it, or train on such scans too."
+            )
 
 
 def _CheckReflectance(
@@ -234,15 +263,13 @@ def _Ground(points: np.ndarray) -> float:
     return round(float(values[counts.argmax()]) * GROUND_LAYER_METRES, 1)
 
 
-def _Tilt(points: np.ndarray) -> tuple[int, float]:
-    """Which of `TILTS` puts the most points in one thin layer."""
+def _GroundPlane(points: np.ndarray) -> _Plane:
+    def Fullest(tilt: tuple[int, int]) -> _Plane:
+        heights = points[:, 2] - points[:, :2] @ np.tan(np.radians(tilt))
+        _, counts = np.unique(np.round(heights / GROUND_LAYER_METRES), return_counts=True)
+        return _Plane(*tilt, share=float(counts.max() / len(points)))
 
-    def Fullest(tilt: tuple[int, float]) -> int:
-        axis, degrees = tilt
-        heights = points[:, 2] - math.tan(math.radians(degrees)) * points[:, axis]
-        return int(np.unique(np.round(heights / GROUND_LAYER_METRES), return_counts=True)[1].max())
-
-    return max(TILTS, key=Fullest)
+    return max(map(Fullest, TILTS), key=lambda plane: plane.share)
 
 
 def _HasReflectance(points: np.ndarray) -> bool:

@@ -16,7 +16,7 @@ FAULTS = (
     "It has no point in the view of the training scans. Turn it so that x is forward and z up.",
     "Its points are much nearer or farther than in the training scans. Give them in metres.",
     "It has far fewer points than the training scans. Give all of it, or train on such scans too.",
-    "Its ground slopes more than in the training scans. Level it, or train on such scans too.",
+    "Its ground is missing, or slopes unlike that of the training scans. Level it, with z up.",
     "Its ground is not at the z of the training scans'. Give it in metres, and move it there.",
     "Its reflectance is unlike that of the training scans. Put it on the same scale.",
 )
@@ -47,11 +47,13 @@ def Faults(points: tf.Tensor, seen: ScanRanges, scales: Sequence[float]) -> tf.T
         return tf.reduce_sum(tf.where(condition, weights, 0.0), 1) > count / 2
 
     distances, (nearest, farthest) = tf.norm(points[..., :3], axis=-1), limits["distance"]
+    pitches, rolls, on_ground = _GroundPlanes(points, weights)
+    is_tilted = _IsOutside(pitches, limits["pitch"]) | _IsOutside(rolls, limits["roll"])
     found = {
         1: count < 1,
         2: HoldsForMost(distances < nearest) | HoldsForMost(distances > farthest),
         3: count < limits["points"][0],
-        4: _IsOutside(_Tilts(points, weights), limits["tilt"]),
+        4: is_tilted | (on_ground < count * limits["ground_share"][0]),
         5: _IsOutside(_Grounds(points[..., 2], weights), limits["ground"]),
     }
     if seen.has_reflectance:
@@ -87,7 +89,8 @@ def Examples(count: int, seen: ScanRanges) -> np.ndarray:
     shares[:, 0] = np.clip(1, *seen.peak_reflectance)
     heights = np.clip(scan_ranges.KITTI_GROUND, *seen.ground) + rises
     xs, ys = radii * np.cos(azimuths), radii * np.sin(azimuths)
-    heights += (xs - xs.mean()) * np.tan(np.radians(np.clip(0, *seen.tilt)))
+    for along, tilts in ((xs, seen.pitch), (ys, seen.roll)):
+        heights += (along - along.mean()) * np.tan(np.radians(np.clip(0, *tilts)))
     points = np.stack([xs, ys, heights, shares], -1)
     return np.pad(points, [(0, 0), (0, 10), (0, 0)], constant_values=np.nan)
 
@@ -103,15 +106,17 @@ def _LayerCounts(heights: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
     return tf.reshape(counts, [batch, _LAYERS])
 
 
-def _Tilts(points: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-    """For each scan, the degrees of that one of `TILTS` which puts the most points in one layer."""
-    axes, degrees = zip(*TILTS, strict=True)
-    slopes = np.tan(np.radians(degrees), dtype=np.float32)[:, None, None]
-    along = tf.gather(tf.transpose(points, [2, 0, 1]), axes)  # [tilts, batch, points]
-    weights = tf.tile(weights, [len(TILTS), 1])
-    counts = _LayerCounts(tf.reshape(points[..., 2] - slopes * along, tf.shape(weights)), weights)
+def _GroundPlanes(points: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Returns the pitch and roll of each scan's fullest thin layer, and its number of points."""
+    tilts = np.array(TILTS, np.float32)
+    along_x, along_y = np.tan(np.radians(tilts)).T[..., None, None]
+    heights = points[..., 2] - along_x * points[..., 0] - along_y * points[..., 1]
+    weights = tf.tile(weights, [len(TILTS), 1])  # [tilts * batch, points]
+    counts = _LayerCounts(tf.reshape(heights, tf.shape(weights)), weights)
     fullest = tf.reduce_max(counts[:, 1:-1], 1)  # The outer layers hold all that lies beyond.
-    return tf.gather(degrees, tf.argmax(tf.reshape(fullest, [len(TILTS), -1]), 0))
+    fullest = tf.reshape(fullest, [len(TILTS), -1])
+    best = tf.gather(tilts, tf.argmax(fullest, 0))
+    return best[:, 0], best[:, 1], tf.reduce_max(fullest, 0)
 
 
 def _Grounds(heights: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:

@@ -78,6 +78,7 @@ def test_the_scale_of_each_scans_reflectance_does_not_matter(frames):
         (lambda x: x[::4], "points in view, and the training scans had about"),
         (lambda x: _Tilted(x, 0, 6), "rise by [567] degrees along x"),
         (lambda x: _Tilted(x, 1, -7), "rise by -[678] degrees along y"),
+        (lambda x: _Tilted(x, 1, 45), "shows no ground"),
         (lambda x: x * [1, 1, 1, 0], "same reflectance at every point"),
         (lambda x: x * [1, 1, 1, 1.9], "on the same scale"),
         (lambda x: x * [1, 1, 1, 127], "On a scale of 255 .* their peak 0.49"),
@@ -138,8 +139,16 @@ def test_an_export_finds_the_faults_that_predict_does(frames, padding):
     scans[:5, :, 0] = -abs(scans[:5, :, 0])
     scans[5:15, np.arange(len(whole)) % 5 > 0, 0] = -50  # Out of view.
     for number in range(15, 35):
-        scans[number] = _Tilted(scans[number], number % 2, random.choice([-7, 1, 7]))
-    phrases = ["", "no point", "from the scanner", "points in view", "rise", "ground at", "reflect"]
+        scans[number] = _Tilted(scans[number], number % 2, random.choice([-7, 1, 7, 45]))
+    phrases = [
+        "",
+        "no point",
+        "from the scanner",
+        "points in view",
+        "Level it",
+        "ground at",
+        "reflect",
+    ]
     expected = []
     for points in scans:
         try:
@@ -168,9 +177,18 @@ def test_each_real_scan_is_like_any_other(shared):
     for path, own in zip(scans, points, strict=True):
         scan_ranges.Check(path.name, own, seen, SCALES)
         scan_ranges.Check(path.name, own * [1, 1, 1, 100], seen, SCALES)
-        for axis, degrees in ((0, 6), (1, -6)):
+        for axis, degrees in ((0, 6), (1, -6), (0, 25), (1, 45)):
             with pytest.raises(DataError, match="Level it"):
                 scan_ranges.Check(path.name, _Tilted(own, axis, degrees), seen, SCALES)
+
+
+def test_a_slope_along_one_axis_does_not_stand_for_one_along_the_other(frames):
+    pitched, rolled = (_Tilted(frames[0].Points(), axis, 7) for axis in (0, 1))
+    seen = scan_ranges.ScanRanges(**scan_ranges.Measure([pitched], SCALES))
+    scan_ranges.Check("scan", pitched, seen, SCALES)
+    with pytest.raises(DataError, match="rise by 0 degrees along x"):
+        scan_ranges.Check("scan", rolled, seen, SCALES)
+    assert served_scans.Faults(np.float32([pitched, rolled]), seen, SCALES)[1] == 4
 
 
 def test_a_wider_camera_keeps_the_points_that_it_sees(frames):
