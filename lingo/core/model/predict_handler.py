@@ -58,6 +58,10 @@ class PredictHandler(abc.ABC):
         It raises a DataError that names the file if the file is bad.
         """
 
+    def IsPartOfAnother(self, path: Path) -> bool:
+        """Whether a file in a folder is read along with another, and so is no input of its own."""
+        return False
+
     def OtherFiles(self, path: Path) -> Iterable[Path]:
         """Returns other files that this input refers to, which no output may overwrite."""
         return ()

@@ -138,6 +138,8 @@ class Prediction:
             for file in map(Path, folders.Walk(path)):
                 if not self._handler.Accepts(file) or _IsStandardOutput(file):
                     skipped, first_skipped = skipped + 1, first_skipped or file
+                elif self._handler.IsPartOfAnother(file):
+                    continue
                 elif not (holds_outputs and outputs in file.resolve().parents):
                     found += 1
                     yield file, file.relative_to(path)

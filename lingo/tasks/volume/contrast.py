@@ -63,6 +63,22 @@ def SwappedChannels(
     return None
 
 
+def SwappedLayouts(
+    layouts: Sequence[list[float]], usual: Sequence[list[float]]
+) -> tuple[int, int] | None:
+    """Two channels whose layouts are each much more like the other's usual one than their own."""
+
+    def IsLikelier(channel: int, place: int) -> bool:
+        there, here = (_Correlation(layouts[channel], np.array(usual[x])) for x in (place, channel))
+        return there > max(here, 0) + _ALIKE
+
+    known = [index for index, layout in enumerate(usual) if layout]
+    for one, other in itertools.combinations(known, 2):
+        if IsLikelier(one, other) and IsLikelier(other, one):
+            return one, other
+    return None
+
+
 def _Correlation(layout: list[float], other: np.ndarray) -> float:
     """The correlation of two layouts, whose means are 0. It is 0 if either is flat."""
     return float(np.dot(layout, other) / (np.linalg.norm(layout) * np.linalg.norm(other) or 1))

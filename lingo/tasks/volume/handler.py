@@ -43,8 +43,8 @@ class VolumeHandler(PredictHandler):
         self._write_probs, self._num_map_channels = write_probs, num_map_channels
         self._num_channels = volumes.params.num_channels
 
-    def Accepts(self, path: Path) -> bool:
-        return super().Accepts(path) and not layouts.IsLaterChannel(path, self._num_channels)
+    def IsPartOfAnother(self, path: Path) -> bool:
+        return layouts.IsLaterChannel(path, self._num_channels)
 
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
         for case in layouts.Unlabelled(path, self._num_channels, self.encoding):

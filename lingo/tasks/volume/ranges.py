@@ -138,7 +138,8 @@ def Check(outline: Outline, p: Any) -> None:
 
 
 def _CheckContrast(outline: Outline, seen: Seen) -> None:
-    if swapped := contrast.SwappedChannels(outline.middles, seen.middles):
+    swapped = contrast.SwappedChannels(outline.middles, seen.middles)
+    if swapped := swapped or contrast.SwappedLayouts(outline.layouts, seen.layouts):
         raise DataError(
             f"its channels {swapped[0]} and {swapped[1]} each have the intensities that the other "
             f"had in training. Give them in the same order as then. {_OVERRULE}"

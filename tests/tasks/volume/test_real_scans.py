@@ -513,11 +513,13 @@ def test_cases_that_share_no_layout_set_no_limit_on_it(tmp_path):
     assert Plan(Write(tmp_path, cases)).seen.layouts == [[]]
 
 
-def test_swapped_channels_are_refused(tmp_path):
+@pytest.mark.parametrize("same_histogram", [False, True])
+def test_swapped_channels_are_refused(tmp_path, same_histogram):
     def TwoContrasts(number):
-        image, labels = made_up.Arrays(number)
+        image, labels = made_up.Arrays(number, (16, 16, 8))
         skewed = np.random.default_rng(number).exponential(size=image.shape)
-        return np.stack([image, np.float32(skewed**2)], -1), labels
+        other = image.swapaxes(0, 1) if same_histogram else np.float32(skewed**2)
+        return np.stack([image, other], -1), labels
 
     task = Task(Plan(Write(tmp_path / "data", map(TwoContrasts, range(3)))))
     image = TwoContrasts(3)[0]
