@@ -146,8 +146,8 @@ def _HeldOut(
 
     A cluster of copies and groups goes as a whole, and never if it has an example that `is_seen`.
     """
-    keys, firsts, clusters, sizes = np.unique(
-        _Clusters(inventory)[train], return_index=True, return_inverse=True, return_counts=True
+    keys, firsts, clusters = np.unique(
+        _Clusters(inventory)[train], return_index=True, return_inverse=True
     )
     is_unseen = ~IsIn(np.arange(len(keys)), clusters[is_seen])
     if rule.from_end:  # The text is read with each passage once.
@@ -155,34 +155,49 @@ def _HeldOut(
         wanted = chars.sum() - HeldOutStart(int(chars.sum()), params.dev_share, rule)
         order = np.argsort(-firsts)[:-1]
         order = order[is_unseen[order]]
-        count = np.sum(np.cumsum(chars[order]) <= wanted)
+        held = order[: max(int(np.sum(np.cumsum(chars[order]) <= wanted)), 1)]
     else:
-        limit = len(train) * (1 + params.dev_share) / 2  # One large group must not take it all.
-        draws = np.where(sizes > limit, _NEVER, Draws(keys, params.split_seed))
-        labels = inventory.columns["labels"][train] * rule.labels_are_classes
-        classes, holders = labels, clusters
-        if rule.classes_of:
-            classes, rows = _ClassesAndRows(rule.classes_of(inventory.Read(train)))
-            holders = clusters[rows]
-        spared = draws.copy()
-        spared[_HoldersOfMost(classes, holders, (1 + params.dev_share) / 2)] = _NEVER
-        if (spared < _NEVER).any():  # Of two speakers, each has most of some rare letter.
-            draws = spared
-        eligible = _EligibleDraws(labels, draws[clusters])
-        if rule.classes_of:
-            eligible = eligible[~IsIn(eligible, _HighestDraws(classes, draws[holders]))]
-        count = np.sum(eligible < _DevShare(len(train), rule, params))
-        order = np.argsort(draws)
-        order = order[IsIn(draws[order], eligible) & is_unseen[order]]
-        drawn = order[: max(int(count), 1)]
-        if rule.fewest_to_score:
-            of_classes = _FirstOfClasses(classes, holders, order, rule.fewest_to_score)
-        else:
-            of_classes = _FirstOfClasses(labels, clusters, order, _MIN_TO_SCORE)
-        order = np.concatenate([drawn, of_classes[~IsIn(of_classes, drawn)]])
-        order = order[np.cumsum(sizes[order]) <= limit]
-        count = len(order)
-    return IsIn(clusters, order[: max(int(count), 1)])
+        held = _DrawnClusters(inventory, train, rule, params, keys, clusters, is_unseen)
+    return IsIn(clusters, held)
+
+
+def _DrawnClusters(
+    inventory: Inventory,
+    train: np.ndarray,
+    rule: HoldOut,
+    params: HoldOutParams,
+    keys: np.ndarray,
+    clusters: np.ndarray,
+    is_unseen: np.ndarray,
+) -> np.ndarray:
+    """Returns the clusters to hold out: those with the lowest draws, and one of each rare class.
+
+    `keys` and `is_unseen` are for each cluster, and `clusters` has each training example's.
+    """
+    sizes, most = np.bincount(clusters), (1 + params.dev_share) / 2
+    # One large group must not take it all.
+    draws = np.where(sizes > most * len(train), _NEVER, Draws(keys, params.split_seed))
+    labels = inventory.columns["labels"][train] * rule.labels_are_classes
+    classes, holders = labels, clusters
+    if rule.classes_of:
+        classes, rows = _ClassesAndRows(rule.classes_of(inventory.Read(train)))
+        holders = clusters[rows]
+    spared = draws.copy()
+    spared[_HoldersOfMost(classes, holders, most)] = _NEVER
+    if (spared < _NEVER).any():  # Of two speakers, each has most of some rare letter.
+        draws = spared
+    eligible = _EligibleDraws(labels, draws[clusters])
+    eligible = eligible[~IsIn(eligible, _HighestDraws(classes, draws[holders]))]
+
+    order = np.argsort(draws)
+    order = order[IsIn(draws[order], eligible) & is_unseen[order]]
+    drawn = order[: max(int(np.sum(eligible < _DevShare(len(train), rule, params))), 1)]
+    if rule.fewest_to_score:
+        of_classes = _FirstOfClasses(classes, holders, order, rule.fewest_to_score)
+    else:
+        of_classes = _FirstOfClasses(labels, clusters, order, _MIN_TO_SCORE)
+    held = np.concatenate([drawn, of_classes[~IsIn(of_classes, drawn)]])
+    return np.asarray(held[np.cumsum(sizes[held]) <= most * len(train)])
 
 
 def _ClassesAndRows(of_examples: Iterable[Iterable[Hashable]]) -> tuple[np.ndarray, np.ndarray]:
