@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 1" # The slow tests run once a week.
 
 permissions:
   contents: read
@@ -19,7 +21,7 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: requirements.lock
-      - run: .ci/run
+      - run: .ci/run ${{ github.event_name == 'schedule' && '--all' || '' }}
 
   manual:
     runs-on: ubuntu-latest
