@@ -80,6 +80,7 @@ ALTERATIONS = {
     "in buzz 10 dB below": lambda x: InNoise(x, Buzz, -10),
     "clipped by 20 dB": lambda x: np.clip(WithPeak(x, Gain(20)), -1, 1),
     "on an offset of 50 times the peak": lambda x: WithPeak(x, 0.01) + 0.5,
+    "at twice its speed": lambda x: audio.Resample(x, 2 * RATE, RATE),
     "0.3 s after a bang that is 40 dB louder": lambda x: np.concatenate(
         [Bang(), np.zeros(int(0.3 * RATE)), WithPeak(x, 0.009)]
     ),

@@ -16,6 +16,8 @@ _MAX_OVERDRIVE = 45.0  # In decibels. Little but the signs of the samples is lef
 # In seconds. Words that run together overlap at their faint ends.
 _TIGHT_GAPS, _LOOSE_GAPS = (-0.1, 0.0), (0.0, 0.25)
 _FRAMES_PER_SECOND = 50
+_WRONG_SPEEDS = (2.0, 2.5, 3.0)
+_SPLICE_SHARES, _SPLICE_SECONDS = (0.25, 0.65), 0.03
 
 _EVENT_SECONDS = (0.08, 1.5)
 _TABLE_SIZE = 1024
@@ -34,6 +36,35 @@ def Clip(samples: np.ndarray, random: np.random.Generator) -> np.ndarray:
     limit = np.abs(samples).max() / 10 ** (random.uniform(0, _MAX_OVERDRIVE) / 20)
     clipped = samples.clip(-limit, limit)
     return np.asarray(clipped * (samples.std() / (clipped.std() or 1)), np.float32)
+
+
+def AtWrongSpeed(samples: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
+    """Plays speech far too fast or too slowly, as a wrong rate in a file's header does.
+
+    Of slowed speech it keeps the loudest part, so that the result is never longer.
+    """
+    other = round(rate * random.choice(_WRONG_SPEEDS))
+    if random.integers(3):
+        return audio.Resample(samples, other, rate)
+    slowed = audio.Resample(samples, rate, other)
+    start = max(int(np.abs(slowed).argmax()) - len(samples) // 2, 0)
+    return slowed[start : start + len(samples)]
+
+
+def Splice(
+    first: np.ndarray, second: np.ndarray, rate: int, random: np.random.Generator
+) -> np.ndarray:
+    """Fades from the start of one word into the end of another, at about the middle of each."""
+    first, second = first - first.mean(), second - second.mean()
+    second = second * (np.abs(first).max() / (np.abs(second).max() or 1))
+    share = random.uniform(*_SPLICE_SHARES)
+    sums = (np.cumsum(np.abs(word)) for word in (first, second))
+    end, start = (int(np.searchsorted(x, share * x[-1])) for x in sums)
+    overlap = min(round(_SPLICE_SECONDS * rate), end, len(second) - start)
+    fade = np.linspace(0, 1, overlap)
+    middle = first[end - overlap : end] * (1 - fade) + second[start : start + overlap] * fade
+    parts = [first[: end - overlap], middle, second[start + overlap :]]
+    return np.concatenate(parts, dtype=np.float32)[: max(len(first), len(second))]
 
 
 def Join(parts: Sequence[np.ndarray], rate: int, random: np.random.Generator) -> np.ndarray:

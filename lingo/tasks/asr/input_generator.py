@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -33,12 +34,16 @@ _LEVEL_JITTER = 8.0  # In decibels. Sounds that are joined differ in level by ab
 _MAX_ATTENUATION = 25.0  # In decibels. The segmenter makes a yet quieter voice a piece of its own.
 _MAX_LONE_SHARE = 0.1
 _MIN_FIXED_TOKENS = 16
+_GARBLED = "<garbled>"  # The name of a row whose only label is the unknown token.
+_REVERSED_SHARE = 0.25  # Of the nonwords. The others are spliced.
 _NEWER_SHARES = (
     "rare_class_share",
     "narrowband_share",
     "noisy_share",
     "clipped_share",
     "nonspeech_share",
+    "wrong_speed_share",
+    "nonword_share",
     "joined_share",
     "quieter_share",
 )
@@ -107,12 +112,17 @@ class SpeechInput(CatalogueInput):
         kHz, so that the network also understands those."""
         noisy_share: Probability = 0.25
         """How often one is given background noise, which starts before it and ends after it."""
-
         clipped_share: Probability = 0.15
         """How often one is clipped, lightly or heavily."""
         nonspeech_share: Probability = 0.15
         """How often one is replaced by made-up bangs, beeps, music or noise, with a blank
         transcript, so that the network gives no text for those."""
+        wrong_speed_share: Probability = 0.06
+        """How often one that is not joined is played far too fast or too slowly, and labelled
+        `<unk>`. Otherwise such speech would pass for noise, and get no text."""
+        nonword_share: Probability = 0.15
+        """In a closed vocabulary, how often a word that is not joined is reversed, or spliced with
+        another, and labelled `<unk>`. The network thus learns that there are other words."""
         joined_share: Probability = 0.5
         """In how many of the training batches short utterances are joined, so that the network
         learns where one ends and the next begins."""
@@ -271,7 +281,8 @@ class SpeechInput(CatalogueInput):
         return super().Collate([self._Fields(row) for row in rows])
 
     def _Fields(self, row: Row) -> dict[str, Any]:
-        labels = self.tokenizer.Encode(row.text)
+        tokenizer = self.tokenizer
+        labels = [tokenizer.unk_id] if row.name == _GARBLED else tokenizer.Encode(row.text)
         filler = -len(row.samples) % (self.params.sample_rate // _LENGTHS_PER_SECOND)
         return {
             "samples": np.pad(row.samples, (0, filler)),
@@ -329,6 +340,9 @@ class SpeechInput(CatalogueInput):
         p, rate = self.params, self.params.sample_rate
         if random.uniform() < p.joined_share:
             rows = self._Join(rows, random)
+        elif p.wrong_speed_share or p.nonword_share:
+            # Among words that run together, a spliced one could not be told from two real ones.
+            rows = [self._PerhapsGarbled(row, rows, random) for row in rows]
         longest = max(len(row.samples) for row in rows)
         bounds = (bound * rate // 100 for bound in p.bucket_upper_bound)
         width = next((x for x in bounds if x >= longest), longest)
@@ -365,6 +379,33 @@ class SpeechInput(CatalogueInput):
             samples = augmentation.Join(scaled, p.sample_rate, random)
             joined.append(Row(samples, transcripts.Join(texts), "+".join(names)))
         return joined
+
+    @functools.cached_property
+    def _lone_words(self) -> set[str]:
+        """The transcripts that are one word of a closed vocabulary."""
+        texts = [example.label for example in self.examples]
+        closed = set(texts) if vocabulary.IsClosed(texts) else set()
+        return {text for text in closed if len(transcripts.Words(text)) == 1}
+
+    def _PerhapsGarbled(self, row: Row, batch: list[Row], random: np.random.Generator) -> Row:
+        """The row, or now and then speech that is made from it and must not be recognised."""
+        p, rate = self.params, self.params.sample_rate
+        if row.text and random.uniform() < p.wrong_speed_share:
+            samples = augmentation.AtWrongSpeed(row.samples, rate, random)
+            return Row(samples, vocabulary.UNKNOWN, _GARBLED)
+        if row.text not in self._lone_words or random.uniform() >= 2 * p.nonword_share:
+            return row
+        # As often, a word is spliced with its like and keeps its label, so a seam means nothing.
+        is_nonword = bool(random.integers(2))
+        wanted = self._lone_words - {row.text} if is_nonword else {row.text}
+        partners = [other for other in batch if other.text in wanted]
+        if is_nonword and (not partners or random.uniform() < _REVERSED_SHARE):
+            return Row(row.samples[::-1], vocabulary.UNKNOWN, _GARBLED)
+        partner = partners[random.integers(len(partners))]
+        samples = augmentation.Splice(row.samples, partner.samples, rate, random)
+        if is_nonword:
+            return Row(samples, vocabulary.UNKNOWN, _GARBLED)
+        return row._replace(samples=samples)
 
     def _PerhapsNonspeech(self, row: Row, random: np.random.Generator) -> Row:
         """The row, or now and then another sound of its length and about its level."""

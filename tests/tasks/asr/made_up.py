@@ -9,7 +9,7 @@ SENTENCES = ["a cab", "be bad", "ace", "add a bee", "dab", "cede a deed"]
 UNCHANGED = {
     f"{kind}_share": 0.0
     for kind in ("narrowband", "noisy", "clipped", "nonspeech", "joined", "quieter")
-}
+} | {"wrong_speed_share": 0.0, "nonword_share": 0.0}
 """With these params, an input trains on its recordings as they are."""
 
 

@@ -160,6 +160,52 @@ def test_a_made_up_sound_has_any_length_and_one_level(length, rate, seed):
     assert sound.std() == pytest.approx(1) or sound.std() == 0
 
 
+def _WriteTones(folder, rows):
+    """Writes a steady tone of 0.4 s for each `(hertz, text)`."""
+    for n, (hertz, _) in enumerate(rows):
+        made_up.Save(
+            folder / f"{n}.wav", 0.3 * np.sin(2 * np.pi * hertz * np.arange(3200) / 8000 + n)
+        )
+    table = "".join(f"{n}.wav,{text}\n" for n, (_, text) in enumerate(rows))
+    (folder / "train.csv").write_text(f"path,text\n{table}")
+
+
+def _Pitch(samples):
+    return int(np.abs(np.fft.rfft(samples, 8000)).argmax())
+
+
+def test_speech_at_a_wrong_speed_is_labelled_unknown(tmp_path):
+    _WriteTones(tmp_path, [(600, "go home")])
+    rows = TrainingRows(tmp_path, wrong_speed_share=0.7)
+    assert {_Pitch(x) for x, text in rows if text == "go home"} == {600}
+    garbled = {_Pitch(x) for x, text in rows if text == "<unk>"}
+    assert garbled <= {200, 240, 300, 1200, 1500, 1800} and min(garbled) < 600 < max(garbled)
+
+    p = SpeechInput.Params(data_dir=str(tmp_path), **made_up.UNCHANGED).Set(wrong_speed_share=1.0)
+    [(_, batch)] = Batches(p, count=1)
+    assert batch.labels.tolist() == [[p.tokenizer.Instantiate().unk_id]]
+
+
+def test_a_word_spliced_with_another_is_unknown_and_with_its_like_is_itself(tmp_path):
+    _WriteTones(tmp_path, [(500, "a"), (500, "a"), (1500, "b"), (1500, "b")])
+    rows = TrainingRows(tmp_path, nonword_share=0.5)
+    found = {(_Pitch(x[:400]) // 400, _Pitch(x[-400:]) // 400, text) for x, text in rows}
+    spliced, reversed_ = {(1, 3, "<unk>"), (3, 1, "<unk>")}, {(1, 1, "<unk>"), (3, 3, "<unk>")}
+    assert found == {(1, 1, "a"), (3, 3, "b")} | spliced | reversed_
+
+    _WriteTones(tmp_path, [(500, "a"), (700, "b"), (900, "c"), (900, "d")])  # An open vocabulary.
+    assert {text for _, text in TrainingRows(tmp_path, nonword_share=0.5)} == set("abcd")
+
+
+@given(st.integers(1, 3000), st.integers(1, 3000), st.booleans(), st.integers(0, 99))
+def test_a_splice_is_never_empty_or_longer_than_its_words(first, second, is_silent, seed):
+    random = np.random.default_rng(seed)
+    words = [random.normal(size=first), random.normal(size=second) * (not is_silent)]
+    spliced = augmentation.Splice(*words, 8000, random)
+    assert 0 < len(spliced) <= max(first, second) and np.isfinite(spliced).all()
+    assert 0 < len(augmentation.AtWrongSpeed(np.float32(words[0]), 8000, random)) <= first
+
+
 def test_a_rare_word_is_repeated_but_a_lone_transcript_is_not(tmp_path):
     texts = ["a"] * 40 + ["b"] * 4 + ["c"]
     for n, text in enumerate(texts):

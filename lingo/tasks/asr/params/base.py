@@ -35,7 +35,7 @@ class Recognizer(SingleTaskModelParams):
     """
 
     STEPS = 1000
-    LEAST_PROBABILITY = 0.7
+    LEAST_PROBABILITY = 0.5
     """`task.least_probability`, if the vocabulary is closed."""
     TASK: type[AsrModel] = AsrModel
 

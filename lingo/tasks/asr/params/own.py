@@ -91,7 +91,6 @@ class Conformer(Recognizer):
 class StreamingConformer(Conformer):
     """A Conformer that transcribes audio as it arrives: --data_dir holds train.csv (path, text)."""
 
-    LEAST_PROBABILITY = 0.5
     INPUT = StreamingInput
     TASK = StreamingAsrModel
 
@@ -108,14 +107,6 @@ class StreamingConformer(Conformer):
         )
         p.encoder.Set(model_dim=96, hidden_dim=192, kernel_size=7)
         return p
-
-    def _ProposeWords(
-        self, utterances: Examples, tokenizer: tokenizers.BaseTokenizer
-    ) -> Iterator[tuple[str, Any]]:
-        proposed = dict(super()._ProposeWords(utterances, tokenizer))
-        if proposed and "task.known_words" not in proposed:  # Each letter is judged alone.
-            proposed["task.least_probability"] = 0.5
-        yield from proposed.items()
 
     def _WritesSpaces(self, p: Any) -> bool:
         return True

@@ -24,6 +24,8 @@ class WhisperInput(SpeechInput):
         rare_class_share: Probability = 0.0
         clipped_share: Probability = 0.0
         nonspeech_share: Probability = 0.0
+        wrong_speed_share: Probability = 0.0
+        nonword_share: Probability = 0.0
         joined_share: Probability = 0.0
         scoring_batch_size: Size = 8
         """The most utterances in a batch of a held-out set, where each fits in a window."""
