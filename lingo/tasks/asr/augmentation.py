@@ -17,7 +17,7 @@ _MAX_OVERDRIVE = 45.0  # In decibels. Little but the signs of the samples is lef
 _TIGHT_GAPS, _LOOSE_GAPS = (-0.1, 0.0), (0.0, 0.25)
 _FRAMES_PER_SECOND = 50
 _WRONG_SPEEDS = (2.0, 2.5, 3.0)
-_SPLICE_SHARES, _SPLICE_SECONDS = (0.25, 0.65), 0.03
+_SPLICE_SHARES, _SPLICE_SECONDS = (0.2, 0.75), 0.03
 
 _EVENT_SECONDS = (0.08, 1.5)
 _TABLE_SIZE = 1024
@@ -54,11 +54,11 @@ def AtWrongSpeed(samples: np.ndarray, rate: int, random: np.random.Generator) ->
 def Splice(
     first: np.ndarray, second: np.ndarray, rate: int, random: np.random.Generator
 ) -> np.ndarray:
-    """Fades from the start of one word into the end of another, at about the middle of each."""
+    """Fades from the start of one word into the end of another, near the middle of their energy."""
     first, second = first - first.mean(), second - second.mean()
     second = second * (np.abs(first).max() / (np.abs(second).max() or 1))
     share = random.uniform(*_SPLICE_SHARES)
-    sums = (np.cumsum(np.abs(word)) for word in (first, second))
+    sums = (np.cumsum(np.square(word)) for word in (first, second))
     end, start = (int(np.searchsorted(x, share * x[-1])) for x in sums)
     overlap = min(round(_SPLICE_SECONDS * rate), end, len(second) - start)
     fade = np.linspace(0, 1, overlap)

@@ -118,10 +118,10 @@ class SpeechInput(CatalogueInput):
         """How often one is replaced by made-up bangs, beeps, music or noise, with a blank
         transcript, so that the network gives no text for those."""
         wrong_speed_share: Probability = 0.06
-        """How often one that is not joined is played far too fast or too slowly, and labelled
-        `<unk>`. Otherwise such speech would pass for noise, and get no text."""
+        """How often one is played far too fast or too slowly, and labelled `<unk>`, in the batches
+        that `joined_share` leaves. Otherwise such speech would pass for noise."""
         nonword_share: Probability = 0.15
-        """In a closed vocabulary, how often a word that is not joined is reversed, or spliced with
+        """How often, in those batches, a word of a closed vocabulary is reversed, or spliced with
         another, and labelled `<unk>`. The network thus learns that there are other words."""
         joined_share: Probability = 0.5
         """In how many of the training batches short utterances are joined, so that the network
@@ -138,6 +138,8 @@ class SpeechInput(CatalogueInput):
                 yield ["bucket_batch_limit"], "input.batch_size takes its place. Make that 0."
             if not self.joined_share:
                 yield ["most_joined", "quieter_share"], "nothing is joined. Set input.joined_share."
+            if self.joined_share == 1:
+                yield ["wrong_speed_share", "nonword_share"], "all is joined. Lower joined_share."
 
     NOUN = "utterances"
     LISTING_PARAMS = ("layout",)
@@ -393,19 +395,22 @@ class SpeechInput(CatalogueInput):
         if row.text and random.uniform() < p.wrong_speed_share:
             samples = augmentation.AtWrongSpeed(row.samples, rate, random)
             return Row(samples, vocabulary.UNKNOWN, _GARBLED)
-        if row.text not in self._lone_words or random.uniform() >= 2 * p.nonword_share:
+        if row.text not in self._lone_words:
             return row
-        # As often, a word is spliced with its like and keeps its label, so a seam means nothing.
-        is_nonword = bool(random.integers(2))
-        wanted = self._lone_words - {row.text} if is_nonword else {row.text}
-        partners = [other for other in batch if other.text in wanted]
-        if is_nonword and (not partners or random.uniform() < _REVERSED_SHARE):
-            return Row(row.samples[::-1], vocabulary.UNKNOWN, _GARBLED)
-        partner = partners[random.integers(len(partners))]
-        samples = augmentation.Splice(row.samples, partner.samples, rate, random)
-        if is_nonword:
+
+        def SplicedWith(partners: list[Row]) -> np.ndarray:
+            partner = partners[random.integers(len(partners))]
+            return augmentation.Splice(row.samples, partner.samples, rate, random)
+
+        draw = random.uniform()
+        if draw < p.nonword_share:
+            others = [x for x in batch if x.text in self._lone_words and x.text != row.text]
+            is_reversed = not others or random.uniform() < _REVERSED_SHARE
+            samples = row.samples[::-1] if is_reversed else SplicedWith(others)
             return Row(samples, vocabulary.UNKNOWN, _GARBLED)
-        return row._replace(samples=samples)
+        if draw < 2 * p.nonword_share:  # These keep their label, so that a seam means nothing.
+            return row._replace(samples=SplicedWith([x for x in batch if x.text == row.text]))
+        return row
 
     def _PerhapsNonspeech(self, row: Row, random: np.random.Generator) -> Row:
         """The row, or now and then another sound of its length and about its level."""

@@ -258,6 +258,7 @@ class AsrModel(BaseTask):
         p, encoded = self.params, self._EncodePieces(theta, pieces)
         found = self.decoder.Decode(theta.decoder, encoded)
         texts = self.speech.tokenizer.IdsToStrings(found.ids, found.lengths)
+        texts = tf.strings.regex_replace(texts, vocabulary.REPLACEMENT, vocabulary.UNKNOWN)
         if p.known_words or p.least_probability:
             scores = self.decoder.LogConfidence(theta.decoder, encoded, found)
             texts = vocabulary.MarkUnrecognised(texts, scores, p.known_words, p.least_probability)
@@ -318,7 +319,7 @@ class AsrModel(BaseTask):
 
     def ServingMetadata(self) -> dict[str, Any]:
         p, tokenizer = self.params, self.speech.tokenizer
-        about = {
+        about: dict[str, Any] = {
             "sample_rate": self._rate,
             "lowest_rate": p.lowest_rate,
             "piece_separator": p.piece_separator,
@@ -328,6 +329,7 @@ class AsrModel(BaseTask):
             **tokenizer.Metadata(),
             **self.decoder.Metadata(),
         }
+        about["tokens"][tokenizer.unk_id] = vocabulary.UNKNOWN
         if p.segmenter:
             about["segmenter"] = {name: p.segmenter.Get(name) for name in _SEGMENTER_FIGURES}
         return about

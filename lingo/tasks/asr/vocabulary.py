@@ -12,6 +12,8 @@ from lingo.tasks.asr import transcripts
 
 UNKNOWN = "<unk>"
 """Stands in a transcript for what was heard but not recognised."""
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+"""How most tokenizers spell their unknown token."""
 
 _MAX_WORDS = 200
 _MAX_LONE_SHARE = 0.02

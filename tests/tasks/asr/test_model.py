@@ -359,12 +359,12 @@ def test_loudness_is_kept_if_nothing_else_tells_transcripts_apart(tmp_path, is_s
     (loud, soft), _ = task.segmenter.FPropDefaultTheta(*audio.Stack([voice, voice / 10]))
     assert np.std(loud) / np.std(soft) == pytest.approx(10 if is_same_sound else 1, rel=0.01)
     assert task.input.tokenizer.Decode(task.input.tokenizer.Encode("loud soft")) == "loud soft"
-    assert (task.params.known_words, task.params.least_probability) == (["loud", "soft"], 0.7)
+    assert (task.params.known_words, task.params.least_probability) == (["loud", "soft"], 0.5)
 
 
 def test_commands_without_spaces_are_judged_by_their_probability_alone(tmp_path):
     task = Derived(tmp_path, [(made_up.Voice(), text, "a") for text in ["你好", "再见"] * 2])
-    assert (task.params.known_words, task.params.least_probability) == ([], 0.7)
+    assert (task.params.known_words, task.params.least_probability) == ([], 0.5)
 
 
 def test_a_letter_of_one_speaker_is_not_held_out(tmp_path):

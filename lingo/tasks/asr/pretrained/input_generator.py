@@ -32,6 +32,7 @@ class WhisperInput(SpeechInput):
 
         def _UnusedParams(self) -> UnusedParams:
             yield from super()._UnusedParams()
+            yield ["wrong_speed_share", "nonword_share"], "Whisper has no token for <unk>."
             if self.batch_size:
                 yield ["scoring_batch_size"], "input.batch_size takes its place. Make that 0."
 

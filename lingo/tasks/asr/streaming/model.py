@@ -15,7 +15,7 @@ from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
 from lingo.core.model.serving_functions import ServingFunction, Tensors
 from lingo.core.params import Count, ParamsError, Size
 from lingo.core.params.nested_map import NestedMap
-from lingo.tasks.asr import audio, handler
+from lingo.tasks.asr import audio, handler, vocabulary
 from lingo.tasks.asr.decoder import CtcDecoder
 from lingo.tasks.asr.encoder import StreamingEncoder
 from lingo.tasks.asr.frontend import MelAsrFrontend
@@ -97,6 +97,7 @@ class StreamingAsrModel(AsrModel):
     def _search(self) -> Search:
         p, tokenizer = self.params, self.speech.tokenizer
         tokens = [tokenizer.Decode([n]) for n in range(p.decoder.vocab_size)]
+        tokens[tokenizer.unk_id] = vocabulary.UNKNOWN
         pause = round(_PAUSE_SECONDS * self._rate / self._hop) * p.decoder.outputs_per_frame
         if p.known_words:
             return WordSearch(tokens, p.least_probability, pause, p.known_words)
