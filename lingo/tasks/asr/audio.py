@@ -13,7 +13,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -150,6 +150,13 @@ def Inspect(path: Path, segment: Segment = WHOLE, *, digested: int = 0) -> Facts
     return Facts(len(samples), rate, digest.digest())
 
 
+def CountChannels(path: Path) -> int:
+    """The number of channels in a recording that is not empty."""
+    with contextlib.closing(_Blocks(path, WHOLE)) as blocks:
+        block, _ = next(blocks)
+    return int(block.shape[1])
+
+
 def Seconds(path: Path) -> float:
     """How long a recording is, however long that may be."""
     with _Open(path) as sound:
@@ -222,7 +229,7 @@ def _Signal() -> Any:
     return extras.Import("scipy.signal", "Resampling audio")
 
 
-def _Blocks(path: Path, segment: Segment) -> Iterator[tuple[np.ndarray, int]]:
+def _Blocks(path: Path, segment: Segment) -> Generator[tuple[np.ndarray, int]]:
     """Yields blocks of `[frames, channels]` with their rate, checking each as it is read."""
     with _Open(path, trusts_estimates=segment.as_in_format_1) as sound:
         first, count = round(segment.start * sound.rate), 0

@@ -102,6 +102,8 @@ class SpeechInput(CatalogueInput):
         batch_size: Count = 0
         """If positive, the most in a batch of any bucket, for all splits together."""
         dev_share: Probability = 0.0
+        max_blank_share: Probability = 0.05
+        """A table with more blank transcripts than this is refused as unfinished."""
         cache_megabytes: Count = 512
         """So much of a set's audio stays in memory once it is read."""
         rare_class_share: Probability = 0.4
@@ -131,7 +133,7 @@ class SpeechInput(CatalogueInput):
         most_joined: Size = 6
         """The most utterances that are joined into one."""
 
-        _IN_OLDER_RUNS = dict.fromkeys(_NEWER_SHARES, 0.0)
+        _IN_OLDER_RUNS = dict.fromkeys(_NEWER_SHARES, 0.0) | {"max_blank_share": 0.5}
 
         def _UnusedParams(self) -> UnusedParams:
             if self.batch_size:
@@ -142,7 +144,7 @@ class SpeechInput(CatalogueInput):
                 yield ["wrong_speed_share", "nonword_share"], "all is joined. Lower joined_share."
 
     NOUN = "utterances"
-    LISTING_PARAMS = ("layout",)
+    LISTING_PARAMS = ("layout", "max_blank_share")
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
@@ -179,6 +181,8 @@ class SpeechInput(CatalogueInput):
             channel=listed.get("channel"), as_in_format_1="as_in_format_1" in listed
         )
         frames, rate, digest = audio.Inspect(example.path, segment)
+        if cells := listed.get("other_channels"):
+            segments.CheckMixable(example.path, cells)
         facts = {"times": times, "segment": segment, "audio": [frames, rate, digest.hex()]}
         return Inspection(digest, facts)
 

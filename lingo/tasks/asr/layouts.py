@@ -27,6 +27,7 @@ _COLUMNS = (
 _AUDIO_FOLDERS = ("", "clips/", "wavs/")  # Common Voice and LJ Speech name their files bare.
 _COMMON_VOICE_SETS = {"train.tsv": "train", "dev.tsv": "dev", "test.tsv": "test"}
 _RECORDINGS_TO_HOLD_OUT_WHOLE = 10  # With fewer, one of them would be too large a dev set.
+_FEW_BLANK = 5
 _MAX_TRANSCRIPTS = 3  # Of one whole recording, which several people may have written down.
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _DIGIT_TEST_TAKES = 5
@@ -88,12 +89,21 @@ def _Utterance(listing: Listing, row: Row) -> Example:
 
 
 def _WithChannels(found: list[tuple[Origin, Example]]) -> Utterances:
-    """Replaces each row's cell `channel` with the channel's number, or None for all."""
+    """Replaces each row's cell `channel` with the channel's number, or None for all.
+
+    A file's cells that name no channel are kept as `other_channels`, to check once it is opened.
+    """
     channels = segments.Channels(example.facts["channel"] for _, example in found)
+    others = collections.defaultdict(set)
+    for _, example in found:
+        if (cell := example.facts["channel"]) and cell not in channels:
+            others[example.files].add(cell)
     for origin, example in found:
         cell = example.facts["channel"]
         name = f"{example.name}#{cell}" if cell in channels and len(channels) > 1 else example.name
         facts = example.facts | {"channel": channels.get(cell)}
+        if example.files in others:
+            facts["other_channels"] = sorted(others[example.files])
         yield origin, example._replace(name=name, facts=facts)
 
 
@@ -126,13 +136,14 @@ def _RefuseSegmentsWithoutEnds(listing: Listing, found: list[tuple[Origin, Examp
 
 
 def _RefuseUntranscribed(listing: Listing, utterances: list[tuple[Origin, Example]]) -> None:
-    """Reports a set whose transcripts are mostly blank, and so unfinished and not silence."""
+    """Reports a set with so many blank transcripts that they are likely to be unfinished."""
     blank = [origin for origin, example in utterances if not example.label]
-    if 2 * len(blank) > len(utterances):
+    is_few = len(blank) <= min(_FEW_BLANK, len(utterances) / 2)
+    if not is_few and len(blank) > listing.params.max_blank_share * len(utterances):
         listing.problems.Add(
             f"{blank[0].where}: it has no transcript, like {len(blank):,} of the set's "
             f"{len(utterances):,} rows. A blank one means that nothing is said, so remove the rows "
-            "that are not transcribed yet."
+            "that are not transcribed yet. If none of them has speech, set input.max_blank_share=1."
         )
 
 

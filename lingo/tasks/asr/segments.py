@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,8 +76,25 @@ def Channels(cells: Iterable[str]) -> dict[str, int]:
     names = sorted(set(cells) - {""}, key=lambda name: (len(name), name))
     if all(name.casefold() in _SIDES for name in names):
         return {name: _SIDES[name.casefold()] for name in names}
+    numbers = [name.removesuffix(".0") for name in names]  # As pandas writes whole numbers.
     counts = ([str(first + n) for n in range(len(names))] for first in (0, 1))
-    return {name: n for n, name in enumerate(names)} if names in counts and names != ["1"] else {}
+    are_indices = numbers in counts and numbers != ["1"]
+    return {name: n for n, name in enumerate(names)} if are_indices else {}
+
+
+def CheckMixable(path: Path, cells: Sequence[str]) -> None:
+    """Refuses to mix a recording's channels if its rows seem to name some.
+
+    `cells` are its distinct cells of the column `channel`, which `Channels` did not understand.
+    One may be the number of its channels, or the name of a station.
+    """
+    count, number = audio.CountChannels(path), cells[0].removesuffix(".0")
+    if count > 1 and (len(cells) > 1 or (number.isdigit() and number != str(count))):
+        raise DataError(
+            f"{path}: it has {count} channels, and it is not clear which is meant by "
+            f"{' or '.join(map(repr, cells))} in the column channel. Write left or right there, "
+            "or leave it blank to mix them."
+        )
 
 
 def _Seconds(row: Row, name: str) -> float | None:

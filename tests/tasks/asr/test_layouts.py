@@ -88,6 +88,15 @@ def test_a_blank_transcript_is_silence_unless_most_are(tmp_path):
     assert "train.csv, line 4: it has no transcript, like 4 of the set's 6" in Faults(tmp_path)
 
 
+def test_a_table_that_is_partly_transcribed_is_refused(tmp_path):
+    for n in range(30):
+        made_up.Save(tmp_path / f"{n}.wav", made_up.Speak("a", take=n))
+    rows = "".join(f"{n}.wav,{'a' * (n < 24)}\n" for n in range(30))
+    (tmp_path / "train.csv").write_text(f"path,text\n{rows}")
+    assert "like 6 of the set's 30 rows" in Faults(tmp_path)
+    assert len(catalogues.Sets(SpeechInput, tmp_path, max_blank_share=1.0)["train"]) == 30
+
+
 def test_common_voice(tmp_path):
     said = ['"Yes', 'no"', '"Well."', '"""Hi,"" I said"', "dev", "test", *["other"] * 7]
     rows = [f"speaker{n}\tcv_{n}.mp3\t{text}\t2\t\n" for n, text in enumerate(said)]
@@ -194,7 +203,14 @@ def test_segments_whose_ends_are_not_found_are_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("channels", "expected"),
-    [((0, 1), [1, 3]), ((2, 1), [3, 1]), ("AB", [1, 3]), ((2, 2), [2, 2]), (("tv", "fm"), [2, 2])],
+    [
+        ((0, 1), [1, 3]),
+        ((2, 1), [3, 1]),
+        ("AB", [1, 3]),
+        ((2.0, 1.0), [3, 1]),
+        ((2, 2), [2, 2]),
+        (("tv", "tv"), [2, 2]),
+    ],
 )
 def test_a_row_may_name_its_channel(tmp_path, channels, expected):
     made_up.Save(tmp_path / "call.wav", np.tile(np.int16([1, 3]), [16000, 1]))
@@ -202,6 +218,16 @@ def test_a_row_may_name_its_channel(tmp_path, channels, expected):
     catalogues.WriteFiles(tmp_path, {"train.csv": "\n".join(["path,channel,start,end,wrd", *rows])})
     found = sorted(catalogues.Sets(SpeechInput, tmp_path)["train"], key=lambda x: x.label)
     assert [set(ReadSamples(x, 8000) * 32768) for x in found] == [{x} for x in expected]
+
+
+@pytest.mark.parametrize("channels", [(1, 1), (0, 2), ("agent", "customer")])
+def test_channels_that_a_row_names_unclearly_are_not_mixed(tmp_path, channels):
+    rows = [f"call.wav,{own},{n},{n + 1},{'ab'[n]}" for n, own in enumerate(channels)]
+    catalogues.WriteFiles(tmp_path, {"train.csv": "\n".join(["path,channel,start,end,wrd", *rows])})
+    made_up.Save(tmp_path / "call.wav", np.tile(np.int16([1, 3]), [16000, 1]))
+    assert "it has 2 channels, and it is not clear which is meant by" in Faults(tmp_path)
+    made_up.Save(tmp_path / "call.wav", np.arange(16001, dtype=np.int16))
+    assert len(catalogues.Sets(SpeechInput, tmp_path)["train"]) == 2
 
 
 def test_impossible_times_are_refused(tmp_path):

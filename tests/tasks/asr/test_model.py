@@ -386,3 +386,15 @@ def test_one_of_two_speakers_is_held_out_though_each_has_most_of_a_letter(tmp_pa
     rare = {0: "q", 2: "q", 4: "q", 1: "q", 3: "z", 5: "z", 6: "z"}
     rows = [(made_up.Voice(), f"{rare.get(n, 'a')} {n}", n % 2) for n in range(50)]
     assert len(Derived(tmp_path, rows).input.catalogue.Set("dev")) == 25
+
+
+@pytest.mark.parametrize("name", ["asr.own.Conformer", "asr.own.StreamingConformer"])
+def test_the_unknown_token_is_spelt_out_in_an_open_vocabulary(name, tmp_path):
+    with cluster_factory.SetEval(True):
+        task = Tiny(name, made_up.Write(tmp_path)).Instantiate().GetTask()
+        unk_id, bias = task.input.tokenizer.unk_id, task.decoder.vars.output.b
+        bias.assign(np.tile(50.0 * np.eye(bias.shape[0] // 2)[unk_id], 2))
+        batch = audio.Stack([np.float32(made_up.Voice())])
+        found = task.Transcribe(task.theta, *map(tf.constant, batch))
+    assert not task.params.known_words
+    assert found.text[0].numpy().decode() == task.ServingMetadata()["tokens"][unk_id] == "<unk>"
