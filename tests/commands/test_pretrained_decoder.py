@@ -316,6 +316,20 @@ def test_the_export_of_a_model_without_a_template_asks_as_its_run_does(tmp_path)
 
 
 @pytest.mark.slow
+def test_a_bare_prompt_gets_the_one_system_prompt_of_the_data(tmp_path):
+    def Trained(name, *prompts):
+        chats = [[{"role": "system", "content": x}, *Turns("the", "cat")] for x in prompts]
+        return Untrained(tmp_path / name, LLAMA, chats)
+
+    run = Trained("one", "a mat", "a mat")
+    path = run.Export("huggingface")["huggingface"]["path"]
+    exported = lingo.Load(tmp_path / "none", model=MODEL, pretrained=path)
+    assert Asked(run, "the") == Asked(exported, "the")
+    assert Asked(run, "the").startswith(ChatMl([{"role": "system", "content": "a mat"}]))
+    assert "a mat" not in Asked(Trained("two", "a mat", "a hat"), "the")
+
+
+@pytest.mark.slow
 def test_long_conversations_are_rematerialised_or_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(model_registry.GetClass(MODEL), "MAX_KEPT_BYTES", 200_000)
     short, long = Turns("the", "cat"), Turns("the cat " * 50, "sat")

@@ -182,6 +182,17 @@ def _PlainTemplate(tokenizer: HubTokenizer) -> str:
     return re.sub("START|END", lambda x: repr(tokenizer.Decode(tokens[x[0]])), _WITHOUT_TEMPLATE)
 
 
+def WithSystemPrompt(source: str, prompt: str) -> str:
+    """Returns a template that gives this system prompt to any conversation that has none."""
+    # JSON's escapes are Jinja's too. Without a percent sign, nothing in it looks like a tag.
+    literal = json.dumps(prompt, ensure_ascii=False).replace("%", r"\u0025")
+    return (
+        "{% if messages[0]['role'] != 'system' %}"
+        f"{{% set messages = [{{'role': 'system', 'content': {literal}}}] + messages | list %}}"
+        f"{{% endif +%}}{source}"
+    )
+
+
 def _ContainsContent(text: str, content: str) -> bool:
     """Whether all of a turn's content is in the text. A template may trim it, or add line ends."""
     return "".join(content.split()) in "".join(text.split())

@@ -6,10 +6,12 @@ import json
 import random
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from lingo.core import pretrained
 from lingo.core.params import assets
-from lingo.core.pretrained.chat import ChatTemplate
+from lingo.core.pretrained.chat import ChatTemplate, WithSystemPrompt
 from lingo.errors import DataError
 from tests.core.pretrained import chats, tiny_models
 from tests.core.pretrained.chats import Turns
@@ -131,3 +133,26 @@ def test_a_template_is_told_the_date():
 def test_a_template_that_cannot_be_followed_is_refused(source, message):
     with pytest.raises(DataError, match=message):
         Open(source)[1].Example(Turns("a", "b"))
+
+
+_JINJA_PIECES = [
+    "{{ 7 * 7 }}",
+    "{% generation %}",
+    "%}",
+    "'",
+    '"',
+    "\\",
+    "\\n",
+    "\r\n",
+    "\x07",
+    "日😀",
+]
+
+
+@given(st.lists(st.sampled_from(_JINJA_PIECES), max_size=4).map("".join))
+def test_a_default_system_prompt_stays_text_and_yields_to_another(prompt):
+    source = "\n{% for x in messages %}{{ x.role }}:{{ x.content }};{% endfor %}"
+    tokenizer, template = Open(WithSystemPrompt(source, prompt))
+    own = [{"role": "system", "content": "mine"}, *Turns("hi")]
+    assert tokenizer.Decode(template.Prompt(Turns("hi"))) == f"\nsystem:{prompt};user:hi;"
+    assert tokenizer.Decode(template.Prompt(own)) == "\nsystem:mine;user:hi;"

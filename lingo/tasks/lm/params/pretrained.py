@@ -9,7 +9,7 @@ from typing import Any
 from lingo import model_registry
 from lingo.core import decoding, pretrained
 from lingo.core.model import optimizer
-from lingo.core.pretrained.chat import ChatTemplate
+from lingo.core.pretrained.chat import ChatTemplate, WithSystemPrompt
 from lingo.errors import DataError
 from lingo.tasks.lm.layers import DecoderLm
 from lingo.tasks.lm.pretrained import conversations
@@ -71,6 +71,7 @@ class Decoder(pretrained.PretrainedModelParams):
             yield "input.conversations", tokenizer.chat_template is not None
         if p.input.conversations:
             yield from self._ProposeChat(p, tokenizer)
+            yield from _ProposeSystemPrompt(p.input)
         else:
             yield "input.batch_size", self.WINDOWS_PER_BATCH
             yield "input.length", min(p.input.length, p.task.lm.context)
@@ -109,6 +110,13 @@ class Decoder(pretrained.PretrainedModelParams):
 
     def _Steps(self, per_epoch: int) -> int:
         return max(per_epoch, min(self.MAX_EPOCHS * per_epoch, self.USUAL_STEPS), self.MIN_STEPS)
+
+
+def _ProposeSystemPrompt(p: TuningInput.Params) -> Iterator[tuple[str, Any]]:
+    """Makes the data's one system prompt the template's default, for `predict` and the exports."""
+    if p.data_dir and (prompt := conversations.SharedSystemPrompt(TuningInput.ExamplesFor(p))):
+        source = ChatTemplate(p.tokenizer.Instantiate(), TRAINING_DATE).source
+        yield "input.tokenizer.chat_template", WithSystemPrompt(source, prompt)
 
 
 def _ActivationBytes(stack: Any, rows: int, length: int) -> int:

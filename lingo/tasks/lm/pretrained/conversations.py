@@ -66,6 +66,17 @@ def TurnsOfExample(example: Example) -> list[Turn]:
     return [*json.loads(example.text), {"role": "assistant", "content": example.label}]
 
 
+def SharedSystemPrompt(examples: Iterable[Example]) -> str | None:
+    """Returns the system prompt with which every conversation starts, if there is one."""
+    shared = None
+    for example in examples:
+        first = TurnsOfExample(example)[0]
+        if first["role"] != "system" or shared not in (None, first["content"]):
+            return None
+        shared = first["content"]
+    return shared
+
+
 def PromptColumn(path: Path, p: Any, encoding: str | None) -> Column:
     """The column of a table that holds what the model is to reply to."""
     wanted = Column(p.prompt_column, fallbacks=("prompt",), keeps_spaces=True)
