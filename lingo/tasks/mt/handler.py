@@ -24,16 +24,19 @@ class SentenceHandler(PredictHandler):
 
     batch_length = _MAX_CHARS
 
-    def __init__(self, source_name: str | None) -> None:
-        self._source_name = source_name
-        self.suffixes = (".src", ".sgm", f".{source_name or 'en'}".lower())
+    def __init__(self, source_name: str | None, target_name: str | None = None) -> None:
+        self._source_name, self._target_name = source_name, target_name
+        language = source_name or ("src" if layouts.IsEnglish(target_name) else "en")
+        self.suffixes = (".src", ".sgm", f".{language}".lower())
 
     def Accepts(self, path: Path) -> bool:
         return super().Accepts(path) or table.IsTextOrTable(path)
 
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
         if table.HoldsRows(path, encoding=self.encoding):
-            column = layouts.SourceColumn(self._source_name)
+            names = table.Languages(path, encoding=self.encoding)
+            names = names or table.ColumnNames(path, encoding=self.encoding)
+            column = layouts.SourceColumn(names, self._source_name, self._target_name)
             return table.ReadExamples(path, column, self._Source, encoding=self.encoding)
         if path.is_file():  # A pipe cannot be read twice.
             top = list(

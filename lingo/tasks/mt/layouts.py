@@ -246,11 +246,18 @@ def _FirstCells(listing: Listing, path: Path) -> list[str]:
     return next(filter(None, lines), "").split("\t")
 
 
-def SourceColumn(source_name: str | None) -> Column:
-    """The column of a table whose cells `--mode=predict` translates."""
+def IsEnglish(name: str | None) -> bool:
+    return (name or "").casefold() in _ENGLISH
+
+
+def SourceColumn(names: list[str], source_name: str | None, target_name: str | None) -> Column:
+    """The column that `--mode=predict` translates, in a table whose columns have these names."""
     if source_name:
         return Column(source_name, (_SOURCE.name, "text"), may_be_blank=True)
-    return Column(_SOURCE.name, (*_SOURCE.synonyms, "text", *_ENGLISH), may_be_blank=True)
+    if target_name and len(names) == 2 and len(found := Column(target_name).Candidates(names)) == 1:
+        return Column(names[1 - found[0]], may_be_blank=True)  # As in training.
+    english = () if IsEnglish(target_name) else _ENGLISH
+    return Column(_SOURCE.name, (*_SOURCE.synonyms, "text", *english), may_be_blank=True)
 
 
 def _Columns(listing: Listing, path: Path) -> tuple[Column, Column]:

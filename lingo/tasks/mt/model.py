@@ -225,7 +225,9 @@ class TransformerModel(BaseTask):
         }
 
     def CreatePredictHandler(self) -> handler.SentenceHandler:
-        return handler.SentenceHandler(getattr(self.input_generator.params, "source_name", None))
+        p = self.input_generator.params
+        source, target = (getattr(p, name, None) for name in ("source_name", "target_name"))
+        return handler.SentenceHandler(source, target)
 
     def TranslateText(self, src_strings: tf.Tensor) -> Tensors:
         """`Translate` for `[batch]` strings, with the best `translation` of each."""

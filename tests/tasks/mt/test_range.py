@@ -212,3 +212,11 @@ def test_every_kind_of_source_file_in_a_folder_is_translated(tmp_path):
 
     lines = Prediction(SentenceHandler(None), [tmp_path]).Lines(Echo)
     assert [line["translation"] for line in lines] == ["one", "two", "three", "four"]
+
+
+@pytest.mark.parametrize(("target", "source"), [("en", "de"), ("de", "fr")])
+def test_the_targets_side_is_never_taken_for_the_source(tmp_path, target, source):
+    (path := tmp_path / "new.csv").write_text(f"{target},{source}\nwanted,given\n")
+    handler = SentenceHandler(None, target)
+    assert [sentence for _, sentence in handler.Read(path)] == ["given"]
+    assert not handler.Accepts(tmp_path / f"new.{target}")
