@@ -312,3 +312,12 @@ def test_a_templates_lines_are_no_copies(tmp_path, has_dev, suffix):
     train, dev = ("".join(x.text for x in catalogue.Set(split)) for split in ("train", "dev"))
     assert train + dev == "".join(records)
     assert dev.count("INPUT") == dev.count("ANSWER") in (9, 10)
+
+
+@pytest.mark.parametrize("name", ["The Test of Time.txt", "development.md"])
+def test_a_title_is_not_taken_for_the_name_of_a_set(tmp_path, name):
+    books = {f"{title}.txt": title + BOOK for title in ("Emma", "Dracula", "Ulysses")}
+    with pytest.raises(UserError, match=f"{name} could be the .* set, or a document"):
+        Texts(Folder(tmp_path / "titles", books | {name: TEXT}))
+    for plain in ("test.txt", f"test/{name}".replace("development", "notes")):
+        assert Texts(Folder(tmp_path / str(len(plain)), books | {plain: TEXT}))["test"] == [TEXT]

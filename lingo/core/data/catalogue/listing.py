@@ -29,6 +29,8 @@ SPLIT = Column(
 )
 _UNREADABLE_TABLE = re.compile(r".*\.(parquet|arrow|feather|numbers)", re.IGNORECASE)
 _DOCUMENT = re.compile(r".*\.(pdf|docx?|odt|rtf|epub|pages)", re.IGNORECASE)
+_MIN_TITLES = 3
+_PLAIN_MARKS = ("dev", "val", "valid", "validation", "test", "heldout", "holdout")
 _PLAIN_TEXT = re.compile(r".*\.(json|txt|xml)(\.gz)?", re.IGNORECASE)
 
 
@@ -118,11 +120,26 @@ class Listing:
         splits = self.Marks(wanted)
         if joined and set(splits.values()) <= {TRAIN, None}:
             splits = dict.fromkeys(splits)
+        if joined and not self.is_format_1:
+            self._RefuseTitlesAsMarks(splits)
         chosen = _WithUnmarked(splits)
         self.Use(chosen)
         unused = [x for x in self.Unused() if x in splits or IsDocument(x) or _IsTabular(x)]
         self._RefuseMostlyUnused(chosen, unused, _Size)
         return [(Origin(split, str(path)), path) for path, split in chosen.items()]
+
+    def _RefuseTitlesAsMarks(self, splits: dict[Path, str | None]) -> None:
+        """Refuses a file among titled documents whose title has a word such as `development`."""
+        unmarked = [path for path, split in splits.items() if not split]
+        if TRAIN in splits.values() or len(unmarked) < _MIN_TITLES or marks.AreShards(unmarked):
+            return
+        for path, split in splits.items():
+            is_plain = path.name.partition(".")[0].casefold() in _PLAIN_MARKS
+            if split and not is_plain and not self.IsHeldOut(path):
+                raise DataError(
+                    f"{path} could be the {split} set, or a document with that word in its title. "
+                    f"To hold it out, move it into a folder {split}/. To train on it, rename it."
+                )
 
     def Rows(
         self,
