@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from lingo.core import json_text
+from lingo.core.data.readers import text
 from lingo.core.data.readers.problems import Problems
 from lingo.core.serving.outputs import OutputWriter
 from lingo.errors import DataError, RunError, UserError
@@ -17,6 +18,7 @@ from lingo.tasks.car import kitti_files, kitti_scores, plots
 from lingo.tasks.car.kitti_files import Objects
 
 _log = logging.getLogger(__name__)
+_FEW_MISSING = 0.15  # With more missing, the results are taken to be for a set of their own.
 
 
 def ReadFrames(
@@ -34,6 +36,7 @@ def ReadFrames(
         raise DataError(f"{label_dir} has no label files, such as 000042.txt.")
     if len(strays) == len(result_files):
         raise DataError(f"{result_dir} has no result files, named as those in {label_dir} are.")
+    _RefuseMissingResults(label_dir, set(label_files), set(result_files), encoding)
     labels: list[Objects] = []
     results: list[Objects] = []
     problems = Problems()
@@ -51,14 +54,36 @@ def ReadFrames(
     return labels, results
 
 
+def _RefuseMissingResults(
+    label_dir: Path, labelled: set[str], scored: set[str], encoding: str | None
+) -> None:
+    """Refuses results that cover nearly all of the labels, or of a `val.txt` near them.
+
+    A detector may write no file where it finds nothing, and the misses there would not count.
+    """
+    folders = label_dir.absolute().parents[:2]
+    lists = [x / name for x in folders for name in ("val.txt", "ImageSets/val.txt")]
+    sets = {label_dir: labelled}
+    for path in filter(Path.is_file, lists):
+        sets[path] = labelled.intersection(map(str.strip, text.ReadLines(path, encoding=encoding)))
+    for source, frames in sets.items():
+        missing = sorted(frames - scored)
+        if scored & labelled <= frames and 0 < len(missing) < _FEW_MISSING * len(frames):
+            raise DataError(
+                f"{len(missing):,} of the {len(frames):,} frames in {source} have no result file, "
+                f"as {missing[0]}. Write an empty one where nothing was found. To leave those "
+                "frames out, copy the others' labels to a folder of their own."
+            )
+
+
 def _Within(folder: Path, *usual: str) -> Path:
     return next((folder / name for name in usual if (folder / name).is_dir()), folder)
 
 
 def _WriteCurves(scores: kitti_scores.Scores, folder: Path) -> None:
     writers: dict[Path, Callable[[Path], object]] = {
-        folder / name: functools.partial(Path.write_text, data=text, encoding="utf-8")
-        for name, text in scores.CurveFiles().items()
+        folder / name: functools.partial(Path.write_text, data=curve, encoding="utf-8")
+        for name, curve in scores.CurveFiles().items()
     }
     writers[folder / "curves.png"] = plots.KittiCurves(scores).save
     OutputWriter("--output_dir").Write(writers)

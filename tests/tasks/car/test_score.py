@@ -234,3 +234,19 @@ def test_a_class_of_ones_own_is_scored(run, name):
     own = CAR.replace("Car", name)
     _, figures = run([own] * 41, [f"{own} {100 + i}" for i in range(41)])
     assert figures[f"{name.lower()}/3d/moderate/r40"] == pytest.approx(100)
+
+
+def test_results_that_lack_a_few_frames_are_refused(tmp_path):
+    labels, results = tmp_path / "training/label_2", tmp_path / "results"
+    for folder, count, line in ((labels, 20, CAR), (results, 9, f"{CAR} 0.9")):
+        folder.mkdir(parents=True)
+        for number in range(count):
+            (folder / f"{number:06}.txt").write_text(line)
+    assert len(score.ReadFrames(labels, results)[0]) == 9
+    (tmp_path / "val.txt").write_text("".join(f"{number:06}\n" for number in range(10)))
+    with pytest.raises(DataError, match=r"1 of the 10 frames in .*val.txt have no .* as 000009"):
+        score.ReadFrames(labels, results)
+    for number in range(9, 18):
+        (results / f"{number:06}.txt").touch()
+    with pytest.raises(DataError, match=r"2 of the 20 frames in .*label_2 have no"):
+        score.ReadFrames(labels, results)
