@@ -86,10 +86,12 @@ class Cues:
         return None
 
     def DimLevel(self, shape: Shape) -> float:
-        """Returns the mean level, of 255, that few of the pictures fall below."""
+        """Returns the mean level, of 255, that few pictures fall below, or 0 if light is a cue."""
         if not self._samples:
             return 0.0
         (cues,) = self._Measured([shape])
+        if (Distances(_Select(cues, _LIGHT)).max(axis=2) >= _CLEAR + self._margin).any():
+            return 0.0
         levels = np.exp(np.concatenate(_Select(cues, ["mean"])))
         return round(float(np.percentile(levels, _DIM_PERCENTILE)), 1)
 

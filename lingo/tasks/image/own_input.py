@@ -294,7 +294,8 @@ def RefuseLostSize(p: PictureInput.Params, cues: Cues) -> None:
     if p.canvas or origins.Assignment(p, "canvas") or p.reading_version == 1:
         return
     if pair := cues.ClassesToldOnlyBySize():
-        side = max(max(x.height, x.width) for x in _TrainingFacts(p))
+        sides = [max(x.height, x.width) for x in _TrainingFacts(p)]
+        side = np.percentile(sides, 95, method="higher")  # A few may be far larger.
         raise DataError(
             f"The pictures of {pair[0]!r} are larger than those of {pair[1]!r}, and scaling them "
             "to one size would hide that. If a picture's size tells its class, as in crops from "

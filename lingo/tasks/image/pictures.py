@@ -253,13 +253,14 @@ def _RefuseFurtherPages(path: Path, image: Any, reading_version: int) -> None:
 def _IsBand(path: Path) -> bool:
     """Whether a TIFF's alpha channel holds measurements. GDAL marks any fourth band as alpha.
 
-    Real transparency is flat or fades evenly, apart from its outlines. A band has texture all over,
+    Real transparency is largely clear or opaque, or else fades evenly. A band has texture all over,
     or if it has 12 bits in a file of 16, would leave the whole picture almost invisible.
     """
     with _Opened(path) as image:
         alpha = np.asarray(image.getchannel("A"), np.int16)
-    is_textured = np.abs(np.diff(alpha, n=2, axis=1)) > 1
-    return bool(3 * is_textured.sum() > alpha.size or 0 < alpha.max() <= _FAINTEST_ALPHA)
+    is_textured = 3 * np.sum(np.abs(np.diff(alpha, n=2, axis=1)) > 1) > alpha.size
+    is_mask = 4 * np.sum(alpha % 255 == 0) > alpha.size
+    return bool((is_textured and not is_mask) or 0 < alpha.max() <= _FAINTEST_ALPHA)
 
 
 def _FurtherPages(path: Path, offset: int) -> Iterator[Any]:

@@ -216,5 +216,7 @@ def test_a_dim_picture_is_brightened_unless_the_classes_differ_in_light(tmp_path
     expected = [[112, 168], [140, 160], [0, 255]]
     np.testing.assert_allclose(127.5 * (data[:, 0, :, 0] + 1), expected, atol=1e-3)
 
-    ratio = 1.7
-    assert not made_up.Proposed(made_up.WriteClasses(tmp_path / "unlike", Lit)).input.dim_level
+    for ratio in (1.7, 0.1):
+        assert not made_up.Proposed(
+            made_up.WriteClasses(tmp_path / str(ratio), Lit)
+        ).input.dim_level

@@ -321,7 +321,9 @@ def test_a_tiffs_fourth_band_is_not_dropped_but_for_an_older_run(tmp_path, mode,
     assert pictures.Inspect(path, reading_version=1)[0].width == 8
 
 
-@pytest.mark.parametrize("alpha", [255 * (_COLUMNS > _ROWS), 128 + 0 * _ROWS, 5.3 * _COLUMNS])
+@pytest.mark.parametrize(
+    "alpha", [np.array([0, 90, 255, 160])[_COLUMNS % 4], 128 + 0 * _ROWS, 5.3 * _COLUMNS]
+)
 def test_a_tiffs_mask_or_even_transparency_is_no_band(tmp_path, alpha):
     pixels = np.dstack([RGB, np.uint8(alpha)])
     Image.fromarray(pixels).save(path := tmp_path / "cutout.tif")

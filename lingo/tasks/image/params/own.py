@@ -110,8 +110,8 @@ def _ProposeReading(p: PictureInput.Params, side: int) -> Iterator[tuple[str, An
             yield f"input.augment.{name}", value
         if p.canvas:
             yield "input.augment.zoom", 0.0
-        if p.augment.brightness >= _BRIGHTNESS and p.reading_version > 1:
-            yield "input.dim_level", cues.DimLevel(p.data_shape[:2])
+    if p.reading_version > 1 and not p.canvas:  # On a canvas, the level is mostly the padding's.
+        yield "input.dim_level", cues.DimLevel(p.data_shape[:2])
 
 
 def _Shape(
