@@ -18,7 +18,8 @@ from lingo.tasks.car import kitti_files, kitti_scores, plots
 from lingo.tasks.car.kitti_files import Objects
 
 _log = logging.getLogger(__name__)
-_FEW_MISSING = 0.15  # With more missing, the results are taken to be for a set of their own.
+# Results that lack more of the labels, or of val.txt, are taken to be for a set of their own.
+_MOST_MISSING_OF_ALL, _MOST_MISSING_OF_LIST = 0.15, 0.95
 
 
 def ReadFrames(
@@ -57,7 +58,7 @@ def ReadFrames(
 def _RefuseMissingResults(
     label_dir: Path, labelled: set[str], scored: set[str], encoding: str | None
 ) -> None:
-    """Refuses results that cover nearly all of the labels, or of a `val.txt` near them.
+    """Refuses results that cover nearly all of the labels, or a part of a `val.txt` near them.
 
     A detector may write no file where it finds nothing, and the misses there would not count.
     """
@@ -68,7 +69,8 @@ def _RefuseMissingResults(
         sets[path] = labelled.intersection(map(str.strip, text.ReadLines(path, encoding=encoding)))
     for source, frames in sets.items():
         missing = sorted(frames - scored)
-        if scored & labelled <= frames and 0 < len(missing) < _FEW_MISSING * len(frames):
+        most = _MOST_MISSING_OF_ALL if source == label_dir else _MOST_MISSING_OF_LIST
+        if (scored & labelled) <= frames and 0 < len(missing) < most * len(frames):
             raise DataError(
                 f"{len(missing):,} of the {len(frames):,} frames in {source} have no result file, "
                 f"as {missing[0]}. Write an empty one where nothing was found. To leave those "

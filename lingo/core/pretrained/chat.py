@@ -89,6 +89,21 @@ class ChatTemplate:
         turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
         return self.Example(turns)[0][-1]
 
+    def WithSystemPrompt(self, prompt: str) -> str:
+        """Returns a template's source that gives this system prompt to a chat that has none."""
+        if special := self._needs_escape.search(prompt):
+            raise DataError(
+                f"The system prompt spells the special token {special[0]!r}, which a chat template "
+                "cannot hold as plain text. Remove it from the system prompt."
+            )
+        # JSON's escapes are Jinja's too. Without a percent sign, nothing in it looks like a tag.
+        literal = json.dumps(prompt, ensure_ascii=False).replace("%", r"\u0025")
+        return (
+            "{% if messages[0]['role'] != 'system' %}"
+            f"{{% set messages = [{{'role': 'system', 'content': {literal}}}] + messages | list %}}"
+            f"{{% endif %}}\n{self.source}"
+        )
+
     def _LastAnswer(self, turns: Sequence[Turn], prompt: str) -> str:
         """Returns the text that the model should generate after `prompt` for the last turn."""
         whole, content = self._Render(turns), turns[-1]["content"]
@@ -180,17 +195,6 @@ def _PlainTemplate(tokenizer: HubTokenizer) -> str:
     """Returns the fallback template for a model that has no chat template."""
     tokens = {"START": tokenizer.prefix_ids, "END": [tokenizer.eos_id]}
     return re.sub("START|END", lambda x: repr(tokenizer.Decode(tokens[x[0]])), _WITHOUT_TEMPLATE)
-
-
-def WithSystemPrompt(source: str, prompt: str) -> str:
-    """Returns a template that gives this system prompt to any conversation that has none."""
-    # JSON's escapes are Jinja's too. Without a percent sign, nothing in it looks like a tag.
-    literal = json.dumps(prompt, ensure_ascii=False).replace("%", r"\u0025")
-    return (
-        "{% if messages[0]['role'] != 'system' %}"
-        f"{{% set messages = [{{'role': 'system', 'content': {literal}}}] + messages | list %}}"
-        f"{{% endif +%}}{source}"
-    )
 
 
 def _ContainsContent(text: str, content: str) -> bool:

@@ -103,7 +103,7 @@ class SpeechInput(CatalogueInput):
         """If positive, the most in a batch of any bucket, for all splits together."""
         dev_share: Probability = 0.0
         max_blank_share: Probability = 0.05
-        """A table with more blank transcripts than this is refused as unfinished."""
+        """A table with more blank transcripts than this, beyond a few, is taken for unfinished."""
         cache_megabytes: Count = 512
         """So much of a set's audio stays in memory once it is read."""
         rare_class_share: Probability = 0.4
@@ -145,6 +145,7 @@ class SpeechInput(CatalogueInput):
 
     NOUN = "utterances"
     LISTING_PARAMS = ("layout", "max_blank_share")
+    LISTING_LIMITS = ("max_blank_share",)
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)

@@ -329,7 +329,8 @@ class AsrModel(BaseTask):
             **tokenizer.Metadata(),
             **self.decoder.Metadata(),
         }
-        about["tokens"][tokenizer.unk_id] = vocabulary.UNKNOWN
+        tokens, unk_id = about["tokens"], tokenizer.unk_id
+        tokens[unk_id] = tokens[unk_id].replace(vocabulary.REPLACEMENT, vocabulary.UNKNOWN)
         if p.segmenter:
             about["segmenter"] = {name: p.segmenter.Get(name) for name in _SEGMENTER_FIGURES}
         return about

@@ -253,13 +253,15 @@ def _RefuseFurtherPages(path: Path, image: Any, reading_version: int) -> None:
 def _IsBand(path: Path) -> bool:
     """Whether a TIFF's alpha channel holds measurements. GDAL marks any fourth band as alpha.
 
-    Real transparency is largely clear or opaque, or else fades evenly. A band has texture all over,
-    or if it has 12 bits in a file of 16, would leave the whole picture almost invisible.
+    Real transparency is largely opaque where it is not clear, or else fades evenly. A band has
+    texture all over, or if it has 12 bits in a file of 16, would make the picture all but clear.
     """
     with _Opened(path) as image:
         alpha = np.asarray(image.getchannel("A"), np.int16)
-    is_textured = 3 * np.sum(np.abs(np.diff(alpha, n=2, axis=1)) > 1) > alpha.size
-    is_mask = 4 * np.sum(alpha % 255 == 0) > alpha.size
+    is_textured = 3 * np.sum(np.abs(np.diff(alpha, n=2, axis=1)) > 1) > np.count_nonzero(alpha)
+    is_mask = 8 * np.sum(alpha == 255) > np.count_nonzero(
+        alpha
+    )  # A band is 0 where it has no data.
     return bool((is_textured and not is_mask) or 0 < alpha.max() <= _FAINTEST_ALPHA)
 
 

@@ -24,19 +24,20 @@ class SentenceHandler(PredictHandler):
 
     batch_length = _MAX_CHARS
 
-    def __init__(self, source_name: str | None, target_name: str | None = None) -> None:
-        self._source_name, self._target_name = source_name, target_name
-        language = source_name or ("src" if layouts.IsEnglish(target_name) else "en")
-        self.suffixes = (".src", ".sgm", f".{language}".lower())
+    def __init__(self, languages: layouts.Languages) -> None:
+        self._languages = languages
+        self.suffixes = (".src", ".sgm")
+        if languages.source_name:
+            self.suffixes += (f".{languages.source_name.lower()}",)
+        elif not languages.is_into_english:
+            self.suffixes += (".en",)
 
     def Accepts(self, path: Path) -> bool:
         return super().Accepts(path) or table.IsTextOrTable(path)
 
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
         if table.HoldsRows(path, encoding=self.encoding):
-            names = table.Languages(path, encoding=self.encoding)
-            names = names or table.ColumnNames(path, encoding=self.encoding)
-            column = layouts.SourceColumn(names, self._source_name, self._target_name)
+            column = layouts.SourceColumn(path, self._languages, self.encoding)
             return table.ReadExamples(path, column, self._Source, encoding=self.encoding)
         if path.is_file():  # A pipe cannot be read twice.
             top = list(

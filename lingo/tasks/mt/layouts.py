@@ -6,8 +6,9 @@ import collections
 import html
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from lingo.core import text_files
 from lingo.core.data import unicode_text
@@ -246,18 +247,36 @@ def _FirstCells(listing: Listing, path: Path) -> list[str]:
     return next(filter(None, lines), "").split("\t")
 
 
-def IsEnglish(name: str | None) -> bool:
-    return (name or "").casefold() in _ENGLISH
+class Languages(NamedTuple):
+    """The input's params of these names, by which `--mode=predict` finds the source."""
+
+    source_name: str | None = None
+    target_name: str | None = None
+    group_columns: Sequence[str] = ()
+
+    @property
+    def is_into_english(self) -> bool:
+        return (self.target_name or "").casefold() in _ENGLISH
 
 
-def SourceColumn(names: list[str], source_name: str | None, target_name: str | None) -> Column:
-    """The column that `--mode=predict` translates, in a table whose columns have these names."""
-    if source_name:
-        return Column(source_name, (_SOURCE.name, "text"), may_be_blank=True)
-    if target_name and len(names) == 2 and len(found := Column(target_name).Candidates(names)) == 1:
-        return Column(names[1 - found[0]], may_be_blank=True)  # As in training.
-    english = () if IsEnglish(target_name) else _ENGLISH
+def SourceColumn(path: Path, p: Languages, encoding: str | None) -> Column:
+    """The column of a table whose cells `--mode=predict` translates."""
+    if p.source_name:
+        return Column(p.source_name, (_SOURCE.name, "text"), may_be_blank=True)
+    if p.target_name:  # As in training, the other of two columns is the source.
+        names = _TextColumns(path, p.group_columns, encoding)
+        if len(names) == 2 and len(found := Column(p.target_name).Candidates(names)) == 1:
+            return Column(names[1 - found[0]], may_be_blank=True)
+    english = () if p.is_into_english else _ENGLISH
     return Column(_SOURCE.name, (*_SOURCE.synonyms, "text", *english), may_be_blank=True)
+
+
+def _TextColumns(path: Path, group_columns: Sequence[str], encoding: str | None) -> list[str]:
+    """The names of a table's languages, or else of its columns that may hold sentences."""
+    ignored = [SPLIT, Column("id", ("index", "idx")), *map(GroupColumn, group_columns)]
+    names = table.ColumnNames(path, encoding=encoding)
+    names = [x for x in names if x and not any(column.Candidates([x]) for column in ignored)]
+    return table.Languages(path, encoding=encoding) or names
 
 
 def _Columns(listing: Listing, path: Path) -> tuple[Column, Column]:
@@ -269,10 +288,7 @@ def _Columns(listing: Listing, path: Path) -> tuple[Column, Column]:
         path, [source, target], encoding=p.encoding
     ):
         return source, target
-    ignored = [SPLIT, Column("id", ("index", "idx")), *map(GroupColumn, p.group_columns)]
-    names = table.ColumnNames(path, encoding=p.encoding)
-    names = [x for x in names if x and not any(column.Candidates([x]) for column in ignored)]
-    names = table.Languages(path, encoding=p.encoding) or names
+    names = _TextColumns(path, p.group_columns, p.encoding)
     chosen = p.source_name or p.target_name
     given = Column(chosen) if chosen else Column(_ENGLISH[0], _ENGLISH[1:])
     if len(names) != 2 or len(found := given.Candidates(names)) != 1:

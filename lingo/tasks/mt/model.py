@@ -20,7 +20,7 @@ from lingo.core.model.task import BaseTask
 from lingo.core.params import Count, NonNegative, ParamsError
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
-from lingo.tasks.mt import handler, scores, sentences
+from lingo.tasks.mt import handler, layouts, scores, sentences
 from lingo.tasks.mt.decoder import CountSentences, TransformerDecoder
 from lingo.tasks.mt.encoder import TransformerEncoder
 from lingo.tasks.mt.input_generator import BasePairInput
@@ -226,8 +226,8 @@ class TransformerModel(BaseTask):
 
     def CreatePredictHandler(self) -> handler.SentenceHandler:
         p = self.input_generator.params
-        source, target = (getattr(p, name, None) for name in ("source_name", "target_name"))
-        return handler.SentenceHandler(source, target)
+        given = {name: p.Get(name) for name in layouts.Languages._fields if name in p}
+        return handler.SentenceHandler(layouts.Languages(**given))
 
     def TranslateText(self, src_strings: tf.Tensor) -> Tensors:
         """`Translate` for `[batch]` strings, with the best `translation` of each."""

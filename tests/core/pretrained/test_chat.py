@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from lingo.core import pretrained
 from lingo.core.params import assets
-from lingo.core.pretrained.chat import ChatTemplate, WithSystemPrompt
+from lingo.core.pretrained.chat import ChatTemplate
 from lingo.errors import DataError
 from tests.core.pretrained import chats, tiny_models
 from tests.core.pretrained.chats import Turns
@@ -152,7 +152,9 @@ _JINJA_PIECES = [
 @given(st.lists(st.sampled_from(_JINJA_PIECES), max_size=4).map("".join))
 def test_a_default_system_prompt_stays_text_and_yields_to_another(prompt):
     source = "\n{% for x in messages %}{{ x.role }}:{{ x.content }};{% endfor %}"
-    tokenizer, template = Open(WithSystemPrompt(source, prompt))
+    tokenizer, template = Open(Open(source)[1].WithSystemPrompt(prompt))
     own = [{"role": "system", "content": "mine"}, *Turns("hi")]
     assert tokenizer.Decode(template.Prompt(Turns("hi"))) == f"\nsystem:{prompt};user:hi;"
     assert tokenizer.Decode(template.Prompt(own)) == "\nsystem:mine;user:hi;"
+    with pytest.raises(DataError, match="spells the special token"):
+        template.WithSystemPrompt(prompt + END)

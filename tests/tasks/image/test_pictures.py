@@ -315,6 +315,7 @@ def test_find_tells_pictures_from_strays(tmp_path):
 @pytest.mark.parametrize(("mode", "white"), [("RGBX", 256), ("RGBA", 256), ("RGBA", 2)])
 def test_a_tiffs_fourth_band_is_not_dropped_but_for_an_older_run(tmp_path, mode, white):
     bands = np.random.default_rng(0).integers(white, size=(6, 8, 4), dtype=np.uint8)
+    bands[:3] = 0  # As at the edge of a mosaic.
     Image.frombytes(mode, (8, 6), bands.tobytes()).save(path := tmp_path / "field.tif")
     with pytest.raises(DataError, match="a further band, such as infrared"):
         pictures.Inspect(path)

@@ -319,5 +319,10 @@ def test_a_title_is_not_taken_for_the_name_of_a_set(tmp_path, name):
     books = {f"{title}.txt": title + BOOK for title in ("Emma", "Dracula", "Ulysses")}
     with pytest.raises(UserError, match=f"{name} could be the .* set, or a document"):
         Texts(Folder(tmp_path / "titles", books | {name: TEXT}))
-    for plain in ("test.txt", f"test/{name}".replace("development", "notes")):
+    for plain in (
+        "test.txt",
+        "test_set.txt",
+        "wiki.test.tokens",
+        f"test/{name}".replace("development", "notes"),
+    ):
         assert Texts(Folder(tmp_path / str(len(plain)), books | {plain: TEXT}))["test"] == [TEXT]

@@ -17,6 +17,7 @@ from lingo.errors import DataError, UserError
 from lingo.runs import experiment
 from lingo.tasks.mt import sentences
 from lingo.tasks.mt.handler import Results, SentenceHandler
+from lingo.tasks.mt.layouts import Languages
 from lingo.tasks.mt.multi30k_input import Multi30kInput
 from lingo.tasks.mt.own_input import ParallelTextInput
 from tests.tasks.mt.test_model import Tiny
@@ -67,7 +68,7 @@ def test_text_is_split_into_its_sentences(parts):
 
 
 def test_predict_reads_only_the_sentences_of_a_file(tmp_path):
-    handler = SentenceHandler(None)
+    handler = SentenceHandler(Languages())
     (path := tmp_path / "a.sgm").write_text('<srcset>\n<seg id="1">a &amp; b</seg>\n</srcset>')
     assert list(handler.Read(path)) == [(f"{path}:2", "a & b")]
     (path := tmp_path / "deu.txt").write_text("Go.\tGeh.\nHi.\tHallo!\n")
@@ -210,13 +211,16 @@ def test_every_kind_of_source_file_in_a_folder_is_translated(tmp_path):
         zeros = np.zeros(texts.shape)
         return {"topk_decoded": texts, "topk_scores": zeros, "topk_truncated": zeros}
 
-    lines = Prediction(SentenceHandler(None), [tmp_path]).Lines(Echo)
+    lines = Prediction(SentenceHandler(Languages()), [tmp_path]).Lines(Echo)
     assert [line["translation"] for line in lines] == ["one", "two", "three", "four"]
 
 
 @pytest.mark.parametrize(("target", "source"), [("en", "de"), ("de", "fr")])
 def test_the_targets_side_is_never_taken_for_the_source(tmp_path, target, source):
-    (path := tmp_path / "new.csv").write_text(f"{target},{source}\nwanted,given\n")
-    handler = SentenceHandler(None, target)
+    (path := tmp_path / "new.csv").write_text(f"id,{target},{source}\n1,wanted,given\n")
+    handler = SentenceHandler(Languages(target_name=target))
     assert [sentence for _, sentence in handler.Read(path)] == ["given"]
     assert not handler.Accepts(tmp_path / f"new.{target}")
+    path.write_text(f"id,{target}\n1,wanted\n")
+    with pytest.raises(ValueError, match="no column is named source"):
+        list(handler.Read(path))

@@ -61,6 +61,8 @@ class CatalogueInput(BaseInputGenerator):
     """What messages call the examples."""
     LISTING_PARAMS: ClassVar[tuple[str, ...]] = ()
     """The names of the subclass's own params that `List` and `Inspect` read."""
+    LISTING_LIMITS: ClassVar[tuple[str, ...]] = ()
+    """Those of them that only refuse data and choose no example, so that a run may change them."""
     HAS_CLASSES: ClassVar[bool] = False
     """The labels are classes, so each keeps an example to train on when a dev set is held out."""
     SHUFFLES_ONE_PASS: ClassVar[bool] = True

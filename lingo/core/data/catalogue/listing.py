@@ -29,8 +29,7 @@ SPLIT = Column(
 )
 _UNREADABLE_TABLE = re.compile(r".*\.(parquet|arrow|feather|numbers)", re.IGNORECASE)
 _DOCUMENT = re.compile(r".*\.(pdf|docx?|odt|rtf|epub|pages)", re.IGNORECASE)
-_MIN_TITLES = 3
-_PLAIN_MARKS = ("dev", "val", "valid", "validation", "test", "heldout", "holdout")
+_MIN_DOCUMENTS = 2
 _PLAIN_TEXT = re.compile(r".*\.(json|txt|xml)(\.gz)?", re.IGNORECASE)
 
 
@@ -129,16 +128,17 @@ class Listing:
         return [(Origin(split, str(path)), path) for path, split in chosen.items()]
 
     def _RefuseTitlesAsMarks(self, splits: dict[Path, str | None]) -> None:
-        """Refuses a file among titled documents whose title has a word such as `development`."""
-        unmarked = [path for path, split in splits.items() if not split]
-        if TRAIN in splits.values() or len(unmarked) < _MIN_TITLES or marks.AreShards(unmarked):
+        """Refuses a file among other documents whose name may be a title, and not a set's."""
+        marked = list(splits.values())
+        if TRAIN in marked or marked.count(None) < _MIN_DOCUMENTS:
             return
         for path, split in splits.items():
-            is_plain = path.name.partition(".")[0].casefold() in _PLAIN_MARKS
-            if split and not is_plain and not self.IsHeldOut(path):
+            is_held_out_by_name = split and not self.IsHeldOut(path)
+            if is_held_out_by_name and marks.MayBeTitle(path.name):
                 raise DataError(
-                    f"{path} could be the {split} set, or a document with that word in its title. "
-                    f"To hold it out, move it into a folder {split}/. To train on it, rename it."
+                    f"{path} could be the {split} set, or a document with that word in its "
+                    f"title. To hold it out, move it into a folder {split}/. To train on it, "
+                    "rename it."
                 )
 
     def Rows(

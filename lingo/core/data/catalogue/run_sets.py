@@ -179,10 +179,8 @@ class RunSets:
     @functools.cached_property
     def _settings(self) -> dict[str, str]:
         p = self._training
-        names = [
-            *HoldOutParams._fields,
-            *(x for x in ListingParams(p).GetKeys() if x not in _LOCATION_PARAMS),
-        ]
+        free = (*_LOCATION_PARAMS, *p.cls.LISTING_LIMITS)
+        names = [*HoldOutParams._fields, *(x for x in ListingParams(p).GetKeys() if x not in free)]
         return {name: values.Format(p.Get(name)) for name in names}
 
     def TrainedKeys(self) -> np.ndarray:

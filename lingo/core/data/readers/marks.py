@@ -17,6 +17,7 @@ _WORDS_OF_SET = {
     DEV: "dev|devel|development|val|valid|validation|eval|evaluation",
     TEST: "test|testing|tst|devtest|holdout|heldout",
 }
+_EVERYDAY_WORDS = frozenset({"development", "evaluation", "testing"})
 _MARKS = {
     split: re.compile(f"(news)?({words})((set|data|split|image|file|text)s?)?")
     for split, words in _WORDS_OF_SET.items()
@@ -33,6 +34,19 @@ def InName(name: str) -> frozenset[str]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
     words = re.findall(r"[^\W\d_]+", spaced.casefold())
     return frozenset(split for split, mark in _MARKS.items() if any(map(mark.fullmatch, words)))
+
+
+def MayBeTitle(name: str) -> bool:
+    """Whether a name that stands for a set reads as a document's title.
+
+    That is so if it has several words, or if its mark is a word of everyday prose.
+
+    >>> [MayBeTitle(x) for x in ("The Test of Time.txt", "development.md", "wiki.valid.tokens")]
+    [True, True, False]
+    """
+    words = re.findall(r"[^\W\d_]+", name.partition(".")[0].casefold())
+    most = 2 if " " in name else 3  # As in `test set` and `my_test_set`.
+    return len(words) > most or not _EVERYDAY_WORDS.isdisjoint(words)
 
 
 def Of(names: Iterable[str], what: object) -> str | None:

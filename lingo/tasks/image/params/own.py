@@ -110,8 +110,9 @@ def _ProposeReading(p: PictureInput.Params, side: int) -> Iterator[tuple[str, An
             yield f"input.augment.{name}", value
         if p.canvas:
             yield "input.augment.zoom", 0.0
-    if p.reading_version > 1 and not p.canvas:  # On a canvas, the level is mostly the padding's.
-        yield "input.dim_level", cues.DimLevel(p.data_shape[:2])
+        # On a canvas, a picture's level would be mostly that of the padding.
+        if p.augment.Get("brightness") and p.reading_version > 1 and not p.canvas:
+            yield "input.dim_level", cues.DimLevel(p.data_shape[:2])
 
 
 def _Shape(

@@ -9,7 +9,7 @@ from typing import Any
 from lingo import model_registry
 from lingo.core import decoding, pretrained
 from lingo.core.model import optimizer
-from lingo.core.pretrained.chat import ChatTemplate, WithSystemPrompt
+from lingo.core.pretrained.chat import ChatTemplate
 from lingo.errors import DataError
 from lingo.tasks.lm.layers import DecoderLm
 from lingo.tasks.lm.pretrained import conversations
@@ -115,8 +115,8 @@ class Decoder(pretrained.PretrainedModelParams):
 def _ProposeSystemPrompt(p: TuningInput.Params) -> Iterator[tuple[str, Any]]:
     """Makes the data's one system prompt the template's default, for `predict` and the exports."""
     if p.data_dir and (prompt := conversations.SharedSystemPrompt(TuningInput.ExamplesFor(p))):
-        source = ChatTemplate(p.tokenizer.Instantiate(), TRAINING_DATE).source
-        yield "input.tokenizer.chat_template", WithSystemPrompt(source, prompt)
+        template = ChatTemplate(p.tokenizer.Instantiate(), TRAINING_DATE)
+        yield "input.tokenizer.chat_template", template.WithSystemPrompt(prompt)
 
 
 def _ActivationBytes(stack: Any, rows: int, length: int) -> int:
