@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -14,9 +14,9 @@ NARROW_RATES = (8000, 11025)
 _SIGNAL_TO_NOISE = (8.0, 45.0)  # In decibels.
 _MAX_OVERDRIVE = 45.0  # In decibels. Little but the signs of the samples is left then.
 # In seconds. Words that run together overlap at their faint ends.
-_TIGHT_GAPS, _LOOSE_GAPS = (-0.1, 0.0), (0.0, 0.25)
+_TIGHT_GAPS, _LOOSE_GAPS, _CLEAR_GAPS = (-0.1, 0.0), (0.0, 0.25), (0.08, 0.25)
 _FRAMES_PER_SECOND = 50
-_WRONG_SPEEDS = (2.0, 2.5, 3.0)
+_WRONG_SPEEDS = (1.4, 1.5, 2.0, 2.75, 3.0, 5.5)  # The ratios of the usual sample rates.
 _SPLICE_SHARES, _SPLICE_SECONDS = (0.2, 0.75), 0.03
 
 _EVENT_SECONDS = (0.08, 1.5)
@@ -67,15 +67,21 @@ def Splice(
     return np.concatenate(parts, dtype=np.float32)[: max(len(first), len(second))]
 
 
-def Join(parts: Sequence[np.ndarray], rate: int, random: np.random.Generator) -> np.ndarray:
+def Join(
+    parts: Sequence[np.ndarray], rate: int, random: np.random.Generator, apart: Collection[int] = ()
+) -> np.ndarray:
     """Joins utterances into one, with anything from no gap between them to a pause.
 
     A gap is measured between their sounds. Their silent ends overlap, so nothing is cut away.
+    The parts with the indices `apart` always have a gap on both sides.
     """
     starts, end = [], 0
-    for part in parts:
+    for index, part in enumerate(parts):
         first, last = _SoundSpan(part, rate)
-        gap = round(rate * random.uniform(*(_TIGHT_GAPS if random.integers(2) else _LOOSE_GAPS)))
+        gaps = _TIGHT_GAPS if random.integers(2) else _LOOSE_GAPS
+        if index in apart or index - 1 in apart:
+            gaps = _CLEAR_GAPS
+        gap = round(rate * random.uniform(*gaps))
         starts.append(end + max(gap, (first - last) // 4) - first)
         end = starts[-1] + last
     placed = [(start - min(starts), part) for start, part in zip(starts, parts, strict=True)]

@@ -34,7 +34,7 @@ _LEVEL_JITTER = 8.0  # In decibels. Sounds that are joined differ in level by ab
 _MAX_ATTENUATION = 25.0  # In decibels. The segmenter makes a yet quieter voice a piece of its own.
 _MAX_LONE_SHARE = 0.1
 _MIN_FIXED_TOKENS = 16
-_GARBLED = "<garbled>"  # The name of a row whose only label is the unknown token.
+_GARBLED = "<garbled>"  # The name of a row, or of a part of one, that stands for `<unk>`.
 _REVERSED_SHARE = 0.25  # Of the nonwords. The others are spliced.
 _NEWER_SHARES = (
     "rare_class_share",
@@ -123,8 +123,8 @@ class SpeechInput(CatalogueInput):
         """How often one is played far too fast or too slowly, and labelled `<unk>`, in the batches
         that `joined_share` leaves. Otherwise such speech would pass for noise."""
         nonword_share: Probability = 0.15
-        """How often, in those batches, a word of a closed vocabulary is reversed, or spliced with
-        another, and labelled `<unk>`. The network thus learns that there are other words."""
+        """How often a word of a closed vocabulary is reversed, or spliced with another, and
+        labelled `<unk>`, so that the network learns of other words. If joined, half as often."""
         joined_share: Probability = 0.5
         """In how many of the training batches short utterances are joined, so that the network
         learns where one ends and the next begins."""
@@ -141,7 +141,7 @@ class SpeechInput(CatalogueInput):
             if not self.joined_share:
                 yield ["most_joined", "quieter_share"], "nothing is joined. Set input.joined_share."
             if self.joined_share == 1:
-                yield ["wrong_speed_share", "nonword_share"], "all is joined. Lower joined_share."
+                yield ["wrong_speed_share"], "all is joined. Lower joined_share."
 
     NOUN = "utterances"
     LISTING_PARAMS = ("layout", "max_blank_share")
@@ -288,8 +288,10 @@ class SpeechInput(CatalogueInput):
         return super().Collate([self._Fields(row) for row in rows])
 
     def _Fields(self, row: Row) -> dict[str, Any]:
-        tokenizer = self.tokenizer
-        labels = [tokenizer.unk_id] if row.name == _GARBLED else tokenizer.Encode(row.text)
+        first, *others = row.text.split(vocabulary.UNKNOWN) if _GARBLED in row.name else [row.text]
+        labels = self.tokenizer.Encode(first)
+        for text in others:
+            labels = [*labels, self.tokenizer.unk_id, *self.tokenizer.Encode(text)]
         filler = -len(row.samples) % (self.params.sample_rate // _LENGTHS_PER_SECOND)
         return {
             "samples": np.pad(row.samples, (0, filler)),
@@ -347,9 +349,9 @@ class SpeechInput(CatalogueInput):
         p, rate = self.params, self.params.sample_rate
         if random.uniform() < p.joined_share:
             rows = self._Join(rows, random)
-        elif p.wrong_speed_share or p.nonword_share:
-            # Among words that run together, a spliced one could not be told from two real ones.
-            rows = [self._PerhapsGarbled(row, rows, random) for row in rows]
+        else:
+            rows = [self._PerhapsNonword(row, rows, p.nonword_share, random) for row in rows]
+            rows = [self._PerhapsAtWrongSpeed(row, random) for row in rows]
         longest = max(len(row.samples) for row in rows)
         bounds = (bound * rate // 100 for bound in p.bucket_upper_bound)
         width = next((x for x in bounds if x >= longest), longest)
@@ -378,12 +380,16 @@ class SpeechInput(CatalogueInput):
         by_level = np.argsort(random.normal(levels, _LEVEL_JITTER))
         count, joined = -(-len(rows) // random.integers(2, most + 1)), []
         for group in np.array_split(by_level, count):
-            parts = [self._PerhapsNonspeech(rows[n], random) for n in random.permutation(group)]
+            parts = [rows[n] for n in random.permutation(group)]
+            parts = [self._PerhapsNonword(x, rows, p.nonword_share / 2, random) for x in parts]
+            parts = [self._PerhapsNonspeech(part, random) for part in parts]
             sounds, texts, names = zip(*parts, strict=True)
             is_quieter = random.uniform(size=len(sounds)) < p.quieter_share
             gains = 10 ** (-random.uniform(0, _MAX_ATTENUATION, len(sounds)) * is_quieter / 20)
             scaled = [sound * gain for sound, gain in zip(sounds, gains.tolist(), strict=True)]
-            samples = augmentation.Join(scaled, p.sample_rate, random)
+            # Run into its neighbours, a spliced word could not be told from two real ones.
+            nonwords = [index for index, name in enumerate(names) if name == _GARBLED]
+            samples = augmentation.Join(scaled, p.sample_rate, random, apart=nonwords)
             joined.append(Row(samples, transcripts.Join(texts), "+".join(names)))
         return joined
 
@@ -394,26 +400,33 @@ class SpeechInput(CatalogueInput):
         closed = set(texts) if vocabulary.IsClosed(texts) else set()
         return {text for text in closed if len(transcripts.Words(text)) == 1}
 
-    def _PerhapsGarbled(self, row: Row, batch: list[Row], random: np.random.Generator) -> Row:
-        """The row, or now and then speech that is made from it and must not be recognised."""
-        p, rate = self.params, self.params.sample_rate
-        if row.text and random.uniform() < p.wrong_speed_share:
-            samples = augmentation.AtWrongSpeed(row.samples, rate, random)
-            return Row(samples, vocabulary.UNKNOWN, _GARBLED)
-        if row.text not in self._lone_words:
+    def _PerhapsAtWrongSpeed(self, row: Row, random: np.random.Generator) -> Row:
+        p = self.params
+        if not (p.wrong_speed_share and row.text) or random.uniform() >= p.wrong_speed_share:
+            return row
+        samples = augmentation.AtWrongSpeed(row.samples, p.sample_rate, random)
+        return Row(samples, vocabulary.UNKNOWN, _GARBLED)
+
+    def _PerhapsNonword(
+        self, row: Row, batch: list[Row], share: float, random: np.random.Generator
+    ) -> Row:
+        """The row, or with the probability `share` a word that is made from it and is unknown."""
+        if not share or row.text not in self._lone_words:
             return row
 
         def SplicedWith(partners: list[Row]) -> np.ndarray:
             partner = partners[random.integers(len(partners))]
-            return augmentation.Splice(row.samples, partner.samples, rate, random)
+            return augmentation.Splice(
+                row.samples, partner.samples, self.params.sample_rate, random
+            )
 
         draw = random.uniform()
-        if draw < p.nonword_share:
+        if draw < share:
             others = [x for x in batch if x.text in self._lone_words and x.text != row.text]
             is_reversed = not others or random.uniform() < _REVERSED_SHARE
             samples = row.samples[::-1] if is_reversed else SplicedWith(others)
             return Row(samples, vocabulary.UNKNOWN, _GARBLED)
-        if draw < 2 * p.nonword_share:  # These keep their label, so that a seam means nothing.
+        if draw < 2 * share:  # These keep their label, so that a seam means nothing.
             return row._replace(samples=SplicedWith([x for x in batch if x.text == row.text]))
         return row
 

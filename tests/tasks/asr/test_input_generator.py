@@ -179,7 +179,7 @@ def test_speech_at_a_wrong_speed_is_labelled_unknown(tmp_path):
     rows = TrainingRows(tmp_path, wrong_speed_share=0.7)
     assert {_Pitch(x) for x, text in rows if text == "go home"} == {600}
     garbled = {_Pitch(x) for x, text in rows if text == "<unk>"}
-    assert garbled <= {200, 240, 300, 1200, 1500, 1800} and min(garbled) < 600 < max(garbled)
+    assert min(garbled) < 450 and max(garbled) > 800 and not any(450 < x < 800 for x in garbled)
 
     p = SpeechInput.Params(data_dir=str(tmp_path), **made_up.UNCHANGED).Set(wrong_speed_share=1.0)
     [(_, batch)] = Batches(p, count=1)
@@ -195,6 +195,21 @@ def test_a_word_spliced_with_another_is_unknown_and_with_its_like_is_itself(tmp_
 
     _WriteTones(tmp_path, [(500, "a"), (700, "b"), (900, "c"), (900, "d")])  # An open vocabulary.
     assert {text for _, text in TrainingRows(tmp_path, nonword_share=0.5)} == set("abcd")
+
+
+def test_a_nonword_in_a_run_of_words_has_the_unknown_label_and_a_gap(tmp_path):
+    _WriteTones(tmp_path, [(500, "a"), (500, "a"), (1500, "b"), (1500, "b")])
+    p = SpeechInput.Params(data_dir=str(tmp_path), sample_rate=8000, **made_up.UNCHANGED)
+    p.Set(joined_share=1.0, most_joined=2, nonword_share=0.6)
+    tokenizer, found = p.tokenizer.Instantiate(), set()
+    for _, batch in Batches(p, count=20):
+        for row, text in enumerate(map(bytes.decode, batch.transcripts)):
+            found.add(text)
+            assert tokenizer.Decode(batch.labels[row, : batch.label_lengths[row]]) == text
+            if "<unk>" in text:
+                assert batch.label_lengths[row] == 3
+                assert np.sum(batch.samples[row, : batch.lengths[row]] == 0) >= 0.06 * 8000
+    assert found >= {"a <unk>", "<unk> b", "a b"}
 
 
 @given(st.integers(1, 3000), st.integers(1, 3000), st.booleans(), st.integers(0, 99))

@@ -21,6 +21,7 @@ class StreamingInput(SpeechInput):
 
     class Params(SpeechInput.Params):
         noisy_share: Probability = 0.4
+        nonword_share: Probability = 0.08  # With more, a stream doubts too many known words.
         joined_share: Probability = 0.7
         paused_share: Probability = 0.25
         """The share of the joined batches that get long silences, which noise may then fill."""

@@ -35,6 +35,7 @@ TINY = {
     "task.initial_frames": 0,  # So small a network cannot remember a letter for that long.
     "task.final_frames": 5,
     "input.bang_share": 0.0,
+    "input.wrong_speed_share": 0.0,  # At another speed, one letter's tone would be another's.
     "train.optimizer.adam_variables": "var",
     "train.learning_rate": 0.01,
     "train.save_interval_steps": 395,
