@@ -19,7 +19,7 @@ from lingo.tasks.car.kitti_files import Objects
 
 _log = logging.getLogger(__name__)
 # Results that lack more of the labels, or of val.txt, are taken to be for a set of their own.
-_MOST_MISSING_OF_ALL, _MOST_MISSING_OF_LIST = 0.15, 0.95
+_MOST_MISSING_OF_ALL, _MOST_MISSING_OF_LIST = 0.25, 0.95
 
 
 def ReadFrames(
@@ -58,7 +58,7 @@ def ReadFrames(
 def _RefuseMissingResults(
     label_dir: Path, labelled: set[str], scored: set[str], encoding: str | None
 ) -> None:
-    """Refuses results that cover nearly all of the labels, or a part of a `val.txt` near them.
+    """Refuses results that cover most of the labels, or a part of a `val.txt` near them.
 
     A detector may write no file where it finds nothing, and the misses there would not count.
     """

@@ -321,7 +321,7 @@ def test_a_bare_prompt_gets_the_one_system_prompt_of_the_data(tmp_path):
         chats = [[{"role": "system", "content": x}, *Turns("the", "cat")] for x in prompts]
         return Untrained(tmp_path / name, LLAMA, chats)
 
-    run = Trained("one", "a mat", "a mat")
+    run = Trained("one", *["a mat"] * 39, "a mat ")
     path = run.Export("huggingface")["huggingface"]["path"]
     exported = lingo.Load(tmp_path / "none", model=MODEL, pretrained=path)
     assert Asked(run, "the") == Asked(exported, "the")

@@ -28,6 +28,7 @@ _AUDIO_FOLDERS = ("", "clips/", "wavs/")  # Common Voice and LJ Speech name thei
 _COMMON_VOICE_SETS = {"train.tsv": "train", "dev.tsv": "dev", "test.tsv": "test"}
 _RECORDINGS_TO_HOLD_OUT_WHOLE = 10  # With fewer, one of them would be too large a dev set.
 _FEW_BLANK = 5
+_PLACEHOLDERS = {"TODO", "TBD", "N/A", "n/a", "#N/A", "NaN", "nan", "?", "??", "???"}
 _MAX_TRANSCRIPTS = 3  # Of one whole recording, which several people may have written down.
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _DIGIT_TEST_TAKES = 5
@@ -81,6 +82,11 @@ def _Utterance(listing: Listing, row: Row) -> Example:
     listing.Use([file])
     if len(words) > transcripts.MAX_CHARS:
         raise DataError(f"{row.where}: its text is over {transcripts.MAX_CHARS:,} characters.")
+    if words in _PLACEHOLDERS and not listing.is_format_1:
+        raise DataError(
+            f"{row.where}: its text is {words}, which stands for a missing transcript. Transcribe "
+            "it or remove the row. If that word is spoken, write it in another case."
+        )
     name = transcripts.Normalize(row.cells["path"]).replace("\\", "/")
     if listing.is_format_1:
         return Example(name, (str(file),), label=words, facts={"as_in_format_1": True})

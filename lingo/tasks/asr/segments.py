@@ -32,7 +32,13 @@ COLUMNS = tuple(
         "start_ms": _Names(_STARTS, _MILLISECONDS),
         "end_ms": _Names(_ENDS, _MILLISECONDS),
         "duration_ms": _Names(("duration",), _MILLISECONDS),
-        "channel": ("channel_id", "channel_selector"),
+        "channel": (
+            "channel_id",
+            "channel_selector",
+            "channel_no",
+            "channel_number",
+            "channel_index",
+        ),
     }.items()
 )
 

@@ -20,8 +20,9 @@ _GROUND_TOLERANCE_METRES = 0.75
 """More than a slope moves the ground by, and less than a scanner's height above it."""
 TILTS = [tilt for x in sorted(range(-12, 13), key=abs) for tilt in ((x, 0), (0, x))]
 """The pitches and rolls at which a scan's ground is sought. In a tie, the flattest counts."""
-_TILT_TOLERANCE_DEGREES = 3.0
-_AMPLE_GROUND_SHARE = 0.2  # KITTI's scans have 0.35 to 0.7.
+_PITCH_TOLERANCE_DEGREES = 1.0  # Each degree moves a car at 40 m up or down by half its height.
+_ROLL_TOLERANCE_DEGREES = 3.0
+_AMPLE_GROUND_SHARE = 0.15  # KITTI's scans have 0.2 to 0.6.
 _SPARSER = 3.0
 _DISTANCE_FACTOR = 8.0
 _REFLECTANCE_FACTOR = 4.0
@@ -135,8 +136,11 @@ def Limits(seen: ScanRanges) -> dict[str, tuple[float, float]]:
             seen.ground[0] - _GROUND_TOLERANCE_METRES,
             seen.ground[1] + _GROUND_TOLERANCE_METRES,
         ),
-        "pitch": (seen.pitch[0] - _TILT_TOLERANCE_DEGREES, seen.pitch[1] + _TILT_TOLERANCE_DEGREES),
-        "roll": (seen.roll[0] - _TILT_TOLERANCE_DEGREES, seen.roll[1] + _TILT_TOLERANCE_DEGREES),
+        "pitch": (
+            seen.pitch[0] - _PITCH_TOLERANCE_DEGREES,
+            seen.pitch[1] + _PITCH_TOLERANCE_DEGREES,
+        ),
+        "roll": (seen.roll[0] - _ROLL_TOLERANCE_DEGREES, seen.roll[1] + _ROLL_TOLERANCE_DEGREES),
         "ground_share": (min(seen.least_ground_share / 2, _AMPLE_GROUND_SHARE), math.inf),
         "points": (seen.fewest_points / _SPARSER, math.inf),
         "reflectance": (
@@ -197,7 +201,7 @@ def Check(name: str, points: np.ndarray, seen: ScanRanges, scales: Sequence[floa
     if not limits["ground"][0] <= ground <= limits["ground"][1]:
         raise DataError(
             f"{name} has its ground at z = {ground:.1f}, and the training scans had it at "
-            f"{lowest:g} to {highest:g} m. If it is in metres with z up, add "
+            f"{lowest:g} to {highest:g} m. If it has its ground, and is in metres with z up, add "
             f"{(lowest + highest) / 2 - ground:.1f} to z."
         )
     if seen.has_reflectance:

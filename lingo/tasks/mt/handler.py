@@ -33,7 +33,9 @@ class SentenceHandler(PredictHandler):
             self.suffixes += (".en",)
 
     def Accepts(self, path: Path) -> bool:
-        return super().Accepts(path) or table.IsTextOrTable(path)
+        target = self._languages.target_name
+        is_target = target and f".{target}".lower() in map(str.lower, path.suffixes)
+        return not is_target and (super().Accepts(path) or table.IsTextOrTable(path))
 
     def Read(self, path: Path) -> Iterable[tuple[str, Any]]:
         if table.HoldsRows(path, encoding=self.encoding):

@@ -88,6 +88,13 @@ def test_a_blank_transcript_is_silence_unless_most_are(tmp_path):
     assert "train.csv, line 4: it has no transcript, like 4 of the set's 6" in Faults(tmp_path)
 
 
+@pytest.mark.parametrize("placeholder", ["TODO", "nan", "?"])
+def test_a_placeholder_is_no_transcript(tmp_path, placeholder):
+    table = made_up.Write(tmp_path) / "train.csv"
+    table.write_text(table.read_text().replace("dab", placeholder))
+    assert f"line 6: its text is {placeholder}, which stands for a missing" in Faults(tmp_path)
+
+
 def test_a_table_that_is_partly_transcribed_is_refused(tmp_path):
     for n in range(30):
         made_up.Save(tmp_path / f"{n}.wav", made_up.Speak("a", take=n))

@@ -168,16 +168,16 @@ def test_a_scan_without_calibration_is_cut_to_the_training_view(frames, tmp_path
     assert (abs(y) < x).all() and len(frames[0].Points()) <= len(x) < len(whole)
 
 
-def test_each_real_scan_is_like_any_other(shared):
+def test_each_real_scan_is_like_the_first_four(shared):
     scans = sorted((shared / "data/kitti/training/velodyne").iterdir())
     points = [Frame(path).Points() for path in scans]
     grounds = scan_ranges.Measure(points, SCALES)["ground"]
     assert -2.1 < grounds[0] <= grounds[1] < -1.3  # KITTI's scanner is 1.73 m above the road.
-    seen = scan_ranges.ScanRanges(**scan_ranges.Measure(points[:1], SCALES))
+    seen = scan_ranges.ScanRanges(**scan_ranges.Measure(points[:4], SCALES))
     for path, own in zip(scans, points, strict=True):
         scan_ranges.Check(path.name, own, seen, SCALES)
         scan_ranges.Check(path.name, own * [1, 1, 1, 100], seen, SCALES)
-        for axis, degrees in ((0, 6), (1, -6), (0, 25), (1, 45)):
+        for axis, degrees in ((0, 4), (1, -6), (0, 25), (1, 45)):
             with pytest.raises(DataError, match="Level it"):
                 scan_ranges.Check(path.name, _Tilted(own, axis, degrees), seen, SCALES)
 

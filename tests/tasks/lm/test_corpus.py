@@ -316,7 +316,9 @@ def test_a_templates_lines_are_no_copies(tmp_path, has_dev, suffix):
 
 @pytest.mark.parametrize("name", ["The Test of Time.txt", "development.md"])
 def test_a_title_is_not_taken_for_the_name_of_a_set(tmp_path, name):
-    books = {f"{title}.txt": title + BOOK for title in ("Emma", "Dracula", "Ulysses")}
+    books = {f"{title}.txt": title + BOOK for title in ("Emma", "Dracula")}
+    with pytest.raises(UserError, match=f"{name} could be the"):
+        Texts(Folder(tmp_path / "trains", books | {"Night Train.txt": BOOK, name: TEXT}))
     with pytest.raises(UserError, match=f"{name} could be the .* set, or a document"):
         Texts(Folder(tmp_path / "titles", books | {name: TEXT}))
     for plain in (

@@ -220,7 +220,7 @@ def test_the_targets_side_is_never_taken_for_the_source(tmp_path, target, source
     (path := tmp_path / "new.csv").write_text(f"id,{target},{source}\n1,wanted,given\n")
     handler = SentenceHandler(Languages(target_name=target))
     assert [sentence for _, sentence in handler.Read(path)] == ["given"]
-    assert not handler.Accepts(tmp_path / f"new.{target}")
+    assert not any(handler.Accepts(tmp_path / f"new.{target}{end}") for end in ("", ".txt"))
     path.write_text(f"id,{target}\n1,wanted\n")
     with pytest.raises(ValueError, match="no column is named source"):
         list(handler.Read(path))

@@ -119,7 +119,7 @@ class Listing:
         splits = self.Marks(wanted)
         if joined and set(splits.values()) <= {TRAIN, None}:
             splits = dict.fromkeys(splits)
-        if joined and not self.is_format_1:
+        if joined and self.location.is_dir() and not self.is_format_1:
             self._RefuseTitlesAsMarks(splits)
         chosen = _WithUnmarked(splits)
         self.Use(chosen)
@@ -129,12 +129,14 @@ class Listing:
 
     def _RefuseTitlesAsMarks(self, splits: dict[Path, str | None]) -> None:
         """Refuses a file among other documents whose name may be a title, and not a set's."""
-        marked = list(splits.values())
-        if TRAIN in marked or marked.count(None) < _MIN_DOCUMENTS:
+        in_marked_folders = {x for x in splits if any(map(marks.InName, self._Parts(x)[:-1]))}
+        titles = {x for x in splits.keys() - in_marked_folders if marks.MayBeTitle(x.name)}
+        if any(split == TRAIN and path not in titles for path, split in splits.items()):
+            return
+        if sum(split in (TRAIN, None) for split in splits.values()) < _MIN_DOCUMENTS:
             return
         for path, split in splits.items():
-            is_held_out_by_name = split and not self.IsHeldOut(path)
-            if is_held_out_by_name and marks.MayBeTitle(path.name):
+            if split not in (TRAIN, None) and path in titles:
                 raise DataError(
                     f"{path} could be the {split} set, or a document with that word in its "
                     f"title. To hold it out, move it into a folder {split}/. To train on it, "

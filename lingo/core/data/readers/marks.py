@@ -39,14 +39,14 @@ def InName(name: str) -> frozenset[str]:
 def MayBeTitle(name: str) -> bool:
     """Whether a name that stands for a set reads as a document's title.
 
-    That is so if it has several words, or if its mark is a word of everyday prose.
+    That is so if it is a phrase, unlike `test set`, or if its mark is a word of everyday prose.
 
     >>> [MayBeTitle(x) for x in ("The Test of Time.txt", "development.md", "wiki.valid.tokens")]
     [True, True, False]
     """
     words = re.findall(r"[^\W\d_]+", name.partition(".")[0].casefold())
-    most = 2 if " " in name else 3  # As in `test set` and `my_test_set`.
-    return len(words) > most or not _EVERYDAY_WORDS.isdisjoint(words)
+    is_phrase = " " in name and not any(mark.fullmatch("".join(words)) for mark in _MARKS.values())
+    return is_phrase or len(words) > 3 or not _EVERYDAY_WORDS.isdisjoint(words)
 
 
 def Of(names: Iterable[str], what: object) -> str | None:

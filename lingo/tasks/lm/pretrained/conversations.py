@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import json
@@ -67,14 +68,11 @@ def TurnsOfExample(example: Example) -> list[Turn]:
 
 
 def SharedSystemPrompt(examples: Iterable[Example]) -> str | None:
-    """Returns the system prompt with which every conversation starts, if there is one."""
-    shared = None
-    for example in examples:
-        first = TurnsOfExample(example)[0]
-        if first["role"] != "system" or shared not in (None, first["content"]):
-            return None
-        shared = first["content"]
-    return shared
+    """Returns the system prompt with which nine in ten conversations start, if there is one."""
+    firsts = (TurnsOfExample(example)[0] for example in examples)
+    counts = collections.Counter(x["content"] if x["role"] == "system" else None for x in firsts)
+    [(prompt, count)] = counts.most_common(1)
+    return prompt if count >= 0.9 * counts.total() else None
 
 
 def PromptColumn(path: Path, p: Any, encoding: str | None) -> Column:
