@@ -1,27 +1,28 @@
-"""Counts a recogniser's word errors when its recordings are altered, joined or not speech at all.
+"""Counts a recogniser's mistakes when its recordings are altered, joined, unknown or not speech.
 
-    python benchmarks/speech_errors.py RUN TABLE [OTHER_SPEECH...]
+    python benchmarks/speech_errors.py RUN TABLE
 
-TABLE is a CSV file with the columns `path` and `text`, whose recordings the run was not trained on.
-OTHER_SPEECH is recordings of words that the run does not know. It prints one line of JSON for each
-condition, with the words spoken, the errors, and how many `<unk>` were written.
+RUN has a small, fixed vocabulary. TABLE is a CSV file with the columns `path` and `text`, of single
+words whose recordings the run was not trained on. Some should be words that it does not know.
+
+It prints one line of JSON for each condition. An input is `right` if its text is exact, with
+`<unk>` for an unknown word. It is `marked` if its text has `<unk>` and its other words were spoken,
+in that order. Any other text is `wrong`.
 """
 
 import argparse
 import csv
 import json
-import tempfile
 from pathlib import Path
 
 import numpy as np
-import soundfile
 
 import lingo
 from lingo.tasks.asr import audio
-from lingo.tasks.asr.scoring import Scorer
+from lingo.tasks.asr.vocabulary import UNKNOWN
 
 RATE = 8000
-WORDS_IN_A_ROW = 10
+WORDS_IN_A_ROW = 5
 NUM_SOUNDS = 50
 
 rng = np.random.default_rng(0)
@@ -80,67 +81,74 @@ ALTERATIONS = {
     "in buzz 10 dB below": lambda x: InNoise(x, Buzz, -10),
     "clipped by 20 dB": lambda x: np.clip(WithPeak(x, Gain(20)), -1, 1),
     "on an offset of 50 times the peak": lambda x: WithPeak(x, 0.01) + 0.5,
-    "at twice its speed": lambda x: audio.Resample(x, 2 * RATE, RATE),
     "0.3 s after a bang that is 40 dB louder": lambda x: np.concatenate(
         [Bang(), np.zeros(int(0.3 * RATE)), WithPeak(x, 0.009)]
     ),
+    "at twice its speed": lambda x: audio.Resample(x, 2 * RATE, RATE),
+    "at 22,050 Hz, but said to be at 16,000": lambda x: audio.Resample(x, RATE, 11025),
 }
 
 
 def Joined(utterances, pause_seconds):
-    """Joins utterances at random, each at the same peak and followed by a pause."""
-    order = rng.permutation(len(utterances))
+    """Joins utterances, each at the same peak and followed by a pause."""
     pause = (0, int(pause_seconds * RATE))
-    for start in range(0, len(order), WORDS_IN_A_ROW):
-        row = [utterances[index] for index in order[start : start + WORDS_IN_A_ROW]]
-        samples = [np.pad(WithPeak(x - x.mean(), 0.5), pause) for x, _ in row]
-        yield np.concatenate(samples), " ".join(text for _, text in row)
+    samples = [np.pad(WithPeak(x - x.mean(), 0.5), pause) for x, _ in utterances]
+    return np.concatenate(samples), " ".join(text for _, text in utterances)
 
 
-def Conditions(utterances, other_speech):
-    """Yields each condition's name, and its recordings with the known words that are in them."""
+def Between(unknown, known):
+    """Puts each unknown word between two known ones, with gaps of 0.15 s."""
+    for word in unknown:
+        before, after = (known[index] for index in rng.integers(len(known), size=2))
+        yield Joined([before, word, after], 0.15)
+
+
+def Conditions(known, unknown):
+    """Yields each condition's name, and its recordings with their right texts."""
     for name, alter in ALTERATIONS.items():
-        yield name, [(alter(samples), text) for samples, text in utterances]
-    yield "ten at a time, with pauses of 0.6 s", list(Joined(utterances, 0.6))
-    yield "ten at a time, with no pauses", list(Joined(utterances, 0))
+        yield name, [(alter(samples), text) for samples, text in known]
+    for name, pause in (("with pauses of 0.6 s", 0.6), ("with no pauses", 0)):
+        rows = np.array_split(rng.permutation(len(known)), len(known) // WORDS_IN_A_ROW)
+        yield f"five at a time, {name}", [Joined([known[n] for n in row], pause) for row in rows]
+    yield "an unknown word", unknown
+    yield "an unknown word between two known ones", list(Between(unknown, known))
     seconds = np.arange(30 * RATE) / RATE
     steady = [np.zeros_like(seconds), *(0.1 * noise(seconds) for noise in (Hiss, Hum, Buzz))]
     yield "30 s each of zeros, hiss, hum and buzz", [(samples, "") for samples in steady]
     sounds = [Padded(sound()) for sound in (Bang, Bell) for _ in range(NUM_SOUNDS)]
     yield "bangs and bells", [(samples, "") for samples in sounds]
-    if other_speech:
-        yield "other speech", [(samples, "") for samples in other_speech]
 
 
-def CountErrors(run, recordings):
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, f"{number}.wav") for number in range(len(recordings))]
-        for path, (samples, _) in zip(paths, recordings, strict=True):
-            soundfile.write(path, samples, RATE, "FLOAT")
-        written = [line["text"] for line in run.Predict(paths)]
-    scorer = Scorer()
-    for path, (_, spoken), text in zip(paths, recordings, written, strict=True):
-        scorer.Add(path.name, spoken, text)
-    figures = scorer.Figures()
-    unknown = sum(text.count("<unk>") for text in written)
-    return {"words": figures["words"], "errors": figures["errors"], "unk": unknown}
+def Verdict(spoken, written):
+    if written == spoken:
+        return "right"
+    remaining = iter(spoken.split())
+    were_spoken = all(word in remaining for word in written.split() if word != UNKNOWN)
+    return "marked" if UNKNOWN in written and were_spoken else "wrong"
+
+
+def Count(run, recordings):
+    lines = run.Predict(arrays=[np.float32(samples) for samples, _ in recordings])
+    verdicts = [Verdict(text, x["text"]) for (_, text), x in zip(recordings, lines, strict=True)]
+    return {verdict: verdicts.count(verdict) for verdict in ("right", "marked", "wrong")}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("logdir")
     parser.add_argument("table", type=Path)
-    parser.add_argument("other_speech", nargs="*", type=Path)
     args = parser.parse_args()
-    with args.table.open(encoding="utf-8") as table:
-        utterances = [
-            (audio.Read(args.table.parent / row["path"], RATE), row["text"])
-            for row in csv.DictReader(table)
-        ]
-    other_speech = [audio.Read(path, RATE) for path in args.other_speech]
     run = lingo.Load(args.logdir)
-    for name, recordings in Conditions(utterances, other_speech):
-        print(json.dumps({"condition": name, **CountErrors(run, recordings)}), flush=True)
+    known, unknown = [], []
+    with args.table.open(encoding="utf-8") as table:
+        for row in csv.DictReader(table):
+            samples = audio.Read(args.table.parent / row["path"], RATE)
+            if row["text"] in run.task.params.known_words:
+                known.append((samples, row["text"]))
+            else:
+                unknown.append((samples, UNKNOWN))
+    for name, recordings in Conditions(known, unknown):
+        print(json.dumps({"condition": name, **Count(run, recordings)}), flush=True)
 
 
 if __name__ == "__main__":
