@@ -33,6 +33,7 @@ __all__ = ["AsrModel"]
 
 _ABOUT_A_PIECE = ("rows", "starts", "ends")
 _SEGMENTER_FIGURES = (
+    "lowest_hertz",
     "quietest_level",
     "fixed_level",
     "speech_range",

@@ -10,6 +10,7 @@ import tensorflow as tf
 from lingo.core.base.layer import BaseLayer
 from lingo.core.params import NonNegative, Positive, Size
 from lingo.core.params.nested_map import NestedMap
+from lingo.tasks.asr.high_pass import HighPass
 
 __all__ = ["SpeechSegmenter"]
 
@@ -61,6 +62,8 @@ class SpeechSegmenter(BaseLayer):
         name: str = "segmenter"
         sample_rate: Size = 16000
         """The audio's sample rate, in hertz. The task sets it to its front end's."""
+        lowest_hertz: NonNegative = 0.0
+        """What lies below this frequency, such as mains hum, is filtered out first."""
         quietest_level: float = -40.0
         """The level of the quietest training speech, in decibels. A sound below it must stand
         further out from its background to count as speech, and one far below it never does."""
@@ -89,6 +92,7 @@ class SpeechSegmenter(BaseLayer):
 
         A row without speech stays whole. None becomes shorter than its `min_lengths`.
         """
+        samples = self._Filtered(samples, lengths)
         power, is_speech, _ = self._Analyse(samples, lengths)
         frames = tf.range(tf.shape(power)[1])
         is_kept = tf.where(
@@ -120,7 +124,7 @@ class SpeechSegmenter(BaseLayer):
             `rows`; and the samples of that row at which its speech `starts` and `ends`.
         """
         p = self.params
-        analysis = self._Analyse(samples, lengths)
+        analysis = self._Analyse(self._Filtered(samples, lengths), lengths)
         is_far = _MaxAround(tf.cast(analysis.is_speech, tf.float32), _SECOND) < 1
         is_masked = is_far & self._RisesInABand(samples, lengths)
         analysis = analysis._replace(is_speech=analysis.is_speech | is_masked)
@@ -153,7 +157,8 @@ class SpeechSegmenter(BaseLayer):
             Its `level`, the `range` from that down to its faintest voice, its longest `pause`,
             and its `length`, which is 0 if there is no speech.
         """
-        analysis = self._Analyse(samples[None], tf.shape(samples))
+        lengths = tf.shape(samples)
+        analysis = self._Analyse(self._Filtered(samples[None], lengths), lengths)
         frame_indices = tf.cast(tf.where(analysis.is_speech), tf.int32)
         frames = frame_indices[:, 1]
         pauses = frames - _Previous(frames, 0) - 1
@@ -189,6 +194,12 @@ class SpeechSegmenter(BaseLayer):
         """Sums each row into `[batch, 1]`. In evaluation, rounding does not depend on the batch."""
         wide = tf.cast(x, tf.float64) if self.do_eval else x  # That is slow on accelerators.
         return tf.cast(tf.reduce_sum(wide, 1, keepdims=True), x.dtype)
+
+    def _Filtered(self, samples: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+        p = self.params
+        if not p.lowest_hertz:
+            return samples
+        return HighPass(self._Centred(samples, lengths), lengths, p.sample_rate, p.lowest_hertz)
 
     def _Centred(self, samples: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
         """Subtracts each row's mean, and sets its padding to zero."""

@@ -51,6 +51,8 @@ class Recognizer(SingleTaskModelParams):
     def Task(self) -> AsrModel.Params:
         p = self.TASK.Params(name="asr")
         p.frontend.Set(noise_scale=0.0, fft_overdrive=False)
+        if p.segmenter:
+            p.segmenter.lowest_hertz = 105.0
         p.train.Set(
             max_steps=self.STEPS,
             optimizer=optimizer.AdamW.Params(beta2=0.98, weight_decay=0.05),
@@ -130,7 +132,8 @@ def _ProposeRanges(p: Any, utterances: Examples) -> Iterator[tuple[str, Any]]:
         return
 
     # With the lowest of levels, no speech is too faint to be measured.
-    measured = _Measure(SpeechSegmenter.Params(sample_rate=rate, quietest_level=-150.0), sample)
+    measuring = SpeechSegmenter.Params(sample_rate=rate, quietest_level=-150.0)
+    measured = _Measure(measuring.Set(lowest_hertz=p.task.segmenter.lowest_hertz), sample)
     if not measured:
         return
     longest, usual = float(measured.length.max()), float(np.median(measured.length))
