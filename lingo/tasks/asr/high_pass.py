@@ -16,7 +16,7 @@ def HighPass(samples: tf.Tensor, lengths: tf.Tensor, rate: int, hertz: float) ->
     """
     step = round(rate * _BLOCK_SECONDS)
     batch, time = tf.unstack(tf.shape(samples))
-    count = (time + step - 1) // step
+    count = tf.maximum((time + step - 1) // step, 1)  # ONNX cannot reshape to a size of 0.
     extended = _Extended(samples, lengths, tf.range(-_REACH * step, (count + _REACH) * step))
     blocks = tf.reshape(extended, [batch, count + 2 * _REACH, step])
     windows = tf.concat([blocks[:, n : n + count] for n in range(2 * _REACH + 1)], 2)

@@ -136,7 +136,8 @@ def test_what_follows_from_the_data(tmp_path):
         proposed[name] = value
     assert (proposed["piece_separator"], proposed["lowest_rate"]) == ("", 8000)
     assert proposed["longest_piece"] == 5  # Training joins six, or as many as fit in that.
-    assert proposed["longest_pause"] == pytest.approx(1.5 * 0.4, abs=0.06)
+    # The filter against hum spreads a sound by 20 ms into each end of the pause of 0.4 s.
+    assert proposed["longest_pause"] == pytest.approx(1.5 * 0.36, abs=0.06)
     assert -25 < proposed["quietest_level"] < -15  # The tones have a mean square of -18 dB.
     assert not proposed.keys() & {"fixed_level", "known_words", "least_probability"}
 
