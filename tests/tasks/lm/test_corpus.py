@@ -321,6 +321,8 @@ def test_a_title_is_not_taken_for_the_name_of_a_set(tmp_path, name):
         Texts(Folder(tmp_path / "trains", books | {"Night Train.txt": BOOK, name: TEXT}))
     with pytest.raises(UserError, match=f"{name} could be the .* set, or a document"):
         Texts(Folder(tmp_path / "titles", books | {name: TEXT}))
+    with pytest.raises(UserError, match=f"{name} could be the"):
+        Texts(Folder(tmp_path / "all/train", books | {name: TEXT}).parent)
     for plain in (
         "test.txt",
         "test_set.txt",

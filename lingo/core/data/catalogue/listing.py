@@ -29,8 +29,8 @@ SPLIT = Column(
 )
 _UNREADABLE_TABLE = re.compile(r".*\.(parquet|arrow|feather|numbers)", re.IGNORECASE)
 _DOCUMENT = re.compile(r".*\.(pdf|docx?|odt|rtf|epub|pages)", re.IGNORECASE)
-_MIN_DOCUMENTS = 2
 _PLAIN_TEXT = re.compile(r".*\.(json|txt|xml)(\.gz)?", re.IGNORECASE)
+_MIN_DOCUMENTS = 2
 
 
 def GroupColumn(name: str) -> Column:
@@ -129,7 +129,9 @@ class Listing:
 
     def _RefuseTitlesAsMarks(self, splits: dict[Path, str | None]) -> None:
         """Refuses a file among other documents whose name may be a title, and not a set's."""
-        in_marked_folders = {x for x in splits if any(map(marks.InName, self._Parts(x)[:-1]))}
+        folders = {path: self._Parts(path)[:-1] for path in splits}
+        shared = marks.CountShared(list(folders.values()))
+        in_marked_folders = {x for x in splits if any(map(marks.InName, folders[x][shared:]))}
         titles = {x for x in splits.keys() - in_marked_folders if marks.MayBeTitle(x.name)}
         if any(split == TRAIN and path not in titles for path, split in splits.items()):
             return
