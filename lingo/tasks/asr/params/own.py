@@ -33,6 +33,8 @@ class Conformer(Recognizer):
     """The fewest steps that the data is given."""
     BATCH_SECONDS = 20
     """About how much audio a batch has."""
+    SECONDS_PER_ROOT = 1500
+    """Training hears this many seconds of audio times the root of the data's seconds."""
     LITTLE_HOURS = 10
     """With less audio than this, it points to the pretrained model."""
     INPUT: type[SpeechInput] = SpeechInput
@@ -81,7 +83,8 @@ class Conformer(Recognizer):
                 "With so little speech, a model that has heard other voices and words will likely "
                 "do better: --model=asr.pretrained.Whisper takes the same data."
             )
-        steps = max(int(round(1500 * math.sqrt(seconds) / self.BATCH_SECONDS, -1)), self.STEPS)
+        heard = self.SECONDS_PER_ROOT * math.sqrt(seconds)
+        steps = max(int(round(heard / self.BATCH_SECONDS, -1)), self.STEPS)
         if p.input.joined_share and 2 * seconds / len(facts) < JOINED_SECONDS:
             steps *= 2  # Short utterances are joined, and runs of them take longer to fit.
         yield "task.train.max_steps", steps
@@ -91,6 +94,7 @@ class Conformer(Recognizer):
 class StreamingConformer(Conformer):
     """A Conformer that transcribes audio as it arrives: --data_dir holds train.csv (path, text)."""
 
+    SECONDS_PER_ROOT = 3000  # It must also learn what a segmenter would do.
     INPUT = StreamingInput
     TASK = StreamingAsrModel
 
