@@ -7,7 +7,7 @@ words whose recordings the run was not trained on. Some should be words that it 
 
 It prints one line of JSON for each condition. An input is `right` if its text is exact, with
 `<unk>` for an unknown word. It is `marked` if its text has `<unk>` and its other words were spoken,
-in that order. Any other text is `wrong`.
+in that order. Any other text is `wrong`. An input may also be `refused`.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import lingo
+from lingo.errors import UserError
 from lingo.tasks.asr import audio
 from lingo.tasks.asr.vocabulary import UNKNOWN
 
@@ -119,18 +120,21 @@ def Conditions(known, unknown):
     yield "bangs and bells", [(samples, "") for samples in sounds]
 
 
-def Verdict(spoken, written):
-    if written == spoken:
+def Verdict(run, samples, spoken):
+    try:
+        [line] = run.Predict(arrays=[np.float32(samples)])
+    except UserError:
+        return "refused"
+    if line["text"] == spoken:
         return "right"
-    remaining = iter(spoken.split())
-    were_spoken = all(word in remaining for word in written.split() if word != UNKNOWN)
-    return "marked" if UNKNOWN in written and were_spoken else "wrong"
+    words, remaining = line["text"].split(), iter(spoken.split())
+    were_spoken = all(word in remaining for word in words if word != UNKNOWN)
+    return "marked" if UNKNOWN in words and were_spoken else "wrong"
 
 
 def Count(run, recordings):
-    lines = run.Predict(arrays=[np.float32(samples) for samples, _ in recordings])
-    verdicts = [Verdict(text, x["text"]) for (_, text), x in zip(recordings, lines, strict=True)]
-    return {verdict: verdicts.count(verdict) for verdict in ("right", "marked", "wrong")}
+    verdicts = [Verdict(run, *recording) for recording in recordings]
+    return {name: verdicts.count(name) for name in ("right", "marked", "refused", "wrong")}
 
 
 def main():

@@ -10,13 +10,14 @@ from lingo.tasks.asr import audio
 
 NARROW_RATES = (8000, 11025)
 """The sample rates of telephones and of old recordings."""
+WRONG_SPEEDS = (1.4, 1.5, 2.0, 2.75, 3.0, 5.5)
+"""About the ratios between the usual sample rates."""
 
 _SIGNAL_TO_NOISE = (8.0, 45.0)  # In decibels.
 _MAX_OVERDRIVE = 45.0  # In decibels. Little but the signs of the samples is left then.
 # In seconds. Words that run together overlap at their faint ends.
 _TIGHT_GAPS, _LOOSE_GAPS, _CLEAR_GAPS = (-0.1, 0.0), (0.0, 0.25), (0.08, 0.25)
 _FRAMES_PER_SECOND = 50
-_WRONG_SPEEDS = (1.4, 1.5, 2.0, 2.75, 3.0, 5.5)  # The ratios of the usual sample rates.
 _SPLICE_SHARES, _SPLICE_SECONDS = (0.2, 0.75), 0.03
 
 _EVENT_SECONDS = (0.08, 1.5)
@@ -43,7 +44,7 @@ def AtWrongSpeed(samples: np.ndarray, rate: int, random: np.random.Generator) ->
 
     Of slowed speech it keeps the loudest part, so that the result is never longer.
     """
-    other = round(rate * random.choice(_WRONG_SPEEDS))
+    other = round(rate * random.choice(WRONG_SPEEDS))
     if random.integers(3):
         return audio.Resample(samples, other, rate)
     slowed = audio.Resample(samples, rate, other)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import wave
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,11 +14,13 @@ import tensorflow as tf
 
 from lingo.core.model.predict_handler import PredictHandler, RunSubgraph
 from lingo.errors import DataError
-from lingo.tasks.asr import audio, transcripts
+from lingo.tasks.asr import audio, augmentation, transcripts, vocabulary
 
 BATCH_SECONDS = 120
 """The most audio that is transcribed at once, with its padding, which bounds the memory."""
 _PAUSES_PER_SECOND = 10
+_RETRIED_SECONDS = 4
+_SURE = math.log(0.9)  # For each word.
 
 SAMPLES = {"samples": tf.TensorSpec([None, None]), "lengths": tf.TensorSpec([None], tf.int32)}
 """The feeds of a batch of recordings."""
@@ -32,6 +35,7 @@ class AudioHandler(PredictHandler):
         lowest_rate: A recording at a lower rate is refused.
         separator: What joins the texts of the parts.
         as_in_format_1: Resamples as `audio.Resample` does for the runs of that format.
+        checks_speed: Refuses a recording that has no text, but has some at another speed.
     """
 
     suffixes = audio.SUFFIXES
@@ -43,8 +47,9 @@ class AudioHandler(PredictHandler):
         lowest_rate: int = 0,
         separator: str = " ",
         as_in_format_1: bool = False,
+        checks_speed: bool = False,
     ) -> None:
-        self._as_in_format_1 = as_in_format_1
+        self._as_in_format_1, self._checks_speed = as_in_format_1, checks_speed
         self._rate, self._longest = rate, round(max_seconds * rate)
         self._lowest_rate, self._separator = lowest_rate, separator
         self.batch_length: int = BATCH_SECONDS * rate
@@ -67,6 +72,30 @@ class AudioHandler(PredictHandler):
         return len(example)
 
     def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
+        for samples, line in zip(examples, self._Lines(examples, run), strict=True):
+            if self._checks_speed and not line["text"]:
+                self._RefuseWrongSpeed(samples, run)
+            yield line
+
+    def _RefuseWrongSpeed(self, samples: np.ndarray, run: RunSubgraph) -> None:
+        """Tries a recording's loudest part at the speeds that a wrong sample rate would give."""
+        length = _RETRIED_SECONDS * self._rate
+        start = max(int(np.abs(samples).argmax()) - length // 2, 0)
+        speeds = [x for speed in augmentation.WRONG_SPEEDS for x in (speed, 1 / speed)]
+        rates = [int(round(self._rate / speed, -1)) for speed in speeds]
+        retimed = [audio.Resample(samples[start : start + length], self._rate, x) for x in rates]
+        for speed, line in zip(speeds, self._Lines(retimed, run), strict=True):
+            words = transcripts.Words(line["text"])
+            is_sure = line.get("log_prob", 0) >= _SURE * len(words)
+            if words and is_sure and vocabulary.UNKNOWN not in words:
+                raise DataError(
+                    f"no speech is heard in it, but at {speed:.2g} times its speed it says "
+                    f"{line['text']!r}. Check the sample rate that it is said to have."
+                )
+
+    def _Lines(
+        self, examples: Sequence[np.ndarray], run: RunSubgraph
+    ) -> Iterator[Mapping[str, Any]]:
         window = self._rate // _PAUSES_PER_SECOND
         recordings = [CutAtPauses(samples, self._longest, window) for samples in examples]
         found = self._Transcribe([part for parts in recordings for part in parts], run)

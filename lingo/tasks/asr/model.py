@@ -341,7 +341,14 @@ class AsrModel(BaseTask):
         # Without a segmenter, the network is given whole what the handler cuts.
         seconds = handler.BATCH_SECONDS if p.segmenter else self.speech.max_seconds
         is_older = not p.segmenter  # Runs of format 1 have none, and keep their resampling.
-        return handler.AudioHandler(self._rate, seconds, p.lowest_rate, p.piece_separator, is_older)
+        return handler.AudioHandler(
+            self._rate,
+            seconds,
+            p.lowest_rate,
+            p.piece_separator,
+            is_older,
+            checks_speed=not is_older,
+        )
 
     def TranscribeSamples(self, samples: tf.Tensor, lengths: tf.Tensor) -> Tensors:
         """`Transcribe`, with the names that the exports give its results."""

@@ -121,6 +121,26 @@ def test_a_long_recording_goes_to_the_model_in_parts():
     ]
 
 
+def test_a_recording_that_is_heard_only_at_another_speed_is_refused():
+    def HearsOnePitch(_, samples, lengths):
+        pitches = np.abs(np.fft.rfft(samples, 8000)).argmax(1)
+        zeros = np.zeros([len(lengths), 1])
+        texts = np.where(abs(pitches - 600) < 9, b"go", b"")[:, None]
+        pieces = {"piece_texts": texts, "piece_starts": zeros, "piece_ends": zeros}
+        about = {"log_prob": zeros[:, 0], "truncated": zeros[:, 0]}
+        return {**pieces, **about, "num_pieces": np.ones_like(lengths)}
+
+    def Text(hertz):
+        tone = np.float32(np.sin(2 * np.pi * hertz * np.arange(8000) / 8000))
+        [line] = handler.AudioHandler(8000, 60, checks_speed=True).Predict([tone], HearsOnePitch)
+        return line["text"]
+
+    assert (Text(600), Text(700)) == ("go", "")
+    for hertz, speed in ((1200, "0.5"), (200, "3")):
+        with pytest.raises(ValueError, match=f"at {speed} times its speed it says 'go'"):
+            Text(hertz)
+
+
 def test_what_follows_from_the_data(tmp_path):
     rows = [("你好", np.zeros(0)), ("再见", np.zeros(3200)), ("", np.zeros(40000))]
     for n, (_, pause) in enumerate(rows):

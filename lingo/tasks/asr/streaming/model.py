@@ -332,7 +332,8 @@ class StreamingAsrModel(AsrModel):
         return super().ServingMetadata() | about
 
     def CreatePredictHandler(self) -> PredictHandler:
-        return StreamHandler(self._spec)
+        # Only among known words does a stream say how sure it is.
+        return StreamHandler(self._spec, checks_speed=bool(self.params.known_words))
 
 
 def _Pack(state: NestedMap) -> tf.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,11 +96,15 @@ class StreamHandler(handler.AudioHandler):
 
     batch_size = 1
 
-    def __init__(self, spec: StreamSpec) -> None:
-        super().__init__(spec.sample_rate, audio.MAX_SECONDS, spec.lowest_rate)
+    def __init__(self, spec: StreamSpec, checks_speed: bool) -> None:
+        super().__init__(
+            spec.sample_rate, audio.MAX_SECONDS, spec.lowest_rate, checks_speed=checks_speed
+        )
         self._spec = spec
 
-    def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
+    def _Lines(
+        self, examples: Sequence[np.ndarray], run: RunSubgraph
+    ) -> Iterator[Mapping[str, Any]]:
         for samples in examples:
             stream = SpeechStream(run, self._spec, self._spec.sample_rate)
             stream.Feed(samples)
