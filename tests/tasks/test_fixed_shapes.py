@@ -48,7 +48,8 @@ def AssertSameCompiled(task, batch):
 
 
 def Utterances(rate):
-    rows = [speech.Speak(text, rate).astype(np.float32) for text in ("seven", "one", "six")]
+    # In some takes, rounding moves an input of a ReLU across zero, and so changes the gradient.
+    rows = [np.float32(speech.Speak(text, rate, take=1)) for text in ("seven", "one", "six")]
     samples, lengths = audio.Stack(rows)
     return NestedMap(
         samples=samples,

@@ -199,7 +199,14 @@ class SpeechSegmenter(BaseLayer):
         p = self.params
         if not p.lowest_hertz:
             return samples
-        return HighPass(self._Centred(samples, lengths), lengths, p.sample_rate, p.lowest_hertz)
+        filtered = HighPass(self._Centred(samples, lengths), lengths, p.sample_rate, p.lowest_hertz)
+        # Digital silence must stay exact, since it is told from a quiet room by that.
+        framed = self._Framed(samples, lengths)
+        is_silent = tf.equal(tf.reduce_max(framed, 2), tf.reduce_min(framed, 2))
+        is_silent = tf.reshape(
+            tf.tile(is_silent[..., None], [1, 1, self._step]), [tf.size(lengths), -1]
+        )
+        return tf.where(is_silent[:, : tf.shape(samples)[1]], 0.0, filtered)
 
     def _Centred(self, samples: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
         """Subtracts each row's mean, and sets its padding to zero."""

@@ -34,3 +34,12 @@ def test_speech_under_loud_hum_is_found_and_levelled_as_without_it(hertz):
     (clean, hummed), lengths = segmenter.FPropDefaultTheta(*map(tf.constant, batch))
     assert abs(lengths[0] - lengths[1]) <= 160
     assert np.std(hummed) == pytest.approx(np.std(clean), rel=0.02)
+
+
+def test_zeros_around_a_noisy_recording_do_not_make_its_noise_count_as_speech():
+    noisy = np.random.default_rng(0).normal(0, 0.01, 16000)
+    noisy[6000:8400] += made_up.Voice() / 3
+    segmenter = SpeechSegmenter.Params(sample_rate=8000, lowest_hertz=105.0).Instantiate()
+    batch = audio.Stack(np.float32([np.pad(noisy, 8000)]))
+    _, [length] = segmenter.FPropDefaultTheta(*map(tf.constant, batch))
+    assert 2400 <= length < 3200
