@@ -325,8 +325,9 @@ def ProposeMeanLevels(p: PictureInput.Params) -> Iterator[tuple[str, Any]]:
         return
     levels = []
     for facts in _TrainingFacts(p):
-        levels.append(float(facts.greys.mean()))
-        if facts.greys.min() >= pictures.NEARLY_WHITE:  # It may be transparent, and laid on black.
+        greys = facts.greys
+        levels.append(float(greys.mean()))
+        if greys.min() >= pictures.NEARLY_WHITE:  # It may be transparent, and laid on black.
             levels.append(0.0)
     darkest = max(min(levels) / _OTHER_LIGHT - _LEVEL_SLACK, 0.0)
     brightest = min(max(levels) * _OTHER_LIGHT + _LEVEL_SLACK, 256.0)

@@ -258,10 +258,9 @@ def _IsBand(path: Path) -> bool:
     """
     with _Opened(path) as image:
         alpha = np.asarray(image.getchannel("A"), np.int16)
-    is_textured = 3 * np.sum(np.abs(np.diff(alpha, n=2, axis=1)) > 1) > np.count_nonzero(alpha)
-    is_mask = 8 * np.sum(alpha == 255) > np.count_nonzero(
-        alpha
-    )  # A band is 0 where it has no data.
+    num_shown = np.count_nonzero(alpha)  # A band is 0 where it has no data.
+    is_textured = 3 * np.sum(np.abs(np.diff(alpha, n=2, axis=1)) > 1) > num_shown
+    is_mask = 8 * np.sum(alpha == 255) > num_shown
     return bool((is_textured and not is_mask) or 0 < alpha.max() <= _FAINTEST_ALPHA)
 
 
