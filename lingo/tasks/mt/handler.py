@@ -50,7 +50,7 @@ class SentenceHandler(PredictHandler):
                 return (
                     (f"{path}:{n}", self._Source(x, f"{path}, line {n}")) for n, x in lines if x
                 )
-            if len(top) > 1 and all("\t" in line.strip() for line in top):
+            if top and all("\t" in line.strip() for line in top):
                 raise DataError(
                     f"{path} has several columns, but no header. Give it one that names a column "
                     "source and call it .tsv, or keep only the sentences to translate."

@@ -86,6 +86,9 @@ class BasePairInput(CatalogueInput):
         characters: str | None = None
         """The characters of the training sources. Others are respelt or refused. None accepts
         all."""
+        target_words: list[str] = []
+        """Common words of the training translations that their sources lack. A source that is
+        largely made of these is in the wrong language, and is refused."""
         longest_source: Count = 0
         """The characters in the longest training source. Longer ones are split. 0 is no limit."""
         most_sentences: Count = 0
@@ -98,6 +101,7 @@ class BasePairInput(CatalogueInput):
             "max_share_lost": 1.0,
             "normalize_text": False,
             "characters": None,
+            "target_words": [],
             "longest_source": 0,
             "most_sentences": 0,
             "split_pairs": False,
@@ -113,7 +117,7 @@ class BasePairInput(CatalogueInput):
         self.CreateChild("tokenizer", p.tokenizer)
         self._normalizes, self._characters = p.normalize_text, p.characters
         self._longest_source, self._most_sentences = p.longest_source, p.most_sentences
-        self._max_share_lost = p.max_share_lost
+        self._max_share_lost, self._target_words = p.max_share_lost, p.target_words
 
     @classmethod
     def HoldOutRule(cls, p: Any) -> HoldOut:
@@ -129,8 +133,10 @@ class BasePairInput(CatalogueInput):
         return int(np.quantile(counts, 0.99, method="higher"))
 
     def SourceRange(self) -> dict[str, Any]:
-        """The values of `characters` and `longest_source` that this set gives."""
+        """The values of `characters`, `target_words` and `longest_source` that this set gives."""
+        sample = [(pair.text, pair.label) for pair in self.examples.Sample(_SAMPLE_PAIRS)]
         return {
+            "target_words": sentences.TargetWords(sample),
             "characters": unicode_text.CharactersOf(self.examples),
             "longest_source": self._encoded.longest_source,
         }
@@ -165,7 +171,8 @@ class BasePairInput(CatalogueInput):
     def Sentences(self, sources: tf.Tensor, *, checked: bool) -> tf.RaggedTensor:
         """Normalises and splits `[batch]` sources as in training, into the texts to translate.
 
-        With `checked`, a text that is still too long, or has unknown characters, fails the graph.
+        With `checked`, the graph fails on a text that is still too long, has unknown characters or
+        is in the target's language.
         """
         if self._normalizes:
             sources = unicode_text.NormalizeInGraph(sources)
@@ -189,6 +196,13 @@ class BasePairInput(CatalogueInput):
     def _Checked(self, texts: tf.Tensor) -> tf.Tensor:
         if self._alphabet:
             texts = self._alphabet.CheckedInGraph(texts, "The source")
+        if self._target_words:
+            texts = shapes.Checked(
+                texts,
+                ~tf.reduce_any(sentences.AreLargelyOf(texts, self._target_words)),
+                "The source seems to be in the language that this model translates into. Give it "
+                "the other side, or lift this check with input.target_words=[].",
+            )
         limit = int(LENGTH_MARGIN * self._longest_source)
         message = (
             f"The source has a sentence of over {limit:,} characters, but the longest in training "

@@ -1,13 +1,15 @@
-"""Splits sources into sentences and joins their translations, in plain ops that an export has."""
+"""Splits text into sentences and words, and joins translations, in plain ops that an export has."""
 
 from __future__ import annotations
 
+import collections
 import re
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from lingo.core.data import unicode_text
+from lingo.core.data.tokenizers import ops
 from lingo.core.params.nested_map import NestedMap
 
 _CUT = "\x1e"  # ASCII's record separator marks the end of a sentence.
@@ -22,6 +24,10 @@ _TITLES = "mr|mrs|ms|dr|prof|st|mt|jr|sr|sra|mme|vs|nr|ca|bzw|gen|gov|sen|rev|co
 _BEFORE_NUMBERS = "no|fig|vol|pp?|art|sec|ch|abs|approx|jan|feb|mar|apr|aug|sept?|oct|nov|dec"
 # An initial, `e.g.`, an ordinal as German writes it, or a title.
 _ABBREVIATION = rf"((?:^|{_SPACE}|\()(?:\p{{Lu}}|(?:\pL\.)+\pL|\d\d?|(?i:{_TITLES}))\.)"
+
+_MAX_TARGET_WORDS = 100
+_RARER_IN_SOURCES = 20
+_LEAST_TARGET_COUNT = 5
 
 
 def Split(texts: tf.Tensor) -> tf.RaggedTensor:
@@ -64,6 +70,34 @@ def SplitPairs(pairs: Sequence[tuple[str, str]], most: int) -> list[list[tuple[s
                 aligned = zip(sources, targets, strict=True) if len(sources) == len(targets) else ()
                 found[index] = [(source.decode(), target.decode()) for source, target in aligned]
     return found
+
+
+def TargetWords(pairs: Sequence[tuple[str, str]]) -> list[str]:
+    """The commonest words of the translations, of those that the sources almost never have."""
+    with tf.__internal__.eager_context.eager_mode():  # The caller may be building a graph.
+        sides = [_Words(tf.constant(side)).values.numpy() for side in zip(*pairs, strict=True)]
+    in_sources, in_targets = map(collections.Counter, sides)
+    words = [
+        word.decode()
+        for word, count in in_targets.most_common()
+        if count >= max(_LEAST_TARGET_COUNT, _RARER_IN_SOURCES * in_sources[word])
+    ]
+    return words[:_MAX_TARGET_WORDS]
+
+
+def AreLargelyOf(texts: tf.Tensor, words: Sequence[str]) -> tf.Tensor:
+    """Whether a third of the words of each of `[batch]` texts, and two or more, are in `words`."""
+    split = _Words(texts)
+    is_listed = tf.not_equal(ops.Table(dict.fromkeys(words, 0)).Find(split.values), ops.MISSING)
+    counts = tf.reduce_sum(split.with_values(tf.cast(is_listed, tf.int64)), 1)
+    return (counts >= 2) & (3 * counts >= split.row_lengths())
+
+
+def _Words(texts: tf.Tensor) -> tf.RaggedTensor:
+    """The words of `[batch]` texts, in lower case. A Chinese or Japanese character is a word."""
+    texts = tf.strings.regex_replace(texts, r"[^\pL\pM]+", " ")
+    texts = tf.strings.regex_replace(texts, f"[{unicode_text.HAN}{unicode_text.KANA}]", r" \0 ")
+    return tf.strings.split(tf.strings.lower(texts, "utf-8"))
 
 
 def Strip(texts: tf.Tensor) -> tf.Tensor:

@@ -71,7 +71,7 @@ def test_predict_reads_only_the_sentences_of_a_file(tmp_path):
     handler = SentenceHandler(Languages())
     (path := tmp_path / "a.sgm").write_text('<srcset>\n<seg id="1">a &amp; b</seg>\n</srcset>')
     assert list(handler.Read(path)) == [(f"{path}:2", "a & b")]
-    (path := tmp_path / "deu.txt").write_text("Go.\tGeh.\nHi.\tHallo!\n")
+    (path := tmp_path / "deu.txt").write_text("Go.\tGeh.\n")
     with pytest.raises(DataError, match="several columns, but no header"):
         handler.Read(path)
 
@@ -111,6 +111,30 @@ def test_rare_paragraphs_are_trained_on_as_prediction_reads_them(tmp_path):
     (tmp_path / "test.tsv").write_text("It is fast.\tZwei.\n")
     (tmp_path / "a.tsv").rename(tmp_path / "train.tsv")
     assert Trained(p) == {("A dog runs.", "Eins.")}
+
+
+@pytest.mark.parametrize(
+    ("translation", "wrong", "words"),
+    [
+        ("Ein Mann in Rom, {}.", "EIN MANN lacht!", ["ein", "mann", "rom"]),
+        ("男人 in {}", "男人", ["男", "人"]),
+    ],
+)
+def test_a_source_in_the_targets_language_is_refused(tmp_path, translation, wrong, words):
+    pairs = [(f"A man in Rome, {n}.", translation.format(n)) for n in range(6)]
+    p = Proposed(tmp_path, pairs, characters=None).input
+    assert p.target_words == words
+    generator = p.Instantiate()
+    for source in ("A man in Rome.", "Mann", "Mann ein a b c d e", ""):
+        assert Texts(generator.Sentences(tf.constant([source]), checked=True)) == [[source]]
+    with pytest.raises(UserError, match="language that this model translates"):
+        generator.Sentences(tf.constant(["A man.", wrong]), checked=True)
+    assert Texts(generator.Sentences(tf.constant([wrong]), checked=False)) == [[wrong]]
+
+
+def test_no_word_marks_the_target_if_both_sides_have_one_language(tmp_path):
+    pairs = [(f"the big dog {n}", f"The big dog, {n}.") for n in range(9)]
+    assert Proposed(tmp_path, pairs).input.target_words == []
 
 
 def test_an_older_run_keeps_its_limits(tmp_path):
