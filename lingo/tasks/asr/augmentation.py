@@ -47,9 +47,13 @@ def AtWrongSpeed(samples: np.ndarray, rate: int, random: np.random.Generator) ->
     other = round(rate * random.choice(WRONG_SPEEDS))
     if random.integers(3):
         return audio.Resample(samples, other, rate)
-    slowed = audio.Resample(samples, rate, other)
-    start = max(int(np.abs(slowed).argmax()) - len(samples) // 2, 0)
-    return slowed[start : start + len(samples)]
+    return LoudestPart(audio.Resample(samples, rate, other), len(samples))
+
+
+def LoudestPart(samples: np.ndarray, length: int) -> np.ndarray:
+    """Returns at most `length` samples around the peak."""
+    start = max(int(np.abs(samples).argmax()) - length // 2, 0)
+    return samples[start : start + length]
 
 
 def Splice(

@@ -73,17 +73,16 @@ class AudioHandler(PredictHandler):
 
     def Predict(self, examples: Sequence[Any], run: RunSubgraph) -> Iterable[Mapping[str, Any]]:
         for samples, line in zip(examples, self._Lines(examples, run), strict=True):
-            if self._checks_speed and not line["text"]:
+            if self._checks_speed and not line["text"] and np.ptp(samples):
                 self._RefuseWrongSpeed(samples, run)
             yield line
 
     def _RefuseWrongSpeed(self, samples: np.ndarray, run: RunSubgraph) -> None:
         """Tries a recording's loudest part at the speeds that a wrong sample rate would give."""
-        length = _RETRIED_SECONDS * self._rate
-        start = max(int(np.abs(samples).argmax()) - length // 2, 0)
+        part = augmentation.LoudestPart(samples, _RETRIED_SECONDS * self._rate)
         speeds = [x for speed in augmentation.WRONG_SPEEDS for x in (speed, 1 / speed)]
         rates = [int(round(self._rate / speed, -1)) for speed in speeds]
-        retimed = [audio.Resample(samples[start : start + length], self._rate, x) for x in rates]
+        retimed = [audio.Resample(part, self._rate, x) for x in rates]
         for speed, line in zip(speeds, self._Lines(retimed, run), strict=True):
             words = transcripts.Words(line["text"])
             is_sure = line.get("log_prob", 0) >= _SURE * len(words)

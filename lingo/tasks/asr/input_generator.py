@@ -6,7 +6,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
@@ -18,24 +18,16 @@ from lingo.core.data.catalogue import CatalogueInput, Example, HoldOut, Inspecti
 from lingo.core.params import Count, ParamsError, Probability, Size, UnusedParams
 from lingo.core.params.nested_map import NestedMap
 from lingo.errors import DataError
-from lingo.tasks.asr import audio, augmentation, layouts, segments, transcripts, vocabulary
+from lingo.tasks.asr import audio, layouts, segments, transcripts, vocabulary
+from lingo.tasks.asr.batch_augmenter import GARBLED, NOISE_BEYOND_BUCKET, BatchAugmenter, Row
 from lingo.tasks.asr.buckets import Buckets
 
 __all__ = ["SpeechInput"]
 left_out.ExplainIn(__name__)
 
-JOINED_SECONDS = 5.0
-"""Utterances are joined up to about this length. Longer ones have several words already."""
-
 _LENGTHS_PER_SECOND = 25  # Batches come in few lengths, since kernels are prepared for each.
-# The seconds that noise may add to a row, and by which the row may then exceed its bucket.
-_NOISE_SECONDS, _NOISE_BEYOND_BUCKET = 0.4, 0.08
-_LEVEL_JITTER = 8.0  # In decibels. Sounds that are joined differ in level by about this much.
-_MAX_ATTENUATION = 25.0  # In decibels. The segmenter makes a yet quieter voice a piece of its own.
 _MAX_LONE_SHARE = 0.1
 _MIN_FIXED_TOKENS = 16
-_GARBLED = "<garbled>"  # The name of a row, or of a part of one, that stands for `<unk>`.
-_REVERSED_SHARE = 0.25  # Of the nonwords. The others are spliced.
 _NEWER_SHARES = (
     "rare_class_share",
     "narrowband_share",
@@ -70,14 +62,6 @@ def ReadSamples(example: Example, rate: int) -> np.ndarray:
     """An utterance's audio, which may be a segment of its file, as `audio.Read` gives it."""
     segment = audio.Segment(*example.facts["segment"])
     return audio.Resample(*audio.Decode(example.path, segment), rate, segment.as_in_format_1)
-
-
-class Row(NamedTuple):
-    """An utterance on its way into a batch."""
-
-    samples: np.ndarray
-    text: str
-    name: str
 
 
 class SpeechInput(CatalogueInput):
@@ -143,6 +127,7 @@ class SpeechInput(CatalogueInput):
             if self.joined_share == 1:
                 yield ["wrong_speed_share"], "all is joined. Lower joined_share."
 
+    AUGMENTER = BatchAugmenter
     NOUN = "utterances"
     LISTING_PARAMS = ("layout", "max_blank_share")
     LISTING_LIMITS = ("max_blank_share",)
@@ -284,11 +269,11 @@ class SpeechInput(CatalogueInput):
     def Collate(self, loaded: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
         rows = [fields["row"] for fields in loaded]
         if seed := loaded[0]["seed"]:
-            rows = self._Augment(rows, np.random.default_rng(seed))
+            rows = self._augmenter.Apply(rows, np.random.default_rng(seed))
         return super().Collate([self._Fields(row) for row in rows])
 
     def _Fields(self, row: Row) -> dict[str, Any]:
-        first, *others = row.text.split(vocabulary.UNKNOWN) if _GARBLED in row.name else [row.text]
+        first, *others = row.text.split(vocabulary.UNKNOWN) if GARBLED in row.name else [row.text]
         labels = self.tokenizer.Encode(first)
         for text in others:
             labels = [*labels, self.tokenizer.unk_id, *self.tokenizer.Encode(text)]
@@ -310,7 +295,7 @@ class SpeechInput(CatalogueInput):
         """
         p = self.params
         rate, unit = p.sample_rate, p.sample_rate // _LENGTHS_PER_SECOND
-        widths = np.array(p.bucket_upper_bound) * rate // 100 + int(_NOISE_BEYOND_BUCKET * rate)
+        widths = np.array(p.bucket_upper_bound) * rate // 100 + int(NOISE_BEYOND_BUCKET * rate)
         widths += -widths % unit
         limits = np.array(self.infeed_bucket_batch_limit)
         limits += -limits % self._splits
@@ -344,99 +329,10 @@ class SpeechInput(CatalogueInput):
             self._cache_bytes += samples.nbytes
         return samples
 
-    def _Augment(self, rows: list[Row], random: np.random.Generator) -> list[Row]:
-        """A training batch, changed to teach what its recordings alone would not."""
-        p, rate = self.params, self.params.sample_rate
-        if random.uniform() < p.joined_share:
-            rows = self._Join(rows, random)
-        else:
-            rows = [self._PerhapsNonword(row, rows, p.nonword_share, random) for row in rows]
-            rows = [self._PerhapsAtWrongSpeed(row, random) for row in rows]
-        longest = max(len(row.samples) for row in rows)
-        bounds = (bound * rate // 100 for bound in p.bucket_upper_bound)
-        width = next((x for x in bounds if x >= longest), longest)
-        width += int(_NOISE_BEYOND_BUCKET * rate)
-        changed = []
-        for row in rows:
-            samples, text, name = self._PerhapsNonspeech(row, random)
-            if random.uniform() < p.clipped_share:
-                samples = augmentation.Clip(samples, random)
-            if random.uniform() < p.noisy_share:
-                extra = min(width - len(samples), int(_NOISE_SECONDS * rate))
-                samples = augmentation.AddNoise(samples, extra, random)
-            if random.uniform() < p.narrowband_share:
-                samples = augmentation.Narrow(samples, rate, random)
-            changed.append(Row(samples, text, name))
-        return changed
-
-    def _Join(self, rows: list[Row], random: np.random.Generator) -> list[Row]:
-        """Joins the utterances into fewer rows, grouping those of like level, often one voice's."""
-        p = self.params
-        fitting = int(JOINED_SECONDS * p.sample_rate / max(len(row.samples) for row in rows))
-        most = min(p.most_joined, fitting, len(rows) // self._splits)
-        if most < 2:
-            return rows
-        levels = 20 * np.log10([row.samples.std() + 1e-9 for row in rows])
-        by_level = np.argsort(random.normal(levels, _LEVEL_JITTER))
-        count, joined = -(-len(rows) // random.integers(2, most + 1)), []
-        for group in np.array_split(by_level, count):
-            parts = [rows[n] for n in random.permutation(group)]
-            parts = [self._PerhapsNonword(x, rows, p.nonword_share / 2, random) for x in parts]
-            parts = [self._PerhapsNonspeech(part, random) for part in parts]
-            sounds, texts, names = zip(*parts, strict=True)
-            is_quieter = random.uniform(size=len(sounds)) < p.quieter_share
-            gains = 10 ** (-random.uniform(0, _MAX_ATTENUATION, len(sounds)) * is_quieter / 20)
-            scaled = [sound * gain for sound, gain in zip(sounds, gains.tolist(), strict=True)]
-            # Run into its neighbours, a spliced word could not be told from two real ones.
-            nonwords = [index for index, name in enumerate(names) if name == _GARBLED]
-            samples = augmentation.Join(scaled, p.sample_rate, random, apart=nonwords)
-            joined.append(Row(samples, transcripts.Join(texts), "+".join(names)))
-        return joined
-
     @functools.cached_property
-    def _lone_words(self) -> set[str]:
-        """The transcripts that are one word of a closed vocabulary."""
+    def _augmenter(self) -> BatchAugmenter:
         texts = [example.label for example in self.examples]
-        closed = set(texts) if vocabulary.IsClosed(texts) else set()
-        return {text for text in closed if len(transcripts.Words(text)) == 1}
-
-    def _PerhapsAtWrongSpeed(self, row: Row, random: np.random.Generator) -> Row:
-        p = self.params
-        if not (p.wrong_speed_share and row.text) or random.uniform() >= p.wrong_speed_share:
-            return row
-        samples = augmentation.AtWrongSpeed(row.samples, p.sample_rate, random)
-        return Row(samples, vocabulary.UNKNOWN, _GARBLED)
-
-    def _PerhapsNonword(
-        self, row: Row, batch: list[Row], share: float, random: np.random.Generator
-    ) -> Row:
-        """The row, or with the probability `share` a word that is made from it and is unknown."""
-        if not share or row.text not in self._lone_words:
-            return row
-
-        def SplicedWith(partners: list[Row]) -> np.ndarray:
-            partner = partners[random.integers(len(partners))]
-            return augmentation.Splice(
-                row.samples, partner.samples, self.params.sample_rate, random
-            )
-
-        draw = random.uniform()
-        if draw < share:
-            others = [x for x in batch if x.text in self._lone_words and x.text != row.text]
-            is_reversed = not others or random.uniform() < _REVERSED_SHARE
-            samples = row.samples[::-1] if is_reversed else SplicedWith(others)
-            return Row(samples, vocabulary.UNKNOWN, _GARBLED)
-        if draw < 2 * share:  # These keep their label, so that a seam means nothing.
-            return row._replace(samples=SplicedWith([x for x in batch if x.text == row.text]))
-        return row
-
-    def _PerhapsNonspeech(self, row: Row, random: np.random.Generator) -> Row:
-        """The row, or now and then another sound of its length and about its level."""
-        if random.uniform() >= self.params.nonspeech_share:
-            return row
-        sound = augmentation.NonSpeech(len(row.samples), self.params.sample_rate, random)
-        level = row.samples.std() * 10 ** (random.normal(0, _LEVEL_JITTER) / 20)
-        return Row(np.asarray(level * sound, np.float32), "", "nonspeech")
+        return self.AUGMENTER(self.params, self._splits, texts)
 
     _SAMPLED_EVENLY_IN_FORMAT_1 = True
 

@@ -85,7 +85,8 @@ def _Utterance(listing: Listing, row: Row) -> Example:
     if words in _PLACEHOLDERS and not listing.is_format_1:
         raise DataError(
             f"{row.where}: its text is {words}, which stands for a missing transcript. Transcribe "
-            "it or remove the row. If that word is spoken, write it in another case."
+            "it or remove the row."
+            + (" If that word is spoken, write it in another case." if words.isalpha() else "")
         )
     name = transcripts.Normalize(row.cells["path"]).replace("\\", "/")
     if listing.is_format_1:

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
-from lingo.core.data.tokenizers import ops
+from lingo.core.data.tokenizers import base, ops
 from lingo.tasks.asr import transcripts
 
 UNKNOWN = "<unk>"
 """Stands in a transcript for what was heard but not recognised."""
-REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+REPLACEMENT = base.UNKNOWN.decode()
 """How most tokenizers spell their unknown token."""
 
 _MAX_WORDS = 200

@@ -14,8 +14,9 @@ from lingo.core.model import optimizer, schedule
 from lingo.core.model.model_params import SingleTaskModelParams
 from lingo.core.params.nested_map import NestedMap
 from lingo.tasks.asr import audio, augmentation, loudness, transcripts, vocabulary
+from lingo.tasks.asr.batch_augmenter import JOINED_SECONDS
 from lingo.tasks.asr.decoder import Speller
-from lingo.tasks.asr.input_generator import JOINED_SECONDS, FactsOf, ReadSamples, SpeechInput
+from lingo.tasks.asr.input_generator import FactsOf, ReadSamples, SpeechInput
 from lingo.tasks.asr.model import AsrModel
 from lingo.tasks.asr.segmenter import SpeechSegmenter
 

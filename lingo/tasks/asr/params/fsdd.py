@@ -25,9 +25,6 @@ class _Digits(Recognizer):
             sample_rate=8000,
             bucket_upper_bound=[36, 48, 68, 112, 300],
             bucket_batch_limit=[32, 32, 32, 32, 16],
-            # Every recording here is a digit, and these networks have no room to learn much else.
-            wrong_speed_share=0.0,
-            nonword_share=0.0,
         )
 
     def Task(self) -> AsrModel.Params:

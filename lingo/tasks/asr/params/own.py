@@ -16,7 +16,8 @@ from lingo.core.data.catalogue import Examples
 from lingo.core.layers.spectrum_augmenter import SpectrumAugmenter
 from lingo.core.model import optimizer
 from lingo.tasks.asr import audio, loudness
-from lingo.tasks.asr.input_generator import JOINED_SECONDS, SpeechInput
+from lingo.tasks.asr.batch_augmenter import JOINED_SECONDS
+from lingo.tasks.asr.input_generator import SpeechInput
 from lingo.tasks.asr.model import AsrModel
 from lingo.tasks.asr.params.base import Recognizer, SampleFeatures
 from lingo.tasks.asr.streaming.input_generator import StreamingInput

@@ -6,7 +6,8 @@ import numpy as np
 
 from lingo.core.params import Probability, UnusedParams
 from lingo.tasks.asr import augmentation, transcripts
-from lingo.tasks.asr.input_generator import Row, SpeechInput
+from lingo.tasks.asr.batch_augmenter import BatchAugmenter, Row
+from lingo.tasks.asr.input_generator import SpeechInput
 
 __all__ = ["StreamingInput"]
 
@@ -16,28 +17,13 @@ _BANG_SECONDS = (0.2, 0.8)
 _BANG_LEVELS = (-10.0, 45.0)  # In decibels above the speech.
 
 
-class StreamingInput(SpeechInput):
-    """A `SpeechInput` that also puts long silences around utterances, and bangs before them."""
+class _StreamAugmenter(BatchAugmenter):
+    """Also puts long silences around utterances, and bangs before them."""
 
-    class Params(SpeechInput.Params):
-        noisy_share: Probability = 0.4
-        nonword_share: Probability = 0.08  # With more, a stream doubts too many known words.
-        joined_share: Probability = 0.7
-        paused_share: Probability = 0.25
-        """The share of the joined batches that get long silences, which noise may then fill."""
-        bang_share: Probability = 0.25
-        """The share of the batches in which each row starts with a cough, a bang or the like, which
-        may be far louder than its speech."""
-
-        def _UnusedParams(self) -> UnusedParams:
-            yield from super()._UnusedParams()
-            if not self.joined_share:
-                yield ["paused_share"], "nothing is joined. Set input.joined_share."
-
-    def _Augment(self, rows: list[Row], random: np.random.Generator) -> list[Row]:
+    def Apply(self, rows: list[Row], random: np.random.Generator) -> list[Row]:
         # A DC offset would make a step wherever silence is added.
         rows = [row._replace(samples=row.samples - row.samples.mean()) for row in rows]
-        rows = super()._Augment(rows, random)
+        rows = super().Apply(rows, random)
         if random.uniform() >= self.params.bang_share:
             return rows
         # Bangs come last, since clipping and noise scale with a row's level. After a loud bang
@@ -72,3 +58,24 @@ class StreamingInput(SpeechInput):
         padded = [np.pad(sound, (0, pause)) for sound, pause in zip(sounds, pauses, strict=True)]
         samples = np.pad(np.concatenate(padded), (first, 0))
         return Row(samples, transcripts.Join(texts), "+".join(names))
+
+
+class StreamingInput(SpeechInput):
+    """A `SpeechInput` that also puts long silences around utterances, and bangs before them."""
+
+    class Params(SpeechInput.Params):
+        noisy_share: Probability = 0.4
+        nonword_share: Probability = 0.08  # With more, a stream doubts too many known words.
+        joined_share: Probability = 0.7
+        paused_share: Probability = 0.25
+        """The share of the joined batches that get long silences, which noise may then fill."""
+        bang_share: Probability = 0.25
+        """The share of the batches in which each row starts with a cough, a bang or the like, which
+        may be far louder than its speech."""
+
+        def _UnusedParams(self) -> UnusedParams:
+            yield from super()._UnusedParams()
+            if not self.joined_share:
+                yield ["paused_share"], "nothing is joined. Set input.joined_share."
+
+    AUGMENTER = _StreamAugmenter
