@@ -52,6 +52,15 @@ def test_altered_copies_of_test_pictures_are_not_trained_on(folder):
     assert set(map(str, range(20))) - _Names(sets["train"]) == {"0", "2", "4", "6"}
 
 
+def test_a_picture_with_many_altered_copies_is_not_trained_on(tmp_path):
+    for number in range(100):
+        _Save(tmp_path / f"train/{'ab'[number < 5]}/{number}.png", _Scene(number))
+    for number in range(20):
+        copy = _Scene(500).resize([80 + 4 * number, 60 + 3 * number])
+        _Save(tmp_path / f"{'test' if number == 7 else 'train'}/a/copy{number}.jpg", copy)
+    assert _Names(catalogues.Sets(PictureInput, tmp_path)["train"]) == set(map(str, range(100)))
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_altered_copies_are_held_out_together(folder, seed):
     for number in range(20):
