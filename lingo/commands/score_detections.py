@@ -20,6 +20,11 @@ from lingo.tasks.car.kitti_files import Objects
 _log = logging.getLogger(__name__)
 # Results that lack more of the labels, or of val.txt, are taken to be for a set of their own.
 _MOST_MISSING_OF_ALL, _MOST_MISSING_OF_LIST = 0.25, 0.95
+_SAMPLED_FRAMES, _FEWEST_TO_COMPARE = 500, 20
+_CURE = (
+    "Write an empty file where nothing was found. To leave those frames out, copy the others' "
+    "labels to a folder of their own."
+)
 
 
 def ReadFrames(
@@ -52,6 +57,9 @@ def ReadFrames(
             except DataError as error:
                 problems.Add(error)
     problems.Raise()
+    if all(map(len, results)):  # So the detector may write no file where it finds nothing.
+        left_out = [path for name, path in label_files.items() if name not in result_files]
+        _RefuseLeavingOutMisses(labels, results, sorted(left_out), encoding)
     return labels, results
 
 
@@ -73,9 +81,32 @@ def _RefuseMissingResults(
         if (scored & labelled) <= frames and 0 < len(missing) < most * len(frames):
             raise DataError(
                 f"{len(missing):,} of the {len(frames):,} frames in {source} have no result file, "
-                f"as {missing[0]}. Write an empty one where nothing was found. To leave those "
-                "frames out, copy the others' labels to a folder of their own."
+                f"as {missing[0]}. {_CURE}"
             )
+
+
+def _RefuseLeavingOutMisses(
+    labels: Sequence[Objects],
+    results: Sequence[Objects],
+    left_out: list[Path],
+    encoding: str | None,
+) -> None:
+    """Refuses results whose frames have far more objects than the labelled frames `left_out`.
+
+    Two sets of a corpus have about as many. The frames in which a detector finds nothing do not.
+    """
+    types = set(Objects.Join(results).types.tolist())
+    sample = left_out[:: len(left_out) // _SAMPLED_FRAMES + 1]
+    others = [kitti_files.ReadObjects(path, encoding=encoding) for path in sample]
+    if min(len(labels), len(others)) < _FEWEST_TO_COMPARE:
+        return
+    here, there = (Objects.Join(x).Are(*types).sum() / len(x) for x in (labels, others))
+    if 2 * there < here:
+        raise DataError(
+            f"{len(left_out):,} frames have no result file, as {left_out[0]}. They have "
+            f"{there:.2g} objects each and the others {here:.2g}, so they seem to be those in "
+            f"which nothing was found. {_CURE}"
+        )
 
 
 def _Within(folder: Path, *usual: str) -> Path:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lingo.core.params import Count, InstantiableParams, NonNegative, Probability
-from lingo.tasks.car import geometry
+from lingo.tasks.car import geometry, scan_ranges
 
 __all__ = ["Augmentation"]
 
@@ -42,10 +42,16 @@ class Augmentation:
         """Mirrors half of the scenes, left to right."""
         degrees: NonNegative = 45.0
         """The most that the scene turns about the scanner."""
+        pitch: NonNegative = scan_ranges.PITCH_TOLERANCE_DEGREES
+        """The most degrees that it tilts forwards or back, as it does when a car brakes."""
+        roll: NonNegative = scan_ranges.ROLL_TOLERANCE_DEGREES
+        """The most degrees that it tilts to a side."""
         zoom: Probability = 0.05
         """The most that it grows or shrinks."""
         shift: NonNegative = 0.2
         """The deviation, in metres, of its move along each axis."""
+
+        _IN_OLDER_RUNS = {"pitch": 0.0, "roll": 0.0}
 
     def __init__(self, params: Params) -> None:
         self.params = params
@@ -111,11 +117,13 @@ class Augmentation:
         return Scene(points, types, np.where(is_free[:, None], moved, boxes))
 
     def _Move(self, scene: Scene, random: np.random.Generator) -> Scene:
-        """Turns, scales, shifts and perhaps mirrors the whole scene."""
+        """Turns, tilts, scales, shifts and perhaps mirrors the whole scene."""
         p = self.params
         angle, scale = random.uniform(-1, 1, 2) * (math.radians(p.degrees), p.zoom) + (0, 1)
         motion = _Motion(angle, random.normal(0, p.shift, 3))
         motion[:3, :3] *= (scale, -scale if p.flip and random.random() < 0.5 else scale, scale)
+        pitch, roll = np.radians([p.pitch, p.roll]) * random.uniform(-1, 1, 2)
+        motion = _Tilt(pitch, roll) @ motion
         points, boxes = scene.points.copy(), geometry.TransformBBoxes3D(scene.boxes, motion)
         points[:, :3] = geometry.TransformPoints(points[:, :3], motion)
         boxes[:, 3:6] *= scale
@@ -134,3 +142,11 @@ def _Motion(angle: float, shift: np.ndarray) -> np.ndarray:
     matrix[:2, :2] = [[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]]
     matrix[:3, 3] = shift
     return matrix
+
+
+def _Tilt(pitch: float, roll: float) -> np.ndarray:
+    """The `[4, 4]` matrix that makes the ground rise by these angles along x and along y."""
+    along_x, along_y = np.eye(4), np.eye(4)
+    along_x[np.ix_([0, 2], [0, 2])] = _Motion(pitch, np.zeros(3))[:2, :2]
+    along_y[1:3, 1:3] = _Motion(roll, np.zeros(3))[:2, :2]
+    return along_x @ along_y

@@ -20,8 +20,10 @@ _GROUND_TOLERANCE_METRES = 0.75
 """More than a slope moves the ground by, and less than a scanner's height above it."""
 TILTS = [tilt for x in sorted(range(-12, 13), key=abs) for tilt in ((x, 0), (0, x))]
 """The pitches and rolls at which a scan's ground is sought. In a tie, the flattest counts."""
-_PITCH_TOLERANCE_DEGREES = 1.0  # Each degree moves a car at 40 m up or down by half its height.
-_ROLL_TOLERANCE_DEGREES = 3.0
+PITCH_TOLERANCE_DEGREES = 1.0  # Each degree moves a car at 40 m up or down by half its height.
+ROLL_TOLERANCE_DEGREES = 3.0
+STEEP_SHARE = 0.1
+_DIP_TOLERANCE_DEGREES = 1.0  # KITTI's scans dip by 12 degrees, and without ground by 2 to 10.
 _AMPLE_GROUND_SHARE = 0.15  # KITTI's scans have 0.2 to 0.6.
 _SPARSER = 3.0
 _DISTANCE_FACTOR = 8.0
@@ -45,6 +47,8 @@ class ScanRanges(Params):
     """The same along y."""
     least_ground_share: Probability = 0.0
     """The lowest share of any scan's points that lie on its ground."""
+    least_dip: float = -90.0
+    """The degrees below the horizon of a scan's steepest tenth of points, which hit the ground."""
     fewest_points: Count = 0
     """The number of points in the sparsest scan."""
     reflectance: tuple[float, float] = (-math.inf, math.inf)
@@ -98,10 +102,11 @@ def CanReadPercent(scans: Iterable[np.ndarray]) -> bool:
 def Measure(scans: Iterable[np.ndarray], scales: Sequence[float]) -> dict[str, Any]:
     """Returns the fields of `ScanRanges` for `[points, 4]` scans, or {} if all are empty."""
     azimuths, distances, grounds, has_reflectance, means, peaks = [], [], [], [], [], []
-    planes, counts = [], []
+    planes, counts, dips = [], [], []
     for points in filter(len, scans):
         planes.append(_GroundPlane(points))
         counts.append(len(points))
+        dips.append(_Dip(points))
         azimuth, shares = _Azimuths(points), points[:, 3] / FullScale(points[:, 3], scales)
         azimuths += [azimuth.min(), azimuth.max()]
         distances.append(_Distance(points))
@@ -123,7 +128,8 @@ def Measure(scans: Iterable[np.ndarray], scales: Sequence[float]) -> dict[str, A
         "peak_reflectance": (min(peaks), max(peaks)),
         "has_reflectance": all(has_reflectance),
         "fewest_points": min(counts),
-        "least_ground_share": round(min(ground_shares), 2),
+        "least_ground_share": math.floor(100 * min(ground_shares)) / 100,
+        "least_dip": round(min(dips), 1),
     }
 
 
@@ -137,11 +143,12 @@ def Limits(seen: ScanRanges) -> dict[str, tuple[float, float]]:
             seen.ground[1] + _GROUND_TOLERANCE_METRES,
         ),
         "pitch": (
-            seen.pitch[0] - _PITCH_TOLERANCE_DEGREES,
-            seen.pitch[1] + _PITCH_TOLERANCE_DEGREES,
+            seen.pitch[0] - PITCH_TOLERANCE_DEGREES,
+            seen.pitch[1] + PITCH_TOLERANCE_DEGREES,
         ),
-        "roll": (seen.roll[0] - _ROLL_TOLERANCE_DEGREES, seen.roll[1] + _ROLL_TOLERANCE_DEGREES),
+        "roll": (seen.roll[0] - ROLL_TOLERANCE_DEGREES, seen.roll[1] + ROLL_TOLERANCE_DEGREES),
         "ground_share": (min(seen.least_ground_share / 2, _AMPLE_GROUND_SHARE), math.inf),
+        "dip": (seen.least_dip - _DIP_TOLERANCE_DEGREES, math.inf),
         "points": (seen.fewest_points / _SPARSER, math.inf),
         "reflectance": (
             min(darkest / _REFLECTANCE_FACTOR, darkest * _REFLECTANCE_FACTOR),
@@ -196,7 +203,7 @@ def Check(name: str, points: np.ndarray, seen: ScanRanges, scales: Sequence[floa
             f"{name} has {len(points):,} points in view, and the training scans had about "
             f"{seen.fewest_points:,} or more. Give all of it, or train on this scanner's scans too."
         )
-    _CheckPlane(name, _GroundPlane(points), seen)
+    _CheckPlane(name, points, seen)
     ground, (lowest, highest) = _Ground(points), seen.ground
     if not limits["ground"][0] <= ground <= limits["ground"][1]:
         raise DataError(
@@ -208,13 +215,19 @@ def Check(name: str, points: np.ndarray, seen: ScanRanges, scales: Sequence[floa
         _CheckReflectance(name, points, seen, scales)
 
 
-def _CheckPlane(name: str, plane: _Plane, seen: ScanRanges) -> None:
-    limits = Limits(seen)
+def _CheckPlane(name: str, points: np.ndarray, seen: ScanRanges) -> None:
+    plane, dip, limits = _GroundPlane(points), _Dip(points), Limits(seen)
     if plane.share < limits["ground_share"][0]:
         raise DataError(
             f"{name} shows no ground: at most {plane.share:.0%} of its points lie in one layer "
             f"that is about level, and in the training scans {seen.least_ground_share:.0%} or more "
             "did. Level it with z up and keep its ground points, or train on such scans too."
+        )
+    if dip < limits["dip"][0] and plane.share < seen.least_ground_share:
+        raise DataError(
+            f"{name} shows no ground near the scanner: its steepest points lie {dip:.0f} degrees "
+            f"below the horizon, and in the training scans {seen.least_dip:.0f} or more. Level it "
+            "round the scanner and keep its ground points, or train on such scans too."
         )
     for axis, measure, degrees in (("x", "pitch", plane.pitch), ("y", "roll", plane.roll)):
         if not limits[measure][0] <= degrees <= limits[measure][1]:
@@ -257,6 +270,11 @@ def _Azimuths(points: np.ndarray) -> np.ndarray:
 
 def _Distance(points: np.ndarray) -> float:
     return float(np.median(np.linalg.norm(points[:, :3], axis=1)))
+
+
+def _Dip(points: np.ndarray) -> float:
+    dips = np.degrees(np.arctan2(-points[:, 2], np.hypot(points[:, 0], points[:, 1])))
+    return float(np.quantile(dips, 1 - STEEP_SHARE))
 
 
 def _Ground(points: np.ndarray) -> float:

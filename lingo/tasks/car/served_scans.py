@@ -49,11 +49,16 @@ def Faults(points: tf.Tensor, seen: ScanRanges, scales: Sequence[float]) -> tf.T
     distances, (nearest, farthest) = tf.norm(points[..., :3], axis=-1), limits["distance"]
     pitches, rolls, on_ground = _GroundPlanes(points, weights)
     is_tilted = _IsOutside(pitches, limits["pitch"]) | _IsOutside(rolls, limits["roll"])
+    dips = tf.atan2(-points[..., 2], tf.norm(points[..., :2], axis=-1))
+    steep = tf.reduce_sum(tf.where(dips >= math.radians(limits["dip"][0]), weights, 0.0), 1)
+    lacks_ground = (on_ground < count * limits["ground_share"][0]) | (
+        (steep < count * scan_ranges.STEEP_SHARE) & (on_ground < count * seen.least_ground_share)
+    )
     found = {
         1: count < 1,
         2: HoldsForMost(distances < nearest) | HoldsForMost(distances > farthest),
         3: count < limits["points"][0],
-        4: is_tilted | (on_ground < count * limits["ground_share"][0]),
+        4: is_tilted | lacks_ground,
         5: _IsOutside(_Grounds(points[..., 2], weights), limits["ground"]),
     }
     if seen.has_reflectance:

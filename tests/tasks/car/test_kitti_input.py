@@ -12,6 +12,7 @@ from tests.tasks.car import made_up
 
 STILL = {"paste": {}, "flip": False}
 STILL |= dict.fromkeys(["object_degrees", "object_shift", "degrees", "zoom", "shift"], 0.0)
+STILL |= {"pitch": 0.0, "roll": 0.0}
 
 
 @pytest.fixture
@@ -159,6 +160,9 @@ def test_each_augmentation_acts_and_keeps_points_in_their_boxes(data, name):
     draws = [augment.Apply(scene, cutouts, random) for _ in range(4)]
     assert any(x.boxes.shape != (4, 7) or abs(x.boxes - scene.boxes).max() > 0.01 for x in draws)
     for changed in draws:
+        if name in ("pitch", "roll"):  # A box stays level, so its object's corners tilt out of it.
+            sizes = changed.boxes[:, 3:6]
+            sizes += sizes.max(1, keepdims=True) * np.radians(settings[name])
         assert _Counts(changed).tolist() == [100] * (7 if name == "paste" else 4)
 
 

@@ -182,6 +182,17 @@ def test_each_real_scan_is_like_the_first_four(shared):
                 scan_ranges.Check(path.name, _Tilted(own, axis, degrees), seen, SCALES)
 
 
+def test_a_real_scan_without_its_ground_is_refused_for_that(shared):
+    scans = [Frame(x).Points() for x in sorted((shared / "data/kitti/training/velodyne").iterdir())]
+    seen = scan_ranges.ScanRanges(**scan_ranges.Measure(scans, SCALES))
+    for whole in scans:
+        assert served_scans.Faults(whole[None], seen, SCALES)[0] == 0
+        points = whole[whole[:, 2] > -1.4]
+        with pytest.raises(DataError, match=r"shows no ground|points in view"):
+            scan_ranges.Check("scan", points, seen, SCALES)
+        assert served_scans.Faults(points[None], seen, SCALES)[0] in (3, 4)
+
+
 def test_a_slope_along_one_axis_does_not_stand_for_one_along_the_other(frames):
     pitched, rolled = (_Tilted(frames[0].Points(), axis, 7) for axis in (0, 1))
     seen = scan_ranges.ScanRanges(**scan_ranges.Measure([pitched], SCALES))

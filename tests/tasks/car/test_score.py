@@ -250,3 +250,18 @@ def test_results_that_lack_a_few_frames_are_refused(tmp_path):
         (results / f"{number:06}.txt").touch()
     with pytest.raises(DataError, match=r"2 of the 20 frames in .*label_2 have no"):
         score.ReadFrames(labels, results)
+
+
+def test_results_that_lack_the_frames_with_few_objects_are_refused(tmp_path):
+    labels, results = tmp_path / "labels", tmp_path / "results"
+    for folder, count, line in ((labels, 60, CAR), (results, 30, f"{CAR} 0.9")):
+        folder.mkdir()
+        for number in range(count):
+            (folder / f"{number:06}.txt").write_text(line)
+    assert len(score.ReadFrames(labels, results)[0]) == 30
+    for number in range(36, 60):
+        (labels / f"{number:06}.txt").write_text(CAR.replace("Car", "Tram"))
+    with pytest.raises(DataError, match=r"30 frames .*000030.txt. They have 0.2 .* others 1, "):
+        score.ReadFrames(labels, results)
+    (results / "000000.txt").write_text("")  # This detector writes a file for every frame.
+    assert len(score.ReadFrames(labels, results)[0]) == 30
