@@ -89,6 +89,8 @@ class BasePairInput(CatalogueInput):
         target_words: list[str] = []
         """Common words of the training translations that their sources lack. A source that is
         largely made of these is in the wrong language, and is refused."""
+        source_words: list[str] = []
+        """The same of the sources. They speak against that refusal."""
         longest_source: Count = 0
         """The characters in the longest training source. Longer ones are split. 0 is no limit."""
         most_sentences: Count = 0
@@ -102,6 +104,7 @@ class BasePairInput(CatalogueInput):
             "normalize_text": False,
             "characters": None,
             "target_words": [],
+            "source_words": [],
             "longest_source": 0,
             "most_sentences": 0,
             "split_pairs": False,
@@ -117,7 +120,8 @@ class BasePairInput(CatalogueInput):
         self.CreateChild("tokenizer", p.tokenizer)
         self._normalizes, self._characters = p.normalize_text, p.characters
         self._longest_source, self._most_sentences = p.longest_source, p.most_sentences
-        self._max_share_lost, self._target_words = p.max_share_lost, p.target_words
+        self._source_words, self._target_words = p.source_words, p.target_words
+        self._max_share_lost = p.max_share_lost
 
     @classmethod
     def HoldOutRule(cls, p: Any) -> HoldOut:
@@ -133,10 +137,12 @@ class BasePairInput(CatalogueInput):
         return int(np.quantile(counts, 0.99, method="higher"))
 
     def SourceRange(self) -> dict[str, Any]:
-        """The values of `characters`, `target_words` and `longest_source` that this set gives."""
-        sample = [(pair.text, pair.label) for pair in self.examples.Sample(_SAMPLE_PAIRS)]
+        """The values that this set gives to the params by which new sources are checked."""
+        sample = list(self.examples.Sample(_SAMPLE_PAIRS))
+        sources, targets = [pair.text for pair in sample], [pair.label for pair in sample]
         return {
-            "target_words": sentences.TargetWords(sample),
+            "source_words": sentences.TypicalWords(sources, targets),
+            "target_words": sentences.TypicalWords(targets, sources),
             "characters": unicode_text.CharactersOf(self.examples),
             "longest_source": self._encoded.longest_source,
         }
@@ -197,9 +203,10 @@ class BasePairInput(CatalogueInput):
         if self._alphabet:
             texts = self._alphabet.CheckedInGraph(texts, "The source")
         if self._target_words:
+            is_target = sentences.AreInTargetLanguage(texts, self._source_words, self._target_words)
             texts = shapes.Checked(
                 texts,
-                ~tf.reduce_any(sentences.AreLargelyOf(texts, self._target_words)),
+                ~tf.reduce_any(is_target),
                 "The source seems to be in the language that this model translates into. Give it "
                 "the other side, or lift this check with input.target_words=[].",
             )

@@ -25,9 +25,9 @@ _BEFORE_NUMBERS = "no|fig|vol|pp?|art|sec|ch|abs|approx|jan|feb|mar|apr|aug|sept
 # An initial, `e.g.`, an ordinal as German writes it, or a title.
 _ABBREVIATION = rf"((?:^|{_SPACE}|\()(?:\p{{Lu}}|(?:\pL\.)+\pL|\d\d?|(?i:{_TITLES}))\.)"
 
-_MAX_TARGET_WORDS = 100
-_RARER_IN_SOURCES = 20
-_LEAST_TARGET_COUNT = 5
+_MAX_TYPICAL_WORDS = 100
+_RARER_IN_OTHERS = 20
+_LEAST_TYPICAL_COUNT = 5
 
 
 def Split(texts: tf.Tensor) -> tf.RaggedTensor:
@@ -72,25 +72,35 @@ def SplitPairs(pairs: Sequence[tuple[str, str]], most: int) -> list[list[tuple[s
     return found
 
 
-def TargetWords(pairs: Sequence[tuple[str, str]]) -> list[str]:
-    """The commonest words of the translations, of those that the sources almost never have."""
+def TypicalWords(texts: Sequence[str], others: Sequence[str]) -> list[str]:
+    """The commonest words of `texts`, of those that `others` almost never have."""
     with tf.__internal__.eager_context.eager_mode():  # The caller may be building a graph.
-        sides = [_Words(tf.constant(side)).values.numpy() for side in zip(*pairs, strict=True)]
-    in_sources, in_targets = map(collections.Counter, sides)
+        sides = [_Words(tf.constant(side)).values.numpy() for side in (texts, others)]
+    counts, in_others = (collections.Counter(side) for side in sides)
     words = [
         word.decode()
-        for word, count in in_targets.most_common()
-        if count >= max(_LEAST_TARGET_COUNT, _RARER_IN_SOURCES * in_sources[word])
+        for word, count in counts.most_common()
+        if count >= max(_LEAST_TYPICAL_COUNT, _RARER_IN_OTHERS * in_others[word])
     ]
-    return words[:_MAX_TARGET_WORDS]
+    return words[:_MAX_TYPICAL_WORDS]
 
 
-def AreLargelyOf(texts: tf.Tensor, words: Sequence[str]) -> tf.Tensor:
-    """Whether a third of the words of each of `[batch]` texts, and two or more, are in `words`."""
-    split = _Words(texts)
-    is_listed = tf.not_equal(ops.Table(dict.fromkeys(words, 0)).Find(split.values), ops.MISSING)
-    counts = tf.reduce_sum(split.with_values(tf.cast(is_listed, tf.int64)), 1)
-    return (counts >= 2) & (3 * counts >= split.row_lengths())
+def AreInTargetLanguage(
+    texts: tf.Tensor, source_words: Sequence[str], target_words: Sequence[str]
+) -> tf.Tensor:
+    """Whether each of `[batch]` texts reads as a translation, by each side's `TypicalWords`.
+
+    It does if the target's words are two or more, a third of all, and over twice the source's.
+    """
+    words = _Words(texts)
+
+    def Count(typical: Sequence[str]) -> tf.Tensor:
+        found = ops.Table(dict.fromkeys(typical, 0)).Find(words.values)
+        is_typical = tf.cast(tf.not_equal(found, ops.MISSING), tf.int64)
+        return tf.reduce_sum(words.with_values(is_typical), 1)
+
+    count = Count(target_words)
+    return (count >= 2) & (3 * count >= words.row_lengths()) & (count > 2 * Count(source_words))
 
 
 def _Words(texts: tf.Tensor) -> tf.RaggedTensor:

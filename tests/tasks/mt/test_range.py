@@ -123,9 +123,9 @@ def test_rare_paragraphs_are_trained_on_as_prediction_reads_them(tmp_path):
 def test_a_source_in_the_targets_language_is_refused(tmp_path, translation, wrong, words):
     pairs = [(f"A man in Rome, {n}.", translation.format(n)) for n in range(6)]
     p = Proposed(tmp_path, pairs, characters=None).input
-    assert p.target_words == words
+    assert (p.source_words, p.target_words) == (["a", "man", "rome"], words)
     generator = p.Instantiate()
-    for source in ("A man in Rome.", "Mann", "Mann ein a b c d e", ""):
+    for source in ("A man in Rome.", "Mann", "Mann ein b c d e f", "A man: Ein Mann in Rom", ""):
         assert Texts(generator.Sentences(tf.constant([source]), checked=True)) == [[source]]
     with pytest.raises(UserError, match="language that this model translates"):
         generator.Sentences(tf.constant(["A man.", wrong]), checked=True)
