@@ -20,10 +20,9 @@ from lingo.tasks.image import pictures
 _MAX_DISTANCE = 4.0  # Between thumbnails, as a root mean square in levels of 255.
 _SHARE_OF_CLASS = 0.25  # Copies lie much closer together than the pictures of their class do.
 _MIN_FOR_SPREAD = 5
-_FEW_COPIES = 12
-# A look that more of a class shares is that of the class itself, as under a fixed camera.
-_MAX_SHARE_OF_COPIES = 0.25
-_LINKS_AMONG_MANY = 3
+# A picture may have copies up to this share of its class, kept between these two numbers. More than
+# that look alike for another reason, such as a fixed camera.
+_SHARE_OF_COPIES, _FEW_COPIES, _MAX_COPIES = 0.25, 12, 50
 _BLOCK = 256
 _COMPARED_SIDE = 64
 _MAX_MEAN_ERROR, _MAX_LOCAL_ERROR = 0.15, 0.8  # In standard deviations of the picture's levels.
@@ -41,7 +40,7 @@ def Find(examples: Sequence[Example]) -> Iterator[tuple[int, int]]:
         thumbnails = np.array([facts[index].greys for index in members], np.float32)
         candidates += [(members[a], members[b]) for a, b in _NearPairs(thumbnails)]
 
-    @functools.lru_cache(maxsize=2 * _FEW_COPIES)
+    @functools.lru_cache(maxsize=2 * _MAX_COPIES)
     def Grey(index: int) -> Image.Image:
         return pictures.Grey(examples[index].path, 2 * _COMPARED_SIDE)
 
@@ -53,12 +52,7 @@ def Find(examples: Sequence[Example]) -> Iterator[tuple[int, int]]:
 
 
 def _NearPairs(thumbnails: np.ndarray) -> list[tuple[int, int]]:
-    """The pairs among one class's `[pictures, pixels]` that are unusually close.
-
-    A picture that is close to many is paired only with the first few of them. That links them all,
-    in a time that grows with their number and not with its square.
-    """
-    most = max(_FEW_COPIES, _MAX_SHARE_OF_COPIES * len(thumbnails))
+    """The pairs among one class's `[pictures, pixels]` that are unusually close."""
     limit, size = _MAX_DISTANCE, thumbnails.shape[1]
     if len(thumbnails) >= _MIN_FOR_SPREAD:
         limit = min(limit, _SHARE_OF_CLASS * float(np.sqrt(thumbnails.var(axis=0).mean())))
@@ -66,24 +60,21 @@ def _NearPairs(thumbnails: np.ndarray) -> list[tuple[int, int]]:
     order = np.argsort(thumbnails.mean(axis=1), kind="stable")
     rows = thumbnails[order] - 128
     means, squares = rows.mean(axis=1), np.square(rows).sum(axis=1)
+    most = np.clip(_SHARE_OF_COPIES * len(rows), _FEW_COPIES, _MAX_COPIES)
     neighbours = {}
     for start in range(0, len(rows), _BLOCK):
         block = slice(start, start + _BLOCK)
         low, high = np.searchsorted(means, [means[start] - limit, means[block][-1] + limit])
         distances = squares[block, None] + squares[low:high] - 2 * rows[block] @ rows[low:high].T
         for row, is_near in enumerate(distances < size * limit**2, start):
-            if 1 < (count := np.count_nonzero(is_near)) <= most:
-                near = low + np.flatnonzero(is_near)
-                neighbours[row] = near[
-                    : count if count <= _FEW_COPIES else _LINKS_AMONG_MANY
-                ].tolist()
-    pairs = sorted(
-        (other, row)
+            if 1 < np.count_nonzero(is_near) <= most:
+                neighbours[row] = (low + np.flatnonzero(is_near)).tolist()
+    return [
+        (int(order[row]), int(order[other]))
         for row, others in neighbours.items()
         for other in others
-        if other < row and other in neighbours
-    )
-    return [(int(order[first]), int(order[second])) for first, second in pairs]
+        if other > row and other in neighbours
+    ]
 
 
 def _AreSamePicture(first: Image.Image, second: Image.Image) -> bool:

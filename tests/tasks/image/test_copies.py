@@ -102,11 +102,11 @@ def test_a_warm_start_does_not_score_an_altered_copy_of_what_it_has_seen(folder,
     assert run.result["eval_test"]["num_samples"] == 4 + unseen < 7
 
 
-@pytest.mark.parametrize("count", [6, 30])
-def test_the_pictures_of_a_fixed_camera_are_no_copies(tmp_path, count):
+@pytest.mark.parametrize(("count", "cameras"), [(6, 2), (30, 2), (260, 10)])
+def test_the_pictures_of_a_fixed_camera_are_no_copies(tmp_path, count, cameras):
     random = np.random.default_rng(0)
     for split, number in ((x, n) for x in ("train", "test") for n in range(count)):
-        noisy = np.clip(random.normal(_Scene(number % 2), 3), 0, 255).astype(np.uint8)
+        noisy = np.clip(random.normal(_Scene(number % cameras), 3), 0, 255).astype(np.uint8)
         _Save(tmp_path / f"{split}/{'ab'[number % 2]}/{number}.jpg", Image.fromarray(noisy))
     assert len(catalogues.Sets(PictureInput, tmp_path)["train"]) == count
 
