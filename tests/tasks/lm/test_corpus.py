@@ -314,6 +314,12 @@ def test_a_templates_lines_are_no_copies(tmp_path, has_dev, suffix):
     assert dev.count("INPUT") == dev.count("ANSWER") in (9, 10)
 
 
+def test_the_long_names_of_one_corpus_are_no_titles(tmp_path):
+    files = {f"my_short_stories_train_{n}.txt": str(n) + BOOK for n in range(3)}
+    folder = Folder(tmp_path / "stories", files | {"my_short_stories_valid.txt": TEXT})
+    assert "".join(x.text for x in Input(folder).catalogue.Set("dev")) == TEXT
+
+
 @pytest.mark.parametrize("name", ["The Test of Time.txt", "development.md"])
 def test_a_title_is_not_taken_for_the_name_of_a_set(tmp_path, name):
     books = {f"{title}.txt": title + BOOK for title in ("Emma", "Dracula")}

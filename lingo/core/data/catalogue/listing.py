@@ -137,8 +137,11 @@ class Listing:
             return
         if sum(split in (TRAIN, None) for split in splits.values()) < _MIN_DOCUMENTS:
             return
+        # The sets of one corpus are named alike, as `my_short_stories_train` and its `_valid`.
+        corpora = {marks.OtherWords(x.name) for x, split in splits.items() if split == TRAIN} - {()}
         for path, split in splits.items():
-            if split not in (TRAIN, None) and path in titles:
+            is_of_corpus = marks.OtherWords(path.name) in corpora
+            if split not in (TRAIN, None) and path in titles and not is_of_corpus:
                 raise DataError(
                     f"{path} could be the {split} set, or a document with that word in its "
                     f"title. To hold it out, move it into a folder {split}/. To train on it, "

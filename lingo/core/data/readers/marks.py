@@ -49,6 +49,16 @@ def MayBeTitle(name: str) -> bool:
     return is_phrase or len(words) > 3 or not _EVERYDAY_WORDS.isdisjoint(words)
 
 
+def OtherWords(name: str) -> tuple[str, ...]:
+    """The words of a name, without those that stand for a set.
+
+    >>> OtherWords("tiny_stories_train_00.txt")
+    ('tiny', 'stories')
+    """
+    words = re.findall(r"[^\W\d_]+", name.partition(".")[0].casefold())
+    return tuple(word for word in words if not InName(word))
+
+
 def Of(names: Iterable[str], what: object) -> str | None:
     """Returns the set that the names along a path stand for, or None.
 
