@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import logging
 import sys
@@ -18,8 +19,8 @@ from lingo.tasks.car import kitti_files, kitti_scores, plots
 from lingo.tasks.car.kitti_files import Objects
 
 _log = logging.getLogger(__name__)
-# Results that lack more of the labels, or of val.txt, are taken to be for a set of their own.
-_MOST_MISSING_OF_ALL, _MOST_MISSING_OF_LIST = 0.25, 0.95
+# Results that lack this share of the labels, or of val.txt, or more, are for a set of their own.
+_OWN_SET_LACKS_OF_ALL, _OWN_SET_LACKS_OF_LIST = 0.25, 0.95
 _SAMPLED_FRAMES, _FEWEST_TO_COMPARE = 500, 20
 _CURE = (
     "Write an empty file where nothing was found. To leave those frames out, copy the others' "
@@ -42,7 +43,9 @@ def ReadFrames(
         raise DataError(f"{label_dir} has no label files, such as 000042.txt.")
     if len(strays) == len(result_files):
         raise DataError(f"{result_dir} has no result files, named as those in {label_dir} are.")
-    _RefuseMissingResults(label_dir, set(label_files), set(result_files), encoding)
+    sets = _KnownSets(label_dir, set(label_files), encoding)
+    covered = result_files.keys() & label_files.keys()
+    _RefuseMissingResults(label_dir, sets, covered)
     labels: list[Objects] = []
     results: list[Objects] = []
     problems = Problems()
@@ -57,28 +60,32 @@ def ReadFrames(
             except DataError as error:
                 problems.Add(error)
     problems.Raise()
-    if all(map(len, results)):  # So the detector may write no file where it finds nothing.
+    writes_empty_files = not all(map(len, results))
+    if not (writes_empty_files or covered in sets.values()):
         left_out = [path for name, path in label_files.items() if name not in result_files]
         _RefuseLeavingOutMisses(labels, results, sorted(left_out), encoding)
     return labels, results
 
 
-def _RefuseMissingResults(
-    label_dir: Path, labelled: set[str], scored: set[str], encoding: str | None
-) -> None:
-    """Refuses results that cover most of the labels, or a part of a `val.txt` near them.
-
-    A detector may write no file where it finds nothing, and the misses there would not count.
-    """
+def _KnownSets(label_dir: Path, labelled: set[str], encoding: str | None) -> dict[Path, set[str]]:
+    """The labelled frames by their folder, and those of each `val.txt` near it by that file."""
     folders = label_dir.absolute().parents[:2]
     lists = [x / name for x in folders for name in ("val.txt", "ImageSets/val.txt")]
     sets = {label_dir: labelled}
     for path in filter(Path.is_file, lists):
         sets[path] = labelled.intersection(map(str.strip, text.ReadLines(path, encoding=encoding)))
+    return sets
+
+
+def _RefuseMissingResults(label_dir: Path, sets: dict[Path, set[str]], scored: set[str]) -> None:
+    """Refuses results that cover most of the labels, or a part of a `val.txt` near them.
+
+    A detector may write no file where it finds nothing, and the misses there would not count.
+    """
     for source, frames in sets.items():
         missing = sorted(frames - scored)
-        most = _MOST_MISSING_OF_ALL if source == label_dir else _MOST_MISSING_OF_LIST
-        if (scored & labelled) <= frames and 0 < len(missing) < most * len(frames):
+        own_set = _OWN_SET_LACKS_OF_ALL if source == label_dir else _OWN_SET_LACKS_OF_LIST
+        if scored <= frames and 0 < len(missing) < own_set * len(frames):
             raise DataError(
                 f"{len(missing):,} of the {len(frames):,} frames in {source} have no result file, "
                 f"as {missing[0]}. {_CURE}"
@@ -96,8 +103,10 @@ def _RefuseLeavingOutMisses(
     Two sets of a corpus have about as many. The frames in which a detector finds nothing do not.
     """
     types = set(Objects.Join(results).types.tolist())
-    sample = left_out[:: len(left_out) // _SAMPLED_FRAMES + 1]
-    others = [kitti_files.ReadObjects(path, encoding=encoding) for path in sample]
+    others = []
+    for path in left_out[:: len(left_out) // _SAMPLED_FRAMES + 1]:
+        with contextlib.suppress(DataError):  # A fault in a frame that is not scored is harmless.
+            others.append(kitti_files.ReadObjects(path, encoding=encoding))
     if min(len(labels), len(others)) < _FEWEST_TO_COMPARE:
         return
     here, there = (Objects.Join(x).Are(*types).sum() / len(x) for x in (labels, others))

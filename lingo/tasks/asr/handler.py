@@ -85,6 +85,7 @@ class AudioHandler(PredictHandler):
         retimed = [audio.Resample(part, self._rate, x) for x in rates]
         for speed, line in zip(speeds, self._Lines(retimed, run), strict=True):
             words = transcripts.Words(line["text"])
+            # A stream gives no `log_prob`, since it has already marked each word that it doubts.
             is_sure = line.get("log_prob", 0) >= _SURE * len(words)
             if words and is_sure and vocabulary.UNKNOWN not in words:
                 raise DataError(

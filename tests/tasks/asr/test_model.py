@@ -127,7 +127,7 @@ def test_a_recording_that_is_heard_only_at_another_speed_is_refused():
         zeros = np.zeros([len(lengths), 1])
         texts = np.where(abs(pitches - 600) < 9, b"go", b"")[:, None]
         pieces = {"piece_texts": texts, "piece_starts": zeros, "piece_ends": zeros}
-        about = {"log_prob": zeros[:, 0], "truncated": zeros[:, 0]}
+        about = {"log_prob": zeros[:, 0] + np.log(probability), "truncated": zeros[:, 0]}
         return {**pieces, **about, "num_pieces": np.ones_like(lengths)}
 
     def Text(hertz):
@@ -135,6 +135,9 @@ def test_a_recording_that_is_heard_only_at_another_speed_is_refused():
         [line] = handler.AudioHandler(8000, 60, checks_speed=True).Predict([tone], HearsOnePitch)
         return line["text"]
 
+    probability = 0.8
+    assert Text(1200) == ""
+    probability = 0.95
     assert (Text(600), Text(700)) == ("go", "")
     for hertz, speed in ((1200, "0.5"), (200, "3")):
         with pytest.raises(ValueError, match=f"at {speed} times its speed it says 'go'"):

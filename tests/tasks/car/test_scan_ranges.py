@@ -191,6 +191,12 @@ def test_a_real_scan_without_its_ground_is_refused_for_that(shared):
         with pytest.raises(DataError, match=r"shows no ground|points in view"):
             scan_ranges.Check("scan", points, seen, SCALES)
         assert served_scans.Faults(points[None], seen, SCALES)[0] in (3, 4)
+    # So much of this one lies in one layer that only its lack of steep points gives it away.
+    points = scans[1][scans[1][:, 2] > -1.4]
+    with pytest.raises(DataError, match="no ground near the scanner"):
+        scan_ranges.Check("scan", points, seen, SCALES)
+    assert served_scans.Faults(points[None], seen, SCALES)[0] == 4
+    assert served_scans.Faults(points[None], seen.Set(least_dip=-90.0), SCALES)[0] == 0
 
 
 def test_a_slope_along_one_axis_does_not_stand_for_one_along_the_other(frames):

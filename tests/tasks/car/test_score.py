@@ -263,5 +263,8 @@ def test_results_that_lack_the_frames_with_few_objects_are_refused(tmp_path):
         (labels / f"{number:06}.txt").write_text(CAR.replace("Car", "Tram"))
     with pytest.raises(DataError, match=r"30 frames .*000030.txt. They have 0.2 .* others 1, "):
         score.ReadFrames(labels, results)
+    (tmp_path / "val.txt").write_text("".join(f"{number:06}\n" for number in range(30)))
+    assert len(score.ReadFrames(labels, results)[0]) == 30
+    (tmp_path / "val.txt").unlink()
     (results / "000000.txt").write_text("")  # This detector writes a file for every frame.
     assert len(score.ReadFrames(labels, results)[0]) == 30
