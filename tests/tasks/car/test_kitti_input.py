@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from lingo.core.params import text
+from lingo.core.params.settings import OverrideUsage, Setting
 from lingo.errors import DataError
 from lingo.tasks.car import geometry, kitti_files, kitti_layout
 from lingo.tasks.car.augmentation import Augmentation, Scene
@@ -164,6 +166,14 @@ def test_each_augmentation_acts_and_keeps_points_in_their_boxes(data, name):
             sizes = changed.boxes[:, 3:6]
             sizes += sizes.max(1, keepdims=True) * np.radians(settings[name])
         assert _Counts(changed).tolist() == [100] * (7 if name == "paste" else 4)
+
+
+def test_an_override_of_the_augmentation_is_not_refused_as_unused(data):
+    p, usage = KittiInput.Params(name="input", data_dir=str(data)), OverrideUsage()
+    text.Override(p, Setting("augment.zoom", "0.2"), usage)
+    assert not usage.used
+    p.Instantiate()
+    assert usage.used
 
 
 def test_a_stream_resumes_anywhere_and_evaluation_sees_plain_frames(data):
