@@ -44,7 +44,7 @@ def MayBeTitle(name: str) -> bool:
     >>> [MayBeTitle(x) for x in ("The Test of Time.txt", "development.md", "wiki.valid.tokens")]
     [True, True, False]
     """
-    words = re.findall(r"[^\W\d_]+", name.partition(".")[0].casefold())
+    words = _WordsOfStem(name)
     is_phrase = " " in name and not any(mark.fullmatch("".join(words)) for mark in _MARKS.values())
     return is_phrase or len(words) > 3 or not _EVERYDAY_WORDS.isdisjoint(words)
 
@@ -55,8 +55,12 @@ def OtherWords(name: str) -> tuple[str, ...]:
     >>> OtherWords("tiny_stories_train_00.txt")
     ('tiny', 'stories')
     """
-    words = re.findall(r"[^\W\d_]+", name.partition(".")[0].casefold())
-    return tuple(word for word in words if not InName(word))
+    return tuple(word for word in _WordsOfStem(name) if not InName(word))
+
+
+def _WordsOfStem(name: str) -> list[str]:
+    """The words before a name's first full stop, in lower case."""
+    return re.findall(r"[^\W\d_]+", name.partition(".")[0].casefold())
 
 
 def Of(names: Iterable[str], what: object) -> str | None:
