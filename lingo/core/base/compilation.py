@@ -34,6 +34,7 @@ _KERNEL = "LingoFusedKernel"  # What a gradient tape knows a `Kernel` as.
 
 _is_fusing = contextvars.ContextVar("fusing", default=False)
 _is_portable = contextvars.ContextVar("portable", default=False)
+_is_exporting = contextvars.ContextVar("exporting", default=False)
 _compiles_steps = contextvars.ContextVar("compiles_steps", default=False)
 _compiler: contextvars.ContextVar[futures.Executor | None] = contextvars.ContextVar(
     "compiler", default=None
@@ -47,6 +48,15 @@ def Portable(is_on: bool) -> contextlib.AbstractContextManager[object]:
 
 def IsPortable() -> bool:
     return _is_portable.get()
+
+
+def Exporting(is_on: bool) -> contextlib.AbstractContextManager[object]:
+    """Within it, layers are traced for other machines, and so make no allowance for this CPU."""
+    return contexts.Setting(_is_exporting, is_on)
+
+
+def IsExporting() -> bool:
+    return _is_exporting.get()
 
 
 def CompilingSteps() -> contextlib.AbstractContextManager[object]:

@@ -55,7 +55,7 @@ class GraphModel(ServedModel):
         self.graph = tf.Graph()
         self.graph.seed = seed
         with self.graph.as_default():
-            super().__init__(params, task_name, build)
+            super().__init__(params, task_name, build, to_predict)
             self._AddFunctions(functools.partial(self._FunctionsOf, to_predict=to_predict))
             self.RequireFunctions()
             self._init_tables = _v1.tables_initializer(inference_graph.INIT_TABLES)

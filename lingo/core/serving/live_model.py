@@ -32,7 +32,7 @@ def Serve(
     """Builds a `LiveModel`, or a `GraphModel` if a task is written with Lingvo's `Inference()`."""
     tasks = [p.cls for p in AllParams(params) if isinstance(p, BaseTask.Params)]
     if all(task.Inference is BaseTask.Inference for task in tasks):
-        live = LiveModel(params, task_name, seed, build)
+        live = LiveModel(params, task_name, seed, build, to_predict)
         if not (to_predict and any(map(_HasHandlerWithSubgraphs, live.tasks.values()))):
             live.RequireFunctions()
             return live
@@ -61,8 +61,9 @@ class LiveModel(ServedModel):
         task_name: str | None = None,
         seed: int | None = None,
         build: Builder = Instantiate,
+        to_predict: bool = False,
     ) -> None:
-        super().__init__(params, task_name, build)
+        super().__init__(params, task_name, build, to_predict)
         self._graph_arguments = params, task_name, seed, build
         self._traced: dict[str, Any] = {}
         self._AddFunctions(_FunctionsOf)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from lingo.core.base import calls
+from lingo.core.base import calls, compilation
 from lingo.core.base.building import JoinNames
 from lingo.core.base.layer import BaseLayer
 from lingo.core.model.models import BaseModel
@@ -36,9 +36,13 @@ class ServedModel(abc.ABC):
         params: The model's params.
         task_name: The one task to serve. Otherwise all are, and each prefixes its functions.
         build: Makes the model from its params.
+        to_predict: Whether it is only to run in this process, and not to be exported.
     """
 
-    def __init__(self, params: BaseModel.Params, task_name: str | None, build: Builder) -> None:
+    def __init__(
+        self, params: BaseModel.Params, task_name: str | None, build: Builder, to_predict: bool
+    ) -> None:
+        self._to_predict = to_predict
         params = params.Copy().Set(is_inference=True)
         params.cluster.do_eval = True
         _MakePortable(params)
@@ -104,7 +108,12 @@ class ServedModel(abc.ABC):
             self._layer_of_scope[tf.get_current_name_scope()] = call.layer.path
             return run()
 
-        with self._cluster, tf.name_scope(JoinNames("inference", scope)), calls.Observe(Note):
+        with (
+            self._cluster,
+            compilation.Exporting(not self._to_predict),
+            tf.name_scope(JoinNames("inference", scope)),
+            calls.Observe(Note),
+        ):
             yield
 
 

@@ -7,12 +7,13 @@ with equal strides.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import tensorflow as tf
 
-from lingo.core.base import precision, shapes
+from lingo.core.base import compilation, precision, shapes
+from lingo.core.devices import sharding
 from lingo.core.layers import spatial
 
 
@@ -46,8 +47,9 @@ def Convolve(
             if not _HasOneDnn():
                 return _ConvolveBySlices(x, filters, strides)
         if not depthwise:
-            return tf.nn.convolution(
-                x, filters, strides, padding, spatial.CHANNELS_LAST[len(window)]
+            layout = spatial.CHANNELS_LAST[len(window)]
+            return _OnTwoOrMore(
+                lambda x: tf.nn.convolution(x, filters, strides, padding, layout), x
             )
         steps = [1, strides[0], strides[0], 1]
         if len(window) == 2:
@@ -110,6 +112,24 @@ def _HasOneDnn() -> bool:
     from tensorflow.python.util import _pywrap_util_port
 
     return bool(_pywrap_util_port.IsMklEnabled())
+
+
+def _OnTwoOrMore(convolve: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
+    """Returns `convolve(x)`. Where one example is slower than two, it adds one of zeros.
+
+    With AVX2 alone, oneDNN has only its reference kernel for a 1D or 2D convolution of a single
+    example, which is some 300 times slower.
+    """
+    may_be_single = x.shape[0] in (1, None) and x.shape.rank < 5
+    is_run_by_this_cpu = precision.IsCpu(x.device) and not (
+        compilation.IsCompiling() or compilation.IsExporting() or sharding.IsOnMesh()
+    )
+    has_only_avx2 = {"avx2", "avx512f"} & precision.CpuFlags() == {"avx2"}
+    if not (may_be_single and is_run_by_this_cpu and has_only_avx2 and _HasOneDnn()):
+        return convolve(x)
+    batch = shapes.GetShape(x)[0]
+    spare = 1 if isinstance(batch, int) else tf.cast(tf.equal(batch, 1), tf.int32)
+    return convolve(tf.pad(x, [[0, spare], *[[0, 0]] * (x.shape.rank - 1)]))[:batch]
 
 
 def _KernelPadsQuickly(x: tf.Tensor, window: Sequence[int], strides: Sequence[int]) -> bool:

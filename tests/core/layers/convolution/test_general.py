@@ -7,9 +7,14 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.util import _pywrap_util_port
 
-from lingo.core import layers, tshape
+from lingo.core import base_model, layers, tshape
+from lingo.core.base import precision
 from lingo.core.base.shapes import InputError
+from lingo.core.layers.convolution import ops
+from lingo.core.model.serving_functions import ServingFunction
 from lingo.core.params import ParamsError
+from lingo.core.serving.graph_model import GraphModel
+from lingo.core.serving.live_model import LiveModel
 
 TOLERANCES = {tf.float16: 2e-3, tf.bfloat16: 1.6e-2, tf.float32: 1e-5, tf.float64: 1e-12}
 CHANNELS_FIRST = {1: "NCW", 2: "NCHW", 3: "NCDHW"}
@@ -144,6 +149,58 @@ def test_holds_with_onednn_switched_the_other_way():
     ]
     run = subprocess.run(command, env=os.environ | flipped, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
+
+
+@pytest.fixture
+def kernel_batches(monkeypatch):
+    """Takes the CPU for one with oneDNN and AVX2, and lists the batch that each kernel gets."""
+    monkeypatch.setattr(ops, "_HasOneDnn", lambda: True)
+    monkeypatch.setattr(precision, "CpuFlags", lambda: {"avx2"})
+    monkeypatch.setattr(precision, "IsCpu", lambda device="": True)
+    batches, kernel = [], tf.nn.convolution
+
+    def Note(size):
+        batches.append(int(size))
+        return size
+
+    def Recorded(x, *args):
+        noted = tf.numpy_function(Note, [tf.shape(x)[0]], tf.int32)
+        with tf.control_dependencies([noted]):
+            return kernel(x, *args)
+
+    monkeypatch.setattr(tf.nn, "convolution", Recorded)
+    return batches
+
+
+@pytest.mark.parametrize("is_static", [True, False])
+@pytest.mark.parametrize(("batch", "expected"), [(1, 2), (2, 2), (3, 3)])
+def test_onednn_never_gets_a_single_example(convolve, kernel_batches, is_static, batch, expected):
+    x, w = Draw(batch, 5, 4, 2), Draw(3, 3, 2, 3)
+    spec = tf.TensorSpec([batch if is_static else None, 5, 4, 2])
+
+    @tf.function(input_signature=[spec], autograph=False)
+    def Convolve(x):
+        return ops.Convolve(x, tf.cast(w, tf.float32), [1, 1], [1, 1], "SAME")
+
+    want = convolve(x, w, (1, 1), (1, 1), "SAME")
+    AssertClose(Convolve(tf.cast(x, tf.float32)), want, tf.float32)
+    assert kernel_batches == [expected]
+
+
+@pytest.mark.parametrize(("to_predict", "expected"), [(True, 2), (False, 1)])
+@pytest.mark.parametrize("served_class", [LiveModel, GraphModel])
+def test_an_export_has_no_spare_example(kernel_batches, served_class, to_predict, expected):
+    class Task(base_model.BaseTask):
+        def ServingFunctions(self):
+            return {"smooth": ServingFunction(self.Smooth, {"x": tf.TensorSpec([None, 4, 1])})}
+
+        def Smooth(self, x):
+            return {"y": ops.Convolve(x, tf.ones([3, 1, 1]), [1], [1], "SAME")}
+
+    params = base_model.SingleTaskModel.Params(Task.Params(name="net"))
+    served = served_class(params, to_predict=to_predict)
+    assert served.Run("smooth", {"x": np.ones([1, 4, 1])})["y"].ravel().tolist() == [2, 3, 3, 2]
+    assert kernel_batches == [expected]
 
 
 def test_one_step_serves_every_axis(convolve):
