@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from lingo.commands import console
 from lingo.core import json_text
 from lingo.core.data.readers import text
 from lingo.core.data.readers.problems import Problems
@@ -151,8 +152,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
-    print(f"Frames with a result file: {len(labels):,}\n\n{scores.Table()}")
-    print(json_text.ToJson(scores.Figures()))
+    console.Print(f"Frames with a result file: {len(labels):,}\n\n{scores.Table()}")
+    console.Print(json_text.ToJson(scores.Figures()))
     return 0
 
 

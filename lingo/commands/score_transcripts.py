@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from lingo.commands import console
 from lingo.core.data.readers.problems import Problems
 from lingo.core.serving.outputs import OutputWriter
 from lingo.errors import DataError, RunError, UserError
@@ -68,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, RunError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
-    print(json.dumps(scorer.Figures()))
+    console.Print(json.dumps(scorer.Figures()))
     return 0
 
 

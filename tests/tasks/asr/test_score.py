@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -137,6 +138,16 @@ def test_errors_replace_only_earlier_errors(run, tmp_path):
         run(f"u1\t{word}", "u1\tother", f"--errors={errors}")
         assert f"REF: {word}" in errors.read_text()
     assert run(REF, HYP, "--errors=/dev/null")["errors"] == 3
+
+
+def test_a_reader_that_has_left_is_no_error(tmp_path):
+    (path := tmp_path / "said.tsv").write_text("u1\tword\n")
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as pipe:
+        command = [sys.executable, "-m", "lingo.tasks.asr.score", path, path]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_the_published_example_without_tensorflow(shared):
