@@ -373,7 +373,8 @@ class InstantiableParams(Params):
         self.Set(**settings)
 
     def Instantiate(self, **kwargs: Any) -> Any:
-        """Builds `cls` from these params. `kwargs` go to its constructor."""
+        """Validates these params, and builds `cls` from them. `kwargs` go to its constructor."""
+        self.Validate()
         return self.cls(self, **kwargs)
 
 
