@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -99,8 +99,14 @@ def _OptionalCell(row: Row, columns: list[Column], optional: Column) -> str:
 
 def TurnsOfRow(row: Row, columns: list[Column]) -> list[Turn]:
     """The conversation in a row, whose `columns` hold turns, or a prompt and any completion."""
+    if _OptionalCell(row, columns, _TOOLS) not in ("", "[]"):
+        raise DataError(
+            f"{row.where}: the conversation has tools, which the model would not be shown. "
+            "Describe them in its system turn, and remove the field."
+        )
+    read_turns = _ListedTurns if columns[0].holds_json else _TurnsOfTextColumns
     try:
-        turns = _ListedTurns(row, columns) if columns[0].holds_json else _Pair(row, columns)
+        turns = read_turns(row, columns)
     except DataError as error:
         raise DataError(f"{row.where}: {error}") from None
     system = _OptionalCell(row, columns, _SYSTEM)
@@ -131,11 +137,14 @@ def _CommonColumns(files: Iterable[Path], p: Any) -> list[Column]:
     """Returns the columns that hold the conversations, which must be the same in every file."""
     found = {tuple(columns): path for path in files if (columns := _ColumnsOf(path, p))}
     if len(found) > 1:
-        each = (
-            f"{path} has {' and '.join(x.name for x in names)}" for names, path in found.items()
-        )
+        each = (f"{path} has {_Describe(columns)}" for columns, path in found.items())
         raise DataError(f"{', but '.join(each)}. Save all the conversations in one of these forms.")
     return list(next(iter(found), _Layouts(p)[1]))
+
+
+def _Describe(columns: Sequence[Column]) -> str:
+    names = " and ".join(column.name for column in columns)
+    return f"{names} as lists of turns" if columns[-1].holds_json and len(columns) > 1 else names
 
 
 def _CheckAnswers(row: Row, columns: list[Column], turns: list[Turn]) -> None:
@@ -154,7 +163,7 @@ def _CheckAnswers(row: Row, columns: list[Column], turns: list[Turn]) -> None:
         )
 
 
-def _Pair(row: Row, columns: list[Column]) -> list[Turn]:
+def _TurnsOfTextColumns(row: Row, columns: list[Column]) -> list[Turn]:
     """Returns the turns of a row that has a prompt, and perhaps a completion, as plain text."""
     texts = [row.cells[column.name] for column in columns]
     if _TURNS_AS_TEXT.match(texts[0]):
@@ -162,11 +171,11 @@ def _Pair(row: Row, columns: list[Column]) -> list[Turn]:
             f"the {columns[0].name} is a list of turns that was saved as text. Save the table as "
             "JSON Lines, with lists in every row or in none."
         )
-    # Some tables have a finished prompt beside the parts that it was made of.
-    finished = "" if columns[0].name == _INSTRUCTION.name else texts[0]
+    # Input and context are appended, unless a prompt holds them already. An instruction never does.
+    full_prompt = "" if columns[0].name == _INSTRUCTION.name else texts[0]
     for column in (_INPUT, _CONTEXT):
         more = _OptionalCell(row, columns, column)
-        if more.strip() and not _HoldsAsWords(finished, more.strip()):
+        if more.strip() and not _HoldsAsWords(full_prompt, more.strip()):
             texts[0] += f"\n\n{more}"
     earlier = _EarlierTexts(_OptionalCell(row, columns, _HISTORY))
     roles = zip(itertools.cycle(("user", "assistant")), earlier + texts)
@@ -176,8 +185,13 @@ def _Pair(row: Row, columns: list[Column]) -> list[Turn]:
 
 def _HoldsAsWords(prompt: str, part: str) -> bool:
     """Whether `part` is in `prompt`, and not just within a word or number, as 5 is in 15."""
-    before, found, after = prompt.rpartition(part)
-    return bool(found) and not (before[-1:].isalnum() or after[:1].isalnum())
+    start = prompt.find(part)
+    while start >= 0:
+        end = start + len(part)
+        if not (prompt[start - 1 : start].isalnum() or prompt[end : end + 1].isalnum()):
+            return True
+        start = prompt.find(part, start + 1)
+    return False
 
 
 def _EarlierTexts(history: str) -> list[Any]:
@@ -196,11 +210,6 @@ def _EarlierTexts(history: str) -> list[Any]:
 
 def _ListedTurns(row: Row, columns: list[Column]) -> list[Turn]:
     """Returns the turns of a row whose columns hold JSON lists of them."""
-    if row.cells.get(_TOOLS.name, "") not in ("", "[]"):
-        raise DataError(
-            "the conversation has tools, which the model would not be shown. Describe them in its "
-            "system turn, and remove the field."
-        )
     turns = []
     for column in columns:
         try:
