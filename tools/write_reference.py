@@ -27,7 +27,7 @@ from lingo.core.layers.recurrent.cell import RNNCellStateInit
 from lingo.core.model.lora import LoraParams
 from lingo.core.model.train_params import EvalParams, RunParams, TrainParams
 from lingo.core.params import Params, hints, symbols, trees
-from lingo.core.testing import catalog
+from lingo.core.testing import public_layers
 
 FOLDER = Path(__file__).resolve().parents[1] / "docs" / "reference"
 
@@ -111,7 +111,7 @@ def _Pages() -> dict[str, _Page]:
         "lingo.core.base_layer.BaseLayer": BaseLayer,
         **{
             name: member
-            for name, member in catalog.PublicMembers(*_TASK_MODULES).items()
+            for name, member in public_layers.PublicMembers(*_TASK_MODULES).items()
             if inspect.isfunction(member) or _IsLayer(member)
         },
         "lingo.core.py_utils.WeightInit": WeightInit,

@@ -67,7 +67,7 @@ HOMES = {
 
 EXTENDED = {
     "batch_major_attention": "layers.attention.batch_major",
-    "conv_layers_builder": "layers.convolution.between",
+    "conv_layers_builder": "layers.convolution.padded_layers",
 }
 """Maps the modules that add Lingvo's names to a package of layers to that package."""
 

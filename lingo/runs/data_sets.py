@@ -17,7 +17,7 @@ from lingo.core.params.settings import Setting
 from lingo.core.runtime import files
 from lingo.core.runtime.run_folder import Record, RunFolder
 from lingo.errors import UserError
-from lingo.runs import overrides, starting
+from lingo.runs import overrides, restarts
 
 if TYPE_CHECKING:
     from lingo.core.model.models import BaseModel
@@ -30,7 +30,7 @@ def Attach(params: Any, run: RunFolder | None, record: Record | None) -> None:
     if not inputs:
         return
     train = params.train
-    restart_source = starting.RestartSource(run, params) if run and train.reset_trainer else None
+    restart_source = restarts.RestartSource(run, params) if run and train.reset_trainer else None
     resumed = run if record and not restart_source else None
     named = (restart_source, train.init_from_checkpoint_override, *train.init_from_checkpoint_rules)
     sources = [Path(location) for location in named if location]

@@ -27,8 +27,8 @@ from lingo.runs import (
     messages,
     older_runs,
     overrides,
+    restarts,
     scoring,
-    starting,
     workers,
 )
 from lingo.runs.experiment import Experiment
@@ -36,7 +36,7 @@ from lingo.runs.startup import Setup
 
 _log = logging.getLogger(__name__)
 _HARMLESS = (
-    *starting.PARAMS,
+    *restarts.PARAMS,
     "async_checkpointing",
     "summary_interval_steps",
     "save_interval_steps",
@@ -78,7 +78,7 @@ def Train(
             f"{folder} does not say which registered model it is. Add --model to train it."
         )
     changes = _Changes(chosen, folder, earlier) if earlier else {}
-    start_from = starting.RestartSource(folder, chosen.params)
+    start_from = restarts.RestartSource(folder, chosen.params)
     if chosen.params.train.reset_trainer and folder.has_checkpoints and not start_from:
         _log.info(
             "This run began with --reset_trainer, so it resumes. To reset it again, give it "

@@ -160,7 +160,7 @@ def test_a_tuned_run_resumes_exactly_and_is_whole_without_the_published_files(
 
 
 def test_a_terminal_gets_whole_characters_and_no_escapes(tokenizer, capsys):
-    echo, pieces = handler.Echo(tokenizer), []
+    echo, pieces = handler.TextStreamer(tokenizer), []
     with echo.Showing():
         for token_id in [0, *tokenizer.Encode("é\x1bx")]:
             echo.Add([token_id])
@@ -247,6 +247,8 @@ def test_the_usual_layouts_hold_the_same_conversation(tmp_path, row):
         ({"input": "c", "context": "d"}, {"prompt_column": "input"}, Turns("c\n\nd", "b")),
         ({"input": "c", "context": "d"}, {}, Turns("a\n\nc\n\nd", "b")),
         ({"prompt": "Divide 15 by", "input": "5"}, {}, Turns("Divide 15 by\n\n5", "b")),
+        ({"prompt": "Add 5 and 15", "input": "5"}, {}, Turns("Add 5 and 15", "b")),
+        ({"prompt": "5 and 15", "input": "5"}, {}, Turns("5 and 15", "b")),
     ],
 )
 def test_what_an_answer_depends_on_is_shown_to_the_model(tmp_path, fields, settings, turns):
@@ -262,6 +264,11 @@ def test_what_an_answer_depends_on_is_shown_to_the_model(tmp_path, fields, setti
     ("rows", "message"),
     [
         ([{"messages": [ASKED, SAID], "tools": [{"name": "a"}]}], "line 1: .* has tools"),
+        ([{"prompt": "a", "completion": "b", "tools": [{"name": "a"}]}], "line 1: .* has tools"),
+        (
+            [{"prompt": [ASKED], "completion": [SAID]}, {"prompt": "a", "completion": "b"}],
+            "0.jsonl has prompt and completion as lists of turns, but",
+        ),
         ([{"messages": [ASKED, {**SAID, "loss_mask": 0}]}], "line 1: turn 2 has a loss_mask"),
         ([{"prompt": "a", "completion": "b", "label": False}], "line 1: its label is false"),
         ([{"prompt": "a", "completion": "b", "history": "c"}], "line 1: history must list"),

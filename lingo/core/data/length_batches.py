@@ -40,7 +40,7 @@ class LengthBatches:
         lengths = np.asarray(lengths)
         self._indices = np.arange(len(lengths)) if indices is None else indices
         self._lengths, self._seed = lengths[self._indices], seed
-        self._Epoch = functools.lru_cache(maxsize=2)(self._Shuffle)
+        self._Epoch = functools.lru_cache(maxsize=2)(self._OrderOfEpoch)
         self._bounds = [0]
         """Where each batch starts and ends among the examples in order of length."""
         rows = tokens = 0
@@ -79,7 +79,7 @@ class LengthBatches:
         numbers = tf.data.Dataset.range(position, len(self) if once else 2**62)
         return numbers.map(tf.autograph.experimental.do_not_convert(Indices))
 
-    def _Shuffle(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+    def _OrderOfEpoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The examples by length, with those of one length shuffled, and the order of batches."""
         # NumPy promises that this generator's numbers never change.
         random = np.random.RandomState([*divmod(self._seed, 2**32), epoch])

@@ -11,7 +11,7 @@ import tensorflow as tf
 from lingo.core.base.initializers import WeightInit
 from lingo.core.base.tshape import Shape
 from lingo.core.layers.activations import Activation, ActivationLayer
-from lingo.core.layers.convolution.between import BiasLayer, CausalPoolingLayer
+from lingo.core.layers.convolution.padded_layers import BiasLayer, CausalPoolingLayer
 from lingo.core.layers.convolution.time_padded import (
     CausalConv2DLayerWithPadding,
     CausalDepthwiseConv2DLayer,

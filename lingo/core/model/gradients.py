@@ -41,7 +41,7 @@ class LossGradients(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Backward:
+class PassResult:
     """The metrics, gradients and moving-average updates of one pass, not yet applied."""
 
     metrics: Metrics
@@ -49,12 +49,12 @@ class Backward:
     updates: list[Update]
 
 
-def Accumulate(run: Callable[[], Backward], count: int) -> Backward:
+def Accumulate(run: Callable[[], PassResult], count: int) -> PassResult:
     """Runs `count` passes, one after the other, and returns what one large batch would give."""
     return AccumulateEach(lambda: [run()], count)[0]
 
 
-def AccumulateEach(run: Callable[[], list[Backward]], count: int) -> list[Backward]:
+def AccumulateEach(run: Callable[[], list[PassResult]], count: int) -> list[PassResult]:
     """Like `Accumulate`, for several replicas, each of which keeps its sums on its own device."""
     if count == 1:
         return run()
@@ -64,14 +64,14 @@ def AccumulateEach(run: Callable[[], list[Backward]], count: int) -> list[Backwa
 
     def OnEach(function: Callable[..., Any], *arguments: list[Any]) -> list[Any]:
         results = []
-        for backward, *own in zip(first, *arguments, strict=True):
-            device = backward.gradients[0].loss_weight.device if len(first) > 1 else ""
+        for one_pass, *own in zip(first, *arguments, strict=True):
+            device = one_pass.gradients[0].loss_weight.device if len(first) > 1 else ""
             with tf.device(device):
                 results.append(function(*own))
         return results
 
-    def Add(sums: list[tf.Tensor], backward: Backward) -> list[tf.Tensor]:
-        return [a + b for a, b in zip(sums, _Terms(backward), strict=True)]
+    def Add(sums: list[tf.Tensor], result: PassResult) -> list[tf.Tensor]:
+        return [a + b for a, b in zip(sums, _Terms(result), strict=True)]
 
     def AddOne(index: tf.Tensor, sums: list[Any]) -> tuple[tf.Tensor, list[Any]]:
         with fork.At(index):
@@ -86,7 +86,7 @@ def AccumulateEach(run: Callable[[], list[Backward]], count: int) -> list[Backwa
     return OnEach(lambda like, own: _FromSums(like, own, count), first, sums)
 
 
-def Combine(passes: list[Backward]) -> Backward:
+def Combine(passes: list[PassResult]) -> PassResult:
     """Merges passes that have already run into what one large batch would give."""
     if len(passes) == 1:
         return passes[0]
@@ -94,15 +94,15 @@ def Combine(passes: list[Backward]) -> Backward:
     return _FromSums(passes[0], sums, len(passes))
 
 
-def _Terms(backward: Backward) -> list[tf.Tensor]:
+def _Terms(result: PassResult) -> list[tf.Tensor]:
     """A pass as a flat list of tensors that can be added to another pass's."""
-    terms = Terms(backward.metrics)
-    for loss in backward.gradients:
+    terms = Terms(result.metrics)
+    for loss in result.gradients:
         terms += [loss.loss_weight, *(g * tf.cast(loss.loss_weight, g.dtype) for g in loss.grads)]
-    return terms + [update.value for update in backward.updates]
+    return terms + [update.value for update in result.updates]
 
 
-def _FromSums(like: Backward, sums: list[tf.Tensor], count: int) -> Backward:
+def _FromSums(like: PassResult, sums: list[tf.Tensor], count: int) -> PassResult:
     """The inverse of `_Terms`: weighted means, in the structure of `like`."""
     terms = iter(sums)
 
@@ -116,4 +116,4 @@ def _FromSums(like: Backward, sums: list[tf.Tensor], count: int) -> Backward:
         weight = next(terms)
         gradients.append(LossGradients(loss.weights, [Mean(weight) for _ in loss.grads], weight))
     updates = [dataclasses.replace(update, value=next(terms) / count) for update in like.updates]
-    return Backward(metrics, gradients, updates)
+    return PassResult(metrics, gradients, updates)

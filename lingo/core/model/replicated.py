@@ -15,7 +15,7 @@ from lingo.core.base import calls, updates
 from lingo.core.devices import replicas
 from lingo.core.model import gradients, splits
 from lingo.core.model import metrics as metrics_lib
-from lingo.core.model.gradients import Backward
+from lingo.core.model.gradients import PassResult
 from lingo.core.model.metrics import Metrics
 from lingo.core.model.task import BaseTask
 from lingo.core.params.nested_map import NestedMap
@@ -49,14 +49,14 @@ class ReplicatedStep:
         training = self._task.training
         with training.Stepping():
             count = self._task.params.train.accumulation_steps
-            backwards = gradients.AccumulateEach(self._Passes, count)
+            results = gradients.AccumulateEach(self._Passes, count)
             steps = self._RunOnEachReplica(
-                lambda one: training.Apply(_SumOverReplicas(one)), backwards
+                lambda one: training.Apply(_SumOverReplicas(one)), results
             )
         metrics: Metrics = steps[0][0]
         return metrics
 
-    def _Passes(self) -> list[Backward]:
+    def _Passes(self) -> list[PassResult]:
         """Reads one batch, and runs each local replica's forward and backward pass on its rows."""
         # Every process reads the whole batch, so the order of examples does not depend on how many
         # there are, and one position says where all of them stand.
@@ -65,7 +65,9 @@ class ReplicatedStep:
         parts = [(index, *replicas.Split(batch, index, self._count)) for index in self._indices]
         return self._RunOnEachReplica(lambda part: self._Pass(*part), parts)
 
-    def _Pass(self, index: int | tf.Tensor, rows: NestedMap, share: replicas.RowRange) -> Backward:
+    def _Pass(
+        self, index: int | tf.Tensor, rows: NestedMap, share: replicas.RowRange
+    ) -> PassResult:
         """Runs the forward and backward pass of the replica `index` on its rows.
 
         Returns:
@@ -91,7 +93,7 @@ class ReplicatedStep:
             dataclasses.replace(update, value=update.value * tf.cast(fraction, update.value.dtype))
             for update in averages
         ]
-        return Backward(batch_metrics, losses, averages)
+        return PassResult(batch_metrics, losses, averages)
 
     def _RunOnEachReplica(self, function: Callable[[Any], Any], inputs: Sequence[Any]) -> list[Any]:
         """Calls `function` on each local replica's input. Inputs and results may be any objects."""
@@ -214,16 +216,16 @@ def _PackIndices(tensors: Sequence[tf.Tensor]) -> Iterator[list[int]]:
             yield pack
 
 
-def _SumOverReplicas(backward: Backward) -> Backward:
+def _SumOverReplicas(result: PassResult) -> PassResult:
     """Sums the gradients and the updates to moving averages over the replicas."""
     grads = [
         tf.ensure_shape(grad, weight.variable.shape)
-        for loss in backward.gradients
+        for loss in result.gradients
         for weight, grad in zip(loss.weights, loss.grads, strict=True)
     ]
-    sums = iter(_AllSum(grads + [update.value for update in backward.updates]))
-    return Backward(
-        backward.metrics,
-        [loss._replace(grads=[next(sums) for _ in loss.grads]) for loss in backward.gradients],
-        [dataclasses.replace(update, value=next(sums)) for update in backward.updates],
+    sums = iter(_AllSum(grads + [update.value for update in result.updates]))
+    return PassResult(
+        result.metrics,
+        [loss._replace(grads=[next(sums) for _ in loss.grads]) for loss in result.gradients],
+        [dataclasses.replace(update, value=next(sums)) for update in result.updates],
     )

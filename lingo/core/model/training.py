@@ -16,7 +16,7 @@ from lingo.core.base.layer import BaseLayer, Weight
 from lingo.core.devices import cluster_factory
 from lingo.core.model import gradients
 from lingo.core.model.averages import WeightAverages
-from lingo.core.model.gradients import Backward, LossGradients
+from lingo.core.model.gradients import LossGradients, PassResult
 from lingo.core.model.learner import Learner
 from lingo.core.model.metrics import Metric, Metrics
 from lingo.core.params import ParamsError
@@ -150,7 +150,7 @@ class Training:
 
         with random_streams.GlobalStepContext(self._task.global_step.read_value()):
             return self.Apply(
-                Backward(metrics, self.Gradients(metrics, Differentiate), average_updates)
+                PassResult(metrics, self.Gradients(metrics, Differentiate), average_updates)
             )
 
     # The parts of a step, for those who spread it over several devices.
@@ -170,7 +170,7 @@ class Training:
         ):
             yield
 
-    def Pass(self, batch: NestedMap) -> Backward:
+    def Pass(self, batch: NestedMap) -> PassResult:
         """Runs the forward and the backward pass on one batch."""
         batch = self._task.FixShapesIfCompiled(batch)
 
@@ -183,7 +183,7 @@ class Training:
             # Compiling both passes as one lets XLA choose what to keep between them.
             is_compiled = self._task.params.jit_compile
             metrics, self.per_example, losses = compilation.Compiled(Run) if is_compiled else Run()
-        return Backward(metrics, losses, average_updates)
+        return PassResult(metrics, losses, average_updates)
 
     def Gradients(
         self, metrics: Metrics, differentiate: Callable[..., Any], whole: Metrics | None = None
@@ -223,14 +223,14 @@ class Training:
             results.append(LossGradients(reached, dense, loss_weight))
         return results
 
-    def Apply(self, backward: Backward, *, counts: bool = True) -> Step:
+    def Apply(self, result: PassResult, *, counts: bool = True) -> Step:
         """Applies a pass's changes if all is finite. With `counts`, it advances `global_step`."""
-        task, metrics = self._task, dict(backward.metrics)
+        task, metrics = self._task, dict(result.metrics)
         changes: list[_Change] = []
-        values, norms = [update.value for update in backward.updates], []
-        average_updates = list(backward.updates)
+        values, norms = [update.value for update in result.updates], []
+        average_updates = list(result.updates)
         pairs_by_loss = (
-            list(zip(loss.weights, loss.grads, strict=True)) for loss in backward.gradients
+            list(zip(loss.weights, loss.grads, strict=True)) for loss in result.gradients
         )
         for learner in self._learners:
             learner_pairs = [next(pairs_by_loss) for _ in learner.loss_names]

@@ -78,6 +78,7 @@ class HubTokenizer(BaseTokenizer):
         budget = limit - (length - sum(lengths))
         if budget < len(texts):
             raise DataError(f"A limit of {limit} tokens leaves no room for the text.")
+        # Where each text ends in `ids`. The last comes first, so that cutting it moves no other.
         ends = [length - len(self.suffix_ids), len(self.prefix_ids) + lengths[0]][: len(texts)]
         new_lengths = _TruncatedLengths(lengths, budget)
         for end, old_length, new_length in zip(ends, lengths[::-1], new_lengths[::-1], strict=True):
@@ -142,6 +143,10 @@ class HubTokenizer(BaseTokenizer):
         return template if isinstance(template, str) and template else None
 
     def _SpecialIds(self) -> dict[str, int]:
+        """The ids of unk, sos and eos. That of eos stands in for either of the others.
+
+        It is the first that exists of `eos_token`, `end_ids`, `sep_token` and a text's suffix.
+        """
         named = {key: self.TokenId(spelling) for key, spelling in self.special_tokens.items()}
         ends = [named.get("eos_token"), *self.params.end_ids, named.get("sep_token")]
         eos = next((i for i in [*ends, *self.suffix_ids] if i is not None), None)
@@ -367,6 +372,7 @@ _LoadCached = functools.lru_cache(maxsize=2)(_LoadedTokenizer)
 
 
 def _Load(content: bytes, name: str) -> _LoadedTokenizer:
+    # This comes first, so that a missing library is not reported as a bad file.
     extras.Import("tokenizers", "A pretrained model's tokenizer")
     try:
         return _LoadCached(content)

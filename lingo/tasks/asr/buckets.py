@@ -29,7 +29,7 @@ class Buckets:
         members = np.split(order, np.searchsorted(np.asarray(lengths)[order], bounds[:-1], "right"))
         self._buckets = [(x, limit) for x, limit in zip(members, limits, strict=True) if len(x)]
         self._seed = seed
-        self._Epoch = functools.lru_cache(maxsize=2)(self._Shuffle)
+        self._Epoch = functools.lru_cache(maxsize=2)(self._BatchesOfEpoch)
         self.batches_per_epoch = sum(-(-len(x) // limit) for x, limit in self._buckets)
 
     def Batch(self, position: int) -> np.ndarray:
@@ -42,10 +42,11 @@ class Buckets:
         batches = [x[i : i + n] for x, n in self._buckets for i in range(0, len(x), n)]
         return [batches[i] for i in np.random.RandomState(0).permutation(len(batches))]
 
-    def _Shuffle(self, epoch: int) -> list[np.ndarray]:
+    def _BatchesOfEpoch(self, epoch: int) -> list[np.ndarray]:
         # NumPy promises that this generator's numbers never change.
         random = np.random.RandomState([*divmod(self._seed, 2**32), epoch])
         batches = []
-        for members, limit in self._buckets:  # Even shares, or a bucket's last would be tiny.
+        for members, limit in self._buckets:
+            # The batches are of nearly equal size, so that a bucket's last is not tiny.
             batches += np.array_split(random.permutation(members), -(-len(members) // limit))
         return [batches[i] for i in random.permutation(len(batches))]

@@ -69,6 +69,7 @@ class APMetrics(BaseMetric):
         def Field(
             name: str, shape: tuple[int | None, ...], default: np.ndarray | None = None
         ) -> np.ndarray:
+            """Returns `result[name]`, or else `default`. In `shape`, None fits any size."""
             if result.get(name) is None:
                 if default is None:
                     raise DataError(f"The result for the frame {str_id!r} has no {name}.")
@@ -80,7 +81,8 @@ class APMetrics(BaseMetric):
             if array.ndim != len(shape) or not all(fits) or not np.isfinite(array).all():
                 raise DataError(
                     f"{name} of the frame {str_id!r} must be finite numbers of shape {shape}, but "
-                    f"has shape {array.shape} and {np.count_nonzero(~np.isfinite(array))} others."
+                    f"has shape {array.shape} and {np.count_nonzero(~np.isfinite(array))} values "
+                    "that are not finite."
                 )
             return array
 
@@ -225,7 +227,9 @@ class APMetrics(BaseMetric):
         return objects, detections, matching.Overlapping(a, b, self.params.box_type)
 
 
-def _Join(parts: list[Columns], scalars: list[str]) -> Columns:
-    empty = {"boxes": np.zeros((0, 7))} | dict.fromkeys(scalars, np.zeros(0))
-    joined = {key: np.concatenate([none, *(x[key] for x in parts)]) for key, none in empty.items()}
-    return joined | {"frames": np.repeat(np.arange(len(parts)), [len(x["boxes"]) for x in parts])}
+def _Join(frames: list[Columns], keys: list[str]) -> Columns:
+    """Concatenates the frames' `boxes` and `keys`, and adds `frames`, each row's frame number."""
+    no_rows = {"boxes": np.zeros((0, 7))} | dict.fromkeys(keys, np.zeros(0))
+    joined = {key: np.concatenate([no_rows[key], *(x[key] for x in frames)]) for key in no_rows}
+    counts = [len(frame["boxes"]) for frame in frames]
+    return joined | {"frames": np.repeat(np.arange(len(frames)), counts)}

@@ -58,6 +58,7 @@ class _MnistInputBase(BaseTinyDatasetInput):
         return images, labels % p.label_modulus if p.label_modulus else labels
 
     def _Source(self) -> str:
+        """Names the data in messages. Only the training set, which repeats, gives the hint."""
         if location := self._Location():
             return str(location)
         return "the embedded MNIST sample" + (

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from lingo.core import text_files
 from lingo.core.data import unicode_text
-from lingo.core.data.catalogue import Example, HoldOut, Listing, Origin, division
+from lingo.core.data.catalogue import Example, HoldOut, Listing, Origin, splitting
 from lingo.core.data.catalogue.examples import Key, Normalized
 from lingo.core.data.readers import table, workbook
 from lingo.core.data.readers.columns import Column
@@ -217,4 +217,4 @@ def _CutInFormat1(listing: Listing, files: list[tuple[Origin, Path]]) -> int:
     """Returns the character of the training text from which a run of format 1 held out."""
     paths = [path for origin, path in files if origin.split == "train"]
     total = sum(len(piece) for path in paths for piece in _Pieces(listing, path))
-    return division.HeldOutStart(total, listing.params.dev_share, HOLD_OUT)
+    return splitting.HeldOutStart(total, listing.params.dev_share, HOLD_OUT)

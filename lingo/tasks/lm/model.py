@@ -244,9 +244,9 @@ class LanguageModel(BaseTask):
         start = {"start_id": encoder.start_id, "always_starts": encoder.always_starts}
         return limits | start | {"normalizes": encoder.normalizes} | encoder.tokenizer.Metadata()
 
-    def CreatePredictHandler(self) -> prompts.Continuer:
+    def CreatePredictHandler(self) -> prompts.PromptHandler:
         column = getattr(self.input_generator.params, "text_column", "text")
-        return prompts.Continuer(self._prompts, self.lm.max_prompt_length, column)
+        return prompts.PromptHandler(self._prompts, self.lm.max_prompt_length, column)
 
     @functools.cached_property
     def _prompts(self) -> prompts.PromptEncoder:

@@ -66,7 +66,7 @@ class PromptEncoder:
         return unicode_text.NormalizeInGraph(texts) if self.normalizes else texts
 
 
-class Continuer(PredictHandler):
+class PromptHandler(PredictHandler):
     """Continues each `--prompt`, each line of a text file that is not blank, and a table's rows.
 
     Args:

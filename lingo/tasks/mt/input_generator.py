@@ -140,9 +140,10 @@ class BasePairInput(CatalogueInput):
         """The values that this set gives to the params by which new sources are checked."""
         sample = list(self.examples.Sample(_SAMPLE_PAIRS))
         sources, targets = [pair.text for pair in sample], [pair.label for pair in sample]
+        source_words, target_words = sentences.TypicalWords(sources, targets)
         return {
-            "source_words": sentences.TypicalWords(sources, targets),
-            "target_words": sentences.TypicalWords(targets, sources),
+            "source_words": source_words,
+            "target_words": target_words,
             "characters": unicode_text.CharactersOf(self.examples),
             "longest_source": self._encoded.longest_source,
         }

@@ -72,11 +72,17 @@ def SplitPairs(pairs: Sequence[tuple[str, str]], most: int) -> list[list[tuple[s
     return found
 
 
-def TypicalWords(texts: Sequence[str], others: Sequence[str]) -> list[str]:
-    """The commonest words of `texts`, of those that `others` almost never have."""
+def TypicalWords(sources: Sequence[str], targets: Sequence[str]) -> tuple[list[str], list[str]]:
+    """For each side, the commonest of its words that the other side almost never has."""
     with tf.__internal__.eager_context.eager_mode():  # The caller may be building a graph.
-        sides = [_Words(tf.constant(side)).values.numpy() for side in (texts, others)]
-    counts, in_others = (collections.Counter(side) for side in sides)
+        sides = [_Words(tf.constant(side)).values.numpy() for side in (sources, targets)]
+    in_sources, in_targets = (collections.Counter(side) for side in sides)
+    return _Typical(in_sources, in_targets), _Typical(in_targets, in_sources)
+
+
+def _Typical(
+    counts: collections.Counter[bytes], in_others: collections.Counter[bytes]
+) -> list[str]:
     words = [
         word.decode()
         for word, count in counts.most_common()

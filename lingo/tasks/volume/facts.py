@@ -11,7 +11,7 @@ from lingo.tasks.volume import contrast, geometry, intensities, nifti
 from lingo.tasks.volume.intensities import Levels
 
 
-class Outline(NamedTuple):
+class ScanStatistics(NamedTuple):
     """What can be measured of a scan without its labels. Lists of three are along upright axes."""
 
     spacing: list[float]
@@ -33,11 +33,11 @@ class Outline(NamedTuple):
     """Each channel's `contrast.Middle`."""
 
     @staticmethod
-    def Of(image: np.ndarray, grid: nifti.Grid, box: geometry.Box) -> Outline:
+    def Of(image: np.ndarray, grid: nifti.Grid, box: geometry.Box) -> ScanStatistics:
         frame = geometry.Frame(grid, box=box)
         channels = np.moveaxis(frame.Turn(image[box]), 3, 0)
         levels = [Levels.Of(channel) for channel in channels]
-        return Outline(
+        return ScanStatistics(
             spacing=frame.spacing.tolist(),
             extent=frame.extent.tolist(),
             levels=levels,
@@ -69,7 +69,7 @@ class Facts(NamedTuple):
 
     shape: list[int]
     """Along upright axes, with its padding."""
-    outline: Outline
+    statistics: ScanStatistics
     moments: list[tuple[float, float]]
     """The mean and deviation by which each channel would be standardised."""
     label_values: list[int]
@@ -85,9 +85,10 @@ class Facts(NamedTuple):
     @staticmethod
     def FromJson(plain: Any) -> Facts:
         facts = Facts(*plain)
-        outline = Outline(*facts.outline)
+        statistics = ScanStatistics(*facts.statistics)
+        levels = [Levels(*fields) for fields in statistics.levels]
         return facts._replace(
-            outline=outline._replace(levels=[Levels(*fields) for fields in outline.levels]),
+            statistics=statistics._replace(levels=levels),
             structures=[Structure(*fields) for fields in facts.structures],
         )
 
@@ -105,8 +106,9 @@ class Facts(NamedTuple):
         moments = [intensities.MeanAndDeviation(channel) for channel in region.T]
         is_foreground = labels != BackgroundFirst(label_values)[0]
         values, voxels = labels[is_foreground], image[is_foreground]
-        outline, run_starts = Outline.Of(image, grid, box), _RunStarts(labels, is_foreground)
-        body = WithoutAir(image, box, outline.levels)
+        statistics = ScanStatistics.Of(image, grid, box)
+        run_starts = _RunStarts(labels, is_foreground)
+        body = WithoutAir(image, box, statistics.levels)
         in_box, in_body = (labels[part][is_foreground[part]] for part in (box, body))
         structures = []
         for value in BackgroundFirst(label_values)[1:]:
@@ -121,7 +123,7 @@ class Facts(NamedTuple):
                     is_in_air_margin=int(np.count_nonzero(in_body == value)) < len(inside),
                 )
             )
-        return Facts(list(upright.shape), outline, moments, label_values, structures, digest)
+        return Facts(list(upright.shape), statistics, moments, label_values, structures, digest)
 
 
 def WithoutAir(image: np.ndarray, box: geometry.Box, levels: Sequence[Levels]) -> geometry.Box:

@@ -15,7 +15,7 @@ from lingo.core.model.predict_handler import OutputFile, PredictHandler, RunSubg
 from lingo.errors import DataError, UserError
 from lingo.tasks.volume import geometry, layouts, metrics, nifti, preparation, ranges
 from lingo.tasks.volume.cases import Case, Scan
-from lingo.tasks.volume.facts import Outline
+from lingo.tasks.volume.facts import ScanStatistics
 from lingo.tasks.volume.input_generator import VolumeInput
 from lingo.tasks.volume.labelling import Labeller
 
@@ -104,8 +104,8 @@ class VolumeHandler(PredictHandler):
     def _CheckRanges(self, scan: Scan) -> None:
         p = self._volumes.params
         if p.seen and not geometry.IsBlank(scan.image):
-            outline = Outline.Of(scan.image, scan.grid, preparation.TrimmedBox(scan, p))
-            ranges.Check(ranges.InHounsfieldUnits(outline, p), p)
+            statistics = ScanStatistics.Of(scan.image, scan.grid, preparation.TrimmedBox(scan, p))
+            ranges.Check(ranges.InHounsfieldUnits(statistics, p), p)
 
     def _CheckSizeOfMaps(self, scan: Scan) -> None:
         channels = self._num_map_channels

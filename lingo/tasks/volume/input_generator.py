@@ -22,7 +22,7 @@ from lingo.tasks.volume import cases, geometry, intensities, layouts, nifti, pat
 from lingo.tasks.volume.cases import Case
 from lingo.tasks.volume.facts import Facts
 from lingo.tasks.volume.patches import Augmentation
-from lingo.tasks.volume.ranges import Seen
+from lingo.tasks.volume.ranges import TrainingRanges
 
 __all__ = ["VolumeInput"]
 
@@ -77,7 +77,7 @@ class VolumeInput(CatalogueInput):
         """Clips every channel to this range and maps it to -2 to 2, in place of the usual scale."""
         clip_outliers: bool = False
         """Standardises by all of a scan's voxels, clipped to their 0.1 and 99.9 percentiles."""
-        seen: Seen | None = Seen()
+        seen: TrainingRanges | None = TrainingRanges()
         """The ranges of the training cases. A scan far outside them is refused, unless None."""
         patch_shape: tuple[Size, Size, Size] = (32, 32, 32)
         """The voxels that a patch has labels for."""
@@ -195,7 +195,7 @@ class VolumeInput(CatalogueInput):
         case.CheckChannels(facts.channels, p.num_channels)
         case.CheckLabels([x for x in facts.label_values if x != p.ignore_label], p.label_values)
         with case.Naming():
-            geometry.ShapeAt(facts.shape, facts.outline.spacing, p.spacing)
+            geometry.ShapeAt(facts.shape, facts.statistics.spacing, p.spacing)
 
     def AsUsed(self, case: Case) -> Case:
         """A case with its mask if the model takes one, and otherwise without."""

@@ -59,11 +59,11 @@ def FromData(p: Any, patch_voxels: int, propose_steps: bool) -> Proposals:
     structures = [structure for case_facts in train for structure in case_facts.structures]
     yield "input.trim_padding", not any(x.is_in_padding for x in structures)
     # A network that never saw air round a body takes it for tissue.
-    has_seen_air = np.mean([case_facts.outline.has_air_margin for case_facts in train]) > 0.05
+    has_seen_air = np.mean([case_facts.statistics.has_air_margin for case_facts in train]) > 0.05
     is_air_unusual = p.input.trim_padding and not (has_seen_air or p.input.use_mask)
     has_labels_in_air = is_air_unusual and any(x.is_in_air_margin for x in structures)
     if is_air_unusual and not has_labels_in_air:
-        smallest = np.min([case_facts.outline.extent for case_facts in train], axis=0)
+        smallest = np.min([case_facts.statistics.extent for case_facts in train], axis=0)
         yield "input.trim_air_to", tuple(float(f"{size * 2 / 3:.3g}") for size in smallest)
     yield from _Intensities(p.input, train, description)
     if p.input.seen:
@@ -117,7 +117,8 @@ def _InClasses(facts: Facts, p: Any) -> Facts:
 
 def _Intensities(p: Any, train: Sequence[Facts], description: Description | None) -> Proposals:
     """Proposes each channel's modality, usual levels and range of labelled intensities."""
-    levels = np.array([facts.outline.levels for facts in train])  # [case, channel, field of Levels]
+    # [case, channel, field of Levels]
+    levels = np.array([facts.statistics.levels for facts in train])
     modalities = ["CT" if share >= 0.5 else "" for share in levels[..., 2].mean(axis=0)]
     for channel, name in enumerate(modalities):
         if not name and _LabelsFollowAbsoluteValues(train, channel):
@@ -173,7 +174,7 @@ def _LabelledRange(p: Any, train: Sequence[Facts], channel: int) -> tuple[float,
     for facts in train:
         origin, unit = (0.0, 1.0) if is_absolute else facts.moments[channel]
         if intensities.IsCt(modality):
-            origin = facts.outline.levels[channel].Offset(p.usual_levels[channel])
+            origin = facts.statistics.levels[channel].Offset(p.usual_levels[channel])
         for structure in facts.structures:
             by_class[structure.value].append(np.subtract(structure.ranges[channel], origin) / unit)
     medians = [np.median(spans, axis=0) for spans in by_class.values()] or [np.zeros(2)]
@@ -207,40 +208,41 @@ def _LinearRange(spans: Sequence[np.ndarray], is_ct: bool) -> tuple[float, float
 
 def _Ranges(p: Any, train: Sequence[Facts], facts: Mapping[Case, Facts]) -> Proposals:
     """Refuses a case that is unlike the rest, and proposes the ranges in `input.seen`."""
-    outlines = [ranges.InHounsfieldUnits(measured.outline, p) for measured in train]
-    yield "input.seen.oriented", any(measured.is_oriented for measured in outlines)
+    all_statistics = [ranges.InHounsfieldUnits(measured.statistics, p) for measured in train]
+    yield "input.seen.oriented", any(measured.is_oriented for measured in all_statistics)
     usual_spacing = np.quantile(
-        [measured.spacing for measured in outlines], 0.5, axis=0, method="lower"
+        [measured.spacing for measured in all_statistics], 0.5, axis=0, method="lower"
     )
 
     def CheckCase(case: Case, measured: Facts) -> None:
         with case.Naming():
-            ranges.CheckAmongCases(ranges.InHounsfieldUnits(measured.outline, p), usual_spacing, p)
+            statistics = ranges.InHounsfieldUnits(measured.statistics, p)
+            ranges.CheckAmongCases(statistics, usual_spacing, p)
 
     _CheckEach(facts, CheckCase)
-    levels = np.array([measured.levels for measured in outlines])
-    yield "input.seen.spacings", ranges.Spans([measured.spacing for measured in outlines])
-    yield "input.seen.extents", ranges.Spans([measured.extent for measured in outlines])
+    levels = np.array([measured.levels for measured in all_statistics])
+    yield "input.seen.spacings", ranges.Spans([measured.spacing for measured in all_statistics])
+    yield "input.seen.extents", ranges.Spans([measured.extent for measured in all_statistics])
     yield "input.seen.dark_levels", ranges.Spans(levels[..., 0])
     yield "input.seen.bright_levels", ranges.Spans(levels[..., 1])
-    yield "input.seen.middles", ranges.Spans([measured.middles for measured in outlines])
-    by_channel = zip(*(measured.layouts for measured in outlines), strict=True)
+    yield "input.seen.middles", ranges.Spans([measured.middles for measured in all_statistics])
+    by_channel = zip(*(measured.layouts for measured in all_statistics), strict=True)
     yield "input.seen.layouts", list(map(contrast.UsualLayout, by_channel))
     yield (
         "input.seen.tilts",
-        ranges.Spans(np.round([measured.tilts for measured in outlines], 1) + 0.0),
+        ranges.Spans(np.round([measured.tilts for measured in all_statistics], 1) + 0.0),
     )
 
 
 def _AirShare(p: Any, train: Sequence[Facts]) -> Proposals:
     """Lets prediction refuse a scan with much more air than the network has learnt to ignore."""
     if not any(intensities.IsAbsolute(name, p.quantitative) for name in p.modalities):
-        yield "input.seen.air_share", round(max(facts.outline.air_share for facts in train), 2)
+        yield "input.seen.air_share", round(max(facts.statistics.air_share for facts in train), 2)
 
 
 def _Spacing(p: Any, train: Sequence[Facts]) -> np.ndarray:
     """Returns the median spacing, or a finer one along an axis where a class is often thinner."""
-    limits = [np.median([facts.outline.spacing for facts in train], axis=0)]
+    limits = [np.median([facts.statistics.spacing for facts in train], axis=0)]
     if p.keep_thin_labels:
         for value in p.label_values[1:]:
             if sizes := [
@@ -253,9 +255,9 @@ def _Spacing(p: Any, train: Sequence[Facts]) -> np.ndarray:
 def _Patches(p: Any, train: Sequence[Facts], patch_voxels: int, propose_steps: bool) -> Proposals:
     """Proposes the strides, the shapes of patches and windows, and the number of steps."""
     if p.input.trim_padding:
-        extents = np.array([facts.outline.extent for facts in train])
+        extents = np.array([facts.statistics.extent for facts in train])
     else:
-        extents = np.array([np.multiply(facts.shape, facts.outline.spacing) for facts in train])
+        extents = np.array([np.multiply(facts.shape, facts.statistics.spacing) for facts in train])
     shapes = (extents / p.input.spacing).round()
     typical, network = np.median(shapes, axis=0), p.task.network
     if issubclass(network.cls, UNet):

@@ -10,10 +10,10 @@ import numpy as np
 from lingo.core.params import Params, Probability
 from lingo.errors import DataError
 from lingo.tasks.volume import contrast, intensities, nifti
-from lingo.tasks.volume.facts import Outline
+from lingo.tasks.volume.facts import ScanStatistics
 from lingo.tasks.volume.intensities import Levels
 
-__all__ = ["Seen"]
+__all__ = ["TrainingRanges"]
 
 _Span = tuple[float, float]
 
@@ -27,7 +27,7 @@ _OVERRULE = "To take it as it is, set input.seen:None."
 _UNITS = "Check the voxel size and the units in its header."
 
 
-class Seen(Params):
+class TrainingRanges(Params):
     """The lowest and highest values among the training cases. What is empty is not checked."""
 
     spacings: list[_Span] = []
@@ -55,28 +55,28 @@ def Spans(rows: Any) -> list[_Span]:
     return [(float(f"{min(x):.4g}"), float(f"{max(x):.4g}")) for x in np.transpose(rows)]
 
 
-def InHounsfieldUnits(outline: Outline, p: Any) -> Outline:
-    """The outline that a scan has once its CT channels have lost any offset."""
-    levels = list(outline.levels)
+def InHounsfieldUnits(statistics: ScanStatistics, p: Any) -> ScanStatistics:
+    """The statistics that a scan has once its CT channels have lost any offset."""
+    levels = list(statistics.levels)
     for index, (modality, usual) in enumerate(zip(p.modalities, p.usual_levels, strict=False)):
         if intensities.IsCt(modality):
             levels[index] = levels[index].Minus(levels[index].Offset(usual))
-    return outline._replace(levels=levels)
+    return statistics._replace(levels=levels)
 
 
-def CheckAmongCases(outline: Outline, usual_spacing: Any, p: Any) -> None:
+def CheckAmongCases(statistics: ScanStatistics, usual_spacing: Any, p: Any) -> None:
     """Refuses a labelled case whose header or units cannot be those of the others."""
-    _CheckOrientation(outline, p.seen)
-    ratios = np.divide(outline.spacing, usual_spacing)
+    _CheckOrientation(statistics, p.seen)
+    ratios = np.divide(statistics.spacing, usual_spacing)
     if (ratios > _IMPLAUSIBLE_RATIO).all() or (ratios < 1 / _IMPLAUSIBLE_RATIO).all():
         raise DataError(
-            f"its voxels are {nifti.Dimensions(outline.spacing)} mm, but most cases have "
+            f"its voxels are {nifti.Dimensions(statistics.spacing)} mm, but most cases have "
             f"{nifti.Dimensions(usual_spacing)}. {_UNITS} {_OVERRULE}"
         )
     for index, (modality, (dark, bright)) in enumerate(
         zip(p.modalities, p.usual_levels, strict=False)
     ):
-        channel = outline.levels[index]
+        channel = statistics.levels[index]
         spreads = sorted([channel.bright - channel.dark, bright - dark])
         lacks_air = intensities.IsCt(modality) and dark < -500 and channel.dark >= 0
         is_other_scale = lacks_air or 0 < _IMPLAUSIBLE_RATIO * spreads[0] < spreads[1]
@@ -85,41 +85,43 @@ def CheckAmongCases(outline: Outline, usual_spacing: Any, p: Any) -> None:
             raise _OtherScaleError(index, modality, channel, (dark, bright))
 
 
-def Check(outline: Outline, p: Any) -> None:
+def Check(statistics: ScanStatistics, p: Any) -> None:
     """Refuses a scan that the input with params `p` cannot make like those it was trained on."""
     seen = p.seen
-    _CheckOrientation(outline, seen)
+    _CheckOrientation(statistics, seen)
     if seen.extents:
         least, most = np.transpose(seen.extents)
         sizes = (
-            f"it spans {nifti.Dimensions(outline.extent)} mm, in voxels of "
-            f"{nifti.Dimensions(outline.spacing)}, but the training cases spanned "
+            f"it spans {nifti.Dimensions(statistics.extent)} mm, in voxels of "
+            f"{nifti.Dimensions(statistics.spacing)}, but the training cases spanned "
             f"{nifti.Dimensions(least)} to {nifti.Dimensions(most)} mm. {_UNITS}"
         )
         # Nothing outside a mask is seen or labelled.
-        if (outline.extent > _WIDER * most).any() and not p.use_mask:
+        if (statistics.extent > _WIDER * most).any() and not p.use_mask:
             raise DataError(f"{sizes} If they are right, crop it to the same region. {_OVERRULE}")
-        if (outline.extent < least / _NARROWER).any():
+        if (statistics.extent < least / _NARROWER).any():
             raise DataError(f"{sizes} If they are right, give more of the scan. {_OVERRULE}")
     if seen.spacings:
         coarsest = np.transpose(seen.spacings)[1]
-        ratios = outline.spacing / coarsest
+        ratios = statistics.spacing / coarsest
         if ratios.max() > _COARSER or ratios.prod() > _LARGER_VOXELS:
             raise DataError(
-                f"its voxels are {nifti.Dimensions(outline.spacing)} mm, but those of the training "
-                f"cases were {nifti.Dimensions(coarsest)} at most. {_UNITS} If they are right, "
-                f"train on such scans too. {_OVERRULE}"
+                f"its voxels are {nifti.Dimensions(statistics.spacing)} mm, but those of the "
+                f"training cases were {nifti.Dimensions(coarsest)} at most. {_UNITS} If they are "
+                f"right, train on such scans too. {_OVERRULE}"
             )
     if seen.tilts:
         lowest, highest = np.transpose(seen.tilts)
-        beyond = np.maximum(lowest - outline.tilts, outline.tilts - highest).max()
+        beyond = np.maximum(lowest - statistics.tilts, statistics.tilts - highest).max()
         if beyond > _TiltAllowance(p):
             raise DataError(
                 f"its affine tilts its axes {beyond:.0f} degrees further than that of any training "
                 "case. Resample it to axes like theirs, or train on such scans too. If the body "
                 "lies in its voxels as in theirs, set input.seen.tilts:[]."
             )
-    channels = zip(p.modalities, outline.levels, seen.dark_levels, seen.bright_levels, strict=False)
+    channels = zip(
+        p.modalities, statistics.levels, seen.dark_levels, seen.bright_levels, strict=False
+    )
     for index, (modality, channel, darks, brights) in enumerate(channels):
         if intensities.IsAbsolute(modality, p.quantitative):
             if not _IsOnScale(modality, channel, darks, brights):
@@ -129,22 +131,23 @@ def Check(outline: Outline, p: Any) -> None:
                 f"its channel {index} is in the Hounsfield units of CT, but no training case's "
                 f"was. Use a model that was trained on CT. {_OVERRULE}"
             )
-    if outline.air_share > seen.air_share + _MORE_AIR:
+    if statistics.air_share > seen.air_share + _MORE_AIR:
         raise DataError(
-            f"{outline.air_share:.0%} of it is as dark as air, but at most {seen.air_share:.0%} of "
-            f"any training case was. Crop it to the same region as those. {_OVERRULE}"
+            f"{statistics.air_share:.0%} of it is as dark as air, but at most "
+            f"{seen.air_share:.0%} of any training case was. Crop it to the same region as those. "
+            f"{_OVERRULE}"
         )
-    _CheckContrast(outline, seen)
+    _CheckContrast(statistics, seen)
 
 
-def _CheckContrast(outline: Outline, seen: Seen) -> None:
-    swapped = contrast.SwappedChannels(outline.middles, seen.middles)
-    if swapped := swapped or contrast.SwappedLayouts(outline.layouts, seen.layouts):
+def _CheckContrast(statistics: ScanStatistics, seen: TrainingRanges) -> None:
+    swapped = contrast.SwappedChannels(statistics.middles, seen.middles)
+    if swapped := swapped or contrast.SwappedLayouts(statistics.layouts, seen.layouts):
         raise DataError(
             f"its channels {swapped[0]} and {swapped[1]} each have the intensities that the other "
             f"had in training. Give them in the same order as then. {_OVERRULE}"
         )
-    for index, (layout, usual) in enumerate(zip(outline.layouts, seen.layouts, strict=False)):
+    for index, (layout, usual) in enumerate(zip(statistics.layouts, seen.layouts, strict=False)):
         if contrast.IsOpposite(layout, usual):
             raise DataError(
                 f"its channel {index} is bright where the training cases were dark. Give a scan of "
@@ -156,9 +159,9 @@ def SafeLimits(p: Any) -> dict[str, Any]:
     """`(lowest, highest)` of some measures. A scan within them all is taken as it is, by `Check`.
 
     They are for the client of an export, and are simpler and narrower than what `Check` accepts.
-    The client checks the contrast apart, against `Seen.layouts`.
+    The client checks the contrast apart, against `TrainingRanges.layouts`.
     """
-    seen, limits = p.seen or Seen(), dict[str, Any]()
+    seen, limits = p.seen or TrainingRanges(), dict[str, Any]()
     if seen.extents:
         least, most = np.transpose(seen.extents)
         limits["extent"] = least / _NARROWER, most * _WIDER
@@ -200,8 +203,8 @@ def _TiltAllowance(p: Any) -> float:
     return float(max(learnt, _HARMLESS_DEGREES))
 
 
-def _CheckOrientation(outline: Outline, seen: Seen) -> None:
-    if seen.oriented and not outline.is_oriented:
+def _CheckOrientation(statistics: ScanStatistics, seen: TrainingRanges) -> None:
+    if seen.oriented and not statistics.is_oriented:
         raise DataError(
             "its header does not tell left from right: it has neither a qform nor an sform, or "
             f"one is the mirror image of the other. Export it again. {_OVERRULE}"

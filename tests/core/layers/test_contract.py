@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from lingo.core import layer_contract
-from lingo.core.testing import catalog
+from lingo.core.testing import public_layers
 
 
 def _Family(path):
@@ -60,6 +60,6 @@ def test_keeps_the_contract(label, clauses):
 
 def test_every_public_layer_has_an_example():
     covered = {x.params.cls for x in TABLE.values() if isinstance(x, layer_contract.Example)}
-    public = catalog.PublicLayers("lingo.tasks.lm.layers")
+    public = public_layers.PublicLayers("lingo.tasks.lm.layers")
     missing = [n for n, cls in public.items() if cls not in covered and not inspect.isabstract(cls)]
     assert not missing, "Add an example of each to examples/, or give a base an abstract method."

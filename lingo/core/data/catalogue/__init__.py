@@ -5,7 +5,7 @@ order in which the data passes through them:
 
 - `listing` finds the files, tables and `class_folders`, and the set that each is marked for.
 - `examples` checks each example once, and keeps the result in the `cache`.
-- `division` holds out a dev set, and keeps copies and groups on one side.
+- `splitting` holds out a dev set, and keeps copies and groups on one side.
 - `run_sets` remembers the outcome, so that every later job of a run reads the same sets.
 - `indexed_input` makes batches of one set, and `class_input` does so for a classifier.
   `label_input` adds labels that are several classes, or a number.
@@ -15,11 +15,11 @@ order in which the data passes through them:
 """
 
 from lingo.core.data.catalogue.class_input import ClassInput
-from lingo.core.data.catalogue.division import HoldOut
 from lingo.core.data.catalogue.examples import Example, Examples, Inspection
 from lingo.core.data.catalogue.indexed_input import CatalogueInput, Stack
 from lingo.core.data.catalogue.label_input import LabelInput
 from lingo.core.data.catalogue.listing import Listing, Origin
+from lingo.core.data.catalogue.splitting import HoldOut
 
 __all__ = [
     "CatalogueInput",

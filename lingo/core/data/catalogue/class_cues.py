@@ -20,7 +20,8 @@ _TINY = 1e-3
 def SampleClasses(examples: Examples, fewest: int = 1) -> list[Examples]:
     """Returns a sample of each class that has at least `fewest` examples.
 
-    The list is empty if fewer than two classes have that many.
+    The list is empty if fewer than two classes have that many. Of over `_MAX_CLASSES`, the small
+    classes are the first to be left out.
     """
     members = collections.defaultdict(list)
     for index, example in enumerate(examples):
@@ -37,8 +38,8 @@ def SmallSampleMargin(samples: Sequence[Examples]) -> np.ndarray:
 
     A margin is two standard errors of the distance. Only small classes contribute to it.
     """
-    errors = np.array([1 / len(x) if len(x) < _MIN_RELIABLE else 0 for x in samples])
-    return np.asarray(2 * np.sqrt(errors[:, None] + errors))
+    squared_errors = np.array([1 / len(x) if len(x) < _MIN_RELIABLE else 0 for x in samples])
+    return np.asarray(2 * np.sqrt(squared_errors[:, None] + squared_errors))
 
 
 def Distances(classes: Sequence[np.ndarray], noise: float = _TINY) -> np.ndarray:

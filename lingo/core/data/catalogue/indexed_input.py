@@ -14,7 +14,6 @@ import tensorflow as tf
 
 from lingo.core.data import order
 from lingo.core.data.catalogue import run_sets
-from lingo.core.data.catalogue.division import HoldOut
 from lingo.core.data.catalogue.examples import (
     Example,
     Examples,
@@ -23,6 +22,7 @@ from lingo.core.data.catalogue.examples import (
     Normalized,
 )
 from lingo.core.data.catalogue.listing import Listing, Origin
+from lingo.core.data.catalogue.splitting import HoldOut
 from lingo.core.data.generators import BaseInputGenerator
 from lingo.core.data.readers.marks import TRAIN
 from lingo.core.data.readers.problems import Problems

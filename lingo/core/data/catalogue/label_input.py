@@ -17,8 +17,8 @@ import tensorflow as tf
 from lingo.core import json_text
 from lingo.core.data.catalogue import class_input, run_sets
 from lingo.core.data.catalogue.class_folders import ClassName
-from lingo.core.data.catalogue.division import HoldOut
 from lingo.core.data.catalogue.examples import Example, Inventory
+from lingo.core.data.catalogue.splitting import HoldOut
 from lingo.core.data.readers import Column, Row
 from lingo.core.data.readers.marks import TRAIN
 from lingo.core.params import Positive, UnusedParams

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from lingo.core.data import arrays
-from lingo.core.data.catalogue import division
-from lingo.core.data.catalogue.division import LEFT_OUT, HoldOutParams, Sets
+from lingo.core.data.catalogue import splitting
 from lingo.core.data.catalogue.examples import Example, Examples, Inventory, Key
+from lingo.core.data.catalogue.splitting import LEFT_OUT, HoldOutParams, Sets
 from lingo.core.data.readers.marks import DEV, TRAIN
 from lingo.core.params import Params, ParamsError, values
 from lingo.errors import DataError
@@ -95,7 +95,7 @@ class Catalogue:
     def CountLeftOut(self, split: str) -> int:
         """How many examples that are marked for a set are not in it."""
         left_out = self.sets.get(LEFT_OUT, np.zeros(0, np.int64))
-        return int(division.IsIn(left_out, self.inventory.Marked(split)).sum())
+        return int(splitting.IsIn(left_out, self.inventory.Marked(split)).sum())
 
     def IsDrawn(self, split: str) -> bool:
         """Whether a set was held out of the training data, and not marked by the user."""
@@ -190,8 +190,8 @@ class RunSets:
         p = self._training
         catalogue = self.Open(p)
         catalogue.Set(p.split)
-        return division.SortedUnique(
-            division.KeysOf(catalogue.inventory, catalogue.sets[p.split]), self._seen
+        return splitting.SortedUnique(
+            splitting.KeysOf(catalogue.inventory, catalogue.sets[p.split]), self._seen
         )
 
     def _TrainingCatalogue(self) -> Catalogue:
@@ -203,7 +203,7 @@ class RunSets:
         copies = self._CopiesOfSeen(p.cls, inventory, np.arange(len(inventory)), self._seen)
         seen = np.concatenate([self._seen, copies])
         try:
-            sets = division.Divide(inventory, p.cls.HoldOutRule(p), _HoldOutParams(p), seen)
+            sets = splitting.Divide(inventory, p.cls.HoldOutRule(p), _HoldOutParams(p), seen)
         except DataError:
             inventory.problems.Raise()
             raise
@@ -248,7 +248,7 @@ class RunSets:
                     earlier = Inventory(p.cls, ListingParams(p), is_format_1=False)
                     keys = earlier.columns["contents"]
                     # The inventory has already linked its own examples to their copies.
-                    is_wanted = division.IsIn(keys, seen) & ~division.IsIn(keys, contents)
+                    is_wanted = splitting.IsIn(keys, seen) & ~splitting.IsIn(keys, contents)
                     yield from earlier.Read(np.flatnonzero(is_wanted))
 
         if sources:
@@ -344,7 +344,7 @@ def _ChangeMessage(
 
 def _LeakMessage(inventory: Inventory, indices: np.ndarray, trained: np.ndarray) -> str:
     """Describes how examples to score overlap the training data, or returns "" if not."""
-    shared = indices[division.Overlaps(inventory, indices, trained)]
+    shared = indices[splitting.Overlaps(inventory, indices, trained)]
     for example in inventory.Read(shared[:1]):
         return (
             f"{len(shared):,} of the {len(indices):,} examples to score in {inventory.location}, "

@@ -16,7 +16,7 @@ from lingo.core.params import Count, ParamsError, assets
 
 UNKNOWN = "\ufffd".encode()
 
-_SPECIAL_NAMES = {"unk": "<unk>", "sos": "<s>", "eos": "</s>"}
+SPECIAL_NAMES = {"unk": "<unk>", "sos": "<s>", "eos": "</s>"}
 
 
 class BytePairs(NamedTuple):
@@ -123,7 +123,7 @@ class BaseTokenizer(BaseLayer):
             return []
         names = [_NameOfSpelling(spelling) for spelling in self._spellings]
         for kind, special_id in self._SpecialIds().items():
-            names[special_id] = _SPECIAL_NAMES[kind]
+            names[special_id] = SPECIAL_NAMES[kind]
         # Where a byte and a later piece are spelt alike, texts are encoded with the piece. So the
         # last id keeps the plain name, and those before it are numbered.
         seen: collections.Counter[str] = collections.Counter()

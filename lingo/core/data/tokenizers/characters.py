@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from lingo.core import formats
 from lingo.core.data.tokenizers import ops
-from lingo.core.data.tokenizers.base import UNKNOWN, BaseTokenizer, BytePairs
+from lingo.core.data.tokenizers.base import SPECIAL_NAMES, UNKNOWN, BaseTokenizer, BytePairs
 from lingo.core.params import Count, ParamsError, assets
 from lingo.errors import DataError
 
@@ -21,7 +21,7 @@ _SPECIAL_IDS = {"unk": 0, "sos": 1, "eos": 2}
 _SPECIAL_SPELLINGS = [UNKNOWN, b"", b""]
 _BYTES = [bytes([byte]) for byte in range(256)]
 _BYTE_IDS = range(len(_SPECIAL_IDS), len(_SPECIAL_IDS) + len(_BYTES))
-_SPECIAL_PIECES = ["<unk>", "<s>", "</s>"]
+_SPECIAL_PIECES = list(SPECIAL_NAMES.values())
 _BYTE_PIECES = [f"<0x{byte:02X}>" for byte in range(256)]
 
 

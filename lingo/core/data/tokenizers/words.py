@@ -12,13 +12,11 @@ import tensorflow as tf
 
 from lingo.core import text_files
 from lingo.core.data.tokenizers import ops
-from lingo.core.data.tokenizers.base import BaseTokenizer
+from lingo.core.data.tokenizers.base import SPECIAL_NAMES, BaseTokenizer
 from lingo.core.params import ParamsError, assets
 from lingo.errors import DataError
 
 MAX_ID = 1 << 24
-
-_SPECIAL = {"unk": "<unk>", "sos": "<s>", "eos": "</s>"}
 
 
 class VocabFileTokenizer(BaseTokenizer):
@@ -87,12 +85,14 @@ class VocabFileTokenizer(BaseTokenizer):
                 raise DataError(f"{where}: {twice} is listed twice.")
             ids[token] = id_
             taken.add(id_)
-        if lacking := [name for kind, name in _SPECIAL.items() if kind not in _FindSpecial(ids)]:
+        if lacking := [
+            name for kind, name in SPECIAL_NAMES.items() if kind not in _FindSpecial(ids)
+        ]:
             raise DataError(f"{file} lacks {' and '.join(lacking)}. Add a line for each.")
         return ids
 
     def _Learn(self, texts: Callable[[], Iterable[str]]) -> str:
-        p, special = self.params, list(_SPECIAL.values())
+        p, special = self.params, list(SPECIAL_NAMES.values())
         if p.vocab_size <= len(special):
             raise ParamsError(f"{self.path}: vocab_size must be above {len(special)}.")
         counts = collections.Counter(word for text in texts() for word in self._Words(text))
@@ -113,5 +113,5 @@ def _Id(columns: list[str], where: str) -> int:
 
 
 def _FindSpecial(ids: dict[str, int]) -> dict[str, int]:
-    spelt = [(kind, s) for kind, name in _SPECIAL.items() for s in (name.upper(), name)]
+    spelt = [(kind, s) for kind, name in SPECIAL_NAMES.items() for s in (name.upper(), name)]
     return {kind: ids[name] for kind, name in spelt if name in ids}

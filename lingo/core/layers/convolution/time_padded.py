@@ -11,8 +11,8 @@ from lingo.core.base import shapes
 from lingo.core.base.initializers import WeightInit
 from lingo.core.base.tshape import Shape
 from lingo.core.layers import spatial
-from lingo.core.layers.convolution.between import ConvBatchNormLayer, PaddingLayer
 from lingo.core.layers.convolution.framed import FramedConvolution
+from lingo.core.layers.convolution.padded_layers import ConvBatchNormLayer, PaddingLayer
 from lingo.core.layers.dropout import DropoutLayer, DropoutRate
 from lingo.core.layers.pooling import GlobalPoolingLayer
 from lingo.core.params import ParamsError, Positive, Size, UnusedParams

@@ -17,7 +17,7 @@ from lingo.core.model.gshard.parts import Context, Part
 from lingo.core.params.nested_map import NestedMap
 
 
-class Attending(Part):
+class BaseAttention(Part):
     """The base of the layers that have attention, however they store their projections.
 
     The logits are not scaled: the queries' weights start smaller instead.
@@ -95,7 +95,7 @@ class Attending(Part):
         return NestedMap(flops=flops, out_shapes=(x,))
 
 
-class SelfAttention(Attending):
+class SelfAttention(BaseAttention):
     """Attention with its four weights under `w`."""
 
     def __init__(self, params: Part.Params) -> None:

@@ -12,7 +12,7 @@ from lingo.core.base.tshape import Shape
 from lingo.core.devices import sharding
 from lingo.core.layers.dense import Project
 from lingo.core.layers.experts.layer import FanInUniform
-from lingo.core.model.gshard.attention import Attending
+from lingo.core.model.gshard.attention import BaseAttention
 from lingo.core.model.gshard.builder import RequireMultiple
 from lingo.core.model.gshard.parts import Context, Gate, Norm, Part
 from lingo.core.params import REQUIRED, ParamsError, Size
@@ -69,13 +69,13 @@ class _ConvolvedNorm(Norm):
         self.CreateChild("conv", params.conv)
 
 
-class ParallelBlock(Attending):
+class ParallelBlock(BaseAttention):
     """x + (attention(y) + feed_forward(y)) / √2, where y is norm(x).
 
     A convolution, if there is one, follows the norm and the gate's activation.
     """
 
-    class Params(Attending.Params):
+    class Params(BaseAttention.Params):
         gate: Gate = REQUIRED
         """The activation of the feed-forward network's gate."""
         conv_kernel_size: Size | None = None

@@ -12,11 +12,11 @@ from tensorflow.python.eager import context
 
 from lingo.core.testing.contract import descriptions, execution, independence
 from lingo.core.testing.contract.example import Example
-from lingo.core.testing.contract.subject import Subject
+from lingo.core.testing.contract.layer_under_test import LayerUnderTest
 from lingo.core.testing.contract.verdicts import NotApplicable, Violation
 from lingo.errors import Suggest
 
-_CHECKS: Mapping[str, Callable[[Subject], None]] = {
+_CHECKS: Mapping[str, Callable[[LayerUnderTest], None]] = {
     "function": execution.Function,
     "unknown_sizes": execution.UnknownSizes,
     "xla": execution.Xla,
@@ -77,7 +77,7 @@ def Run(example: Example, clauses: Iterable[str] = CLAUSES) -> list[Outcome]:
     if unexplained := [name for name, reason in example.waive.items() if not reason.strip()]:
         raise ValueError(f"{example.label} waives {unexplained[0]} without a reason.")
     with EagerlyInFullPrecision():
-        subject = Subject(example)
+        subject = LayerUnderTest(example)
         if not subject.expected:
             raise ValueError(f"{example.label} returns no tensor.")
         return [_Judge(subject, name) for name in clauses]
@@ -95,7 +95,7 @@ def EagerlyInFullPrecision() -> Iterator[None]:
         tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
 
 
-def _Judge(subject: Subject, clause: str) -> Outcome:
+def _Judge(subject: LayerUnderTest, clause: str) -> Outcome:
     """Checks one clause of the layer contract, and returns the outcome without raising."""
     if clause in subject.example.waive:
         return Outcome(clause, "waived", subject.example.waive[clause])

@@ -7,14 +7,14 @@ import tensorflow as tf
 
 from lingo.core.base.tshape import Shape
 from lingo.core.params.nested_map import NestedMap
-from lingo.core.testing.contract.subject import Leaves, Subject, Tensors
+from lingo.core.testing.contract.layer_under_test import LayerUnderTest, Leaves, Tensors
 from lingo.core.testing.contract.verdicts import AssertSame, NotApplicable, ToArrays, Violation
 
 # bfloat16 keeps 8 bits, so each rounding is up to 0.4%, and a deep layer makes dozens.
 _BFLOAT16_TOLERANCE = 0.05
 
 
-def Meta(subject: Subject) -> None:
+def Meta(subject: LayerUnderTest) -> None:
     """`FPropMeta` gives the real shapes, and the same cost for symbolic sizes as for numbers."""
     example = subject.example
     if example.call != "FProp" and not example.meta:
@@ -34,7 +34,7 @@ def Meta(subject: Subject) -> None:
         raise Violation(f"flops is {numeric.flops} for {sizes}, but {symbolic.flops} in symbols.")
 
 
-def _AskMeta(subject: Subject, dims: Tensors) -> NestedMap:
+def _AskMeta(subject: LayerUnderTest, dims: Tensors) -> NestedMap:
     """Calls `FPropMeta`, or the example's `meta`, for inputs of the shapes `dims`."""
     args, kwargs = subject.Arguments(dims, Shape)
     ask = subject.example.meta or subject.params.cls.FPropMeta
@@ -45,7 +45,7 @@ def _AskMeta(subject: Subject, dims: Tensors) -> NestedMap:
     return meta
 
 
-def Bfloat16(subject: Subject) -> None:
+def Bfloat16(subject: LayerUnderTest) -> None:
     """With `fprop_dtype` bfloat16, each float output is within 5% of its float32 self, in norm."""
     expected = subject.expected
     floats = [key for key, output in expected.items() if output.dtype.kind == "f"]
@@ -61,7 +61,7 @@ def Bfloat16(subject: Subject) -> None:
             raise Violation(f"in bfloat16, {key} is off by {error:.3g}, in a norm of {norm:.3g}.")
 
 
-def Text(subject: Subject) -> None:
+def Text(subject: LayerUnderTest) -> None:
     """Params read back from their text say the same, and build the same layer. Lambdas aside."""
     params = subject.params
     lines = params.ToText().splitlines()

@@ -12,7 +12,7 @@ import tensorflow as tf
 from lingo.core.base import random_streams
 from lingo.core.base.layer import BaseLayer
 from lingo.core.testing.contract.example import Array, Floats
-from lingo.core.testing.contract.subject import STEP, Rng, Subject, Tensors
+from lingo.core.testing.contract.layer_under_test import STEP, LayerUnderTest, Rng, Tensors
 from lingo.core.testing.contract.verdicts import AssertSame, NotApplicable, ToArrays, Violation
 
 _DELTA = 1e-6
@@ -20,7 +20,7 @@ _TOLERANCE = 1e-6
 
 
 def _Differentiate(
-    subject: Subject, layer: BaseLayer, inputs: Tensors, *, use_tape: bool = True
+    subject: LayerUnderTest, layer: BaseLayer, inputs: Tensors, *, use_tape: bool = True
 ) -> tuple[Tensors, Tensors]:
     """The outputs in training, and the gradients of a random weighted sum of them."""
     inputs = {key: tf.convert_to_tensor(value) for key, value in inputs.items()}
@@ -43,7 +43,7 @@ def _Differentiate(
     }
 
 
-def Gradients(subject: Subject) -> None:
+def Gradients(subject: LayerUnderTest) -> None:
     """In float64, symbolic gradients for the weights and inputs equal numeric ones."""
     layer = subject.Rebuild(subject.params.Copy().Set(dtype=tf.float64))
     inputs = {
@@ -82,7 +82,7 @@ def Gradients(subject: Subject) -> None:
         raise Violation(f"in training, the gradient {next(culprits, overall)}.")
 
 
-def _Sources(subject: Subject, layer: BaseLayer, inputs: Tensors) -> Tensors:
+def _Sources(subject: LayerUnderTest, layer: BaseLayer, inputs: Tensors) -> Tensors:
     """Returns the tensors to take gradients for: the `Floats` inputs and the trainable weights."""
     floats = {key: inputs[key] for key, spec in subject.specs.items() if isinstance(spec, Floats)}
     return floats | {w.name: w.variable for w in layer.Weights() if w.variable.trainable}
@@ -93,18 +93,18 @@ def _FloatOutputs(outputs: Tensors) -> list[str]:
     return [key for key in outputs if key.startswith("output") and is_float[key]]
 
 
-def _Cotangent(subject: Subject, key: str) -> Array:
+def _Cotangent(subject: LayerUnderTest, key: str) -> Array:
     """Returns the fixed random weights of the output `key` in the sum that is differentiated."""
     shape = subject.expected[f"{key} in training"].shape
     return np.asarray(Rng(f"weigh {key}").standard_normal(shape, np.float32))
 
 
-def Function(subject: Subject) -> None:
+def Function(subject: LayerUnderTest) -> None:
     """In a `tf.function` without AutoGraph, the outputs are the eager ones."""
     AssertSame(_RunTraced(subject, subject.CallInBothModes), subject.expected, "in a tf.function")
 
 
-def UnknownSizes(subject: Subject) -> None:
+def UnknownSizes(subject: LayerUnderTest) -> None:
     """Traced with no size for any named axis, outputs and gradients are the eager ones."""
     if not subject.named_axes:
         raise NotApplicable("no input has a named axis")
@@ -115,13 +115,13 @@ def UnknownSizes(subject: Subject) -> None:
     AssertSame(actual, _OutputsAndGradients(subject, subject.inputs), when)
 
 
-def Xla(subject: Subject) -> None:
+def Xla(subject: LayerUnderTest) -> None:
     """Under XLA, outputs and gradients are the eager ones."""
     actual = _RunTraced(subject, functools.partial(_OutputsAndGradients, subject), jit_compile=True)
     AssertSame(actual, _OutputsAndGradients(subject, subject.inputs), "under XLA")
 
 
-def Session(subject: Subject) -> None:
+def Session(subject: LayerUnderTest) -> None:
     """Built in a `tf.Graph` and run in a session, outputs and `tf.gradients` are the eager ones."""
     expected, weights = _OutputsAndGradients(subject, subject.inputs), subject.weights
     seed = random_streams.GraphSeed()
@@ -136,7 +136,11 @@ def Session(subject: Subject) -> None:
 
 
 def _OutputsAndGradients(
-    subject: Subject, inputs: Tensors, layer: BaseLayer | None = None, *, use_tape: bool = True
+    subject: LayerUnderTest,
+    inputs: Tensors,
+    layer: BaseLayer | None = None,
+    *,
+    use_tape: bool = True,
 ) -> Tensors:
     """Returns the outputs in evaluation and in training, and the gradients, in one dict."""
     layer = layer or subject.layer
@@ -150,7 +154,7 @@ def _OutputsAndGradients(
 
 
 def _RunTraced(
-    subject: Subject,
+    subject: LayerUnderTest,
     fn: Callable[[Tensors], Tensors],
     *,
     knows_sizes: bool = True,

@@ -8,11 +8,11 @@ import tensorflow as tf
 from lingo.core.base import random_streams
 from lingo.core.devices import cluster_factory
 from lingo.core.testing.contract.example import BATCH, Array
-from lingo.core.testing.contract.subject import STEP, IsPadded, Subject
+from lingo.core.testing.contract.layer_under_test import STEP, IsPadded, LayerUnderTest
 from lingo.core.testing.contract.verdicts import AssertSame, NotApplicable, ToArrays, Violation
 
 
-def Theta(subject: Subject) -> None:
+def Theta(subject: LayerUnderTest) -> None:
     """The layer reads its weights only through `theta`, and changes no variable."""
     if not subject.weights:
         raise NotApplicable("the layer has no weights")
@@ -29,7 +29,7 @@ def Theta(subject: Subject) -> None:
     AssertSame(actual, subject.expected, "with the same theta but other values in the variables")
 
 
-def Padding(subject: Subject) -> None:
+def Padding(subject: LayerUnderTest) -> None:
     """Junk in padded frames, even NaN, changes no other output. A row of padding gives no NaN."""
     if not subject.paddings:
         raise NotApplicable("no input is Paddings")
@@ -52,7 +52,7 @@ def Padding(subject: Subject) -> None:
                 raise Violation(f"in {mode}, with every frame padded, {key} holds NaN.")
 
 
-def Batch(subject: Subject) -> None:
+def Batch(subject: LayerUnderTest) -> None:
     """In evaluation, an example's outputs are the same alone as in a batch."""
     batched = {key: axes for key, axes in subject.output_axes.items() if BATCH in axes}
     if not batched:
@@ -66,7 +66,7 @@ def Batch(subject: Subject) -> None:
     _AssertSameUnpadded(subject, joined, "with each row run alone")
 
 
-def Steps(subject: Subject) -> None:
+def Steps(subject: LayerUnderTest) -> None:
     """In evaluation, a few frames at a time give what the full pass gives."""
     steps, layer = subject.example.steps, subject.layer
     if steps is None:
@@ -88,7 +88,7 @@ def Steps(subject: Subject) -> None:
     _AssertSameUnpadded(subject, {key: np.concatenate(pieces, position)}, "step by step")
 
 
-def _AssertSameUnpadded(subject: Subject, actual: dict[str, Array], when: str) -> None:
+def _AssertSameUnpadded(subject: LayerUnderTest, actual: dict[str, Array], when: str) -> None:
     expected = {key: subject.evaluated[key] for key in actual}
     if all(actual[key].shape == expected[key].shape for key in actual):
         actual, expected = subject.Unpadded(actual), subject.Unpadded(expected)

@@ -17,7 +17,7 @@ from lingo.core.model.models import BaseModel
 from lingo.core.model.task import BaseTask
 from lingo.core.params.nested_map import NestedMap
 from lingo.core.runtime import tf_errors, warm_start
-from lingo.core.testing.contract.subject import Rng
+from lingo.core.testing.contract.layer_under_test import Rng
 
 BATCHES = 3
 ROWS = 4

@@ -15,7 +15,7 @@ from lingo.core.layers import experts
 from lingo.core.model.task import BaseTask
 from lingo.core.params.nested_map import NestedMap
 from lingo.core.testing.contract.example import Array
-from lingo.core.testing.contract.subject import Leaves
+from lingo.core.testing.contract.layer_under_test import Leaves
 from lingo.core.testing.contract.verdicts import AssertSame, Violation
 from lingo.core.testing.soundness.model_under_test import Fault
 

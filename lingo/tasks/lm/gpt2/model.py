@@ -17,7 +17,7 @@ from lingo.errors import DataError
 from lingo.tasks.lm.gpt2 import tokenizer as gpt2_tokenizer
 from lingo.tasks.lm.layers import DecoderLm
 from lingo.tasks.lm.model import LanguageModel
-from lingo.tasks.lm.prompts import Continuer
+from lingo.tasks.lm.prompts import PromptHandler
 
 __all__ = ["Gpt2"]
 
@@ -71,7 +71,7 @@ class Gpt2(LanguageModel):
         self._CheckVocabulary(self.input_generator)
         return super().ServingFunctions()
 
-    def CreatePredictHandler(self) -> Continuer:
+    def CreatePredictHandler(self) -> PromptHandler:
         self._CheckVocabulary(self.input_generator)
         return super().CreatePredictHandler()
 

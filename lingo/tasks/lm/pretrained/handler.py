@@ -22,7 +22,7 @@ from lingo.tasks.lm.pretrained import conversations
 from lingo.tasks.lm.pretrained.input_generator import TuningInput
 
 
-class Echo:
+class TextStreamer:
     """Writes a text to the terminal while it is being generated."""
 
     def __init__(self, tokenizer: HubTokenizer) -> None:
@@ -55,6 +55,7 @@ class Echo:
         self._Show(self._tokenizer.Decode(ids) + "\n")
 
     def _Show(self, text: str) -> None:
+        """Prints the part of `text`, the whole reply so far, that has not been shown."""
         # A model's control characters must not steer the terminal.
         new = "".join(x for x in text[self._shown :] if x in "\n\t" or not _IsControl(x))
         print(new, end="", file=sys.stderr, flush=True)
@@ -65,14 +66,14 @@ def _IsControl(character: str) -> bool:
     return character < " " or "\x7f" <= character <= "\x9f"
 
 
-class Replier(prompts.Continuer):
+class ChatHandler(prompts.PromptHandler):
     """Replies to conversations. A bare prompt is a user's turn, or else text to continue.
 
     Args:
         encoder: Turns text that is to be continued into the model's ids.
         max_tokens: The limit on a prompt.
         generator: The model's input, which has the tokenizer and says what a prompt is.
-        echo: What the serving function writes each token to, if it decodes only one hypothesis.
+        streamer: What the serving function writes each token to, if it decodes only one hypothesis.
     """
 
     function = "predict_ids"
@@ -82,11 +83,12 @@ class Replier(prompts.Continuer):
         encoder: prompts.PromptEncoder,
         max_tokens: int,
         generator: TuningInput,
-        echo: Echo | None,
+        streamer: TextStreamer | None,
     ) -> None:
         super().__init__(encoder, max_tokens, generator.params.text_column)
-        self._params, self._tokenizer, self._echo = generator.params, generator.tokenizer, echo
-        self._typed: list[prompts.Prompt] = []
+        self._params, self._tokenizer = generator.params, generator.tokenizer
+        self._streamer = streamer
+        self._command_line_prompts: list[prompts.Prompt] = []
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
@@ -101,8 +103,9 @@ class Replier(prompts.Continuer):
         return self._ReadConversations(path, column)
 
     def ReadPrompt(self, text: str) -> prompts.Prompt:
-        self._typed.append(super().ReadPrompt(text))
-        return self._typed[-1]
+        """Encodes a `--prompt`, and remembers it, so that `_Generate` can stream its reply."""
+        self._command_line_prompts.append(super().ReadPrompt(text))
+        return self._command_line_prompts[-1]
 
     def _ReadConversations(
         self, path: Path, column: Column
@@ -137,10 +140,12 @@ class Replier(prompts.Continuer):
         return self._Checked(prompts.Prompt(None, ids), what)
 
     def _Generate(self, examples: Sequence[prompts.Prompt], run: RunSubgraph) -> Mapping[str, Any]:
-        is_one_typed = len(self._typed) == len(examples) == 1 and examples[0] is self._typed[0]
-        if not (self._echo and is_one_typed and sys.stderr.isatty()):
+        """Generates. If there is just one `--prompt`, a terminal shows the reply as it grows."""
+        given = self._command_line_prompts
+        is_only_prompt = len(given) == len(examples) == 1 and examples[0] is given[0]
+        if not (self._streamer and is_only_prompt and sys.stderr.isatty()):
             return super()._Generate(examples, run)
-        with self._echo.Showing():
+        with self._streamer.Showing():
             fetches = super()._Generate(examples, run)
-        self._echo.Finish(fetches["new_ids"][0, 0, : fetches["new_lengths"][0, 0]])
+        self._streamer.Finish(fetches["new_ids"][0, 0, : fetches["new_lengths"][0, 0]])
         return fetches

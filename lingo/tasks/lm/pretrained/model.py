@@ -66,7 +66,7 @@ class PretrainedLm(LanguageModel, pretrained.PretrainedTask):
         functions = super().ServingFunctions()
         functions["ids"] = dataclasses.replace(functions["ids"], example=self._ExamplePrompts)
         predict = dataclasses.replace(functions["ids"], method=self._PredictIds, exported=False)
-        return functions | {handler.Replier.function: predict}
+        return functions | {handler.ChatHandler.function: predict}
 
     def _ExamplePrompts(self, size: int) -> dict[str, Any]:
         """Returns prompts to check an export with, which a chat model answers in a few tokens."""
@@ -83,9 +83,11 @@ class PretrainedLm(LanguageModel, pretrained.PretrainedTask):
         chat = {"chat_template": template, "special_tokens": tokenizer.special_tokens}
         return super().ServingMetadata() | chat
 
-    def CreatePredictHandler(self) -> handler.Replier:
+    def CreatePredictHandler(self) -> handler.ChatHandler:
         self.RequireFiles()
-        return handler.Replier(self._prompts, self.lm.max_prompt_length, self.input, self._echo)
+        return handler.ChatHandler(
+            self._prompts, self.lm.max_prompt_length, self.input, self._streamer
+        )
 
     def HuggingFaceModel(self) -> pretrained.ModelToExport:
         return pretrained.PretrainedTask.HuggingFaceModel(self)
@@ -100,18 +102,18 @@ class PretrainedLm(LanguageModel, pretrained.PretrainedTask):
         return encoder
 
     @functools.cached_property
-    def _echo(self) -> handler.Echo | None:
+    def _streamer(self) -> handler.TextStreamer | None:
         """Shows tokens as they are generated. It is None if several hypotheses are decoded."""
         is_single = self.search.width == 1 and self.params.decode.strategy != "beam"
-        return handler.Echo(self.input_generator.tokenizer) if is_single else None
+        return handler.TextStreamer(self.input_generator.tokenizer) if is_single else None
 
     def _PredictIds(self, ids: tf.Tensor, lengths: tf.Tensor, seed: tf.Tensor) -> Tensors:
         """`ContinueIds` for this process alone, which may use XLA and write to the terminal."""
 
         def Show(last_ids: tf.Tensor) -> tf.Tensor:
-            if not self._echo:
+            if not self._streamer:
                 return last_ids
-            shown = tf.numpy_function(self._echo.Add, [last_ids], last_ids.dtype)
+            shown = tf.numpy_function(self._streamer.Add, [last_ids], last_ids.dtype)
             return tf.ensure_shape(shown, last_ids.shape)
 
         with compilation.CompilingSteps():

@@ -45,7 +45,7 @@ def Rng(purpose: str) -> np.random.Generator:
     return np.random.default_rng(zlib.crc32(purpose.encode()))
 
 
-class Subject:
+class LayerUnderTest:
     """An example's layer, inputs and expected outputs, which all the clauses share."""
 
     def __init__(self, example: Example) -> None:
