@@ -51,6 +51,7 @@ JOURNEYS = {
     "pictures": ["README.md", "data.md", "serving.md"],
     "pretrained pictures": ["pictures.md"],
     "mnist": ["install.md", "command-line.md", "runs.md", "check.md", "sweeps.md", "scaling.md"],
+    "gpu": ["gpu.md"],
     "first model": ["your-first-model.md"],
     "own task": ["catalogue.md"],
     "speed": ["performance.md"],
@@ -169,6 +170,12 @@ def test_mnist(follow):
     assert len(list(Path("runs/sweep").glob("trial_*"))) == 6
     Path("session.toml").write_text(pages.Block("command-line.md", 'run_locally = "cpu"'))
     assert trainer.main(["--config=session.toml", "--max_steps=1", "--job=trainer"]) == 0
+
+
+@pytest.mark.slow
+def test_gpu(follow):
+    (trained,) = follow("gpu")
+    assert trained["step"] == 2
 
 
 def test_your_first_model(follow):
