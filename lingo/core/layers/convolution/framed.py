@@ -13,8 +13,7 @@ from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.shapes import Axis
 from lingo.core.base.tshape import Shape
-from lingo.core.layers import spatial
-from lingo.core.layers.convolution import ops
+from lingo.core.layers import convolution_ops, spatial
 from lingo.core.params import Size
 from lingo.core.params.nested_map import NestedMap
 
@@ -99,7 +98,7 @@ class FramedConvolution(BaseLayer):
                 tensors.Widen(filters), [*range(self._NumSummedAxes())]
             )
             filters = directions * (1 + tensors.Widen(theta.g))
-        return ops.Convolve(
+        return convolution_ops.Convolve(
             inputs, filters, p.filter_stride, p.dilation_rate, padding, depthwise=self._IS_DEPTHWISE
         )
 

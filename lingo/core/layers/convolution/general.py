@@ -12,8 +12,7 @@ from lingo.core.base import precision
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.layer import BaseLayer
 from lingo.core.base.tshape import Shape
-from lingo.core.layers import spatial
-from lingo.core.layers.convolution import ops
+from lingo.core.layers import convolution_ops, spatial
 from lingo.core.params import REQUIRED, ParamsError, Size
 from lingo.core.params.nested_map import NestedMap
 
@@ -91,7 +90,9 @@ class ConvolutionLayer(_PlainConvolution):
         is SAME, but no output sees a later position on the first spatial axis."""
 
     def _Convolve(self, inputs: tf.Tensor, filters: tf.Tensor) -> tf.Tensor:
-        return ops.Convolve(inputs, filters, self._strides, self._dilations, self.params.padding)
+        return convolution_ops.Convolve(
+            inputs, filters, self._strides, self._dilations, self.params.padding
+        )
 
     @classmethod
     def _OutSizes(
@@ -123,13 +124,15 @@ class TransposedConvolutionLayer(_PlainConvolution):
 
     def _Convolve(self, inputs: tf.Tensor, filters: tf.Tensor) -> tf.Tensor:
         padding = self.params.padding
-        return ops.ConvolveTransposed(inputs, filters, self._strides, self._dilations, padding)
+        return convolution_ops.ConvolveTransposed(
+            inputs, filters, self._strides, self._dilations, padding
+        )
 
     @classmethod
     def _OutSizes(
         cls, p: Params, sizes: Sequence[Any], spans: Sequence[int], strides: Sequence[int]
     ) -> list[Any]:
-        return ops.TransposedSizes(sizes, spans, strides, p.padding)
+        return convolution_ops.TransposedSizes(sizes, spans, strides, p.padding)
 
     @classmethod
     def FPropMeta(cls, p: Params, inputs: Shape) -> NestedMap:

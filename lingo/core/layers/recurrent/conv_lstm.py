@@ -7,7 +7,7 @@ import tensorflow as tf
 from lingo.core.base import precision, tensors
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.shapes import Axis, InputError
-from lingo.core.layers.convolution import ops
+from lingo.core.layers import convolution_ops
 from lingo.core.layers.recurrent.cell import Clip, RNNCell, ZoneOut
 from lingo.core.params import ParamsError, Positive, Probability, Size
 from lingo.core.params.nested_map import NestedMap
@@ -89,7 +89,8 @@ class ConvLSTMCell(RNNCell):
             state0 = state0.Transform(lambda old: tensors.ApplyPadding(is_new, old))
         padding = tf.reshape(self.CheckPaddings(inputs.get("padding", 0), "padding", [...]), [-1])
         both = tf.concat([tensors.ApplyPadding(padding, x), state0.m], -1)
-        gates = precision.AddBias(ops.Convolve(both, theta.wm, [1, 1], [1, 1], "SAME"), theta.b)
+        gates = convolution_ops.Convolve(both, theta.wm, [1, 1], [1, 1], "SAME")
+        gates = precision.AddBias(gates, theta.b)
         candidate, input_gate, forget_gate, output = tf.split(gates, 4, -1)
         c = tf.sigmoid(forget_gate) * state0.c + tf.sigmoid(input_gate) * tf.tanh(candidate)
         c = Clip(c, p.cell_value_cap)

@@ -10,7 +10,7 @@ from tensorflow.python.util import _pywrap_util_port
 from lingo.core import base_model, layers, tshape
 from lingo.core.base import precision
 from lingo.core.base.shapes import InputError
-from lingo.core.layers.convolution import ops
+from lingo.core.layers import convolution_ops
 from lingo.core.model.serving_functions import ServingFunction
 from lingo.core.params import ParamsError
 from lingo.core.serving.graph_model import GraphModel
@@ -154,7 +154,7 @@ def test_holds_with_onednn_switched_the_other_way():
 @pytest.fixture
 def kernel_batches(monkeypatch):
     """Takes the CPU for one with oneDNN and AVX2, and lists the batch that each kernel gets."""
-    monkeypatch.setattr(ops, "_HasOneDnn", lambda: True)
+    monkeypatch.setattr(convolution_ops, "_HasOneDnn", lambda: True)
     monkeypatch.setattr(precision, "CpuFlags", lambda: {"avx2"})
     monkeypatch.setattr(precision, "IsCpu", lambda device="": True)
     batches, kernel = [], tf.nn.convolution
@@ -180,7 +180,7 @@ def test_onednn_never_gets_a_single_example(convolve, kernel_batches, is_static,
 
     @tf.function(input_signature=[spec], autograph=False)
     def Convolve(x):
-        return ops.Convolve(x, tf.cast(w, tf.float32), [1, 1], [1, 1], "SAME")
+        return convolution_ops.Convolve(x, tf.cast(w, tf.float32), [1, 1], [1, 1], "SAME")
 
     want = convolve(x, w, (1, 1), (1, 1), "SAME")
     AssertClose(Convolve(tf.cast(x, tf.float32)), want, tf.float32)
@@ -195,7 +195,7 @@ def test_an_export_has_no_spare_example(kernel_batches, served_class, to_predict
             return {"smooth": ServingFunction(self.Smooth, {"x": tf.TensorSpec([None, 4, 1])})}
 
         def Smooth(self, x):
-            return {"y": ops.Convolve(x, tf.ones([3, 1, 1]), [1], [1], "SAME")}
+            return {"y": convolution_ops.Convolve(x, tf.ones([3, 1, 1]), [1], [1], "SAME")}
 
     params = base_model.SingleTaskModel.Params(Task.Params(name="net"))
     served = served_class(params, to_predict=to_predict)

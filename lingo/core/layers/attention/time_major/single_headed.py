@@ -12,9 +12,9 @@ import tensorflow as tf
 from lingo.core.base import shapes
 from lingo.core.base.initializers import WeightInit, WeightParams
 from lingo.core.base.tshape import Shape
+from lingo.core.layers import convolution_ops
 from lingo.core.layers.attention import kernel, masks
 from lingo.core.layers.attention.time_major.base import Attended, BaseAttentionLayer
-from lingo.core.layers.convolution import ops
 from lingo.core.layers.dense import Project
 from lingo.core.layers.dropout import DropoutLayer
 from lingo.core.params import NonNegative, ParamsError, Size
@@ -264,7 +264,7 @@ class LocationSensitiveAttention(AdditiveAttention):
         axes: list[shapes.Axis] = ["queries", ("features", len(features)), ("time", keys.shape[0])]
         state = self.CheckInput(attention_state, "attention_state", axes)
         history = tf.transpose(state, [0, 2, 1])
-        filtered = ops.Convolve(history, theta.location_filter_var, [1], [1], "SAME")
+        filtered = convolution_ops.Convolve(history, theta.location_filter_var, [1], [1], "SAME")
         location = Project(filtered, theta.location_var)
         queries, time, hidden_dim = shapes.GetShape(location)
         batch = shapes.GetShape(keys)[1]

@@ -88,13 +88,18 @@ def ConvolveTransposed(
     if _IsStridedPointwise(filters.shape[:-2], strides):  # Zero taps do not change the result.
         filters = tf.pad(filters, [[0, int(step > 1)] for step in (*strides, 1, 1)])
     *spans, out_channels, _ = filters.shape
-    batch, *sizes, _ = shapes.GetShape(x)
-    shape = [batch, *TransposedSizes(sizes, spans, strides, padding), out_channels]
-    outputs = tf.nn.conv_transpose(
-        x, filters, shape, list(strides), padding, spatial.CHANNELS_LAST[len(spans)]
-    )
-    outputs.set_shape([size if isinstance(size, int) else None for size in shape])
-    return tf.cast(outputs, inputs.dtype)
+
+    def Kernel(x: tf.Tensor) -> tf.Tensor:
+        batch, *sizes, _ = shapes.GetShape(x)
+        shape = [batch, *TransposedSizes(sizes, spans, strides, padding), out_channels]
+        outputs = tf.nn.conv_transpose(
+            x, filters, shape, list(strides), padding, spatial.CHANNELS_LAST[len(spans)]
+        )
+        outputs.set_shape([size if isinstance(size, int) else None for size in shape])
+        return outputs
+
+    # Its gradient is a convolution, which would be slow for a single example.
+    return tf.cast(_OnTwoOrMore(Kernel, x), inputs.dtype)
 
 
 def TransposedSizes(
