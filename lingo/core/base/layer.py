@@ -99,10 +99,6 @@ class BaseLayer(metaclass=building.LayerMeta):
 
         _OMITTED_IF_DEFAULT: ClassVar[tuple[str, ...]] = ("vn",)
 
-        def Instantiate(self, **kwargs: Any) -> Any:
-            """Builds the layer. It validates the params itself, so that an error has its path."""
-            return self.cls(self, **kwargs)
-
     _SCOPES_CHILDREN: ClassVar[bool] = True
     """False leaves this layer's name out of the names of its children's variables."""
 

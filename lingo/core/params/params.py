@@ -373,8 +373,7 @@ class InstantiableParams(Params):
         self.Set(**settings)
 
     def Instantiate(self, **kwargs: Any) -> Any:
-        """Validates these params, and builds `cls` from them. `kwargs` go to its constructor."""
-        self.Validate()
+        """Builds `cls` from these params. `kwargs` go to its constructor."""
         return self.cls(self, **kwargs)
 
 

@@ -54,6 +54,7 @@ class Augmentation:
         _IN_OLDER_RUNS = {"pitch": 0.0, "roll": 0.0}
 
     def __init__(self, params: Params) -> None:
+        params.Validate()
         self.params = params
 
     def Cutouts(self, scenes: Iterable[Scene]) -> dict[str, list[Scene]]:

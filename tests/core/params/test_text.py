@@ -162,21 +162,6 @@ def test_usage_tells_whether_the_model_used_an_override():
     assert (used.used, computed.used) == (True, False)
 
 
-def test_an_override_counts_as_used_in_any_class_that_reads_it_later():
-    class Late:
-        class Params(InstantiableParams):
-            size: int = 1
-
-        def __init__(self, params):
-            self.params = params
-
-    p, usage = Late.Params(), OverrideUsage()
-    text.Override(p, settings.Setting("size", "2"), usage)
-    assert not usage.used
-    p.Instantiate()
-    assert usage.used
-
-
 def test_a_lambda_survives_its_own_text():
     p = builder_layers.MapLayer.Params(fn=lambda x: x)
     assert p.Copy().FromText(p.ToText()).fn is p.fn
