@@ -176,6 +176,7 @@ def test_each_model_builds_in_a_graph_as_lingvos_model_tests_ask(name):
                 assert one.num_batcher_threads == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dataset", ["Train", "Dev"])
 def test_a_model_built_by_hand_follows_its_data_and_keeps_what_was_set(tmp_path, dataset):
     made_up.WriteClasses(tmp_path, lambda _, random: random.integers(256, size=[9, 12], dtype="u1"))
@@ -190,6 +191,7 @@ def test_a_model_built_by_hand_follows_its_data_and_keeps_what_was_set(tmp_path,
     assert not p.input.class_names
 
 
+@pytest.mark.slow
 def test_onednn_is_known_before_tensorflow_is_imported(tmp_path):
     path = tmp_path / "convs.py"
     path.write_text(

@@ -85,6 +85,7 @@ def export(run):
     return run.path / "export"
 
 
+@pytest.mark.slow
 def test_the_export_suppresses_within_its_graph_and_refuses_as_predict_does(run, data):
     run("--mode=write_inference_graph")
     model = tf.saved_model.load(str(run.path / "export/saved_model"))

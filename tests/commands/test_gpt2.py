@@ -37,6 +37,7 @@ def test_the_weights_give_gpt2s_logits(tmp_path):
             other.GetTask().PretrainedWeights()
 
 
+@pytest.mark.slow
 def test_predicting_needs_no_run_and_downloads_only_when_asked(new_run, tmp_path, hub):
     hub.Publish("openai-community/gpt2", made_up.Write(tmp_path / "gpt2"))
     run, flags = new_run(MODEL), ["--mode=predict", "--prompt=a cat", "task.decode.max_steps:6"]

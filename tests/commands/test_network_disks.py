@@ -42,6 +42,7 @@ def test_a_live_trainer_on_another_machine_keeps_its_run(new_run, monkeypatch):
     assert not folder.has_live_trainer
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_no_shared_flock")
 def test_a_run_that_was_killed_on_another_machine_resumes(finished, tmp_path):
     run = finished().CopyTo(tmp_path)

@@ -7,8 +7,6 @@ import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.slow import SlowExcept
-
 SMALL = ["task.extract.stage_dims=[8]", "train.save_interval_steps=50", "--max_steps=100"]
 CLASSES = ["bars; 'upright' #1", "полосы"]
 
@@ -55,7 +53,8 @@ def test_the_schedule_follows_the_users_budget(run):
     assert rates[-1] < 0.02 * max(rates) < rates[75]
 
 
-@pytest.mark.parametrize("megabytes", SlowExcept([100, 0], 100))
+@pytest.mark.slow
+@pytest.mark.parametrize("megabytes", [100, 0])
 def test_it_resumes_exactly_on_data_that_has_moved(run, data, tmp_path, megabytes):
     copy = run.CopyTo(tmp_path).As(None)
     for step in (step for step in copy.Steps() if step > 50):

@@ -130,6 +130,7 @@ def test_no_steps_score_the_published_model_on_the_answers(new_run, tmp_path, to
     assert outcome.result["eval_test"]["num_samples"] == 3
 
 
+@pytest.mark.slow
 def test_a_tuned_run_resumes_exactly_and_is_whole_without_the_published_files(
     new_run, tmp_path, monkeypatch
 ):

@@ -72,6 +72,7 @@ def test_a_model_without_one_gives_embeddings_whatever_the_container(tmp_path):
         tiny_models.AssertLogitsAgree(np.array(line["embedding"]), expected)
 
 
+@pytest.mark.slow
 def test_a_new_head_learns_from_the_whole_picture(tuned, data):
     assert tuned.result["eval_dev"]["accuracy"] == tuned.result["decoder_dev"]["macro_f1"] == 1
     assert {line["label"] for line in tuned.Predict(data / "b")} == {"b"}

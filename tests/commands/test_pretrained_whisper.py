@@ -66,6 +66,7 @@ def test_the_published_model_writes_what_transformers_does(tmp_path, name):
     assert not run.logdir.exists()
 
 
+@pytest.mark.slow
 def test_a_language_that_is_set_or_published_goes_into_the_prompt(tmp_path):
     expected, folder = tiny_models.Expected("whisper"), tiny_models.Copy("whisper", tmp_path / "m")
     path = folder / "generation_config.json"

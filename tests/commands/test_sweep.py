@@ -17,6 +17,7 @@ SWEEP = "--mode=sweep"
 BY_TEST = "--minimize=eval_test.loss"
 
 
+@pytest.mark.slow
 @given(st.lists(st.recursive(st.text() | st.integers() | st.none(), st.lists), min_size=1))
 def test_any_values_can_be_choices(choices):
     texts = [*dict.fromkeys(map(values.Format, choices))]
@@ -49,6 +50,7 @@ def test_bad_flags(new_run, flags, message):
     new_run()(SWEEP, *flags, status=2).Says(message)
 
 
+@pytest.mark.slow
 def test_a_grid_of_real_runs(new_run, monkeypatch):
     monkeypatch.setattr(process, "Train", process.TrainInProcess)
     run = new_run()

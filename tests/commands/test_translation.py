@@ -42,6 +42,7 @@ def moved(trained, tmp_path):
     return trained.CopyTo(tmp_path).As(None)
 
 
+@pytest.mark.slow
 def test_it_learns_and_writes_what_it_scored(trained):
     sources, references = zip(*made_up.Pairs(12, seed=1), strict=True)
     folder, scores = trained.path / "decoder_test", trained.outcome.result["decoder_test"]
@@ -56,6 +57,7 @@ def test_it_learns_and_writes_what_it_scored(trained):
     assert written == list(zip(sources, hypotheses, strict=True))
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly(trained, moved):
     for path in (moved.path / "train").glob("ckpt-00000600.*"):
         path.unlink()
@@ -122,6 +124,7 @@ def test_the_exports_of_a_beam_search_translate_as_predict_does(moved):
     assert [text.decode().strip() for text in found.numpy()] == wanted
 
 
+@pytest.mark.slow
 def test_another_vocabulary_is_refused(new_run, trained, tmp_path):
     for suffix in ("src", "tgt"):
         (tmp_path / f"train.{suffix}").write_text("".join(f"word {i}\n" for i in range(50)))

@@ -109,7 +109,7 @@ def AssertSameLoss(outcome, source):
     assert outcome.result["eval_dev"]["loss"] == pytest.approx(source.loss, rel=1e-5)
 
 
-@pytest.mark.parametrize("task", SlowExcept(REORDERINGS, "lm", "volume"))
+@pytest.mark.parametrize("task", SlowExcept(REORDERINGS, "lm"))
 def test_a_warm_start_follows_names_into_another_order(source_of, new_run, task):
     source = source_of(task)
     start = (f"--init_from={source.run.path}", "--reset_trainer", source.reordered)

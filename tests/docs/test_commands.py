@@ -178,6 +178,7 @@ def test_gpu(follow):
     assert trained["step"] == 2
 
 
+@pytest.mark.slow
 def test_your_first_model(follow):
     page = pages.Text("your-first-model.md")
     for name, source in re.findall(r"(?s)as `(\w+\.py)`:\n\n```python\n(.*?)```", page):

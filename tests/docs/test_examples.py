@@ -80,6 +80,7 @@ def test_scaling(tmp_path):
     assert names["metrics"]["num_samples_in_batch"][0] == names["p"].input.batch_size
 
 
+@pytest.mark.slow
 def test_gshard(tmp_path):
     assert pages.RunPython("gshard.md", tmp_path)["hyps"].lengths.shape == [2, 1]
 

@@ -200,6 +200,7 @@ class Listed(CatalogueInput):
             yield Origin("train", "", pairs), Example(f"{number}", text=f"{text}")
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.lists(st.tuples(*[st.integers(0, 12)] * 3), min_size=1), st.floats(0.01, 1))
 def test_nothing_links_the_two_sides_of_any_split(tmp_path_factory, rows, share):

@@ -10,7 +10,6 @@ from lingo.tasks.asr import audio
 from lingo.tasks.asr.input_generator import SpeechInput
 from lingo.tasks.car.kitti_input import FAR
 from lingo.tasks.car.pillars import PointPillars
-from tests.slow import SlowExcept
 from tests.tasks.asr import made_up as speech
 
 
@@ -60,12 +59,9 @@ def Utterances(rate):
     ).Transform(tf.constant)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name",
-    SlowExcept(
-        ["asr.fsdd.ConformerCtc", "asr.fsdd.Las", "asr.own.StreamingConformer"],
-        "asr.fsdd.ConformerCtc",
-    ),
+    "name", ["asr.fsdd.ConformerCtc", "asr.fsdd.Las", "asr.own.StreamingConformer"]
 )
 def test_a_recogniser(name):
     p = model_registry.GetParams(name, "Train")

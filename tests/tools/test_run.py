@@ -82,6 +82,7 @@ def checkout(first_use, tmp_path):
     return Checkout(shutil.copytree(first_use[0].root, tmp_path / "my lingo", symlinks=True))
 
 
+@pytest.mark.slow
 def test_two_first_calls_install_once(first_use):
     _, results = first_use
     assert [out["toy"] for out, _ in results] == [1, 1]

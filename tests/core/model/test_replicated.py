@@ -123,6 +123,7 @@ def MixtureParams(toy, batch_size, groups=1):
     return p
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "batch_size", "groups"),
     [(2, 6, 1), (2, 5, 4), (4, 3, 2)],

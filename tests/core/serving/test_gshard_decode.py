@@ -79,6 +79,7 @@ def test_an_error_reaches_the_caller_and_later_batches_go_on(served):
     assert len(decoder.get()) == 1
 
 
+@pytest.mark.slow
 def test_another_vocabulary_is_refused(served, tmp_path):
     with pytest.raises(UserError, match="of 29 pieces, is not the vocabulary of 30"):
         served[0].load_spm(Vocabulary(tmp_path, 29))

@@ -128,6 +128,7 @@ def test_a_rare_class_is_weighted_and_its_frame_read_more_often(tmp_path, share,
     assert np.bincount(epoch).tolist() == [repeats] + [1] * 11
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", [np.nan, 1e9, 500.0])
 def test_an_export_finds_the_faults_that_predict_does(frames, padding):
     seen, random = _Seen(frames), np.random.default_rng(0)

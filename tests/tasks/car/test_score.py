@@ -209,6 +209,7 @@ def test_a_file_is_read_back_as_written_or_refused(tmp_path_factory, lines):
         np.testing.assert_array_equal(kitti_files.ReadObjects(path).values, objects.values)
 
 
+@pytest.mark.slow
 def test_point_gnn_gets_its_published_curves_without_tensorflow(shared, tmp_path):
     kitti = shared / "data" / "kitti"
     for path in (kitti / "label_2.tar.gz", kitti / "pointgnn_val" / "detections.tar.gz"):

@@ -39,6 +39,7 @@ def _OnPaper(digit):
     return np.uint8((shade - 0.6 * np.asarray(page))[..., None] * [1, 0.95, 0.8])
 
 
+@pytest.mark.slow
 def test_mnists_own_digits_are_left_alone_or_only_inverted(decode):
     for digit in DIGITS[:100]:
         np.testing.assert_array_equal(decode(digit), digit)

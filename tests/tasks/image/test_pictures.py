@@ -155,6 +155,7 @@ def test_a_thumbnail_and_other_light_are_refused(tmp_path):
             decode(_Bytes(Image.fromarray(changed), "PNG"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("paper", "ink"), [(0, 60), (220, 180)])
 def test_an_exports_examples_are_lit_like_the_training_pictures(tmp_path, paper, ink):
     def Draw(number, random):
@@ -169,6 +170,7 @@ def test_an_exports_examples_are_lit_like_the_training_pictures(tmp_path, paper,
         assert decode(example).shape == (16, 16, 1)
 
 
+@pytest.mark.slow
 def test_a_flat_picture_is_refused_unless_training_had_one(tmp_path):
     def Draw(number, random):
         return random.integers(256, size=[8, 8], dtype=np.uint8)

@@ -44,6 +44,7 @@ def Exported(run, tmp_path):
     return again, json.loads((folder / "config.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_rare_class_is_learnt_and_every_export_agrees(tmp_path):
     counts = {"cat": 200, "dog": 100, "film": 6}
     rows = [(Text(word, n), word) for word, count in counts.items() for n in range(count)]
@@ -103,6 +104,7 @@ def test_a_run_on_pairs_and_numbers_resumes_exactly(tmp_path):
     assert warm.Predict(prompts="film a b\tgood")[0]["value"] == pytest.approx(line["value"])
 
 
+@pytest.mark.slow
 def test_mistakes_in_a_notebook_are_named(tmp_path):
     class Frame(list):
         """Like a pandas DataFrame, it iterates over the names of its columns."""

@@ -26,6 +26,7 @@ def Run(count, processor, **kwargs):
     return results
 
 
+@pytest.mark.slow
 def test_three_sources_mix_by_their_weights(write):
     sizes = {"input1": 100, "input2": 200, "input3": 10}
     paths = [write(tag, (f"{tag}:{i:08d}" for i in range(n))) for tag, n in sizes.items()]
