@@ -37,7 +37,7 @@ _C = TypeVar("_C", bound=type)
 _registered: dict[str, type] = {}
 _with_onednn = {
     *("image.mnist.LeNet5", "image.mnist.Gan", "test.MnistV2", "bench.LeNet5", "bench.Transformer"),
-    *("mt.own.Transformer", "mt.multi30k.Transformer"),
+    *("mt.own.Transformer", "mt.multi30k.Transformer", "asr.pretrained.Whisper"),
     *("car.kitti.Pillars", "car.kitti.PillarsTiny", "image.pretrained.Classifier", "lm.gpt2.Small"),
     *("volume.own.UNet", "volume.hippocampus.UNet", "volume.hippocampus.DeepMedic"),
 }

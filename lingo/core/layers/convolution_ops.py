@@ -120,7 +120,7 @@ def _HasOneDnn() -> bool:
 
 
 def _OnTwoOrMore(convolve: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
-    """Returns `convolve(x)`. Where one example is slower than two, it adds one of zeros.
+    """Returns `convolve(x)`. Where one example is slower than two, it convolves that one twice.
 
     With AVX2 alone, oneDNN has only its reference kernel for a 1D or 2D convolution of a single
     example, which is some 300 times slower.
@@ -133,8 +133,9 @@ def _OnTwoOrMore(convolve: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf
     if not (may_be_single and is_run_by_this_cpu and has_only_avx2 and _HasOneDnn()):
         return convolve(x)
     batch = shapes.GetShape(x)[0]
-    spare = 1 if isinstance(batch, int) else tf.cast(tf.equal(batch, 1), tf.int32)
-    return convolve(tf.pad(x, [[0, spare], *[[0, 0]] * (x.shape.rank - 1)]))[:batch]
+    copies = 2 if isinstance(batch, int) else tf.where(tf.equal(batch, 1), 2, 1)
+    # Padding would not do: oneDNN fuses it with the convolution, which pads only the other axes.
+    return convolve(tf.tile(x, [copies, *[1] * (x.shape.rank - 1)]))[:batch]
 
 
 def _KernelPadsQuickly(x: tf.Tensor, window: Sequence[int], strides: Sequence[int]) -> bool:

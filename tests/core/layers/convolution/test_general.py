@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -201,6 +202,28 @@ def test_an_export_has_no_spare_example(kernel_batches, served_class, to_predict
     served = served_class(params, to_predict=to_predict)
     assert served.Run("smooth", {"x": np.ones([1, 4, 1])})["y"].ravel().tolist() == [2, 3, 3, 2]
     assert kernel_batches == [expected]
+
+
+ONE_PICTURE = """
+import tensorflow as tf
+from lingo.core.layers import convolution_ops
+
+@tf.function(input_signature=[tf.TensorSpec([None, 16, 16, 8])], autograph=False)
+def Convolve(x):
+    return convolution_ops.Convolve(x, tf.ones([3, 3, 8, 16]), [2, 2], [1, 1], "CENTERED")
+
+Convolve(tf.ones([1, 16, 16, 8]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("avx2" not in precision.CpuFlags(), reason="is about oneDNN's x86 kernels")
+def test_onednn_does_not_take_its_reference_kernel_for_one_picture():
+    settings = {"TF_ENABLE_ONEDNN_OPTS": "1", "ONEDNN_VERBOSE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-c", ONE_PICTURE]
+    run = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    kernels = re.findall(r",convolution,([^,]+),", run.stdout)
+    assert kernels and not [name for name in kernels if name.startswith("ref")], run.stderr
 
 
 def test_one_step_serves_every_axis(convolve):
