@@ -1,5 +1,10 @@
 import importlib
+import os
 import pkgutil
+import platform
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -205,3 +210,20 @@ def test_onednn_is_known_before_tensorflow_is_imported(tmp_path):
     names = ["image.mnist.LeNet5", "bench.Lstm", "unknown"]
     assert [user_code.WantsOneDnn(name, []) for name in names] == [True, False, False]
     assert model_registry._with_onednn <= model_registry.ListModels().keys()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="lingo chooses oneDNN only on x86")
+@pytest.mark.parametrize(("call", "setting"), [("Predict('x.png')", "1"), ("Export()", "0")])
+def test_an_export_does_without_onednn(tmp_path, call, setting):
+    script = (
+        "import contextlib, os, lingo\n"
+        "run = lingo.Load('untrained', model='image.mnist.LeNet5')\n"
+        f"with contextlib.suppress(lingo.errors.UserError): run.{call}\n"
+        "print(os.environ['TF_ENABLE_ONEDNN_OPTS'])"
+    )
+    env = {key: value for key, value in os.environ.items() if key != "TF_ENABLE_ONEDNN_OPTS"}
+    env["PYTHONPATH"] = str(Path(model_registry.__file__).parents[1])
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.stdout.split() == [setting], done.stderr

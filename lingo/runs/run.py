@@ -225,7 +225,7 @@ class Run:
             if int8 and export_format not in ("litert", "onnx"):
                 raise UserError("--int8 needs --export_format=litert or --export_format=onnx.")
             self.config.folder.CheckIsSafeToWrite(self.config.data_dir)
-            chosen = self._Experiment()
+            chosen = self._Experiment("write_inference_graph")
             from lingo.runs import serving
 
             report: dict[str, Any] = serving.Export(chosen, model_task_name, export_format, int8)
@@ -273,8 +273,8 @@ class Run:
     def _Start(self, **changes: Any) -> startup.Setup:
         return startup.Start(self.config.Replace(**changes), self.config.folder)
 
-    def _Experiment(self) -> Experiment:
-        setup = self._Start(mode="predict")
+    def _Experiment(self, mode: str = "predict") -> Experiment:
+        setup = self._Start(mode=mode)
         from lingo.runs import experiment
 
         return experiment.Choose(setup, as_recorded=True)

@@ -92,7 +92,9 @@ def StartTensorFlow(config: RunConfig, name: str = "", imports: list[str] | None
     is_first_import = "tensorflow" not in sys.modules
     if is_first_import:  # TensorFlow reads these variables only once.
         may_choose_onednn = _ONEDNN not in os.environ and platform.machine() == "x86_64"
-        if may_choose_onednn and user_code.WantsOneDnn(name, imports or []):
+        if may_choose_onednn and config.mode == "write_inference_graph":
+            os.environ[_ONEDNN] = "0"  # An export is checked on one example, where it can be slow.
+        elif may_choose_onednn and user_code.WantsOneDnn(name, imports or []):
             os.environ[_ONEDNN] = "1"
         # malloc hands each large tensor back to the system, which zeroes it anew at every step.
         os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")

@@ -1,4 +1,4 @@
-"""Convolutions. `ops` has the one implementation, and the other modules build layers on it."""
+"""The convolutional layers. They share one implementation, in `layers.convolution_ops`."""
 
 from lingo.core.layers.convolution.conv2d import (
     BaseConv2DLayer,
