@@ -1,7 +1,6 @@
 import json
 import os
 import signal
-import time
 
 import pytest
 from hypothesis import given
@@ -9,7 +8,6 @@ from hypothesis import strategies as st
 
 from lingo.commands.sweep import process, search
 from lingo.core.params import values
-from lingo.core.runtime.run_folder import RunFolder
 from lingo.core.runtime.signals import Interrupted
 from lingo.errors import UserError
 
@@ -170,10 +168,8 @@ def test_a_misspelt_metric_or_key_can_be_mended(new_run, monkeypatch):
 def test_the_trial_of_a_killed_sweep_saves_and_goes_on(new_run, monkeypatch):
     run = new_run()
     flags = SWEEP, "--sweep=train.learning_rate:[0.05]", "--max_steps=100000"
-    trial = RunFolder(run.path / "trial_000")
     sweep = run.Start(*flags, "train.save_interval_steps:100000")
-    while not (trial.train / "metrics.jsonl").exists() and sweep.popen.poll() is None:
-        time.sleep(0.05)
+    sweep.WaitFor("step 1/")  # Before its first step, a trial has nothing to save.
     os.kill(sweep.popen.pid, signal.SIGKILL)
     sweep.WaitFor("is saved: run again")
     result = {"step": 1, "eval_dev": {"loss": 1.0}, "main_metric": "eval_dev.loss"}
