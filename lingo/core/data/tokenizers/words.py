@@ -85,9 +85,8 @@ class VocabFileTokenizer(BaseTokenizer):
                 raise DataError(f"{where}: {twice} is listed twice.")
             ids[token] = id_
             taken.add(id_)
-        if lacking := [
-            name for kind, name in SPECIAL_NAMES.items() if kind not in _FindSpecial(ids)
-        ]:
+        found = _FindSpecial(ids)
+        if lacking := [name for kind, name in SPECIAL_NAMES.items() if kind not in found]:
             raise DataError(f"{file} lacks {' and '.join(lacking)}. Add a line for each.")
         return ids
 
