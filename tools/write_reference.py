@@ -24,6 +24,7 @@ from lingo.core.base.layer import BaseLayer
 from lingo.core.base.weight_noise import WeightNoise
 from lingo.core.layers import activations
 from lingo.core.layers.recurrent.cell import RNNCellStateInit
+from lingo.core.lingvo import py_utils
 from lingo.core.model.lora import LoraParams
 from lingo.core.model.train_params import EvalParams, RunParams, TrainParams
 from lingo.core.params import Params, hints, symbols, trees
@@ -53,6 +54,11 @@ the rest are those of the layer that it extends.
 
 An *activation* is {hints.Describe(activations.Activation)}.
 A *gated activation* is {hints.Describe(activations.GatedActivation)}."""
+
+_HELPERS = """\
+These are the functions of `lingo.core.py_utils`, for writing layers and their tests. Most have
+Lingvo's names, and [the guide to porting](../guides/from-lingvo.md#helpers) says where they
+differ."""
 
 _OPTIMIZERS = """\
 The param `train.optimizer` holds the optimiser. In Python, set it to `optimizer.AdamW.Params()` or
@@ -128,6 +134,7 @@ def _Pages() -> dict[str, _Page]:
         (inputs if name.endswith("Tokenizer") else training)[name] = cls
     pages = {
         "layers.md": _Page("Layers", _LAYERS, layers),
+        "helpers.md": _HelpersPage(),
         "optimizers.md": _Page("Optimisers", _OPTIMIZERS, _Exported("optimizer")),
         "schedules.md": _Page("Learning-rate schedules", _SCHEDULES, _Exported("schedule")),
         "training-params.md": _Page("Params of training and evaluation", _READING, training),
@@ -145,6 +152,19 @@ def _Pages() -> dict[str, _Page]:
         members = dict(sorted(classes.items()))
         pages[f"{family}-params.md"] = _Page(f"Params of the {noun}", introduction, members)
     return pages
+
+
+def _HelpersPage() -> _Page:
+    """Describes the functions of `py_utils` that lingo defines, and names its other members."""
+    members, others = {}, []
+    for name in py_utils.__all__:
+        member = getattr(py_utils, name)
+        is_own_function = inspect.isfunction(member) and member.__module__.startswith("lingo.")
+        if is_own_function or member is py_utils.WeightParams:
+            members[f"lingo.core.py_utils.{name}"] = member
+        else:
+            others.append(f"`{name}`")
+    return _Page("Helpers", f"{_HELPERS}\n\nThe module also has {', '.join(others)}.", members)
 
 
 def _Exported(*modules: str) -> dict[str, Any]:

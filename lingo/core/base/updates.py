@@ -35,7 +35,10 @@ def UpdateMovingAverage(variable: tf.Variable, value: tf.Tensor, decay: float) -
 
 
 def CollectUpdates() -> contextlib.AbstractContextManager[list[Update]]:
-    """Gathers the updates asked for within, and hides them from an enclosing collection."""
+    """Gives a list that gathers the moving-average updates asked for in the `with` block.
+
+    An enclosing collection does not get them.
+    """
     return contexts.Setting(_collected, [])
 
 

@@ -55,6 +55,9 @@ class TestCase(tf.test.TestCase):
             self.addCleanup(tf.random.set_seed, context.global_seed())
         else:
             self.enter_context(_GraphMode())
+            # Otherwise `tf.gradients` would add outputs to a loop that a session already holds.
+            tf.compat.v1.experimental.output_all_intermediates(True)
+            self.addCleanup(tf.compat.v1.experimental.output_all_intermediates, None)
         self.addCleanup(tf.compat.v1.reset_default_graph)
         p = cluster_factory.Current().params.Copy()
         p.Set(in_unit_test=True, require_sequential_input_order=True)

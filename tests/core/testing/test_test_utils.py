@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from lingo import compat as tf
-from lingo.core import layers, py_utils, test_utils
+from lingo.core import layers, py_utils, rnn_cell, rnn_layers, test_utils
 
 
 class GraphTest(test_utils.TestCase):
@@ -46,6 +46,24 @@ class GraphTest(test_utils.TestCase):
         graph.finalize()
         with self.session(graph=graph) as sess:
             self.assertEqual(sess.run(two), 2)
+
+    def testGradientsThroughALoopThatTheSessionHasRun(self):
+        with self.session() as sess:
+            cell = rnn_cell.LSTMCellSimple.Params(num_input_nodes=2, num_output_nodes=2)
+            rnn = rnn_layers.FRNN.Params(name="rnn", cell=cell, dtype=tf.float64).Instantiate()
+            outputs, _ = rnn.FPropDefaultTheta(np.ones([3, 1, 2]), np.zeros([3, 1, 1]))
+            loss, bias = tf.reduce_sum(outputs), rnn.vars.cell.b
+            sess.run(tf.global_variables_initializer())
+            numeric = test_utils.ComputeNumericGradient(sess, loss, bias)
+            self.assertAllClose(numeric, tf.gradients(loss, bias)[0])
+
+    def testCollectedUpdatesMoveBatchNormsStatistics(self):
+        layer = layers.BatchNormLayer.Params(name="bn", dim=2, decay=0.5).Instantiate()
+        with py_utils.CollectUpdates() as updates:
+            layer.FPropDefaultTheta(tf.constant([[1.0, 2.0], [3.0, 6.0]]))
+        self.evaluate(tf.global_variables_initializer())
+        self.evaluate(py_utils.ApplyUpdates(updates))
+        self.assertAllClose(layer.vars.moving_mean, [1, 2])
 
     @test_utils.RunOnCpuAndGpu
     def testNumericGradientOfAVariable(self, use_gpu):

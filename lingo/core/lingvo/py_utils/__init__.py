@@ -15,7 +15,7 @@ from lingo.core.base.random_streams import (
     GlobalStepContext,
 )
 from lingo.core.base.tensors import SumSquared, WeightedMean
-from lingo.core.base.updates import UpdateMovingAverage
+from lingo.core.base.updates import ApplyUpdates, CollectUpdates, UpdateMovingAverage
 from lingo.core.devices.tpu import ComputationShape, GetTpuDeviceAssignment, SetTpuDeviceAssignment
 from lingo.core.layers.recurrent.cell import RNNCellStateInit
 from lingo.core.lingvo.py_utils.building import (
@@ -109,10 +109,12 @@ __all__ = [
     "SKIP_LP_REGULARIZATION",
     "AddVN",
     "ApplyPadding",
+    "ApplyUpdates",
     "ArgMax",
     "AssertIdShape",
     "AuxLossContext",
     "CheckNumerics",
+    "CollectUpdates",
     "CombineMetrics",
     "ComputationShape",
     "ComputeGradients",
