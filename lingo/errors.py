@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 __all__ = ["DataError", "DatasetError", "RunError", "UserError"]
@@ -39,6 +40,16 @@ class RunError(RuntimeError):
 
     The command line prints the message alone and exits with status 1.
     """
+
+
+def NamingFiles(error: Exception, files: Sequence[str]) -> str:
+    """Returns the message of an error about some files, after the first one's path if it has none.
+
+    >>> NamingFiles(DataError("it is empty."), ["in/a.csv"])
+    'in/a.csv: it is empty.'
+    """
+    is_named = not files or any(PurePath(file).name in str(error) for file in files)
+    return str(error) if is_named else f"{files[0]}: {error}"
 
 
 def Suggest(word: str, choices: Iterable[str]) -> str:

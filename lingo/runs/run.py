@@ -149,6 +149,7 @@ class Run:
         output_dir: _Path | None = None,
         encoding: str | None = None,
         model_task_name: str | None = None,
+        keep_refused: bool = False,
     ) -> list[dict[str, Any]]:
         """Returns the dicts that `--mode=predict` prints: for prompts, arrays, then inputs.
 
@@ -159,9 +160,13 @@ class Run:
             output_dir: Where results that are files go.
             encoding: That of the inputs that are text.
             model_task_name: The task, in a model that has several.
+            keep_refused: A prompt that the model refuses, such as an empty one, gets a dict of
+                `input` and `error` in its place. Otherwise it raises a DataError.
         """
         with _Call():
-            lines = self.Stream(inputs, prompts, arrays, output_dir, encoding, model_task_name)
+            lines = self.Stream(
+                inputs, prompts, arrays, output_dir, encoding, model_task_name, keep_refused
+            )
             try:
                 return [json_text.Plain(line) for line in lines]
             except DataError as error:  # A caller who catches it has not seen the messages.
@@ -175,6 +180,7 @@ class Run:
         output_dir: _Path | None,
         encoding: str | None,
         model_task_name: str | None,
+        keep_refused: bool = False,
     ) -> Iterator[dict[str, Any]]:
         """Returns an iterator over `Predict`'s results, which yields each once it is ready."""
         names = _AsList(inputs, "inputs")
@@ -207,6 +213,7 @@ class Run:
             arrays,
             LocalPath(output_dir) if output_dir else None,
             text_files.CodecName(encoding) if encoding else None,
+            keep_refused,
         )
 
     def Export(

@@ -48,12 +48,14 @@ class Predictions:
         arrays: Iterable[Any],
         output_dir: Path | None,
         encoding: str | None,
+        keep_refused: bool,
     ) -> Iterator[dict[str, Any]]:
         """Yields a result for each good input, and then raises DataError if any input failed."""
         handler = self._task.CreatePredictHandler()
         assert handler is not None
         handler.encoding = encoding
-        prediction, done = Prediction(handler, inputs, prompts, output_dir, arrays), 0
+        prediction = Prediction(handler, inputs, prompts, output_dir, arrays, keep_refused)
+        done = 0
         for line in prediction.Lines(lambda subgraph, /, **feeds: self.live.Run(subgraph, feeds)):
             yield line
             done += 1
@@ -76,12 +78,7 @@ def Export(
     with contextlib.nullcontext() if config.logtostderr else messages.SilencedStderr():
         report = export.Export(live, config.folder.path, export_format, int8=int8)
     for name, cause in report["unchecked"].items():
-        _log.warning(
-            "The function %s was exported but not checked, as it does not run on made-up feeds: %s"
-            "\nIts `example` can give real ones.",
-            name,
-            cause,
-        )
+        _log.warning("The function %s was exported but not checked. %s", name, cause)
     written = [
         report.get("litert", {}).get("path"),
         *report.get("onnx", {}).get("graphs", {}).values(),

@@ -337,6 +337,17 @@ def test_a_bare_prompt_gets_the_one_system_prompt_of_the_data(tmp_path):
     assert "a mat" not in Asked(Trained("two", "a mat", "a hat"), "the")
 
 
+def test_a_conversation_without_the_usual_system_prompt_is_a_copy(tmp_path):
+    train = [Turns(f"q{n}", "a", system="usual") for n in range(10)]
+    train.append(Turns("q1", "a", system="another"))
+    test = [Turns("q1", "a"), Turns("q2", "a", system="another"), Turns("new", "a")]
+    for name, chats in {"train": train, "test": test}.items():
+        WriteLines(tmp_path / f"{name}.jsonl", [{"messages": turns} for turns in chats])
+    p = TuningInput.Params(data_dir=str(tmp_path), conversations=True, dev_share=0)
+    trained = map(conversations.TurnsOfExample, TuningInput.ExamplesFor(p))
+    assert list(trained) == [train[0], *train[2:]]
+
+
 @pytest.mark.slow
 def test_long_conversations_are_rematerialised_or_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(model_registry.GetClass(MODEL), "MAX_KEPT_BYTES", 200_000)

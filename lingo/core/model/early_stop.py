@@ -23,14 +23,19 @@ _HIGHER_IS_BETTER = {
 def IsLowerBetter(metric: str) -> bool | None:
     """Says from a metric's name whether lower is better, or returns None if it cannot tell.
 
-    The last word of the name that lingo knows decides.
+    The last word of the name that lingo knows decides, unless the name may negate it.
 
     >>> [IsLowerBetter(name) for name in ("log_pplx", "macro_f1", "car/recall_loss", "hits")]
     [True, False, True, None]
+    >>> [IsLowerBetter(name) for name in ("neg_mean_squared_error", "error_free_share")]
+    [None, None]
     """
-    for word in reversed(re.findall("[a-z]+", metric.lower())):
-        if word in _LOWER_IS_BETTER | _HIGHER_IS_BETTER:
-            return word in _LOWER_IS_BETTER
+    words = re.findall("[a-z]+", metric.lower())
+    for word in reversed(words):
+        if word in _HIGHER_IS_BETTER:
+            return False
+        if word in _LOWER_IS_BETTER:
+            return None if {"neg", "negated", "free"}.intersection(words) else True
     return None
 
 

@@ -34,7 +34,7 @@ class ChatTemplate:
     """Gives the ids that transformers' `apply_chat_template` does.
 
     There are two differences. A special token's spelling within a turn stays text, so that no turn
-    can end itself or begin another. And the last answer always follows the very text that the
+    can end itself or begin another. And the last answer always follows the very tokens that the
     model is asked with. For a model that has no template, a prompt is followed by a line end, and
     its completion by the end token.
 
@@ -74,11 +74,12 @@ class ChatTemplate:
         prompt = self._Render(asked, add_generation_prompt=True)
         answers = [index for index, turn in enumerate(asked) if turn["role"] == "assistant"]
         spans = [self._SpanOfEarlierAnswer(asked, index, prompt) for index in answers]
-        text = prompt + self._LastAnswer(turns, prompt)
-        ids = self._Encode(text)
+        ids, prompt_length = self._EncodeAnswered(prompt, self._LastAnswer(turns, prompt))
+        token_spans = [
+            [_CommonPrefixLength(self._Encode(prompt[:end]), ids) for end in span] for span in spans
+        ]
         is_answer: list[bool] = []
-        for span in [*spans, (len(prompt), len(text))]:
-            first, stop = (_CommonPrefixLength(self._Encode(text[:end]), ids) for end in span)
+        for first, stop in [*token_spans, [prompt_length, len(ids)]]:
             is_answer += [False] * (first - len(is_answer))
             is_answer += [True] * (stop - len(is_answer))
         return ids, is_answer
@@ -176,17 +177,32 @@ class ChatTemplate:
 
         return [{**x, "content": self._needs_escape.sub(Escape, x["content"])} for x in turns]
 
-    def _Encode(self, text: str) -> list[int]:
-        """Encodes rendered text. A piece that holds an escape is encoded as plain text."""
+    def _EncodeAnswered(self, prompt: str, answer: str) -> tuple[list[int], int]:
+        """Returns the ids of a prompt and its answer, and how many of them are the prompt's."""
+        prompt_ids, ids = self._Encode(prompt), self._Encode(prompt + answer)
+        if ids[: len(prompt_ids)] != prompt_ids:
+            # One token spans both, as for a line end and an indent. A reply cannot start with it.
+            apart = prompt_ids + self._Encode(answer, continues_text=True)
+            # An older Llama tokenizer would add a space to the answer, and so cannot part them.
+            if self._tokenizer.Decode(apart) == self._tokenizer.Decode(ids):
+                ids = apart
+        return ids, _CommonPrefixLength(prompt_ids, ids)
+
+    def _Encode(self, text: str, *, continues_text: bool = False) -> list[int]:
+        """Encodes rendered text. A piece that holds an escape is encoded as plain text.
+
+        With `continues_text`, it gets no space that the tokenizer puts at the start of a text.
+        """
         ids: list[int] = []
         pending = ""
         for number, piece in enumerate(self._special.split(text)):
-            if _ESCAPE not in piece:
+            is_continuation = continues_text and number == 0
+            if _ESCAPE not in piece and not is_continuation:
                 pending += piece
                 continue
             plain = _ESCAPED.sub(lambda match: bytes.fromhex(match[1]).decode(), piece)
             ids += self._tokenizer.Encode(pending)
-            ids += self._tokenizer.EncodePlain(plain, follows_token=number > 0)
+            ids += self._tokenizer.EncodePlain(plain, follows_token=number > 0 or is_continuation)
             pending = ""
         return ids + self._tokenizer.Encode(pending)
 

@@ -37,7 +37,7 @@ class Reference:
 
     def __init__(self, served: ServedModel) -> None:
         self.unchecked: dict[str, str] = {}
-        """Maps each function that does not run on made-up feeds to the reason."""
+        """Maps each function that cannot be compared to the reason."""
         self._trials: dict[str, list[_Trial]] = {}
         for name in served.exported:
             function = served.functions[name]
@@ -53,7 +53,12 @@ class Reference:
                     raise UserError(
                         f"The serving function {name} does not run on its example: {cause}"
                     ) from None
-                self.unchecked[name] = cause
+                self.unchecked[name] = (
+                    f"It does not run on made-up feeds: {cause}\nIts `example` can give real ones."
+                )
+                continue
+            if not any(trial.fetches for trial in self._trials[name]):
+                self.unchecked[name] = "All of its results differ from one call to the next."
 
     def Check(
         self, what: str, run: Runner, names: Iterable[str], *, quantized: bool = False

@@ -20,7 +20,7 @@ from lingo.core.data.readers import folders
 from lingo.core.model.predict_handler import OutputFile, PredictHandler, RunSubgraph
 from lingo.core.runtime import tf_errors
 from lingo.core.serving.outputs import OutputWriter
-from lingo.errors import DataError, UserError
+from lingo.errors import DataError, NamingFiles, UserError
 
 _log = logging.getLogger(__name__)
 
@@ -33,6 +33,8 @@ class _Example(NamedTuple):
     stem: Path
     """The path of its output files within the output folder, without a suffix."""
     value: Any
+    refusal: str = ""
+    """Why the handler refused it, in which case it has no value."""
 
 
 class Prediction:
@@ -45,6 +47,7 @@ class Prediction:
         output_dir: Where results that are files go. If one would replace a file that lingo did not
             write, `Lines` raises a UserError before it writes any.
         arrays: Inputs that are in memory already.
+        keep_refused: Whether a refused prompt gets a line with an `error`, in place of a DataError.
     """
 
     def __init__(
@@ -54,6 +57,7 @@ class Prediction:
         prompts: Sequence[str] = (),
         output_dir: Path | None = None,
         arrays: Iterable[Any] = (),
+        keep_refused: bool = False,
     ) -> None:
         if output_dir and handler.output_files == "never":
             raise UserError(
@@ -71,6 +75,10 @@ class Prediction:
             try:
                 self._given.append(_Example(prompt, Path("prompt"), handler.ReadPrompt(prompt)))
             except DataError as error:
+                if keep_refused:
+                    reason = str(error).removeprefix("--prompt: ")
+                    self._given.append(_Example(prompt, Path("prompt"), None, reason))
+                    continue
                 if len(prompts) == 1:
                     raise
                 raise DataError(f"{error} This is prompt {number:,} of {len(prompts):,}.") from None
@@ -94,8 +102,10 @@ class Prediction:
         """Yields a result for each input that does not fail, in the order of the inputs."""
         examples = itertools.chain(self._given, self._Read())
         while window := self._TakeWindow(examples):
-            results: list[Mapping[str, Any] | None] = [None] * len(window)
-            for indices in self._Batches([self._handler.Length(x.value) for x in window]):
+            results: list[Mapping[str, Any] | None] = [
+                {"error": example.refusal} if example.refusal else None for example in window
+            ]
+            for indices in self._Batches(window):
                 found = self._Predict([window[index] for index in indices], run)
                 for index, result in zip(indices, found, strict=True):
                     results[index] = result
@@ -110,14 +120,15 @@ class Prediction:
         window, room = [], batches * (handler.batch_length or math.inf)
         for example in itertools.islice(examples, batches * handler.batch_size):
             window.append(example)
-            room -= handler.Length(example.value)
+            room -= 0 if example.refusal else handler.Length(example.value)
             if room <= 0:
                 break
         return window
 
-    def _Batches(self, lengths: list[int]) -> Iterator[list[int]]:
+    def _Batches(self, window: list[_Example]) -> Iterator[list[int]]:
         """Yields the indices of each batch's examples, starting with the longest examples."""
-        waiting = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+        lengths = {i: self._handler.Length(x.value) for i, x in enumerate(window) if not x.refusal}
+        waiting = sorted(lengths, key=lambda index: -lengths[index])
         while waiting:
             size = self._handler.batch_size
             if self._handler.batch_length:
@@ -159,7 +170,7 @@ class Prediction:
                 for name, value in self._handler.Read(path):
                     yield _Example(name, self._Stem(relative, value), value)
             except UserError as error:
-                self._Fail(str(error))
+                self._Fail(NamingFiles(error, [str(path)]))
             except OSError as error:
                 self._Fail(f"{path}: {tf_errors.Reason(error)}.")
 
@@ -181,7 +192,12 @@ class Prediction:
     def _Predict(self, batch: list[_Example], run: RunSubgraph) -> list[Mapping[str, Any] | None]:
         """Returns each example's result, or None. A batch that fails is retried one by one."""
         try:
-            return list(self._handler.Predict([example.value for example in batch], run))
+            results = list(self._handler.Predict([example.value for example in batch], run))
+            if _HoldsNan(results):
+                raise DataError(
+                    "the model's answer is NaN. Look for NaN or very large values in the input."
+                )
+            return [*results]
         except (UserError, tf.errors.InvalidArgumentError) as error:
             if len(batch) == 1:
                 self._Fail(f"{batch[0].name}: {tf_errors.Reason(error)}")
@@ -237,6 +253,17 @@ class Prediction:
         self.failures += 1
         self.first_failure = self.first_failure or message
         _log.error("%s", message)
+
+
+def _HoldsNan(value: Any) -> bool:
+    """Whether a result, or a list of them, has NaN at any depth."""
+    if isinstance(value, (float, np.floating)):
+        return math.isnan(value)
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind == "f" and bool(np.isnan(value).any())
+    if isinstance(value, Mapping):
+        return any(map(_HoldsNan, value.values()))
+    return isinstance(value, (list, tuple)) and any(map(_HoldsNan, value))
 
 
 def _IsStandardOutput(path: Path) -> bool:

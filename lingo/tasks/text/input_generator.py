@@ -90,7 +90,8 @@ class TextInput(LabelInput):
 
     @classmethod
     def Inspect(cls, example: Example, params: Any) -> Inspection:
-        return Inspection(Normalized(example.text).encode())
+        # Texts that differ only in case are copies, since many encoders cannot tell them apart.
+        return Inspection(Normalized(example.text).casefold().encode())
 
     def Check(self, example: Example) -> None:
         super().Check(example)

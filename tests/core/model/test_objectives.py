@@ -110,6 +110,7 @@ def test_a_negative_class_is_no_missing_label(tmp_path, labels):
         (["1,234,000", "2,500.5", "999"], "could be a number or two classes"),
         (["1", "5", "NaN", "4"] * 5, "line 4: its label 'NaN' is not a number"),
         (["4", "5", "4.0"], "'4' and '4.0', which differ only in how they are written"),
+        (["spam", "ham", "Spam", "Ham"], "(?s)2 faults.*'Ham' and 'ham'.*'Spam' and 'spam'"),
         (["spam", "ham", "spam."], "differ only in how they are written"),
         (["spam", "ham", "\uff53pam"], "differ only in how they are written"),
         (["spam", "ham", "#N/A"], "'#N/A', which usually marks examples that have no label"),

@@ -158,3 +158,18 @@ def test_a_default_system_prompt_stays_text_and_yields_to_another(prompt):
     assert tokenizer.Decode(template.Prompt(own)) == "\nsystem:mine;user:hi;"
     with pytest.raises(DataError, match="spells the special token"):
         template.WithSystemPrompt(prompt + END)
+
+
+@pytest.mark.parametrize("name", chats.TOKENIZERS)
+def test_no_token_spans_the_prompt_and_its_answer(name):
+    source = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant: {% endif %}"
+    )
+    tokenizer, template = Open(source, name)
+    turns = Turns("a", "the cat")
+    prompt = template.Prompt(turns[:1])
+    assert tokenizer.Encode(tokenizer.Decode(prompt) + "the")[: len(prompt)] != prompt
+    ids, is_answer = template.Example(turns)
+    assert ids[: is_answer.index(True)] == prompt
+    assert Answers(tokenizer, ids, is_answer) == ["the cat" + END]

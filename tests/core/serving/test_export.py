@@ -148,6 +148,15 @@ def test_a_model_without_weights(make_live, tmp_path):
     np.testing.assert_allclose(predictor.Predictor(tmp_path).Run("y", x=X), -X)
 
 
+def test_a_function_whose_results_are_all_random_is_listed_as_unchecked(make_live, tmp_path):
+    def Inference(task):
+        x = placeholder(tf.float32, [None, 2])
+        return {"noisy": ({"y": x + tf.random.normal([2])}, {"x": x})}
+
+    report = export.Export(make_live(Inference), tmp_path)
+    assert "differ from one call to the next" in report["unchecked"]["noisy"]
+
+
 def test_feeds_that_cannot_be_made_up(make_live, tmp_path):
     def Inference(task):
         text = placeholder(tf.string, [None])

@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from lingo.core.predict_handler import OutputFile, PredictHandler
@@ -75,6 +76,24 @@ def test_the_file_that_takes_the_results_is_no_input():
         os.dup2(original, 1)
         os.close(original)
     assert [line["input"] for line in lines] == ["in/a.txt"]
+
+
+@pytest.mark.parametrize("wrap", [float, np.float32, lambda x: [{"values": np.array([1, x])}]])
+def test_an_answer_of_nan_is_a_failure_that_names_its_file(caplog, wrap):
+    class Numbers(PredictHandler):
+        def Read(self, path):
+            if path.name == "empty":
+                raise DataError("it has no number.")
+            yield str(path), float(path.name)
+
+        def Predict(self, examples, run):
+            return [{"value": wrap(x)} for x in examples]
+
+    prediction = Prediction(Numbers(), Write("1", "nan", "empty", "-inf"))
+    assert [line["input"] for line in prediction.Lines(None)] == ["1", "-inf"]
+    assert prediction.failures == 2
+    assert "nan: the model's answer is NaN" in caplog.text
+    assert "empty: it has no number." in caplog.text
 
 
 def test_bad_inputs_are_named_and_the_rest_go_on(caplog):

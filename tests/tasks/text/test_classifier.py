@@ -157,6 +157,10 @@ def test_no_steps_score_the_published_head_on_files(tmp_path):
     assert "1 of them are over 25 tokens, and are cut" in run.task.input.Summary()
     with pytest.raises(DataError, match="most of its tokens are unknown"):
         run.Predict(prompts="猫が好き")
+    refused, answered, empty = run.Predict(prompts=["猫が好き", "The cat", ""], keep_refused=True)
+    assert refused["error"].startswith("most of its tokens are unknown")
+    assert [answered] == run.Predict(prompts="The cat")
+    assert empty == {"input": "", "error": "a text is empty."}
     with pytest.raises(DataError, match="has a head for other classes"):
         Train(Table(tmp_path / "a.csv", [("cat", 0), ("dog", 1)]), tmp_path / "other", max_steps=0)
     with pytest.raises(UserError, match=r"set task\.network\.head_input='first'"):
@@ -175,6 +179,14 @@ def test_a_pass_has_each_text_once_in_batches_of_like_length(tmp_path):
     masks = [batch["attention_mask"] for batch in batches]
     assert max(mask.size for mask in masks) <= 300 and max(map(len, masks)) == 32
     assert sum(mask.sum() for mask in masks) > 0.9 * sum(mask.size for mask in masks)
+
+
+def test_a_text_in_other_case_is_a_copy(tmp_path):
+    rows = [(Text("cat", n), "ab"[n % 2]) for n in range(10)]
+    Table(tmp_path / "train.csv", rows)
+    Table(tmp_path / "test.csv", [(rows[0][0].upper(), "a")])
+    trained = Derived(tmp_path).input.Instantiate().examples
+    assert [example.text for example in trained] == [text for text, _ in rows[1:]]
 
 
 def test_a_question_beside_a_sentence_is_not_dropped(tmp_path):

@@ -67,7 +67,11 @@ class ClassInput(CatalogueInput):
                 f"classifier needs two. --data_dir must hold {cls.Layout(p.input)}."
             )
         if not (p.input.class_names or catalogue.inventory.is_format_1):
-            _CheckSpellings(classes, catalogue.Source(p.input.split))
+            if faults := list(_SpellingFaults(classes, catalogue.Source(p.input.split))):
+                problems = catalogue.inventory.problems.Copy()
+                for fault in faults:
+                    problems.Add(fault)
+                problems.Raise()
             _RefuseUnlabelled(classes, catalogue.Source(p.input.split))
         yield "input.class_names", classes
 
@@ -106,14 +110,14 @@ class ClassInput(CatalogueInput):
         return np.repeat(np.arange(len(classes)), times)
 
 
-def _CheckSpellings(classes: list[str], source: str) -> None:
-    """Refuses two names that may be one class, as `4` and `4.0`. Letters `a` and `A` are two."""
+def _SpellingFaults(classes: list[str], source: str) -> Iterator[str]:
+    """Describes each two names that may be one class, as `4` and `4.0`. `a` and `A` are two."""
     spellings: dict[str, str] = {}
     for label in classes:
         folded = unicodedata.normalize("NFKC", Normalized(label)).casefold()
         first = spellings.setdefault(folded.removesuffix(".0").removesuffix("."), label)
         if first != label and len(label) > 1:
-            raise DataError(
+            yield (
                 f"{source} has the classes {first!r} and {label!r}, which differ only in how they "
                 "are written. If they are one class, spell it one way. If they are two, list all "
                 "the classes in input.class_names."

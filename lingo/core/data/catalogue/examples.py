@@ -30,7 +30,7 @@ from lingo.core.data.catalogue.listing import Listing, Origin
 from lingo.core.data.readers import folders, marks
 from lingo.core.data.readers.problems import Problems
 from lingo.core.params import assets
-from lingo.errors import DataError
+from lingo.errors import DataError, NamingFiles
 
 _BLOCK = 4096  # How many examples are written or read at a time.
 _LOADED_AT = time.time()
@@ -258,7 +258,8 @@ def _ListAndInspect(task: Any, listing: Listing, files: list[str]) -> Iterator[M
         try:
             found = task.Inspect(example, listing.params)
         except DataError as error:
-            listing.problems.Add(example._replace(where=where).Fault(error))
+            message = NamingFiles(error, example.files)
+            listing.problems.Add(example._replace(where=where).Fault(message))
             continue
         record = encode([*example[:4], where, found.facts]).encode("utf-8", "surrogatepass")
         end += len(record)

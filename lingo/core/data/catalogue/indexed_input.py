@@ -28,7 +28,7 @@ from lingo.core.data.readers.marks import TRAIN
 from lingo.core.data.readers.problems import Problems
 from lingo.core.params import Count, Probability, Size
 from lingo.core.params.nested_map import NestedMap
-from lingo.errors import DataError
+from lingo.errors import DataError, NamingFiles
 
 MAX_VALUES_IN_GRAPH = 1 << 26
 """A longer array is read from the disk as it is needed."""
@@ -215,7 +215,7 @@ class CatalogueInput(BaseInputGenerator):
         try:
             fields = self.Load(example, number, once)
         except DataError as error:
-            raise DataError(example.Fault(error)) from None
+            raise DataError(example.Fault(NamingFiles(error, example.files))) from None
         except (ValueError, OSError, EOFError) as error:  # Parsers raise these for a bad file.
             if not example.files:
                 raise

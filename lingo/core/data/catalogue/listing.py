@@ -243,6 +243,8 @@ class Listing:
             return {self.location: None}
         usable = []
         tables = list(filter(table.IsTable, self.files)) or self._JsonTables(columns)
+        if lists and any(map(lists, tables)):
+            tables = self._WithoutListedFiles(tables, columns)
         for path, mark in self.Marks(tables).items():
             fault = self._FaultOfTable(path, columns, None if mark else lists, headerless)
             if not fault:
@@ -259,6 +261,9 @@ class Listing:
             marks.RefuseUnlessShards(
                 [path for path in chosen if chosen[path] == split], f"the {split} set"
             )
+        for path, fault in self._unreadable.items():
+            if any(x.parent == path.parent and marks.AreShards([x, path]) for x in chosen):
+                raise fault  # It is a numbered part of a set, as `labels2.csv` is.
         return {path: splits[path] for path in chosen}
 
     def RowsOf(
@@ -285,7 +290,9 @@ class Listing:
     def RefuseUnlisted(self, is_wanted: FileTest) -> None:
         """Refuses data in which most files of the examples' kind are not in use."""
         if not self.problems.count:
-            used = [Path(path) for path in sorted(self._used) if not table.IsTable(Path(path))]
+            used = [
+                x for x in map(Path, sorted(self._used)) if not table.IsTable(x) or is_wanted(x)
+            ]
             unused = [
                 path for path in self.Unused() if not self.IsHeldOut(path) and is_wanted(path)
             ]
@@ -325,6 +332,19 @@ class Listing:
                 if is_json and table.HasColumns(path, columns, encoding=self.params.encoding):
                     found.append(path)
         return found
+
+    def _WithoutListedFiles(self, tables: list[Path], columns: Sequence[Column]) -> list[Path]:
+        """Leaves out the tables that are examples, such as a sensor's CSV files, and list none."""
+        listed = set()
+        for path in sorted(tables, key=lambda path: len(path.parts)):  # A list is seldom deeper.
+            if os.path.realpath(path) in listed:
+                continue
+            rows = table.ReadTable(path, columns, Problems(), encoding=self.params.encoding)
+            with contextlib.suppress(DataError):  # `Tables` and `Rows` report these faults.
+                for row in rows:
+                    with contextlib.suppress(DataError):
+                        listed.add(os.path.realpath(row.File(columns[0].name)))
+        return [path for path in tables if os.path.realpath(path) not in listed]
 
     def _FaultOfTable(
         self,

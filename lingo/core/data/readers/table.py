@@ -83,7 +83,7 @@ def HoldsRows(path: Path, *, encoding: str | None = None) -> bool:
 
 
 def ReadTable(
-    path: Path,
+    path: Path | str,
     wanted: Sequence[Column],
     problems: Problems | None = None,
     *,
@@ -100,6 +100,7 @@ def ReadTable(
     Raises:
         DataError: The table as a whole cannot be read, or could be read in two ways.
     """
+    path = Path(path)
     faults = Problems() if problems is None else problems
     lines = _Lines(path, encoding)
     if workbook.IsWorkbook(path):
@@ -281,6 +282,8 @@ def _DelimitedRecords(
     indices = columns.Locate(wanted, header.names, f"{path}, line {header.line}")
     names = _Trimmed(header.names)
     spaced = [indices[x.name] for x in wanted if x.keeps_spaces and x.name in indices]
+    # In a table of one column, pandas writes a missing value as "". That is a row, and not a gap.
+    missing = {n for n, x in enumerate(lines(), 1) if x == '""'} if len(names) == 1 else set()
     for line, record in delimited.Records(path, lines, header):
         cells = _Trimmed(record)
         if len(cells) > len(names):
@@ -288,7 +291,7 @@ def _DelimitedRecords(
                 f"{path}, line {line}: it has {len(cells)} cells, but the header names "
                 f"{len(names)}. Put a cell that holds {header.separator!r} in quotes."
             )
-        elif cells and cells != names:  # Tables that were joined repeat their header.
+        elif (cells or line in missing) and cells != names:  # Joined tables repeat their header.
             cells += [""] * (len(names) - len(cells))
             for index in spaced:
                 if cells[index]:

@@ -36,7 +36,7 @@ def HoldsText(path: Path, encoding: str | None) -> bool:
 
 
 def ReadLines(
-    path: Path, *, encoding: str | None = None, max_chars: int = MAX_LINE_CHARS
+    path: Path | str, *, encoding: str | None = None, max_chars: int = MAX_LINE_CHARS
 ) -> Iterator[str]:
     """Every line of a file without its line end, blank ones too: the nth is the file's line n.
 
@@ -49,7 +49,7 @@ def ReadLines(
         DataError: Names the file, and the line if one is at fault.
     """
     count, unfinished = 0, ""
-    for piece in text_files.Pieces(path, encoding):
+    for piece in text_files.Pieces(Path(path), encoding):
         first, *lines = piece.split("\n")
         lines.insert(0, unfinished + first)
         if max(map(len, lines)) > max_chars:

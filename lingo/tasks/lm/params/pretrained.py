@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,8 @@ from lingo.tasks.lm.layers import DecoderLm
 from lingo.tasks.lm.pretrained import conversations
 from lingo.tasks.lm.pretrained.input_generator import TRAINING_DATE, TuningInput
 from lingo.tasks.lm.pretrained.model import PretrainedLm
+
+_log = logging.getLogger(__name__)
 
 
 @model_registry.RegisterSingleTaskModel
@@ -116,6 +119,7 @@ def _ProposeSystemPrompt(p: TuningInput.Params) -> Iterator[tuple[str, Any]]:
     """Makes the data's one system prompt the template's default, for `predict` and the exports."""
     if p.data_dir and (prompt := conversations.SharedSystemPrompt(TuningInput.ExamplesFor(p))):
         template = ChatTemplate(p.tokenizer.Instantiate(), TRAINING_DATE)
+        _log.info("Most conversations share a system prompt, so it is the default: %.60r", prompt)
         yield "input.tokenizer.chat_template", template.WithSystemPrompt(prompt)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lingo.core.data.catalogue import Example, Listing, Origin
+from lingo.core.data.catalogue.examples import Key, Normalized
 from lingo.core.data.readers import Column, Row, folders, table
 from lingo.core.pretrained.chat import Turn
 from lingo.errors import DataError
@@ -73,6 +74,24 @@ def SharedSystemPrompt(examples: Iterable[Example]) -> str | None:
     counts = collections.Counter(x["content"] if x["role"] == "system" else None for x in firsts)
     [(prompt, count)] = counts.most_common(1)
     return prompt if count >= 0.9 * counts.total() else None
+
+
+def FindCopies(examples: Iterable[Example]) -> Iterator[tuple[int, int]]:
+    """Yields the positions of conversations that differ only in having the usual system prompt.
+
+    That prompt may become the template's default, and the two are then the same to the model.
+    """
+    positions: dict[str | None, dict[int, int]] = collections.defaultdict(dict)
+    for position, example in enumerate(examples):
+        if not example.label:  # The examples are running text.
+            return
+        turns = json.loads(example.text)
+        system = turns.pop(0)["content"] if turns[0]["role"] == "system" else None
+        positions[system][Key(Normalized(json.dumps(turns, ensure_ascii=False)))] = position
+    without_prompt = positions.pop(None, {})
+    with_usual_prompt = max(positions.values(), key=len, default={})
+    for key in without_prompt.keys() & with_usual_prompt.keys():
+        yield without_prompt[key], with_usual_prompt[key]
 
 
 def PromptColumn(path: Path, p: Any, encoding: str | None) -> Column:
@@ -237,7 +256,7 @@ def _CheckedTurn(turn: dict[str, Any], name: str) -> Turn:
             )
     for field in _WEIGHT_FIELDS:
         if role == "assistant" and str(turn.get(field)) not in ("None", "True", "1", "1.0"):
-            raise DataError(f"{name} has a {field}, but all answers count alike. Remove it.")
+            raise DataError(f"{name} has the key {field}, but all answers count alike. Remove it.")
     if isinstance(content, list) and all(map(_IsTextPart, content)):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):

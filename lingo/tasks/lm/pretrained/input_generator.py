@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -87,6 +87,10 @@ class TuningInput(CorpusInput):
     def Inspect(cls, example: Example, params: Any) -> Inspection:
         # Conversations that differ only in their last answers stay in the same set.
         return (CatalogueInput if params.conversations else CorpusInput).Inspect(example, params)
+
+    @classmethod
+    def FindCopies(cls, examples: Iterable[Example]) -> Iterable[tuple[int, int]]:
+        return conversations.FindCopies(examples)
 
     @classmethod
     def HoldOutRule(cls, p: Any) -> HoldOut:

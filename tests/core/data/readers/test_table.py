@@ -256,3 +256,20 @@ def test_indentation_is_kept_in_any_format(tmp_path, name):
             csv.writer(file, delimiter="," if name == "a.csv" else "\t").writerows([header, cells])
     rows = ReadTable(path, [Column("code", keeps_spaces=True), Column("label")])
     assert _Cells(rows) == [(cells[0], "a")]
+
+
+def test_a_missing_value_in_a_table_of_one_column_is_not_a_blank_line(read):
+    assert _Cells(read("text\na\n\nb\n", [Column("text")])) == [("a",), ("b",)]
+    with pytest.raises(DataError, match="line 3: it has no text"):
+        read('text\r\na\r\n""\r\nb\r\n', [Column("text")])
+
+
+def test_a_path_may_be_a_string(tmp_path):
+    (tmp_path / "a.csv").write_text("path,label\na.png,cat\n")
+    assert _Cells(ReadTable(str(tmp_path / "a.csv"), COLUMNS)) == PETS[:1]
+
+
+def test_an_unclear_column_is_refused_with_the_param_that_chooses_it(read):
+    column = Column("text", ("message", "comment"), param="input.text_column")
+    with pytest.raises(DataError, match=r"Name one of them text.*input\.text_column"):
+        read("message,comment\na,b\n", [column])
