@@ -43,7 +43,7 @@ class RunError(RuntimeError):
 
 
 def NamingFiles(error: Exception, files: Sequence[str]) -> str:
-    """Returns the message of an error about some files, after the first one's path if it has none.
+    """Returns an error's message, prefixed with the first file unless it names one of the files.
 
     >>> NamingFiles(DataError("it is empty."), ["in/a.csv"])
     'in/a.csv: it is empty.'

@@ -363,7 +363,8 @@ def _Parameters(method: Any) -> str:
         for parameter in inspect.signature(method).parameters.values()
         if parameter.name != "self"
     ]
-    return str(inspect.Signature(parameters))[1:-1]
+    # A function or an enum is shown by its name, without the address or number in its repr.
+    return re.sub(r"<(?:function )?([\w.]+)[^>]*>", r"\1", str(inspect.Signature(parameters))[1:-1])
 
 
 def _Type(hint: Any) -> str:

@@ -270,7 +270,7 @@ def test_what_an_answer_depends_on_is_shown_to_the_model(tmp_path, fields, setti
             [{"prompt": [ASKED], "completion": [SAID]}, {"prompt": "a", "completion": "b"}],
             "0.jsonl has prompt and completion as lists of turns, but",
         ),
-        ([{"messages": [ASKED, {**SAID, "loss_mask": 0}]}], "line 1: turn 2 has a loss_mask"),
+        ([{"messages": [ASKED, {**SAID, "loss_mask": 0}]}], "line 1: turn 2 has the key loss_mask"),
         ([{"prompt": "a", "completion": "b", "label": False}], "line 1: its label is false"),
         ([{"prompt": "a", "completion": "b", "history": "c"}], "line 1: history must list"),
         ([{"prompt": str([ASKED]), "completion": str([SAID])}], "line 1: .* saved as text"),

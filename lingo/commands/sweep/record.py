@@ -49,7 +49,7 @@ class Sweep:
         """Whether a higher score is better: as the flags say, or else as the metric's name does."""
         if self.question["--minimize"] or self.question["--maximize"]:
             return bool(self.question["--maximize"])
-        return not IsLowerBetter(self.metric or "loss")
+        return IsLowerBetter(self.metric or "loss") is False
 
     @classmethod
     def Open(cls, folder: Path, question: dict[str, str]) -> Sweep:

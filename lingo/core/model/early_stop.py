@@ -23,19 +23,20 @@ _HIGHER_IS_BETTER = {
 def IsLowerBetter(metric: str) -> bool | None:
     """Says from a metric's name whether lower is better, or returns None if it cannot tell.
 
-    The last word of the name that lingo knows decides, unless the name may negate it.
+    The last word of the name that lingo knows decides. A negated error is not known.
 
     >>> [IsLowerBetter(name) for name in ("log_pplx", "macro_f1", "car/recall_loss", "hits")]
     [True, False, True, None]
-    >>> [IsLowerBetter(name) for name in ("neg_mean_squared_error", "error_free_share")]
-    [None, None]
+    >>> [IsLowerBetter(name) for name in ("neg_mse", "error_free_share", "neg_sampling_loss")]
+    [None, None, True]
     """
     words = re.findall("[a-z]+", metric.lower())
     for word in reversed(words):
         if word in _HIGHER_IS_BETTER:
             return False
         if word in _LOWER_IS_BETTER:
-            return None if {"neg", "negated", "free"}.intersection(words) else True
+            is_negated = word != "loss" and {"neg", "free"}.intersection(words)
+            return None if is_negated else True
     return None
 
 

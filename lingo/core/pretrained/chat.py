@@ -64,8 +64,8 @@ class ChatTemplate:
         turns = self._EscapeSpecialTokens(turns)
         return self._Encode(self._Render(turns, add_generation_prompt=True))
 
-    def Example(self, turns: Sequence[Turn]) -> tuple[list[int], list[bool]]:
-        """Encodes turns that end with an answer. Returns the ids, and which of them are answers.
+    def EncodeForTraining(self, turns: Sequence[Turn]) -> tuple[list[int], list[bool]]:
+        """Encodes turns that end with an answer. Returns the ids, and a mask of the answers.
 
         An answer is all that the model would generate in an assistant's turn, with its end token.
         """
@@ -74,7 +74,7 @@ class ChatTemplate:
         prompt = self._Render(asked, add_generation_prompt=True)
         answers = [index for index, turn in enumerate(asked) if turn["role"] == "assistant"]
         spans = [self._SpanOfEarlierAnswer(asked, index, prompt) for index in answers]
-        ids, prompt_length = self._EncodeAnswered(prompt, self._LastAnswer(turns, prompt))
+        ids, prompt_length = self._EncodePromptAndAnswer(prompt, self._LastAnswer(turns, prompt))
         token_spans = [
             [_CommonPrefixLength(self._Encode(prompt[:end]), ids) for end in span] for span in spans
         ]
@@ -88,7 +88,7 @@ class ChatTemplate:
     def end_id(self) -> int:
         """The token with which the template ends an answer."""
         turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-        return self.Example(turns)[0][-1]
+        return self.EncodeForTraining(turns)[0][-1]
 
     def WithSystemPrompt(self, prompt: str) -> str:
         """Returns a template's source that gives this system prompt to a chat that has none."""
@@ -177,15 +177,16 @@ class ChatTemplate:
 
         return [{**x, "content": self._needs_escape.sub(Escape, x["content"])} for x in turns]
 
-    def _EncodeAnswered(self, prompt: str, answer: str) -> tuple[list[int], int]:
+    def _EncodePromptAndAnswer(self, prompt: str, answer: str) -> tuple[list[int], int]:
         """Returns the ids of a prompt and its answer, and how many of them are the prompt's."""
         prompt_ids, ids = self._Encode(prompt), self._Encode(prompt + answer)
         if ids[: len(prompt_ids)] != prompt_ids:
-            # One token spans both, as for a line end and an indent. A reply cannot start with it.
-            apart = prompt_ids + self._Encode(answer, continues_text=True)
-            # An older Llama tokenizer would add a space to the answer, and so cannot part them.
-            if self._tokenizer.Decode(apart) == self._tokenizer.Decode(ids):
-                ids = apart
+            # A token straddles the boundary, as a line end and an indent may. The model will be
+            # given the prompt alone, so the two are encoded separately.
+            separately = prompt_ids + self._Encode(answer, continues_text=True)
+            # That must not change the text, but older Llama tokenizers would add a space.
+            if self._tokenizer.Decode(separately) == self._tokenizer.Decode(ids):
+                ids = separately
         return ids, _CommonPrefixLength(prompt_ids, ids)
 
     def _Encode(self, text: str, *, continues_text: bool = False) -> list[int]:

@@ -172,7 +172,10 @@ def _MatchArchitecture(model: ModelToExport) -> tuple[Architecture, dict[str, An
 
 
 def _CandidateConfigs(model: ModelToExport) -> Iterator[dict[str, Any]]:
-    """The config that the run began with, and then the nearest one of each architecture."""
+    """Yields the configs to try, starting with the published model's, if the run kept it.
+
+    Each of the others is what one architecture derives from the network's params.
+    """
     if model.config:
         published = config.ReadJson(Path(model.config), assets.Read(model.config))
         if "id2label" in model.fields:
@@ -191,11 +194,11 @@ def _CandidateConfigs(model: ModelToExport) -> Iterator[dict[str, Any]]:
 
 
 def _Differences(model: ModelToExport, theirs: Params) -> Iterator[str]:
-    """The overrides that the network would need to compute what `theirs` does."""
+    """Yields a `key:value` override for each param that must change to compute as `theirs` does."""
     ours = model.network.params
     for key, value in trees.Changes(ours, theirs, model.key):
         owner, _, name = key.removeprefix(f"{model.key}.").rpartition(".")
         if name == "scale_by_dim_per_head" and not ours.Get(owner).atten_tpl.dim_per_head:
-            continue
+            continue  # It has no effect without `dim_per_head`.
         if not _IGNORED_PARAMS.search(key):
             yield f"{key}:{values.Format(value.cls if trees.IsParams(value) else value)}"

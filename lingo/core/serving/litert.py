@@ -41,7 +41,7 @@ def Convert(
 def _Cause(served: ServedModel, message: str) -> str:
     """Returns the cause of a failure in one line, out of the converter's long diagnostics."""
     missing = re.findall(r"(.*)'tf\.(\w+)' op is neither a custom op", message)
-    if faults := sorted({f"{op} in {served.LayerIn(place)}" for place, op in missing}):
+    if faults := sorted({f"{op} in {served.LayerNamedIn(place)}" for place, op in missing}):
         return f"it has no builtin op for {', '.join(faults[:5])}"
     first = re.search(r"error: (?:loc\(.*?\): )?(.*)", message)
     return (first[1] if first else message)[:500]

@@ -58,8 +58,8 @@ def Write(served: ServedModel, name: str, signature: Any, path: Path, *, int8: b
         _Quantize(path)
     except ValueError as error:  # As for a convolution within a loop.
         raise UserError(
-            f"ONNX Runtime cannot round the weights of {served.LayerIn(str(error))} to 8 bits: "
-            f"{error}.\nLeave out --int8."
+            f"ONNX Runtime cannot round the weights of {served.LayerNamedIn(str(error))} to 8 "
+            f"bits: {error}.\nLeave out --int8."
         ) from None
 
 
@@ -146,7 +146,7 @@ def _RefuseFaults(served: ServedModel, graph: Any, messages: list[str]) -> None:
     for match in filter(None, map(_FAULT.match, messages)):
         node = match[1] or match[3]
         op_type = match[2] or op_types.get(node, node.rpartition("/")[2])
-        faults.add(f"{op_type} in {served.LayerIn(node)}")
+        faults.add(f"{op_type} in {served.LayerNamedIn(node)}")
     if faults:
         raise UserError(
             f"This model cannot be an ONNX file: there is no ONNX op for "
@@ -200,6 +200,6 @@ def _ExplainingErrors(served: ServedModel) -> Iterator[None]:
         yield
     except Exception as error:  # ONNX Runtime's errors share no base class.
         raise UserError(
-            f"This model converts, but ONNX Runtime cannot run {served.LayerIn(str(error))}: "
+            f"This model converts, but ONNX Runtime cannot run {served.LayerNamedIn(str(error))}: "
             f"{str(error)[:500]}\n{_CURE}"
         ) from None

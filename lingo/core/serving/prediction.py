@@ -33,8 +33,10 @@ class _Example(NamedTuple):
     stem: Path
     """The path of its output files within the output folder, without a suffix."""
     value: Any
+    keeps_refusal: bool = False
+    """Whether a refusal is its result, and does not count as a failure."""
     refusal: str = ""
-    """Why the handler refused it, in which case it has no value."""
+    """Why the handler would not read it, in which case it has no value."""
 
 
 class Prediction:
@@ -72,20 +74,21 @@ class Prediction:
         self._output_dir = output_dir
         self._given: list[_Example] = []
         for number, prompt in enumerate(prompts, 1):
+            example = _Example(prompt, Path("prompt"), None, keep_refused)
             try:
-                self._given.append(_Example(prompt, Path("prompt"), handler.ReadPrompt(prompt)))
+                self._given.append(example._replace(value=handler.ReadPrompt(prompt)))
             except DataError as error:
                 if keep_refused:
-                    reason = str(error).removeprefix("--prompt: ")
-                    self._given.append(_Example(prompt, Path("prompt"), None, reason))
+                    reason = str(error).replace("--prompt", "The prompt", 1)
+                    self._given.append(example._replace(refusal=reason))
                     continue
                 if len(prompts) == 1:
                     raise
                 raise DataError(f"{error} This is prompt {number:,} of {len(prompts):,}.") from None
         for index, array in enumerate(arrays):
             name = f"arrays[{index}]"
-            example = handler.ReadArray(np.asarray(array), name)
-            self._given.append(_Example(name, Path(f"array_{index}"), example))
+            value = handler.ReadArray(np.asarray(array), name)
+            self._given.append(_Example(name, Path(f"array_{index}"), value))
         self._files: Iterable[tuple[Path, Path]] = (x for path in inputs for x in self._Find(path))
         self._taken: set[str] = set()
         if output_dir:  # No output may replace an input, so all must be known before the first.
@@ -189,7 +192,9 @@ class Prediction:
         length = max(map(len, matching), default=len(path.suffix))
         return path.with_name(path.name[: len(path.name) - length] or path.name)
 
-    def _Predict(self, batch: list[_Example], run: RunSubgraph) -> list[Mapping[str, Any] | None]:
+    def _Predict(
+        self, batch: list[_Example], run: RunSubgraph
+    ) -> Sequence[Mapping[str, Any] | None]:
         """Returns each example's result, or None. A batch that fails is retried one by one."""
         try:
             results = list(self._handler.Predict([example.value for example in batch], run))
@@ -197,12 +202,14 @@ class Prediction:
                 raise DataError(
                     "the model's answer is NaN. Look for NaN or very large values in the input."
                 )
-            return [*results]
+            return results
         except (UserError, tf.errors.InvalidArgumentError) as error:
-            if len(batch) == 1:
-                self._Fail(f"{batch[0].name}: {tf_errors.Reason(error)}")
-                return [None]
-            return [result for example in batch for result in self._Predict([example], run)]
+            if len(batch) > 1:
+                return [result for example in batch for result in self._Predict([example], run)]
+            if batch[0].keeps_refusal:
+                return [{"error": tf_errors.Reason(error)}]
+            self._Fail(f"{batch[0].name}: {tf_errors.Reason(error)}")
+            return [None]
 
     def _WriteFiles(self, example: _Example, result: Mapping[str, Any]) -> dict[str, Any]:
         """Writes the files in a result, and returns the result with their paths in their place."""

@@ -79,9 +79,9 @@ class ServedModel(abc.ABC):
     def exported(self) -> list[str]:
         return [name for name, function in self.functions.items() if function.exported]
 
-    def LayerIn(self, text: str) -> str:
-        """The path of the innermost layer that made an op named in `text`, or else of the task."""
-        scopes = [scope for scope in self._layer_of_scope if f"{scope}/" in text]
+    def LayerNamedIn(self, message: str) -> str:
+        """Returns the path of the innermost layer whose op `message` names, or else the tasks'."""
+        scopes = [scope for scope in self._layer_of_scope if f"{scope}/" in message]
         if scopes:
             return self._layer_of_scope[max(scopes, key=len)]
         return " or ".join(task.path for task in self.tasks.values())
@@ -96,7 +96,7 @@ class ServedModel(abc.ABC):
         if not self.functions:
             names = " and ".join(type(task).__name__ for task in self.tasks.values())
             raise ParamsError(
-                f"{names} does not implement ServingFunctions(), so it has nothing to serve. "
+                f"There is nothing to serve: ServingFunctions() is not implemented by {names}. "
                 "docs/guides/serving.md shows how."
             )
 

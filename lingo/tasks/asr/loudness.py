@@ -31,7 +31,10 @@ def TellsTranscriptsApart(utterances: Examples, rate: int) -> bool:
 
 
 def _Cues(samples: np.ndarray, rate: int) -> np.ndarray:
-    """Returns the level, the duration, and the spectrum's shape in each third, in decibels."""
+    """Returns `[level, duration, *shares]` in decibels.
+
+    The shares are those of each mel band in the first, middle and last third of the audible frames.
+    """
     size = rate // _FRAMES_PER_SECOND
     frames = np.pad(samples - samples.mean(), (0, -len(samples) % size)).reshape([-1, size])
     spectra = np.abs(np.fft.rfft(frames * np.hanning(size))) ** 2 + 1e-20
@@ -39,7 +42,9 @@ def _Cues(samples: np.ndarray, rate: int) -> np.ndarray:
     bands = spectra @ np.eye(_BANDS)[np.minimum(mels / mels[-1] * _BANDS, _BANDS - 1).astype(int)]
     power = bands.sum(axis=1)
     loud = bands[power >= _AUDIBLE * power.max()]
+    # Repeating each frame lets any number of them be split evenly.
     parts = np.stack([x.sum(axis=0) for x in np.split(loud.repeat(_PARTS, axis=0), _PARTS)])
     shapes = parts / parts.sum(axis=1, keepdims=True) + _AUDIBLE
     level = np.average(power, weights=power)
-    return np.asarray(10 * np.log10([level, len(loud) ** 2, *shapes.ravel()]))
+    duration = len(loud) ** 2  # Squared, so that twice as long is 6 dB.
+    return np.asarray(10 * np.log10([level, duration, *shapes.ravel()]))

@@ -25,7 +25,7 @@ class EvaluationMetadata(abc.ABC):
 
     @abc.abstractmethod
     def NumberOfPrecisionRecallPoints(self) -> int:
-        """The steps of a curve, which has one row more."""
+        """The number of steps of recall in a curve. The curve has one more point, at recall 0."""
 
     def NumClasses(self) -> int:
         return len(self.ClassNames())
@@ -44,6 +44,7 @@ class EvaluationMetadata(abc.ABC):
         return 10.0
 
     def MaximumNumberOfPoints(self) -> float:
+        """The upper edge of the last bin, in the breakdown by the number of points in a box."""
         return 3000.0
 
     def NumberOfPointsBins(self) -> int:

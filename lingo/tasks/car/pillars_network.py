@@ -20,7 +20,10 @@ _POINT_FEATURES = 9
 
 
 def FullScales(mean: tf.Tensor, peak: tf.Tensor, scales: Sequence[float]) -> tf.Tensor:
-    """As `scan_ranges.FullScale`, from each scan's mean and highest reflectance."""
+    """Returns, for each scan, the value that stands for full reflectance, such as 1 or 255.
+
+    It is `scan_ranges.FullScale` for tensors of each scan's mean and highest reflectance.
+    """
     chosen = tf.zeros_like(mean) + scales[-1]
     for scale in reversed(scales[:-1]):
         chosen = tf.where((peak if scale == scan_ranges.PERCENT else mean) <= scale, scale, chosen)

@@ -58,9 +58,9 @@ def test_recordings_are_not_read_as_lists_and_their_faults_come_together(sensors
 
 
 def test_a_list_that_names_few_of_the_recordings_is_refused(sensors, tmp_path):
-    Write(tmp_path, "labels.csv", range(9))
-    Write(tmp_path, "labels.csv", range(2))
-    with pytest.raises(DataError, match="Most of the data"):
+    Write(tmp_path, "labels.csv", range(7))
+    Write(tmp_path, "labels.csv", range(3))
+    with pytest.raises(DataError, match=r"Most of the data.* 4 file.* 3 in use"):
         FirstBatch(sensors, tmp_path)
 
 

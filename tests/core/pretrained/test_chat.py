@@ -47,7 +47,7 @@ def test_the_ids_are_transformers_and_only_the_answers_count(name, habit, answer
     recorded = json.loads(chats.RECORDED.read_text())[f"{name} {habit}"]
     for turns, (prompt, whole) in zip(chats.CONVERSATIONS, recorded, strict=True):
         assert template.Prompt(turns[:-1]) == prompt
-        ids, is_answer = template.Example(turns)
+        ids, is_answer = template.EncodeForTraining(turns)
         assert ids == whole[: len(ids)] and not tokenizer.Decode(whole[len(ids) :]).strip()
     assert Answers(tokenizer, ids, is_answer) == [answer + END for answer in answers]
     assert template.end_id == tokenizer.TokenId(END)
@@ -70,7 +70,7 @@ def test_whatever_a_turn_holds_stays_text(name):
     rng = random.Random(0)
     for _ in range(100):
         texts = ["".join(rng.choices(pieces, k=rng.randint(1, 5))) for _ in range(4)]
-        ids, is_answer = template.Example(Turns(*texts))
+        ids, is_answer = template.EncodeForTraining(Turns(*texts))
         assert [i for i in ids if i in tokenizer.special_ids] == [1, 2] * 5
         assert Answers(tokenizer, ids, is_answer) == [text + END for text in texts[1::2]]
         prompt = template.Prompt(Turns(*texts[:3]))
@@ -86,11 +86,11 @@ REASONS = (
 
 def test_a_template_that_drops_reasoning_cuts_no_answer():
     tokenizer, template = Open(REASONS)
-    ids, is_answer = template.Example(Turns("why", "<think>\nhm</think>so"))
+    ids, is_answer = template.EncodeForTraining(Turns("why", "<think>\nhm</think>so"))
     assert ids[: is_answer.index(True)] == template.Prompt(Turns("why"))
     assert Answers(tokenizer, ids, is_answer) == [f"hm</think>so{END}"]
     with pytest.raises(DataError, match="cuts away a part of turn 2"):
-        template.Example(Turns("why", "<think>hm</think>so", "and", "so"))
+        template.EncodeForTraining(Turns("why", "<think>hm</think>so", "and", "so"))
 
 
 def test_a_system_turn_that_only_a_question_gets_is_learned_with():
@@ -99,19 +99,19 @@ def test_a_system_turn_that_only_a_question_gets_is_learned_with():
         "{% if loop.last %}{{ messages[0].content }}|{% endif %}{{ m.content }}]"
         "{% else %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
     )
-    ids, is_answer = template.Example(Turns("a", "b", "c", "d", system="s"))
+    ids, is_answer = template.EncodeForTraining(Turns("a", "b", "c", "d", system="s"))
     assert tokenizer.Decode(ids) == f"[a] b{END}[s|c] d{END}"
     assert Answers(tokenizer, ids, is_answer) == [f"b{END}", f" d{END}"]
 
 
 def test_a_model_without_a_template_takes_a_prompt_and_its_completion():
     tokenizer, template = Open(None, "llama3")
-    ids, is_answer = template.Example(Turns("the", "cat"))
+    ids, is_answer = template.EncodeForTraining(Turns("the", "cat"))
     assert tokenizer.Decode(ids) == f"<|endoftext|>the\ncat{END}"
     assert Answers(tokenizer, ids, is_answer) == [f"cat{END}"]
     assert template.Prompt(Turns("the")) == ids[: is_answer.index(True)]
     with pytest.raises(DataError, match="not made for chat"):
-        template.Example(Turns("a", "b", "c", "d"))
+        template.EncodeForTraining(Turns("a", "b", "c", "d"))
 
 
 def test_a_template_is_told_the_date():
@@ -132,7 +132,7 @@ def test_a_template_is_told_the_date():
 )
 def test_a_template_that_cannot_be_followed_is_refused(source, message):
     with pytest.raises(DataError, match=message):
-        Open(source)[1].Example(Turns("a", "b"))
+        Open(source)[1].EncodeForTraining(Turns("a", "b"))
 
 
 _JINJA_PIECES = [
@@ -170,6 +170,6 @@ def test_no_token_spans_the_prompt_and_its_answer(name):
     turns = Turns("a", "the cat")
     prompt = template.Prompt(turns[:1])
     assert tokenizer.Encode(tokenizer.Decode(prompt) + "the")[: len(prompt)] != prompt
-    ids, is_answer = template.Example(turns)
+    ids, is_answer = template.EncodeForTraining(turns)
     assert ids[: is_answer.index(True)] == prompt
     assert Answers(tokenizer, ids, is_answer) == ["the cat" + END]

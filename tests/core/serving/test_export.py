@@ -192,7 +192,7 @@ def test_the_missing_extra_is_named(monkeypatch):
 @pytest.mark.parametrize(
     ("result", "message"),
     [
-        ({}, "does not implement ServingFunctions"),
+        ({}, r"ServingFunctions\(\) is not implemented"),
         ({"a": ({"y": 1}, {})}, r"a must be \(fetches, feeds"),
     ],
 )

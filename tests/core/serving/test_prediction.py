@@ -96,6 +96,22 @@ def test_an_answer_of_nan_is_a_failure_that_names_its_file(caplog, wrap):
     assert "empty: it has no number." in caplog.text
 
 
+def test_a_refused_prompt_keeps_its_place_if_that_is_asked_for():
+    class Prompted(Shouter):
+        def ReadPrompt(self, text):
+            if not text:
+                raise DataError("--prompt is empty.")
+            return text
+
+    prediction = Prediction(Prompted(), [], ["", "poison", "ab"], keep_refused=True)
+    assert list(prediction.Lines(None)) == [
+        {"input": "", "error": "The prompt is empty."},
+        {"input": "poison", "error": "it is poison."},
+        {"input": "ab", "length": 2},
+    ]
+    assert not prediction.failures
+
+
 def test_bad_inputs_are_named_and_the_rest_go_on(caplog):
     empty, poison, *good = Write("in/a.txt", "in/b.txt", "in/c.txt", "in/d.txt")
     empty.write_text(""), poison.write_text("poison"), Write("other/x.md")

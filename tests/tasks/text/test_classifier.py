@@ -158,9 +158,9 @@ def test_no_steps_score_the_published_head_on_files(tmp_path):
     with pytest.raises(DataError, match="most of its tokens are unknown"):
         run.Predict(prompts="猫が好き")
     refused, answered, empty = run.Predict(prompts=["猫が好き", "The cat", ""], keep_refused=True)
-    assert refused["error"].startswith("most of its tokens are unknown")
+    assert refused["error"].startswith("The prompt: most of its tokens are unknown")
     assert [answered] == run.Predict(prompts="The cat")
-    assert empty == {"input": "", "error": "a text is empty."}
+    assert empty == {"input": "", "error": "The prompt: a text is empty."}
     with pytest.raises(DataError, match="has a head for other classes"):
         Train(Table(tmp_path / "a.csv", [("cat", 0), ("dog", 1)]), tmp_path / "other", max_steps=0)
     with pytest.raises(UserError, match=r"set task\.network\.head_input='first'"):

@@ -170,7 +170,7 @@ class Listing:
                     origin = self._WithSetOfFolder(origin, row, columns[0].name, mark)
                 yield origin, row
         if lists and tables:
-            self.RefuseUnlisted(lists)
+            self.RefuseUnlisted(lists, tables)
         elif not lists:
             self._RefuseMostlyUnused(tables, filter(_IsTabular, self.Unused()), _Size)
 
@@ -287,12 +287,10 @@ class Listing:
             groups = tuple((name, row.cells[name]) for name in names if row.cells.get(name))
             yield Origin(min(named), source, groups, row.where), row
 
-    def RefuseUnlisted(self, is_wanted: FileTest) -> None:
-        """Refuses data in which most files of the examples' kind are not in use."""
+    def RefuseUnlisted(self, is_wanted: FileTest, tables: Collection[Path] = ()) -> None:
+        """Refuses data in which most files of the examples' kind are not in use, `tables` aside."""
         if not self.problems.count:
-            used = [
-                x for x in map(Path, sorted(self._used)) if not table.IsTable(x) or is_wanted(x)
-            ]
+            used = [path for path in map(Path, sorted(self._used)) if path not in tables]
             unused = [
                 path for path in self.Unused() if not self.IsHeldOut(path) and is_wanted(path)
             ]
@@ -334,7 +332,7 @@ class Listing:
         return found
 
     def _WithoutListedFiles(self, tables: list[Path], columns: Sequence[Column]) -> list[Path]:
-        """Leaves out the tables that are examples, such as a sensor's CSV files, and list none."""
+        """Leaves out the tables that another one lists as examples, such as a sensor's readings."""
         listed = set()
         for path in sorted(tables, key=lambda path: len(path.parts)):  # A list is seldom deeper.
             if os.path.realpath(path) in listed:

@@ -69,10 +69,10 @@ def Locate(columns: Sequence[Column], header: Sequence[str], where: str) -> dict
         candidates = column.Candidates(header)
         if len(candidates) > 1:
             rivals = " and ".join(f"{i + 1} ({header[i].strip()!r})" for i in candidates[:12])
-            choice = f", or choose one with {column.param}" if column.param else ""
+            choice = f", or set {column.param} to its name" if column.param else ""
             raise DataError(
-                f"{where}: columns {rivals} could each be the {column.name}. Name one of them "
-                f"{column.name}, and no other{choice}."
+                f"{where}: columns {rivals} could each be the {column.name}. Give the name "
+                f"{column.name!r} to only one of them{choice}."
             )
         if candidates:
             indices[column.name] = candidates[0]

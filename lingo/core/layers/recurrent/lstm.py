@@ -114,11 +114,12 @@ class LSTMCellSimple(GatedCell):
     def _Scan(
         self, weights: NestedMap, state0: NestedMap, inputs: NestedMap
     ) -> tuple[NestedMap, NestedMap]:
+        """Returns every step's state and the last, from one fused loop where that is possible."""
         p, input_projections = self.params, inputs.projected.gates
-        is_plain = type(self) is LSTMCellSimple and not p.num_hidden_nodes and not p.zo_prob
-        if not (is_plain and compilation.ShouldFuse(input_projections)):
+        can_fuse = type(self) is LSTMCellSimple and not p.num_hidden_nodes and not p.zo_prob
+        if not (can_fuse and compilation.ShouldFuse(input_projections)):
             return super()._Scan(weights, state0, inputs)
-        # The plain loop forks too. Without this, later loops would draw other masks.
+        # The unfused loop forks the random stream, and later layers must draw the same either way.
         random_streams.Fork()
         masks = NestedMap({key: inputs[key] for key in inputs if key != "projected"})
         is_in_span = None
@@ -158,7 +159,10 @@ class LayerNormalizedLSTMCellSimple(LSTMCellSimple):
 
 
 class LayerNormalizedLSTMCell(LSTMCellSimple):
-    """As `LayerNormalizedLSTMCellSimple`, but `b` holds the biases, then the scales less 1."""
+    """As `LayerNormalizedLSTMCellSimple`, but `b` holds the biases, then the scales less 1.
+
+    So `bias_init` sets both, and `enable_lstm_bias=False` removes both.
+    """
 
     class Params(LSTMCellSimple.Params):
         layer_norm_epsilon: Positive = 1e-8

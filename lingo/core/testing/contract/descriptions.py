@@ -62,16 +62,20 @@ def Bfloat16(subject: LayerUnderTest) -> None:
 
 
 def Text(subject: LayerUnderTest) -> None:
-    """Params read back from their text say the same, and build the same layer. Lambdas aside."""
+    """Params survive `ToText` and `FromText`, and then build a layer with the same outputs.
+
+    A line that holds a lambda or a local function is skipped, and then no outputs are compared.
+    """
     params = subject.params
     lines = params.ToText().splitlines()
-    nameless = [x for x in lines if ("<lambda>" in x or "<locals>" in x) and x[:4] != "cls "]
-    if any(".cls : " in line for line in nameless):
+    read = [line for line in lines if not line.startswith("cls ")]  # The top class is given.
+    unrestorable = [line for line in read if "<lambda>" in line or "<locals>" in line]
+    if any(".cls : " in line for line in unrestorable):
         raise NotApplicable("text cannot name a class that is defined within a function")
-    kept = [line for line in lines if line not in nameless]
+    kept = [line for line in lines if line not in unrestorable]
     restored = params.cls.Params().FromText("\n".join(kept))
     if lost := sorted(set(kept) - set(restored.ToText().splitlines())):
         raise Violation(f"read back from text, the params no longer say {'; '.join(lost)}.")
-    if not nameless:
+    if not unrestorable:
         actual = subject.CallInBothModes(subject.inputs, layer=subject.Rebuild(restored))
         AssertSame(actual, subject.expected, "with params read back from text")

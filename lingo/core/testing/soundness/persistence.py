@@ -105,7 +105,8 @@ def Export(subject: ModelUnderTest) -> None:
             named = [path for tail, path in inner.items() if tail and f"/{tail}/" in str(error)]
             raise Fault(max(named, key=len, default=model.tasks[0].path), str(error)) from None
     if len(report["unchecked"]) == len(report["subgraphs"]):
-        raise NotApplicable("no serving function runs on made-up feeds. Give one an example")
+        reasons = " ".join(f"{name}: {reason}" for name, reason in report["unchecked"].items())
+        raise NotApplicable(f"no serving function can be compared. {reasons}")
 
 
 def _Serves(task: BaseTask) -> bool:

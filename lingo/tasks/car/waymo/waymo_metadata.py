@@ -20,10 +20,10 @@ class WaymoMetadata(EvaluationMetadata):
         return {"LEVEL_1": 1, "LEVEL_2": 2}
 
     def NumberOfPrecisionRecallPoints(self) -> int:
-        return 100
+        return 100  # These are steps, so the curve has 101 points.
 
     def DistanceBinWidth(self) -> float:
         return 5.0
 
     def MaximumNumberOfPoints(self) -> float:
-        return 30000.0
+        return 30000.0  # The last bin of the breakdown ends here. Scans are not limited.

@@ -77,14 +77,14 @@ def SharedSystemPrompt(examples: Iterable[Example]) -> str | None:
 
 
 def FindCopies(examples: Iterable[Example]) -> Iterator[tuple[int, int]]:
-    """Yields the positions of conversations that differ only in having the usual system prompt.
+    """Yields the positions of conversations that differ only in having the commonest system prompt.
 
     That prompt may become the template's default, and the two are then the same to the model.
     """
     positions: dict[str | None, dict[int, int]] = collections.defaultdict(dict)
     for position, example in enumerate(examples):
-        if not example.label:  # The examples are running text.
-            return
+        if not example.label:  # It is running text, which a warm start's source may have read.
+            continue
         turns = json.loads(example.text)
         system = turns.pop(0)["content"] if turns[0]["role"] == "system" else None
         positions[system][Key(Normalized(json.dumps(turns, ensure_ascii=False)))] = position

@@ -149,7 +149,7 @@ class TuningInput(CorpusInput):
 
     def Load(self, example: Example, number: int, once: bool) -> Mapping[str, Any]:
         # The filler comes last, where causal attention hides it, so a batch needs no paddings.
-        ids, is_answer = self._template.Example(conversations.TurnsOfExample(example))
+        ids, is_answer = self._template.EncodeForTraining(conversations.TurnsOfExample(example))
         return {"ids": ids[:-1], "labels": ids[1:], "weights": is_answer[1:]}
 
     def Order(self, position: int, once: bool) -> tf.data.Dataset:
@@ -168,7 +168,9 @@ class TuningInput(CorpusInput):
             problems = Problems()
             for example in examples.Tracked("Tokenising conversations"):
                 try:
-                    ids, is_answer = template.Example(conversations.TurnsOfExample(example))
+                    ids, is_answer = template.EncodeForTraining(
+                        conversations.TurnsOfExample(example)
+                    )
                     yield {"tokens": [len(ids) - 1], "answers": [sum(is_answer[1:])]}
                 except DataError as error:
                     problems.Add(example.Fault(error))

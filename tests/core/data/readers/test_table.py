@@ -271,5 +271,5 @@ def test_a_path_may_be_a_string(tmp_path):
 
 def test_an_unclear_column_is_refused_with_the_param_that_chooses_it(read):
     column = Column("text", ("message", "comment"), param="input.text_column")
-    with pytest.raises(DataError, match=r"Name one of them text.*input\.text_column"):
+    with pytest.raises(DataError, match=r"name 'text' to only one.*input\.text_column"):
         read("message,comment\na,b\n", [column])
