@@ -18,6 +18,8 @@ from lingo.core.testing.soundness.model_under_test import CountRows, Fault, Mode
 from lingo.core.testing.soundness.recording import Align, Recording, SomeRows
 
 _JUNK = 100.0
+_NUM_CUTS = 3
+"""How many lengths a row is cut to. A strided layer may go wrong at only some of them."""
 _MASKS = ("padding", "weight", "mask", "segment")
 
 
@@ -126,12 +128,13 @@ def _TryCutting(task: BaseTask, batch: NestedMap, name: str, frames: _Frames) ->
     row = int(frames.is_padded.sum(1).argmax())
     length = int(np.flatnonzero(~frames.is_padded[row]).max(initial=0)) + 1
     plain = Recording(task, one := Rows(batch, slice(row, row + 1)))
-    try:
-        cut = Recording(task, _Changed(one, frames.keys, lambda _, x: x[:, :length]))
-    except (ValueError, tf.errors.InvalidArgumentError):
-        return False
     when = f"with the padding of {name} cut off"
-    plain.AssertSameLoss(cut.loss, when, cut.Faults(plain, when, _PerExampleVectors))
+    for kept in range(length, min(length + _NUM_CUTS, frames.is_padded.shape[1])):
+        try:
+            cut = Recording(task, _Changed(one, frames.keys, _Cutter(kept)))
+        except (ValueError, tf.errors.InvalidArgumentError):
+            return False
+        plain.AssertSameLoss(cut.loss, when, cut.Faults(plain, when, _PerExampleVectors))
     return True
 
 
@@ -186,6 +189,11 @@ def _Changed(batch: NestedMap, keys: list[str], change: Callable[[str, Array], A
         x = batch.Get(key)
         batch.Set(key, tf.constant(change(key.rpartition(".")[2], x.numpy()), x.dtype))
     return batch
+
+
+def _Cutter(length: int) -> Callable[[str, Array], Array]:
+    """Returns a function that cuts a field to its first `length` frames."""
+    return lambda _, x: x[:, :length]
 
 
 def _JunkFiller(is_padded: Array) -> Callable[[str, Array], Array]:

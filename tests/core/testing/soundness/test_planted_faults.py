@@ -65,6 +65,8 @@ class Part(base_layer.BaseLayer):
             return tf.reshape(y, [4, -1, 3]) + tf.zeros([4, 5, 3])
         if fault == "looks ahead":
             return y + tf.reduce_sum(x, 1, keepdims=True)
+        if fault == "stride":  # The shortest row is a whole stride of 3 shorter than its batch.
+            return y + tf.cast(tf.shape(y)[1] % 3, tf.float32)
         if fault == "own variable" and trains:
             return y * self.calls.assign_add(1.0)
         if fault == "gradient by rows":
@@ -138,6 +140,7 @@ FAULTS = [
     ("batch", "centred", "task/part", "each row alone"),
     ("padding", "looks ahead", "task/part", "junk in the frames that paddings leaves out"),
     ("padding", "mean of all", "task", "cut off"),
+    ("padding", "stride", "task", "cut off"),
     ("padding", "norm without paddings", "task/part", "in training, with junk"),
     ("steps", "forgets", "task/part", "step by step"),
     ("resume", "stateful", "task/part", "NextSeed"),
