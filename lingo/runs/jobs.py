@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -111,6 +112,11 @@ def _ServeSteps(config: RunConfig, where: Placement) -> NoReturn:
     """Runs what an asynchronous trainer sends, for one run after another, until a signal."""
     if where.job == "ps":  # It leaves the GPUs to the workers.
         config = config.Replace(run_locally=config.run_locally or "cpu", worker_gpus=None)
+    else:
+        # A step holds one thread while its ops run on others. With one thread, as TensorFlow would
+        # choose on one core, it would wait for ever.
+        threads = int(os.environ.get("TF_NUM_INTEROP_THREADS") or 0) or os.cpu_count() or 1
+        os.environ["TF_NUM_INTEROP_THREADS"] = str(max(threads, 2))
     startup.StartTensorFlow(config)
     from lingo.core.devices import local
     from lingo.core.runtime.engines import parameter_server

@@ -50,6 +50,16 @@ def test_training_survives_the_loss_of_a_worker_but_not_of_a_server(machine, new
 
 
 @pytest.mark.slow
+def test_jobs_that_have_one_thread_each_do_not_hang(machine, new_run):
+    run, one_thread = new_run(), {"TF_NUM_INTEROP_THREADS": "1"}
+    cluster = ("--mode=async", "--cluster_spec=worker=127.0.0.1:2222@ps=127.0.0.1:2224")
+    for job in ("ps", "worker"):
+        machine(run, *cluster, f"--job={job}", **one_thread)
+    trainer = machine(run, *cluster, "--job=trainer", "--max_steps=5", **one_thread)
+    assert json.loads(trainer.Finish().out)["step"] == 5
+
+
+@pytest.mark.slow
 def test_steps_go_on_without_a_frozen_worker_and_the_trainer_does_not_hang(machine, new_run):
     run = new_run()
     members = [("ps", 0), ("ps", 1), ("worker", 0), ("worker", 1)]
