@@ -62,10 +62,8 @@ def Bfloat16(subject: LayerUnderTest) -> None:
 
 
 def Text(subject: LayerUnderTest) -> None:
-    """Params survive `ToText` and `FromText`, and then build a layer with the same outputs.
-
-    A line that holds a lambda or a local function is skipped, and then no outputs are compared.
-    """
+    """Params survive `ToText` and `FromText`, and then build a layer with the same outputs."""
+    # A line that holds a lambda or a local function is skipped, and then no outputs are compared.
     params = subject.params
     lines = params.ToText().splitlines()
     read = [line for line in lines if not line.startswith("cls ")]  # The top class is given.
